@@ -1,0 +1,25 @@
+"""fxlathe compresses any PyTorch model and runs it on its own SIMD kernels."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    pass
+
+# Names load on first use, so that the command line answers `--help` without importing torch.
+_HOMES: dict[str, str] = {}
+_SUBMODULES = ("compression", "nn", "passes")
+
+__all__: list[str] = []
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"fxlathe.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(_HOMES[name]), name)
+    raise AttributeError(f"module 'fxlathe' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*_HOMES, *_SUBMODULES})

@@ -1,0 +1,1 @@
+"""Formats, quantisers and checkpoints."""

@@ -1,0 +1,45 @@
+// The Python face of the runtime. It trusts its addresses: the ops check every tensor first.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <stdexcept>
+
+#include "runtime.h"
+
+namespace nb = nanobind;
+using namespace fxlathe;
+
+namespace {
+
+constexpr size_t kMaxArguments = 64;
+
+void call(const Kernel& kernel, const nb::args& values) {
+  const size_t count = std::strlen(kernel.signature);
+  if (values.size() != count || count > kMaxArguments)
+    throw std::invalid_argument(std::string("this kernel's arguments are ") + kernel.signature);
+  Argument arguments[kMaxArguments];
+  for (size_t i = 0; i < count; ++i) {
+    const nb::handle value = values[i];
+    if (kernel.signature[i] == 'i')
+      arguments[i].integer = nb::cast<int64_t>(value);
+    else if (kernel.signature[i] == 'r')
+      arguments[i].real = nb::cast<double>(value);
+    else if (value.is_none())
+      arguments[i].pointer = nullptr;
+    else
+      arguments[i].pointer = reinterpret_cast<void*>(nb::cast<uintptr_t>(value.attr("data_ptr")()));
+  }
+  const Call only{&kernel, arguments};
+  nb::gil_scoped_release released;
+  run(&only, 1);
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  nb::class_<Kernel>(module, "Kernel").def("__call__", call);
+  module.def("available_isas", available_isas);
+  module.def("find_kernel", find_kernel, nb::rv_policy::copy);
+  nb::set_leak_warnings(false);
+}

@@ -1,0 +1,89 @@
+// What a kernel is: a struct of 8-byte arguments, what it needs, and a body that a team of threads
+// runs together. One calling convention serves Python, the tests' emulators and runs of kernels.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <cstring>
+
+namespace fxlathe {
+
+union Argument {
+  void* pointer;
+  int64_t integer;
+  double real;
+};
+
+// The element types of activations, as numbered in native.py.
+enum class DType : int64_t { kF32, kBF16, kF16 };
+
+constexpr int64_t kCacheLine = 64;
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+constexpr int64_t size_of(DType type) { return type == DType::kF32 ? 4 : 2; }
+
+struct Range {
+  int64_t begin, end;
+};
+
+// One thread's view of the threads that run a kernel.
+class Team {
+ public:
+  struct Shared {
+    alignas(kCacheLine) std::atomic<int64_t> claimed{0};
+    alignas(kCacheLine) std::atomic<int> arrived{0};
+    alignas(kCacheLine) std::atomic<unsigned> round{0};
+  };
+
+  Team(int rank, int size, Shared& shared, char* scratch)
+      : rank(rank), size(size), scratch(scratch), shared_(shared) {}
+
+  const int rank, size;
+  char* const scratch;  // The same for all threads, aligned to a cache line, not cleared.
+
+  void barrier();
+
+  // This thread's even, contiguous share of `count` items.
+  Range share(int64_t count) const { return {count * rank / size, count * (rank + 1) / size}; }
+
+  // Hands items out as threads come free. Needs a barrier before the next use in one kernel.
+  template <class Body>
+  void for_each(int64_t count, Body&& body) {
+    for (int64_t item = rank; item < count;
+         item = size + shared_.claimed.fetch_add(1, std::memory_order_relaxed))
+      body(item);
+  }
+
+ private:
+  Shared& shared_;
+};
+
+struct Needs {
+  bool parallel;    // False where waking other threads would cost more than the work.
+  int64_t scratch;  // Bytes, for a team of at most the given number of threads.
+};
+
+struct Kernel {
+  const char* signature;  // A letter per argument: p(ointer), i(nteger) or r(eal).
+  Needs (*needs)(const Argument*, int threads);
+  void (*run)(const Argument*, Team&);  // Must not throw or allocate.
+};
+
+template <class Args>
+Args arguments_as(const Argument* arguments) {
+  Args args;
+  std::memcpy(static_cast<void*>(&args), arguments, sizeof args);
+  return args;
+}
+
+}  // namespace fxlathe
+
+// Ends ops/NAME.cpp, inside namespace fxlathe::FXLATHE_ISA. That file defines
+// `Needs needs(const Args&, int threads)` and `void run(const Args&, Team&)`.
+#define FXLATHE_KERNEL(name, Args, signature)                                              \
+  static_assert(sizeof(Args) == sizeof(Argument) * (sizeof(signature) - 1));               \
+  extern const Kernel name##_kernel = {                                                    \
+      signature,                                                                           \
+      [](const Argument* a, int threads) { return needs(arguments_as<Args>(a), threads); }, \
+      [](const Argument* a, Team& team) { run(arguments_as<Args>(a), team); }}

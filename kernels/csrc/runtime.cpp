@@ -1,0 +1,132 @@
+#include "runtime.h"
+
+#include <omp.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <memory>
+#include <new>
+#include <stdexcept>
+#include <thread>
+
+#if defined(__aarch64__) && defined(__linux__)
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
+#endif
+
+namespace fxlathe {
+
+#define FXLATHE_LISTED(isa, name)    \
+  namespace isa {                    \
+  extern const Kernel name##_kernel; \
+  }
+#include "kernel_list.inc"
+#undef FXLATHE_LISTED
+
+namespace {
+
+struct Listed {
+  const char *isa, *name;
+  const Kernel* kernel;
+};
+
+const Listed kListed[] = {
+#define FXLATHE_LISTED(isa, name) {#isa, #name, &isa::name##_kernel},
+#include "kernel_list.inc"
+#undef FXLATHE_LISTED
+};
+
+bool cpu_has([[maybe_unused]] const std::string& isa) {
+#if defined(__x86_64__) && !defined(FXLATHE_SIMDE)
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512vl");
+  if (isa == "avx2") return avx2;
+  if (isa == "avx512") return avx512;
+  if (isa == "avx512_vnni") return avx512 && __builtin_cpu_supports("avx512vnni");
+#elif defined(__aarch64__) && defined(__linux__)
+  if (isa == "neon") return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#endif
+  return true;
+}
+
+// Kept per calling thread, so that Python threads can run kernels side by side.
+char* scratch_of(int64_t bytes) {
+  thread_local std::unique_ptr<char, decltype(&std::free)> memory(nullptr, std::free);
+  thread_local int64_t capacity = 0;
+  if (bytes > capacity) {
+    memory.reset();
+    capacity = 0;
+    memory.reset(static_cast<char*>(std::aligned_alloc(kCacheLine, round_up(bytes, kCacheLine))));
+    if (!memory) throw std::bad_alloc();
+    capacity = bytes;
+  }
+  return memory.get();
+}
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace
+
+void Team::barrier() {
+  // Long enough to cover uneven shares, short enough not to starve a thread that has no core.
+  constexpr int kSpins = 200;
+  const unsigned round = shared_.round.load(std::memory_order_relaxed);
+  if (shared_.arrived.fetch_add(1, std::memory_order_acq_rel) == size - 1) {
+    shared_.arrived.store(0, std::memory_order_relaxed);
+    shared_.claimed.store(0, std::memory_order_relaxed);
+    shared_.round.store(round + 1, std::memory_order_release);
+    return;
+  }
+  for (int spins = 0; shared_.round.load(std::memory_order_acquire) == round;) {
+    if (spins < kSpins) {
+      ++spins;
+      relax();
+    } else {
+      std::this_thread::yield();
+    }
+  }
+}
+
+std::vector<std::string> available_isas() {
+  std::vector<std::string> isas;
+  for (const Listed& listed : kListed)
+    if ((isas.empty() || isas.back() != listed.isa) && cpu_has(listed.isa))
+      isas.push_back(listed.isa);
+  return isas;
+}
+
+const Kernel& find_kernel(const std::string& isa, const std::string& name) {
+  for (const Listed& listed : kListed)
+    if (isa == listed.isa && name == listed.name && cpu_has(isa)) return *listed.kernel;
+  throw std::invalid_argument("no kernel " + name + " for " + isa + " on this CPU");
+}
+
+void run(const Call* calls, int64_t count) {
+  const int threads = omp_in_parallel() ? 1 : omp_get_max_threads();
+  Needs most{false, 0};
+  for (int64_t i = 0; i < count; ++i) {
+    const Needs needs = calls[i].kernel->needs(calls[i].arguments, threads);
+    most = {most.parallel || needs.parallel, std::max(most.scratch, needs.scratch)};
+  }
+  char* const scratch = scratch_of(most.scratch);
+  Team::Shared shared;
+  const auto run_as = [&](int rank, int size) {
+    Team team(rank, size, shared, scratch);
+    for (int64_t i = 0; i < count; ++i) {
+      if (i) team.barrier();
+      calls[i].kernel->run(calls[i].arguments, team);
+    }
+  };
+  if (!most.parallel || threads == 1) return run_as(0, 1);
+#pragma omp parallel num_threads(threads)
+  run_as(omp_get_thread_num(), omp_get_num_threads());
+}
+
+}  // namespace fxlathe

@@ -1,0 +1,25 @@
+// Finds the kernels that this CPU can run, and runs them on OpenMP's threads.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "kernel.h"
+
+namespace fxlathe {
+
+struct Call {
+  const Kernel* kernel;
+  const Argument* arguments;
+};
+
+// The instruction sets that are built in and that this CPU has, slowest first.
+std::vector<std::string> available_isas();
+
+// Throws std::invalid_argument for an unknown kernel or an instruction set that is not available.
+const Kernel& find_kernel(const std::string& isa, const std::string& name);
+
+// Runs the calls in order in one parallel region, each seeing what the earlier ones wrote.
+void run(const Call* calls, int64_t count);
+
+}  // namespace fxlathe

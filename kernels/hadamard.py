@@ -1,0 +1,123 @@
+"""`fxlathe::hadamard`: an orthogonal, block-diagonal Walsh-Hadamard transform of the last axis.
+
+Whole blocks are transformed from column 0. Where the block does not divide the width, one more
+block then covers the last columns, so that any width is mixed. It overlaps its neighbour and is
+always signed: without signs it would gather again what the first step spread.
+"""
+
+import functools
+import hashlib
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxlathe.kernels import native
+from fxlathe.kernels.library import define
+
+_SMALLEST_DIVIDING_BLOCK = 32
+
+
+def block_for(width: int, largest: int | None = None) -> int:
+    """The block that mixes `width` columns well: one that divides it, unless that is tiny."""
+    block = width & -width
+    if block < _SMALLEST_DIVIDING_BLOCK:
+        block = 1 << max(width.bit_length() - 1, 0)
+    return block if largest is None else min(block, largest)
+
+
+def sign_list(count: int) -> list[float]:
+    """Fixed pseudo-random signs. Every block has the same, so a cut between blocks is harmless."""
+    return [1.0 - 2 * (byte & 1) for byte in hashlib.shake_128(b"fxlathe").digest(count)]
+
+
+@functools.cache
+def _signs(count: int) -> Tensor:
+    return torch.tensor(sign_list(count), dtype=torch.float32, device="cpu")
+
+
+def _check(x: Tensor, block: int) -> None:
+    if not x.is_floating_point() or x.dim() == 0:
+        raise TypeError(
+            "the Hadamard transform takes a floating-point tensor with at least one dimension, "
+            f"not {x.dtype} of shape {tuple(x.shape)}."
+        )
+    if block < 1 or block & (block - 1) or block > max(x.shape[-1], 1):
+        raise ValueError(
+            f"a Hadamard block must be a power of two of at most the width, {x.shape[-1]}, "
+            f"not {block}."
+        )
+
+
+def _steps(width: int, block: int, signed: bool, inverse: bool) -> list[tuple[int, int, bool]]:
+    """The first column, the end, and whether it is signed, for each step in order."""
+    steps = [(0, width - width % block, signed)]
+    if width % block:
+        steps.append((width - block, width, True))
+    return steps[::-1] if inverse else steps
+
+
+def _butterflies(blocks: Tensor) -> Tensor:
+    size = blocks.shape[-1]
+    for step in range(size.bit_length() - 1):
+        low, high = blocks.unflatten(-1, (size >> (step + 1), 2, 1 << step)).unbind(-2)
+        blocks = torch.stack((low + high, low - high), -2).flatten(-3)
+    return blocks / math.sqrt(size)
+
+
+def _aten(x: Tensor, block: int, signed: bool = False, inverse: bool = False) -> Tensor:
+    _check(x, block)
+    y = x.to(torch.promote_types(x.dtype, torch.float32))
+    for start, end, with_signs in _steps(x.shape[-1], block, signed, inverse):
+        part = y[..., start:end].unflatten(-1, ((end - start) // block, block))
+        if with_signs:
+            signs = torch.tensor(sign_list(block), dtype=y.dtype, device=y.device)
+            part = _butterflies(part) * signs if inverse else _butterflies(part * signs)
+        else:
+            part = _butterflies(part)
+        y = torch.cat((y[..., :start], part.flatten(-2), y[..., end:]), -1)
+    return y.to(x.dtype).contiguous()
+
+
+def _cpu(x: Tensor, block: int, signed: bool = False, inverse: bool = False) -> Tensor:
+    if x.dtype not in native.DTYPES or x.numel() == 0:
+        return _aten(x, block, signed, inverse)
+    _check(x, block)
+    width = x.shape[-1]
+    steps = _steps(width, block, signed, inverse)
+    if len(steps) == 1:
+        source = x.contiguous()
+        y = torch.empty_like(source, memory_format=torch.contiguous_format)
+    else:
+        source = y = x.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    for start, end, with_signs in steps:
+        signs = _signs(block) if with_signs else None
+        tensors = (source[..., start:], y[..., start:]) if start else (source, y)
+        factors = (None, signs) if inverse else (signs, None)
+        shape = (x.numel() // width, end - start, block, width, width)
+        native.run("hadamard", *tensors, *factors, *shape, native.DTYPES[y.dtype])
+    return y.to(x.dtype)
+
+
+def _fake(x: Tensor, block: int, signed: bool = False, inverse: bool = False) -> Tensor:
+    _check(x, block)
+    return x.new_empty(x.shape)
+
+
+def _remember(ctx: Any, inputs: tuple[Tensor, int, bool, bool], output: Tensor) -> None:
+    _, ctx.block, ctx.signed, ctx.inverse = inputs
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+    return hadamard(grad, ctx.block, ctx.signed, not ctx.inverse), None, None, None
+
+
+hadamard = define(
+    "hadamard(Tensor x, int block, bool signed=False, bool inverse=False) -> Tensor",
+    aten=_aten,
+    cpu=_cpu,
+    fake=_fake,
+    backward=_backward,
+    setup_context=_remember,
+)

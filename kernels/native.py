@@ -1,0 +1,68 @@
+"""Loads the native kernels and picks the instruction set that they run on.
+
+This folder has no `__init__.py`: with one, a program started in the repository's root would find
+it in place of the `kernels` package that transformers imports.
+"""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator
+
+import torch
+
+# After torch, so that the extension shares its OpenMP runtime and obeys `torch.set_num_threads`.
+import fxlathe.kernels._native as _native
+
+DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+"""The activation types that kernels take, numbered as `DType` in kernel.h."""
+
+Argument = torch.Tensor | int | float | None
+
+_forced: str | None = None
+
+
+def available_isas() -> list[str]:
+    """The instruction sets that this CPU can run, slowest first."""
+    return list(_native.available_isas())
+
+
+def _checked(name: str, source: str) -> str:
+    if name not in available_isas():
+        raise ValueError(
+            f"{source} asks for the instruction set {name!r}, which this CPU cannot run. "
+            f"Choose one of {', '.join(available_isas())}."
+        )
+    return name
+
+
+@functools.cache
+def _default_isa() -> str:
+    asked = os.environ.get("FXLATHE_ISA")
+    return _checked(asked, "FXLATHE_ISA") if asked else available_isas()[-1]
+
+
+def isa() -> str:
+    """The instruction set in use: the fastest one, unless `FXLATHE_ISA` names another."""
+    return _forced or _default_isa()
+
+
+@contextlib.contextmanager
+def forced_isa(name: str) -> Iterator[None]:
+    """Runs every thread's kernels on one instruction set, for tests and benchmarks."""
+    global _forced
+    previous, _forced = _forced, _checked(name, "forced_isa")
+    try:
+        yield
+    finally:
+        _forced = previous
+
+
+_find_kernel: Callable[[str, str], Callable[..., None]] = functools.cache(_native.find_kernel)
+
+
+def run(kernel: str, *arguments: Argument) -> None:
+    """Runs `csrc/ops/<kernel>.cpp`. Tensors pass as bare addresses, so check them first."""
+    # Asking also applies `torch.set_num_threads` to a thread that has run no torch op yet.
+    torch.get_num_threads()
+    _find_kernel(isa(), kernel)(*arguments)
