@@ -1,0 +1,5 @@
+"""`python -m fxlathe` is the `fxlathe` command."""
+
+from fxlathe._cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,67 @@
+"""Arguments that several commands share."""
+
+import argparse
+from typing import Any
+
+
+def positive_int(text: str) -> int:
+    """An argparse type for counts."""
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    """Adds the MODEL that `loading.load_model` takes."""
+    parser.add_argument("model", metavar="MODEL", help="a Hugging Face hub name or a local folder")
+
+
+def add_options(parser: argparse.ArgumentParser, *, weights: str | None) -> None:
+    """Adds the flags that `options_from` reads. `weights` is the command's default format."""
+    parser.add_argument(
+        "--weights",
+        metavar="FORMAT",
+        help=f"such as int8, int4, bf16 or sfp; none keeps them (default: {weights or 'none'})",
+    )
+    parser.add_argument(
+        "--override",
+        metavar="GLOB=FORMAT",
+        action="append",
+        type=_override,
+        default=[],
+        help="another format for the parameters whose names match; may be repeated",
+    )
+    parser.add_argument(
+        "--hadamard",
+        metavar="WHERE",
+        default="auto",
+        help="auto, ffn, all, prerotated or none (default: auto)",
+    )
+    parser.set_defaults(default_weights=weights)
+
+
+def options_from(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The checked options of `compile` and `compress`, with `--bits` if the command has it."""
+    from fxlathe.compression.options import Options
+
+    bits = getattr(arguments, "bits", None)
+    default = arguments.default_weights if bits is None else None
+    options = {
+        "weights": _value(arguments.weights or default),
+        "bits": bits,
+        "overrides": dict(arguments.override),
+        "hadamard": _value(arguments.hadamard),
+    }
+    Options.parse(options)
+    return options
+
+
+def _value(text: str | None) -> str | None:
+    return None if text in ("none", "None") else text
+
+
+def _override(text: str) -> tuple[str, str | None]:
+    glob, _, value = text.rpartition("=")
+    if not glob:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like '*.down_proj.weight=int8'")
+    return glob, _value(value)
