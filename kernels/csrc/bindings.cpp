@@ -38,7 +38,7 @@ void call(const Kernel& kernel, const nb::args& values) {
 }  // namespace
 
 NB_MODULE(_native, module) {
-  nb::class_<Kernel>(module, "Kernel").def("__call__", call);
+  nb::class_<Kernel>(module, "Kernel").def("__call__", call).def_ro("signature", &Kernel::signature);
   module.def("available_isas", available_isas);
   module.def("find_kernel", find_kernel, nb::rv_policy::copy);
   nb::set_leak_warnings(false);

@@ -1,0 +1,119 @@
+// The packed formats, as decode policies. layout.py computes the same offsets.
+#pragma once
+
+#include "vec.h"
+
+namespace fxlathe::FXLATHE_ISA {
+
+// A line holds 4 bytes of each of a panel's 16 rows, so a vector of it serves kLanes rows.
+constexpr int kPanelRows = 16, kLine = 64, kPanelVectors = kPanelRows / kLanes;
+// A step is the 32 columns after which every format's pattern repeats: 8 quads of 4 columns.
+constexpr int kStep = 32, kQuads = 8;
+
+enum class Format : int64_t { kBF16, kSfp, kInt8, kInt6, kInt5, kInt4 };
+
+struct Shape {
+  Format format;
+  int64_t cols, group, block;
+
+  int64_t padded_cols() const { return round_up(cols, max(int64_t{kStep}, max(group, block))); }
+  int64_t groups() const { return group ? padded_cols() / group : 1; }
+  int64_t panel_bytes() const {
+    constexpr int kBits[] = {16, 8, 8, 6, 5, 4};
+    return padded_cols() * kPanelRows * kBits[int(format)] / 8;
+  }
+  const void* scales(const uint8_t* data, int64_t rows) const {
+    return data + ceil_div(rows, kPanelRows) * panel_bytes();
+  }
+  const BF16* channels(const uint8_t* data, int64_t rows) const {
+    const int64_t scale_count = round_up(rows, kPanelRows) * groups();
+    return static_cast<const BF16*>(scales(data, rows)) + round_up(scale_count, kLine / 2);
+  }
+};
+
+FXLATHE_INLINE U8 line(const uint8_t* step, int index) { return load<U8>(step + index * kLine); }
+
+// Each byte shifted right, then masked. The mask also drops what the 16-bit shift carries over.
+FXLATHE_INLINE U8 field(U8 bytes, int shift, uint8_t mask) { return (U8)((U16)bytes >> shift) & mask; }
+
+// An integer format's `quad` gives each row's 4 levels, plus kCentre, as unsigned bytes. Under 8
+// bits they stay below 64, so that two pairs of products add in 16 bits.
+struct Int8 {
+  static constexpr int kBits = 8, kCentre = 128;
+  static FXLATHE_INLINE U8 quad(const uint8_t* step, int q) { return line(step, q) ^ 0x80; }
+};
+
+struct Int6 {
+  static constexpr int kBits = 6, kCentre = 32;
+  static FXLATHE_INLINE U8 quad(const uint8_t* step, int q) {
+    const uint8_t* const at = step + q / 4 * 3 * kLine;
+    if (q % 4 < 3) return line(at, q % 4) & 0x3f;
+    return field(line(at, 0), 6, 0x03) | field(line(at, 1), 4, 0x0c) | field(line(at, 2), 2, 0x30);
+  }
+};
+
+struct Int5 {
+  static constexpr int kBits = 5, kCentre = 16;
+  static FXLATHE_INLINE U8 quad(const uint8_t* step, int q) {
+    if (q < 5) return line(step, q) & 0x1f;
+    const U8 low = field(line(step, q - 5), 5, 0x07);
+    if (q < 7) return low | field(line(step, q - 2), 2, 0x18);
+    return low | field(line(step, 3), 4, 0x08) | field(line(step, 4), 3, 0x10);
+  }
+};
+
+struct Int4 {
+  static constexpr int kBits = 4, kCentre = 32;
+  static constexpr uint8_t kLevels[16] = {0,  9,  14, 18, 21, 24, 27, 30,
+                                          33, 36, 39, 42, 45, 49, 54, 60};
+  static FXLATHE_INLINE U8 quad(const uint8_t* step, int q) {
+    return lookup(kLevels, field(line(step, q / 2), q % 2 * 4, 0x0f));
+  }
+};
+
+// A float format's `quad` gives the 4 columns as floats.
+struct Floats {
+  F32 column[4];
+};
+
+FXLATHE_INLINE F32 low_halves(U16 x) { return (F32)((U32)x << 16); }
+FXLATHE_INLINE F32 high_halves(U16 x) { return (F32)((U32)x & 0xffff0000); }
+
+struct Bf16 {
+  static constexpr int kBits = 16;
+  static FXLATHE_INLINE Floats quad(const uint8_t* step, int q) {
+    const U16 first = (U16)line(step, 2 * q), second = (U16)line(step, 2 * q + 1);
+    return {{low_halves(first), high_halves(first), low_halves(second), high_halves(second)}};
+  }
+};
+
+struct Sfp {
+  static constexpr int kBits = 8;
+  // A magnitude c other than 0 is the bfloat16 0x3400 + 16 * (c + min(c, 64)).
+  static FXLATHE_INLINE Floats quad(const uint8_t* step, int q) {
+    const U8 codes = line(step, q), c = codes & 0x7f;
+    const U16 low = (U16)(c + min(c, 64 - U8{}));
+    const U16 high = (U16)((codes & 0x80) | ((U8)(c != 0) & 0x34));
+    const U16 even = ((low & 0xff) << 4) + (high << 8), odd = (low >> 4 & 0xff0) + (high & 0xff00);
+    return {{low_halves(even), low_halves(odd), high_halves(even), high_halves(odd)}};
+  }
+};
+
+template <class F>
+constexpr int kStepBytes = kStep * kPanelRows * F::kBits / 8;
+
+template <class Body>
+FXLATHE_INLINE void with_integer_format(Format format, Body&& body) {
+  if (format == Format::kInt8) body(Int8{});
+  else if (format == Format::kInt6) body(Int6{});
+  else if (format == Format::kInt5) body(Int5{});
+  else body(Int4{});
+}
+
+template <class Body>
+FXLATHE_INLINE void with_float_format(Format format, Body&& body) {
+  if (format == Format::kSfp) body(Sfp{});
+  else body(Bf16{});
+}
+
+}  // namespace fxlathe::FXLATHE_ISA

@@ -1,0 +1,148 @@
+// A linear layer in an integer format: each input row is smoothed, rotated and rounded to int8.
+#include "dot.h"
+#include "product.h"
+#include "walsh.h"
+
+namespace fxlathe::FXLATHE_ISA {
+namespace {
+
+// What a chunk is decoded to: one byte per weight, as `dot` takes it.
+struct Bytes {
+  static constexpr int kBits = 8;
+  static FXLATHE_INLINE U8 quad(const uint8_t* step, int q) { return line(step, q); }
+};
+
+// A prepared row is its scale (in a line of its own), its int8 values, then for each span of columns
+// the sum that cancels the weights' centre. A span is a group, or in int8 a chunk.
+template <bool kSigned>
+struct IntProduct {
+  using Decoded = Bytes;
+  static constexpr int64_t kChunk = 1024;
+  static constexpr int kAccumulators = kRegisters == 16 ? 8 : kHasDot && kLanes == 16 ? 24 : 16;
+  static constexpr int kTileVectors = kRegisters == 16 ? 2 : 4;
+
+  static int64_t row_bytes(const Shape& shape) {
+    const int64_t bytes = kLine + shape.padded_cols() + 4 * shape.padded_cols() / kStep;
+    return (ceil_div(bytes, kLine) | 1) * kLine;  // Odd, so that rows fall in different cache sets.
+  }
+
+  static float output_scale(const LinearArgs&, const Weight&, const char* row) {
+    return load<float>(row);
+  }
+
+  static void prepare(const LinearArgs& a, float* x, char* row) {
+    const int64_t cols = a.shape.padded_cols(), span = a.shape.group ? a.shape.group : kChunk;
+    const BF16* const channels = a.shape.channels(a.weights[0].data, a.weights[0].rows);
+    for (int64_t k = 0; k < cols; k += kLanes)
+      store(x + k, load<F32>(x + k) * load_floats(channels + k));
+    if (a.shape.block > 1) walsh(x, cols, a.shape.block);
+
+    // Compared as integers, a NaN is the largest value, where a float comparison would drop it.
+    I32 largest = (I32)splat(0x1p-100f);
+    for (int64_t k = 0; k < cols; k += kLanes) largest = max(largest, (I32)abs(load<F32>(x + k)));
+    const int32_t bits = reduce_max(largest);
+    const bool finite = bits < 0x7f800000;
+    const float peak = load<float>(&bits), inverse = 127 / peak;
+    store(row, finite ? peak / (127 * __builtin_sqrtf(a.shape.block)) : __builtin_nanf(""));
+
+    int centre = 0;
+    if (!kSigned) with_integer_format(a.shape.format, [&](auto f) { centre = f.kCentre; });
+    char* offset = row + kLine + cols;
+    for (int64_t first = 0; first < cols; first += span, offset += 4) {
+      I32 sum = {};
+      for (int64_t k = first; k < min(first + span, cols); k += kLanes) {
+        const I32 rounded = finite ? round_to_int(load<F32>(x + k) * inverse) : I32{};
+        store_bytes(row + kLine + k, rounded);
+        sum += rounded;
+      }
+      store<int32_t>(offset, -centre * reduce_sum(sum));
+    }
+  }
+
+  template <class F>
+  static FXLATHE_INLINE U8 quad(const uint8_t* step, int q) {
+    return kSigned ? line(step, q) : F::quad(step, q);
+  }
+
+  template <class F>
+  static FXLATHE_INLINE void decode(const uint8_t* from, uint8_t* to) {
+    FXLATHE_UNROLL for (int q = 0; q < kQuads; ++q) store(to + q * kLine, quad<F>(from, q));
+  }
+
+  template <class F, int kV, int kM>
+  static FXLATHE_INLINE void step(const uint8_t* const* codes, const char* x, int64_t stride,
+                                  I32 (&sums)[kM][kV]) {
+    constexpr int kAtOnce = kHasDot || kSigned ? 1 : 2;
+    FXLATHE_UNROLL for (int q = 0; q < kQuads; q += kAtOnce) {
+      U8 w[kAtOnce][kV];
+      FXLATHE_UNROLL for (int v = 0; v < kV; ++v)
+        FXLATHE_UNROLL for (int i = 0; i < kAtOnce; ++i)
+          w[i][v] = quad<F>(codes[v / kPanelVectors] + v % kPanelVectors * kVectorBytes, q + i);
+      FXLATHE_UNROLL for (int m = 0; m < kM; ++m) {
+        const char* const at = x + m * stride + 4 * q;
+        const I8 x0 = (I8)splat(load<int32_t>(at));
+        FXLATHE_UNROLL for (int v = 0; v < kV; ++v) {
+          I32& sum = sums[m][v];
+          if constexpr (kSigned) sum = dot_signed(sum, (I8)w[0][v], x0);
+          else if constexpr (kHasDot) sum = dot(sum, w[0][v], x0);
+          else sum = dot_twice(sum, w[0][v], x0, w[1][v], (I8)splat(load<int32_t>(at + 4)));
+        }
+      }
+    }
+  }
+
+  template <class F, int kV, int kM, bool kStream>
+  static __attribute__((noinline)) void tile(const Tile& t) {
+    constexpr int kPanels = ceil_div(kV, kPanelVectors);
+    const int64_t span = t.group ? t.group : t.cols, stride = t.x_stride;
+    const int64_t first_span = t.first >> __builtin_ctzll(t.group ? t.group : kChunk);
+    const uint8_t* codes[kPanels];
+    FXLATHE_UNROLL for (int p = 0; p < kPanels; ++p) codes[p] = t.panels[p].codes + 4 * t.offset;
+    int64_t scale = (t.group ? first_span * kPanelRows : 0) + t.offset;
+    const char *x = t.x + kLine + t.first, *const end = x + t.cols;
+    const char* offsets = t.x + kLine + t.padded_cols + 4 * first_span;
+    float* const out = t.sums;
+    if (t.first == 0)
+      FXLATHE_UNROLL for (int m = 0; m < kM; ++m)
+        FXLATHE_UNROLL for (int v = 0; v < kV; ++v) store(out + m * kSetRows + v * kLanes, F32{});
+
+    for (; x < end; offsets += 4, scale += kPanelRows) {
+      I32 sums[kM][kV];
+      FXLATHE_UNROLL for (int m = 0; m < kM; ++m)
+        FXLATHE_UNROLL for (int v = 0; v < kV; ++v)
+          sums[m][v] = splat(load<int32_t>(offsets + m * stride));
+      const char* const span_end = x + span;
+      do {
+        if (kStream) prefetch_step<F, kV>(codes);
+        step<F>(codes, x, stride, sums);
+        FXLATHE_UNROLL for (int p = 0; p < kPanels; ++p) codes[p] += kStepBytes<F>;
+      } while ((x += kStep) < span_end);
+      FXLATHE_UNROLL for (int v = 0; v < kV; ++v) {
+        const BF16* const at = t.panels[v / kPanelVectors].scales + scale + v % kPanelVectors * kLanes;
+        if (kStream && v % kPanelVectors == 0) __builtin_prefetch(at + 8 * kPanelRows);
+        const F32 scales = load_floats(at);
+        FXLATHE_UNROLL for (int m = 0; m < kM; ++m) {
+          float* const total = out + m * kSetRows + v * kLanes;
+          store(total, mul_add(to_float(sums[m][v]), scales, load<F32>(total)));
+        }
+      }
+    }
+  }
+};
+
+Needs needs(const LinearArgs& a, int threads) {
+  return Linear<IntProduct<false>>::needs(a, threads);
+}
+
+void run(const LinearArgs& a, Team& team) {
+  with_integer_format(a.shape.format, [&](auto format) {
+    using F = decltype(format);
+    Linear<IntProduct<F::kBits == 8 && !kDotTakesUnsigned>>(a).template run<F>(team);
+  });
+}
+
+}  // namespace
+
+FXLATHE_KERNEL(int_linear, LinearArgs, FXLATHE_LINEAR_SIGNATURE);
+
+}  // namespace fxlathe::FXLATHE_ISA

@@ -1,0 +1,285 @@
+// The loops around a product with packed weights: norm, threads, cache blocks and epilogue.
+//
+// A `Product` supplies the arithmetic:
+//   row_bytes(shape)                 the size of one prepared input row
+//   prepare(args, floats, row)       turns a padded row of floats into that
+//   output_scale(args, weight, row)  what the sums of that row are to be multiplied by
+//   tile<F, kV, kM, kStream>(...)    sums kV vectors of outputs for kM rows, over a chunk of columns
+//   Decoded, decode<F>(from, to)     the format that a chunk is unpacked to, for many rows to share
+//   kChunk, kAccumulators, kTileVectors
+#pragma once
+
+#include "formats.h"
+#include "rowwise.h"
+
+namespace fxlathe::FXLATHE_ISA {
+
+struct Weight {
+  const uint8_t* data;  // Null for an unused slot.
+  int64_t rows;
+  const void* bias;
+  void* y;
+};
+
+// y = activation(norm(x) W^T + bias) + residual, for up to three weights that share their shape and
+// channel factors. When gated, the first's activation times the second is written to the first's y.
+struct LinearArgs {
+  const void* x;
+  int64_t rows, x_stride;
+  DType x_type, y_type, parameter_type;
+  Shape shape;
+  Weight weights[3];
+  Norm norm;
+  Activation activation;
+  int64_t gated;
+  const void* residual;  // Laid out as the first y, and added to it alone.
+};
+#define FXLATHE_LINEAR_SIGNATURE "piiiii" "iiii" "pipp" "pipp" "pipp" "ippr" "iip"
+
+// Panels are summed a set at a time: as many memory streams for one row, one tile for many.
+constexpr int kSetPanels = kLanes == 16 ? 4 : 2, kSetRows = kSetPanels * kPanelRows;
+// Up to this many rows, weights are decoded in registers as they stream from memory.
+constexpr int kStreamRows = 8;
+// Rows prepared at once: enough to pay for decoding, few enough for their sums to stay in L2.
+constexpr int64_t kBlockRows = 576;
+constexpr int kPrefetchBytes = 1024;
+
+struct Panel {
+  const uint8_t* codes;
+  const BF16* scales;
+};
+
+// One tile's operands. `sums` is [rows][kSetRows], and is overwritten when `first` is 0.
+struct Tile {
+  const Panel* panels;  // Codes start at column `first`; scales at column 0.
+  int offset;           // The first vector's place within its panel, in rows.
+  const char* x;
+  int64_t x_stride, first, cols;
+  int64_t group, padded_cols;
+  float* sums;
+};
+
+template <class F, int kV>
+FXLATHE_INLINE void prefetch_step(const uint8_t* const* codes) {
+  FXLATHE_UNROLL for (int v = 0; v < kV; v += kPanelVectors)
+    FXLATHE_UNROLL for (int at = 0; at < kStepBytes<F>; at += kLine)
+      __builtin_prefetch(codes[v / kPanelVectors] + kPrefetchBytes + at);
+}
+
+template <class Product>
+class Linear {
+ public:
+  static Needs needs(const LinearArgs& a, int threads) {
+    const Linear linear(a);
+    const int64_t work = a.rows * linear.panels_ * kPanelRows * linear.cols_;
+    return {work >= 1 << 17, linear.shared_bytes() + threads * linear.own_bytes()};
+  }
+
+  explicit Linear(const LinearArgs& a)
+      : a_(a),
+        cols_(a.shape.padded_cols()),
+        groups_(a.shape.groups()),
+        panel_bytes_(a.shape.panel_bytes()),
+        row_bytes_(Product::row_bytes(a.shape)),
+        block_rows_(ceil_div(a.rows, max(ceil_div(a.rows, kBlockRows), int64_t{1}))) {
+    for (const Weight& weight : a.weights) panels_ += ceil_div(weight.rows, kPanelRows);
+  }
+
+  template <class F>
+  void run(Team& team) {
+    char* const own = team.scratch + shared_bytes() + team.rank * own_bytes();
+    floats_ = reinterpret_cast<float*>(own);
+    sums_ = floats_ + cols_;
+    decoded_ = reinterpret_cast<uint8_t*>(sums_ + block_rows_ * kSetRows);
+    if (a_.rows == 1) {  // Preparing the row once per thread is quicker than waiting for it.
+      prepared_ = reinterpret_cast<char*>(decoded_);
+      prepare(0, 0);
+      return stream<F>(team);
+    }
+    prepared_ = team.scratch;
+    for (first_row_ = 0; first_row_ < a_.rows; first_row_ += block_rows_) {
+      const int64_t rows = min(block_rows_, a_.rows - first_row_);
+      if (first_row_) team.barrier();
+      const Range mine = team.share(rows);
+      for (int64_t m = mine.begin; m < mine.end; ++m) prepare(first_row_ + m, m);
+      team.barrier();
+      if (a_.rows <= kStreamRows) stream<F>(team);
+      else blocked<F>(team, rows);
+    }
+  }
+
+ private:
+  using Decoded = typename Product::Decoded;
+  static constexpr int kTileRows = Product::kAccumulators / Product::kTileVectors;
+  static constexpr int64_t kDecodedBytes = Product::kChunk / kStep * kStepBytes<Decoded> + kLine;
+
+  struct Set {
+    Panel panels[kSetPanels];
+    const Weight* weight[kSetPanels];
+    int64_t first_output[kSetPanels];
+    int count;
+  };
+
+  int64_t shared_bytes() const { return block_rows_ * row_bytes_; }
+  int64_t own_bytes() const {
+    return 4 * (cols_ + block_rows_ * kSetRows) + max(row_bytes_, kSetPanels * kDecodedBytes);
+  }
+
+  void prepare(int64_t row, int64_t slot) {
+    read_row(a_.x_type, a_.x, row * a_.x_stride, a_.shape.cols, cols_, floats_);
+    normalise_row(a_.norm, a_.parameter_type, floats_, a_.shape.cols);
+    Product::prepare(a_, floats_, prepared_ + slot * row_bytes_);
+  }
+
+  // Panels are numbered through all the weights; when gated, the two weights' alternate.
+  void add(Set& set, int64_t index) const {
+    const Weight* weight = a_.weights;
+    if (a_.gated) {
+      weight += index % 2;
+      index /= 2;
+    } else {
+      for (; index >= ceil_div(weight->rows, kPanelRows); ++weight)
+        index -= ceil_div(weight->rows, kPanelRows);
+    }
+    const uint8_t* const end = weight->data + ceil_div(weight->rows, kPanelRows) * panel_bytes_;
+    const Panel panel{weight->data + index * panel_bytes_,
+                      reinterpret_cast<const BF16*>(end) + index * groups_ * kPanelRows};
+    set.weight[set.count] = weight;
+    set.first_output[set.count] = index * kPanelRows;
+    // A set that stays short repeats its last panel, whose extra sums are dropped.
+    for (int p = set.count++; p < kSetPanels; ++p) set.panels[p] = panel;
+  }
+
+  template <class F, int kM, bool kStream>
+  static void tiles(Tile tile, int panels) {
+    constexpr int kFit = Product::kAccumulators / kM;
+    constexpr int kV = kStream ? (kFit >= 4 ? 4 : kFit >= 2 ? 2 : 1) : Product::kTileVectors;
+    const Panel* const first_panel = tile.panels;
+    float* const sums = tile.sums;
+    for (int output = 0; output < panels * kPanelRows; output += kV * kLanes) {
+      tile.panels = first_panel + output / kPanelRows;
+      tile.offset = output % kPanelRows;
+      tile.sums = sums + output;
+      Product::template tile<F, kV, kM, kStream>(tile);
+    }
+  }
+
+  template <class F, int kMost, bool kStream>
+  static void tiles_of(int64_t rows, const Tile& tile, int panels) {
+    if (rows >= kMost) tiles<F, kMost, kStream>(tile, panels);
+    else if constexpr (kMost > 1) tiles_of<F, kMost - 1, kStream>(rows, tile, panels);
+  }
+
+  Tile tile_at(const Panel* panels, int64_t row, int64_t first) const {
+    return {panels, 0, prepared_ + row * row_bytes_, row_bytes_, first,
+            min(Product::kChunk, cols_ - first), a_.shape.group, cols_, sums_};
+  }
+
+  // A thread's panels are read as a few long streams side by side, which keeps prefetches useful
+  // from one panel to the next.
+  template <class F>
+  void stream(Team& team) {
+    const int unit = a_.gated ? 2 : 1;
+    const Range mine = team.share(panels_ / unit);
+    const int64_t length = ceil_div(mine.end - mine.begin, kSetPanels / unit);
+    for (int64_t start = mine.begin; start < mine.begin + length; ++start) {
+      Set set;
+      set.count = 0;
+      for (int64_t index = start; index < mine.end; index += length)
+        for (int i = 0; i < unit; ++i) add(set, index * unit + i);
+      for (int64_t first = 0; first < cols_; first += Product::kChunk) {
+        tiles_of<F, kStreamRows, true>(a_.rows, tile_at(set.panels, 0, first), set.count);
+        for (Panel& panel : set.panels) panel.codes += Product::kChunk / kStep * kStepBytes<F>;
+      }
+      finish(set, 0, a_.rows);
+    }
+  }
+
+  template <class F>
+  void blocked(Team& team, int64_t rows) {
+    const int64_t sets = ceil_div(panels_, kSetPanels), row_tiles = ceil_div(rows, kTileRows);
+    // A narrow layer has too few sets to share evenly, so its rows are cut as well.
+    const int64_t parts = sets >= 16 * team.size ? 1 : min<int64_t>(team.size, ceil_div(rows, 96));
+    team.for_each(sets * parts, [&](int64_t item) {
+      const int64_t part = item % parts, first_panel = item / parts * kSetPanels;
+      const int64_t begin = row_tiles * part / parts * kTileRows;
+      const int64_t end = min(row_tiles * (part + 1) / parts * kTileRows, rows);
+      Set set;
+      set.count = 0;
+      for (int64_t p = first_panel; p < min(first_panel + kSetPanels, panels_); ++p) add(set, p);
+      for (int64_t first = 0; first < cols_; first += Product::kChunk) {
+        Panel decoded[kSetPanels];
+        for (int p = 0; p < kSetPanels; ++p)
+          decoded[p] = {decoded_ + p * kDecodedBytes, set.panels[p].scales};
+        decode_chunk<F>(set, first);
+        for (int64_t m = begin; m < end; m += kTileRows) {
+          Tile tile = tile_at(decoded, m, first);
+          tile.sums += (m - begin) * kSetRows;
+          tiles_of<Decoded, kTileRows, false>(end - m, tile, set.count);
+        }
+      }
+      finish(set, begin, end);
+    });
+  }
+
+  template <class F>
+  void decode_chunk(const Set& set, int64_t first) {
+    const int64_t steps = min(Product::kChunk, cols_ - first) / kStep;
+    for (int64_t step = 0; step < steps; ++step)
+      for (int p = 0; p < kSetPanels; ++p) {
+        const uint8_t* const from = set.panels[p].codes + (first / kStep + step) * kStepBytes<F>;
+        uint8_t* const to = decoded_ + p * kDecodedBytes + step * kStepBytes<Decoded>;
+        prefetch_step<F, 1>(&from);
+        for (int at = 0; at < kLine; at += kVectorBytes)
+          Product::template decode<F>(from + at, to + at);
+      }
+  }
+
+  void finish(const Set& set, int64_t begin, int64_t end) const {
+    if (a_.y_type == DType::kF32) finish_as<float>(set, begin, end);
+    else if (a_.y_type == DType::kBF16) finish_as<BF16>(set, begin, end);
+    else finish_as<F16>(set, begin, end);
+  }
+
+  template <class T>
+  void finish_as(const Set& set, int64_t begin, int64_t end) const {
+    const bool gated = a_.gated;
+    const Activation activation = a_.activation;
+    const auto bias_of = [&](const Weight& weight, int64_t n) {
+      return weight.bias ? load_as(a_.parameter_type, weight.bias, n, weight.rows - n) : F32{};
+    };
+    // A few rows at a time, so that their sums and outputs stay in L1 across the set's vectors.
+    for (int64_t top = begin; top < end; top += 8)
+      for (int p = 0; p < set.count; p += gated ? 2 : 1) {
+        const Weight &weight = *set.weight[p], &second = *set.weight[p + gated];
+        const T* const residual = &weight == a_.weights ? static_cast<const T*>(a_.residual) : nullptr;
+        const int64_t width = weight.rows, bottom = min(top + 8, end);
+        T* const y = static_cast<T*>(weight.y);
+        for (int lane = 0; lane < kPanelRows && set.first_output[p] + lane < width; lane += kLanes) {
+          const int64_t n = set.first_output[p] + lane;
+          const F32 bias = bias_of(weight, n), second_bias = gated ? bias_of(second, n) : F32{};
+          for (int64_t m = top; m < bottom; ++m) {
+            const float* const sums = sums_ + (m - begin) * kSetRows + p * kPanelRows + lane;
+            const char* const row = prepared_ + m * row_bytes_;
+            const F32 scale = splat(Product::output_scale(a_, weight, row));
+            F32 value = activate(activation, mul_add(load<F32>(sums), scale, bias));
+            if (gated)
+              value *= mul_add(load<F32>(sums + kPanelRows),
+                               splat(Product::output_scale(a_, second, row)), second_bias);
+            const int64_t at = (first_row_ + m) * width + n;
+            if (residual) value += load_floats(residual + at, width - n);
+            store_floats(y + at, value, width - n);
+          }
+        }
+      }
+  }
+
+  const LinearArgs& a_;
+  const int64_t cols_, groups_, panel_bytes_, row_bytes_, block_rows_;
+  int64_t panels_ = 0, first_row_ = 0;
+  float *floats_ = nullptr, *sums_ = nullptr;
+  uint8_t* decoded_ = nullptr;
+  char* prepared_ = nullptr;
+};
+
+}  // namespace fxlathe::FXLATHE_ISA

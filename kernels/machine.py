@@ -1,0 +1,38 @@
+"""The machine's name and its read bandwidth, which bounds decoding."""
+
+import platform
+import statistics
+import time
+from pathlib import Path
+
+import torch
+
+from fxlathe.kernels import native
+from fxlathe.kernels.memory import empty_bytes
+
+
+def cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.machine())
+
+
+class Bandwidth:
+    """Reads memory in the fastest way found. Call it between rounds: bandwidth drifts."""
+
+    def __init__(self, nbytes: int = 1 << 30) -> None:
+        self.nbytes = nbytes
+        self._data = empty_bytes(nbytes).fill_(1)
+        self._checksum = torch.zeros(1, dtype=torch.int32)
+        ways = [(streams, ahead) for streams in (1, 2, 3, 4, 6, 8) for ahead in (0, 1024)]
+        self._way = min(ways, key=lambda way: statistics.median(self._read(*way) for _ in range(3)))
+
+    def _read(self, streams: int, ahead: int) -> float:
+        start = time.perf_counter()
+        native.run("read_memory", self._data, self.nbytes, streams, ahead, self._checksum)
+        return time.perf_counter() - start
+
+    def __call__(self) -> float:
+        """Reads `nbytes` once, and returns bytes per second."""
+        return self.nbytes / self._read(*self._way)

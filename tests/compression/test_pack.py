@@ -1,0 +1,36 @@
+import pytest
+import torch
+
+from fxlathe.compression.pack import pack, round_groups
+from fxlathe.kernels.layout import LEVELS, Layout
+from fxlathe.kernels.library import DEFINITIONS
+from fxlathe.kernels.linear import unpack
+
+
+def squared_error(groups, format, scales):
+    """Of rounding to the nearest level, by brute force."""
+    values = torch.tensor(LEVELS[format]).double() * scales.double()[:, None, None]
+    return (groups[..., None] - values).square().amin(-1).sum()
+
+
+@pytest.mark.parametrize("format", LEVELS)
+def test_codes_are_nearest_and_searched_scales_beat_the_peak(isa, format):
+    groups = torch.randn(200, 64)
+    codes, scales = round_groups(groups, format)
+    values = torch.tensor(LEVELS[format]).double()[codes.long()] * scales[:, None]
+    error = (groups - values).square().sum()
+    assert error.item() == pytest.approx(squared_error(groups, format, scales).item(), rel=1e-6)
+    by_peak = (groups.abs().amax(1) / LEVELS[format][-1]).bfloat16()
+    assert error < squared_error(groups, format, by_peak)
+
+
+@pytest.mark.parametrize("format", LEVELS)
+@pytest.mark.parametrize("size", [0.0, 1e-30, 1.0, 1e30])
+def test_any_magnitude_packs_as_well_as_by_the_definition(isa, format, size):
+    weight, layout = torch.randn(33, 171).double() * size, str(Layout.choose(format, 33, 171))
+    native, defined = (
+        (unpack(packer(weight, layout), layout, torch.float64) - weight).norm()
+        for packer in (pack, DEFINITIONS[pack])
+    )
+    assert native.item() == pytest.approx(defined.item(), rel=0.01, abs=0)
+    assert native <= 0.0975 * weight.norm()

@@ -1,0 +1,44 @@
+import os
+
+import hypothesis
+import pytest
+import torch
+
+from fxlathe.kernels import native
+from support.emulation import RUNNERS, Emulator
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+ISAS = ("portable", "avx2", "avx512", "avx512_vnni", "neon")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def _emulators():
+    emulators = {name: Emulator(name) for name in RUNNERS}
+    yield emulators
+    for emulator in emulators.values():
+        emulator.close()
+
+
+@pytest.fixture(params=ISAS)
+def isa(request, monkeypatch, _emulators):
+    """Runs the test's kernels on each instruction set.
+
+    FXLATHE_EMULATE=missing emulates those that the host lacks, and =all every one that can be.
+    """
+    name, emulate = request.param, os.environ.get("FXLATHE_EMULATE")
+    on_host = name in native.available_isas()
+    if name in RUNNERS and (emulate == "all" or (emulate and not on_host)):
+        monkeypatch.setattr(native, "run", _emulators[name].run)
+        yield name
+    elif on_host:
+        with native.forced_isa(name):
+            yield name
+    else:
+        pytest.skip(f"this CPU lacks {name}; .ci/run emulates NEON and AVX-512")
