@@ -29,13 +29,11 @@ def encode(x: Tensor) -> Tensor:
 
     Raises ValueError if a magnitude is 1.9375 or more, or is not a number.
     """
-    if not isinstance(x, Tensor) or not x.is_floating_point():
-        raise TypeError(f"SFP encodes a floating-point tensor, not {getattr(x, 'dtype', type(x))}.")
-    dtype = torch.bfloat16 if x.dtype == torch.bfloat16 else torch.float32
-    values = x.detach().resolve_neg().to("cpu", dtype).contiguous()
+    values = plain_values(x)
     codes = torch.empty(values.shape, dtype=torch.uint8, device="cpu")
     out_of_range = torch.zeros(1, dtype=torch.int32, device="cpu")
-    native.run("sfp_encode", values, codes, out_of_range, values.numel(), native.DTYPES[dtype])
+    dtype = native.DTYPES[values.dtype]
+    native.run("sfp_encode", values, codes, out_of_range, values.numel(), dtype)
     if out_of_range.item():
         raise out_of_range_error(values)
     return codes.to(x.device)
@@ -49,6 +47,19 @@ def decode(codes: Tensor) -> Tensor:
         )
     table = torch.tensor(_VALUES, dtype=torch.float32, device=codes.device)
     return table.index_select(0, codes.flatten().int()).view(codes.shape)
+
+
+def plain_values(x: Tensor) -> Tensor:
+    """`x` as contiguous f32 or bf16 on the CPU, where a kernel can read it."""
+    if not isinstance(x, Tensor) or not x.is_floating_point():
+        kind = getattr(x, "dtype", type(x))
+        raise TypeError(f"only a floating-point tensor can be encoded, not {kind}.")
+    dtype = torch.bfloat16 if x.dtype == torch.bfloat16 else torch.float32
+    values = x.detach().resolve_neg().to("cpu", dtype).contiguous()
+    # A subclass, such as a compressed layer's weight, may have no memory of its own.
+    if type(values) is not Tensor:
+        return torch.empty(values.shape, dtype=dtype, device="cpu").copy_(values)
+    return values
 
 
 def out_of_range_error(values: Tensor) -> ValueError:
