@@ -4,13 +4,20 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    pass
+    from fxlathe._compress import compress
+    from fxlathe._trace import trace
 
 # Names load on first use, so that the command line answers `--help` without importing torch.
-_HOMES: dict[str, str] = {}
+_HOMES: dict[str, str] = {
+    "trace": "fxlathe._trace",
+    "compress": "fxlathe._compress",
+}
 _SUBMODULES = ("compression", "nn", "passes")
 
-__all__: list[str] = []
+__all__: list[str] = [
+    "compress",
+    "trace",
+]
 
 
 def __getattr__(name: str) -> Any:

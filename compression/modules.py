@@ -1,0 +1,246 @@
+"""Compressed modules: a subclass of the original's class that keeps each weight in one buffer.
+
+For a weight `w` the module holds the uint8 buffer `w_packed`, the string `w_layout` and the float
+type `w_dtype`. Plain buffers keep Dynamo's guards cheap. `w` itself becomes a property, for code
+that reads it.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+
+from fxlathe.compression.discover import LinearForm, owned_parameters, plain_linear_form
+from fxlathe.compression.packed import PackedSource, PackedWeight, unpacked
+from fxlathe.compression.proxy import WeightProxy
+from fxlathe.kernels.layout import Layout
+from fxlathe.kernels.linear import packed_embedding, packed_linear
+
+__all__ = [
+    "PackedWeight",
+    "bits_per_weight",
+    "dense_state",
+    "install",
+    "install_all",
+    "packed_weights",
+]
+
+_Slots = tuple[tuple[str, bool], ...]
+"""Each packed weight's name in its module, and whether it is transposed."""
+
+
+class _Compressed(nn.Module):
+    _original: ClassVar[type[nn.Module]]
+    _slots: ClassVar[_Slots]
+    _form: ClassVar[LinearForm | None]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in dict(self._slots):
+            return super().__setattr__(name, value)
+        # Tying again what is tied already, as transformers does, changes nothing.
+        source = value.source if isinstance(value, WeightProxy) else None
+        if getattr(source, "data", None) is not self._buffers[f"{name}_packed"]:
+            raise AttributeError(
+                f"{type(self).__name__}.{name} is compressed and cannot be replaced. "
+                "Change the weights before calling fxlathe.compress."
+            )
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _blank, (self._original, self._slots, self._form), self.__getstate__()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        for name, _ in self._slots:
+            data = getattr(self, f"{name}_packed")
+            if fn(data[:0]).dtype != torch.uint8:
+                raise TypeError(
+                    "Module.type would convert a compressed module's packed bytes. "
+                    "Use .to(dtype), which changes float tensors only."
+                )
+            sample = data.new_empty(0, dtype=getattr(self, f"{name}_dtype"))
+            setattr(self, f"{name}_dtype", fn(sample).dtype)
+        super()._apply(fn, recurse)
+        return self
+
+    def extra_repr(self) -> str:
+        layouts = (f"{name}={getattr(self, f'{name}_layout')}" for name, _ in self._slots)
+        return ", ".join(filter(None, (super().extra_repr(), *layouts)))
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name, _ in self._slots:
+            text = getattr(self, f"{name}_layout").encode()
+            destination[f"{prefix}{name}_layout"] = torch.tensor(
+                list(text), dtype=torch.uint8, device="cpu"
+            )
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        errors: list[str] = rest[-1]
+        known = len(errors)
+        for name, _ in self._slots:
+            key, layout = prefix + name, getattr(self, f"{name}_layout")
+            stored = state_dict.pop(f"{key}_layout", None)
+            stored = layout if stored is None else bytes(stored.tolist()).decode(errors="replace")
+            if key in state_dict:
+                errors.append(
+                    f"{key} is dense in the state dict, and compressed in the model. "
+                    "Load dense weights before calling fxlathe.compress."
+                )
+            elif stored != layout:
+                errors.append(
+                    f"{key} is {stored} in the state dict, and {layout} in the model. "
+                    "Use fxlathe.save and fxlathe.load, which restore each weight's format."
+                )
+        if len(errors) == known:
+            super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+# These two come after the original class in the order of bases, so that a subclass's own forward
+# still runs, and reaches them through `super().forward`.
+class _Linear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        y: Tensor = packed_linear(input, self.weight_packed, self.bias, self.weight_layout)
+        return y
+
+
+class _Embedding(nn.Embedding):
+    def forward(self, input: Tensor) -> Tensor:
+        y: Tensor = packed_embedding(
+            input, self.weight_packed, self.weight_layout, self.weight_dtype
+        )
+        return y
+
+
+def _reader(name: str, transposed: bool) -> property:
+    keys = (f"{name}_packed", f"{name}_layout", f"{name}_dtype")
+
+    def read(self: nn.Module) -> Tensor:
+        data, layout, dtype = getattr(self, keys[0]), getattr(self, keys[1]), getattr(self, keys[2])
+        # In a graph, a linear of an unpacked weight is plain to see, and the backend joins them.
+        if torch.compiler.is_compiling() or type(data) is not Tensor:
+            return unpacked(data, layout, transposed, dtype)
+        shape = PackedWeight(_parse(layout), data, transposed).shape
+        return WeightProxy(PackedSource(name, data, layout, transposed), shape, dtype, data.device)
+
+    return property(read)
+
+
+def _forward(form: LinearForm, original: Callable[..., Any]) -> Callable[..., Tensor]:
+    data, layout, bias = f"{form.weight}_packed", f"{form.weight}_layout", form.bias
+
+    def forward(self: nn.Module, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        if len(args) != 1 or kwargs:
+            y: Tensor = original(self, *args, **kwargs)
+            return y
+        added = None if bias is None else getattr(self, bias)
+        y = packed_linear(args[0], getattr(self, data), added, getattr(self, layout))
+        return y
+
+    return forward
+
+
+_parse = functools.cache(Layout.parse)
+
+
+@functools.cache
+def _subclass(original: type[nn.Module], slots: _Slots, form: LinearForm | None) -> type[Any]:
+    bases: list[type] = [original]
+    for stock, packed in ((nn.Linear, _Linear), (nn.Embedding, _Embedding)):
+        if issubclass(original, stock) and ("weight", False) in slots:
+            bases = [packed] if original is stock else [original, packed]
+    # Libraries recognise modules by their class's name, so it stays.
+    members: dict[str, Any] = {
+        "__module__": original.__module__,
+        "__qualname__": original.__qualname__,
+        "_original": original,
+        "_slots": slots,
+        "_form": form,
+        **{name: _reader(name, transposed) for name, transposed in slots},
+    }
+    if form is not None and slots == ((form.weight, form.transposed),):
+        members["forward"] = _forward(form, original.forward)
+    return type(original.__name__, (_Compressed, *bases), members)
+
+
+def _blank(original: type[nn.Module], slots: _Slots, form: LinearForm | None) -> nn.Module:
+    module: nn.Module = object.__new__(_subclass(original, slots, form))
+    return module
+
+
+def _place(module: nn.Module, name: str, weight: PackedWeight) -> None:
+    dtype = getattr(module, name).dtype
+    if isinstance(module, _Compressed):
+        original, slots, form = module._original, dict(module._slots), module._form
+    else:
+        original, slots = type(module), {}
+        form = None if isinstance(module, nn.Linear | nn.Embedding) else plain_linear_form(module)
+    slots[name] = weight.transposed
+    module.__class__ = _subclass(original, tuple(sorted(slots.items())), form)
+    module._parameters.pop(name, None)
+    module.register_buffer(f"{name}_packed", weight.data)
+    setattr(module, f"{name}_layout", str(weight.layout))
+    setattr(module, f"{name}_dtype", dtype)
+
+
+def _packed_places(model: nn.Module) -> Iterable[tuple[str, nn.Module, str, bool]]:
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        for local, transposed in module._slots if isinstance(module, _Compressed) else ():
+            yield f"{prefix}.{local}" if prefix else local, module, local, transposed
+
+
+def packed_weights(model: nn.Module) -> dict[str, PackedWeight]:
+    """The packed weights by parameter name. Tied names share one `data`."""
+    return {
+        name: PackedWeight(
+            _parse(getattr(module, f"{local}_layout")),
+            getattr(module, f"{local}_packed"),
+            transposed,
+        )
+        for name, module, local, transposed in _packed_places(model)
+    }
+
+
+def install_all(model: nn.Module, weights: Mapping[str, PackedWeight]) -> None:
+    """Replaces the named weights, dense, packed or on the meta device, and those tied to them."""
+    places = [*owned_parameters(model)]
+    places += [
+        (name, module, local, getattr(module, f"{local}_packed"))
+        for name, module, local, _ in _packed_places(model)
+    ]
+    by_name = {name: (module, local, held) for name, module, local, held in places}
+    by_identity: dict[int, PackedWeight] = {}
+    for name, weight in weights.items():
+        if name not in by_name:
+            raise ValueError(f"the model has no parameter {name}. Is it the same architecture?")
+        module, local, held = by_name[name]
+        if (shape := tuple(getattr(module, local).shape)) != weight.shape:
+            raise ValueError(
+                f"{name} has the shape {shape} in the model, and {weight.shape} packed. "
+                "Is it the same architecture?"
+            )
+        by_identity[id(held)] = weight
+    for name, module, local, held in places:
+        if id(held) in by_identity:
+            _place(module, local, weights.get(name, by_identity[id(held)]))
+
+
+def install(model: nn.Module, names: str | Iterable[str], weight: PackedWeight) -> None:
+    """Replaces one weight, under all the given names and those tied to them."""
+    install_all(model, dict.fromkeys([names] if isinstance(names, str) else names, weight))
+
+
+def dense_state(model: nn.Module) -> dict[str, Tensor]:
+    """The state dict without the packed weights."""
+    ours = {f"{name}_{part}" for name in packed_weights(model) for part in ("packed", "layout")}
+    return {key: value for key, value in model.state_dict().items() if key not in ours}
+
+
+def bits_per_weight(model: nn.Module) -> float:
+    """All the stored bits of the model's tensors over its parameter count, ties counted once."""
+    packed = {id(weight.data): weight for weight in packed_weights(model).values()}
+    stored = {id(t): t for t in model.state_dict(keep_vars=True).values() if isinstance(t, Tensor)}
+    layouts = sum(len(str(weight.layout)) for weight in packed_weights(model).values())
+    count = sum(torch.Size(weight.shape).numel() for weight in packed.values())
+    count += sum(parameter.numel() for parameter in model.parameters())
+    return 8 * (sum(tensor.nbytes for tensor in stored.values()) - layouts) / max(count, 1)

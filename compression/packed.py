@@ -1,0 +1,81 @@
+"""A packed weight, and how it answers the code that reads it."""
+
+import dataclasses
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxlathe.compression.proxy import View, take
+from fxlathe.kernels.layout import Layout
+from fxlathe.kernels.linear import packed_embedding, packed_linear, unpack
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PackedWeight:
+    """`data` is uint8: `[layout.nbytes]`, or `[count, layout.nbytes]` for a stack of matrices."""
+
+    layout: Layout
+    data: Tensor
+    transposed: bool = False
+    """Whether the parameter is `[inputs, outputs]`, as in GPT-2's Conv1D."""
+
+    def __post_init__(self) -> None:
+        data, nbytes = self.data, self.layout.nbytes
+        if data.dtype != torch.uint8 or data.dim() not in (1, 2) or data.shape[-1] != nbytes:
+            raise ValueError(
+                f"the layout {self.layout} takes {nbytes} bytes of uint8, "
+                f"not {data.dtype} of shape {tuple(data.shape)}."
+            )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the parameter that it replaces."""
+        rows, cols = self.layout.rows, self.layout.cols
+        return (*self.data.shape[:-1], *((cols, rows) if self.transposed else (rows, cols)))
+
+
+def unpacked(data: Tensor, layout: str, transposed: bool, dtype: torch.dtype) -> Tensor:
+    """The dense values, in the parameter's shape."""
+    if data.dim() == 2:
+        return torch.stack([unpacked(part, layout, transposed, dtype) for part in data.unbind()])
+    weight: Tensor = unpack(data, layout, dtype)
+    return weight.t() if transposed else weight
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PackedSource:
+    """Runs each use of a packed weight on the kernels, where they have a way to."""
+
+    name: str
+    data: Tensor
+    layout: str
+    transposed: bool
+
+    def linear(self, x: Tensor, view: View, bias: Tensor | None) -> Tensor:
+        if view.transposed != self.transposed or (view.rows and view.transposed):
+            return F.linear(x, self.dense(view, x.dtype), bias)
+        y: Tensor = packed_linear(x, self._part(view), None if view.rows else bias, self.layout)
+        if view.rows is None:
+            return y
+        y = y[..., view.rows.start : view.rows.stop]
+        return y.contiguous() if bias is None else y + bias
+
+    def lookup(self, ids: Tensor, view: View, dtype: torch.dtype) -> Tensor:
+        if view.transposed != self.transposed or view.rows:
+            return F.embedding(ids, self.dense(view, dtype))
+        rows: Tensor = packed_embedding(ids, self._part(view), self.layout, dtype)
+        return rows
+
+    def dense(self, view: View, dtype: torch.dtype) -> Tensor:
+        data = self._part(view)
+        if view.rows and data.dim() == 1 and not self.transposed:
+            ids = torch.arange(view.rows.start, view.rows.stop, device=data.device)
+            rows: Tensor = packed_embedding(ids, data, self.layout, dtype)
+            return (rows.t() if view.transposed else rows).contiguous()
+        weight = unpacked(data, self.layout, self.transposed, dtype)
+        # The proxy claims contiguous strides, and views of it rely on them.
+        return take(weight, dataclasses.replace(view, index=None)).contiguous()
+
+    def _part(self, view: View) -> Tensor:
+        return self.data if view.index is None else self.data[view.index]

@@ -1,0 +1,299 @@
+"""A float-typed tensor that stands in for a weight and reports how the model's code uses it.
+
+Transposes, row ranges and picks from a stack stay lazy, so every spelling of a linear layer or a
+lookup reaches the `Source` as one call. Any other op gets the dense values.
+"""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxlathe.kernels.torch_private import tree_map_only
+
+aten = torch.ops.aten
+
+
+@dataclasses.dataclass(frozen=True)
+class View:
+    """A part of a weight: one matrix of a stack, a range of its rows, perhaps transposed."""
+
+    index: int | None = None
+    rows: range | None = None
+    transposed: bool = False
+    repeated: bool = False
+    """Whether a matrix is broadcast over leading axes, as matmul does. Sources ignore it."""
+
+
+class Source(Protocol):
+    """What answers for a weight: a matrix, or a stack of them."""
+
+    name: str
+
+    def linear(self, x: Tensor, view: View, bias: Tensor | None) -> Tensor:
+        """`F.linear(x, take(weight, view), bias)`."""
+
+    def lookup(self, ids: Tensor, view: View, dtype: torch.dtype) -> Tensor:
+        """`F.embedding(ids, take(weight, view))`."""
+
+    def dense(self, view: View, dtype: torch.dtype) -> Tensor:
+        """`take(weight, view)`."""
+
+
+def take(weight: Tensor, view: View) -> Tensor:
+    if view.index is not None:
+        weight = weight[view.index]
+    if view.rows is not None:
+        weight = weight[..., view.rows.start : view.rows.stop, :]
+    return weight.mT if view.transposed else weight
+
+
+class WeightProxy(Tensor):
+    source: Source
+    part: View
+
+    @staticmethod
+    def __new__(
+        cls,
+        source: Source,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        device: torch.device,
+        part: View | None = None,
+    ) -> "WeightProxy":
+        # Views of a tensor made outside inference mode may not be inference tensors.
+        with torch.inference_mode(False):
+            proxy: WeightProxy = Tensor._make_wrapper_subclass(
+                cls, shape, dtype=dtype, device=device
+            )
+        proxy.source, proxy.part = source, part or View()
+        return proxy
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"<packed {self.source.name}: {list(self.shape)}, {self.dtype}>"
+
+    def values(self) -> Tensor:
+        return self.source.dense(self.part, self.dtype).expand(self.shape)
+
+    def viewed(self, shape: tuple[int, ...] | None = None, **changes: Any) -> "WeightProxy":
+        part = dataclasses.replace(self.part, **changes)
+        return WeightProxy(self.source, shape or self.shape, self.dtype, self.device, part)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        # Having this method also keeps nn.MultiheadAttention off its fused, dense path.
+        if func in _NEED_STORAGE:
+            return func(args[0].values(), *args[1:], **(kwargs or {}))
+        if func in _ASSIGNMENTS and isinstance(args[0], WeightProxy):
+            raise _unchangeable("an assignment", args[0])
+        if func is torch.einsum and (result := _einsum(*args)) is not None:
+            return result
+        if func is F.linear and len(args) > 1 and not kwargs:
+            x, weight, *bias = args
+            if _is_matrix(weight) and not isinstance(x, WeightProxy):
+                return weight.source.linear(x, weight.part, bias[0] if bias else None)
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        _refuse_write(func, args, kwargs)
+        if func in _LAZY and (result := _LAZY[func](*args, **kwargs)) is not None:
+            return result
+        # Inference mode delivers composite ops, such as matmul, whole.
+        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
+        args, kwargs = tree_map_only(WeightProxy, WeightProxy.values, (args, kwargs))
+        return func(*args, **kwargs)
+
+
+_NEED_STORAGE = (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__reduce_ex__)
+_ASSIGNMENTS = (Tensor.__setitem__, inspect.getattr_static(Tensor, "data").__set__)
+
+
+def _is_matrix(value: object) -> bool:
+    return isinstance(value, WeightProxy) and value.dim() == 2
+
+
+def _refuse_write(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if not func._schema.is_mutable:
+        return
+    for position, argument in enumerate(func._schema.arguments):
+        value = args[position] if position < len(args) else kwargs.get(argument.name)
+        if isinstance(value, WeightProxy) and argument.is_write:
+            raise _unchangeable(func, value)
+
+
+def _unchangeable(writer: object, weight: WeightProxy) -> RuntimeError:
+    return RuntimeError(
+        f"{writer} writes to {weight.source.name}, which is compressed and cannot change. "
+        "Change the weights before calling fxlathe.compress."
+    )
+
+
+def _einsum(equation: object, *operands: Any) -> Tensor | None:
+    if not isinstance(equation, str) or "->" not in equation or len(operands) != 2:
+        return None
+    inputs, out = equation.replace(" ", "").split("->")
+    pairs = sorted(
+        zip(inputs.split(","), operands, strict=True), key=lambda p: isinstance(p[1], WeightProxy)
+    )
+    (given, x), (axes, weight) = pairs
+    if isinstance(x, WeightProxy) or not len(set(axes)) == len(axes) == weight.dim():
+        return None
+    if len(axes) == 3 and axes[0] in out and "." not in equation and given.count(axes[0]) < 2:
+        rest = f"{given},{axes}->{out}".replace(axes[0], "")
+        xs = x.unbind(given.index(axes[0])) if axes[0] in given else [x] * len(weight)
+        if len(xs) != len(weight):
+            return None
+        parts = [torch.einsum(rest, part, weight[at]) for at, part in enumerate(xs)]
+        return torch.stack(parts, out.index(axes[0]))
+    for (row, col), matrix in ((axes, weight), (axes[::-1], weight.t())) if len(axes) == 2 else ():
+        if row in out and row not in given and col not in out and given.count(col) == 1:
+            lead = given.replace(col, "")
+            y = F.linear(torch.einsum(f"{given}->{lead}{col}", x), matrix)
+            return torch.einsum(f"{lead}{row}->{out}", y)
+    return None
+
+
+def _expand(weight: WeightProxy, shape: list[int], **_: Any) -> Tensor | None:
+    if tuple(shape) == weight.shape:
+        return weight.viewed()
+    if not _is_matrix(weight) or tuple(shape[-2:]) != weight.shape:
+        return None
+    return weight.viewed(tuple(shape), repeated=True)
+
+
+def _view(weight: WeightProxy, shape: list[int]) -> Tensor:
+    same_matrix = weight.part.repeated and tuple(shape[-2:]) == weight.shape[-2:]
+    if tuple(shape) == weight.shape or (same_matrix and min(shape) > 0):
+        return weight.viewed(tuple(shape))
+    return weight.values().reshape(shape)
+
+
+def _transpose(weight: WeightProxy, first: int = 0, second: int = 1) -> Tensor | None:
+    rank = weight.dim()
+    if {first % rank, second % rank} != {rank - 2, rank - 1}:
+        return None
+    *stack, rows, cols = weight.shape
+    return weight.viewed((*stack, cols, rows), transposed=not weight.part.transposed)
+
+
+def _permute(weight: WeightProxy, order: list[int]) -> Tensor | None:
+    swapped = [axis for axis, source in enumerate(order) if source % len(order) != axis]
+    if not swapped:
+        return weight.viewed()
+    return _transpose(weight, *swapped) if len(swapped) == 2 else None
+
+
+def _select(weight: WeightProxy, dim: int, index: int) -> Tensor | None:
+    if weight.dim() != 3 or dim % 3:
+        return None
+    if weight.part.repeated:
+        return weight.viewed(weight.shape[1:], repeated=False)
+    return weight.viewed(weight.shape[1:], index=range(len(weight))[index])
+
+
+def _slice(
+    weight: WeightProxy, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Tensor | None:
+    dim %= weight.dim()
+    if len(range(weight.shape[dim])[start:end:step]) == weight.shape[dim]:
+        return weight.viewed()
+    rows = (weight.part.rows or range(weight.shape[dim]))[start:end]
+    if step != 1 or not rows or dim != weight.dim() - (1 if weight.part.transposed else 2):
+        return None
+    return weight.viewed((*weight.shape[:dim], len(rows), *weight.shape[dim + 1 :]), rows=rows)
+
+
+def _split_with_sizes(weight: WeightProxy, sizes: list[int], dim: int = 0) -> list[Tensor]:
+    return [weight.narrow(dim, sum(sizes[:at]), size) for at, size in enumerate(sizes)]
+
+
+def _split(weight: WeightProxy, size: int, dim: int = 0) -> list[Tensor]:
+    whole, rest = divmod(weight.shape[dim], size)
+    return _split_with_sizes(weight, [size] * whole + [rest] * bool(rest), dim)
+
+
+def _cast(weight: WeightProxy, dtype: torch.dtype | None = None, **others: Any) -> Tensor | None:
+    dtype = dtype or weight.dtype
+    if not dtype.is_floating_point or others.get("device") not in (None, weight.device):
+        return None
+    return WeightProxy(weight.source, weight.shape, dtype, weight.device, weight.part)
+
+
+def _mm(left: Tensor, right: Tensor) -> Tensor:
+    if isinstance(right, WeightProxy):
+        x = left.values() if isinstance(left, WeightProxy) else left
+        return right.source.linear(x, right.viewed(transposed=not right.part.transposed).part, None)
+    assert isinstance(left, WeightProxy)
+    return left.source.linear(right.t(), left.part, None).t().contiguous()
+
+
+def _addmm(bias: Tensor, left: Tensor, right: Tensor, **factors: float) -> Tensor | None:
+    if isinstance(bias, WeightProxy) or any(factor != 1 for factor in factors.values()):
+        return None
+    return _mm(left, right) + bias
+
+
+def _bmm(left: Tensor, right: Tensor) -> Tensor:
+    if isinstance(right, WeightProxy) and right.part.repeated:
+        return _mm(left, right[0])
+    return torch.stack([_mm(left[at], right[at]) for at in range(len(left))])
+
+
+def _grouped_mm(
+    x: Tensor, weight: Tensor, ends: Tensor | None = None, bias: Any = None, dtype: Any = None
+) -> Tensor | None:
+    if ends is None or bias is not None or x.dim() != 2 or weight.dim() != 3:
+        return None
+    y = x.new_zeros(len(x), weight.shape[-1], dtype=dtype)
+    edges = [0, *ends.tolist()]
+    for at in range(len(ends)):
+        if edges[at] < edges[at + 1]:
+            y[edges[at] : edges[at + 1]] = _mm(x[edges[at] : edges[at + 1]], weight[at])
+    return y
+
+
+def _embedding(weight: WeightProxy, ids: Tensor, *_for_training: Any) -> Tensor | None:
+    return weight.source.lookup(ids, weight.part, weight.dtype) if _is_matrix(weight) else None
+
+
+def _index(weight: Tensor, indices: list[Tensor | None]) -> Tensor | None:
+    ids = indices[0]
+    if not isinstance(weight, WeightProxy) or len(indices) > 1 or ids is None:
+        return None
+    if ids.dtype not in (torch.int32, torch.int64):
+        return None
+    if weight.dim() == 3:
+        return _select(weight, 0, int(ids)) if ids.dim() == 0 else None
+    return _embedding(weight, torch.where(ids < 0, ids + len(weight), ids))
+
+
+_LAZY: dict[Any, Callable[..., Any]] = {
+    aten.detach.default: WeightProxy.viewed,
+    aten.alias.default: WeightProxy.viewed,
+    aten.t.default: _transpose,
+    aten.transpose.int: _transpose,
+    aten.permute.default: _permute,
+    aten.select.int: _select,
+    aten.slice.Tensor: _slice,
+    aten.split.Tensor: _split,
+    aten.split_with_sizes.default: _split_with_sizes,
+    aten.expand.default: _expand,
+    aten.view.default: _view,
+    aten._to_copy.default: _cast,
+    aten.mm.default: _mm,
+    aten.addmm.default: _addmm,
+    aten.bmm.default: _bmm,
+    aten._grouped_mm.default: _grouped_mm,
+    aten.embedding.default: _embedding,
+    aten.index.Tensor: _index,
+}
