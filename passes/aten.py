@@ -1,0 +1,240 @@
+"""Brings any graph to one form: aten ops from before dispatch, each with a fake value.
+
+Autograd still runs through the result. A call that cannot be converted stays as it is. Inputs and
+attributes get `meta["source"]`, their dotted name, and `meta["is_parameter"]`. After a write in
+place, later nodes read the node that wrote, as they do in an exported graph.
+"""
+
+import contextlib
+import operator
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from fxlathe.kernels.torch_private import OpOverload
+from fxlathe.passes import effects
+from fxlathe.passes.driver import Program, describe_attribute, remove_dead_code
+from fxlathe.passes.graphs import attribute, dotted, empty_like
+from fxlathe.passes.recorder import Recording, Slot, map_leaves, record
+from fxlathe.passes.sizes import Sizes
+from fxlathe.passes.values import SYMBOLIC, UnknownValueError, Values, callable_of, tensor_of
+
+aten = torch.ops.aten
+
+_DROPPED_META = frozenset({"example_value", "grapharg", "tensor_dict", "tensor_meta"})
+_INHERITED_META = ("nn_module_stack", "stack_trace", "source_fn_stack", "custom")
+# Calls that may run no op at all. Any other such call has an effect that the recorder cannot see.
+_MAY_RUN_NOTHING = frozenset(
+    {"size", "shape", "dim", "ndim", "numel", "getitem", "to", "type", "type_as"}
+    | {"float", "half", "bfloat16", "double", "long", "int", "bool", "cpu"}
+)
+
+
+def to_aten(
+    program: Program, example_inputs: Sequence[Any] | None = None, *, recompile: bool = True
+) -> fx.GraphModule:
+    """A copy of a graph from Dynamo, `torch.export`, `make_fx` or `symbolic_trace`, in aten ops.
+
+    The copy shares the parameters and takes the same inputs. `example_inputs`, one per
+    placeholder, tell which inputs are parameters.
+    """
+    gm = program.module() if isinstance(program, torch.export.ExportedProgram) else program
+    if not isinstance(gm, fx.GraphModule):
+        raise TypeError(
+            f"a pass takes a GraphModule or an ExportedProgram, not {type(gm).__name__}. "
+            "Make one with fxlathe.trace(model, *example_inputs)."
+        )
+    converter = _Converter(gm)
+    with converter.modes:
+        cached = torch.is_autocast_cache_enabled()
+        converter.modes.callback(torch.set_autocast_cache_enabled, cached)
+        torch.set_autocast_cache_enabled(False)
+        converter.convert(example_inputs)
+    remove_dead_code(converter.graph)
+    if recompile:
+        converter.copy.recompile()
+    return converter.copy
+
+
+class _Converter:
+    def __init__(self, gm: fx.GraphModule) -> None:
+        self.gm, self.copy = gm, empty_like(gm)
+        self.graph = self.copy.graph
+        self.values, self.sizes = Values(gm.graph), Sizes(self.graph)
+        self.modes = contextlib.ExitStack()
+        self._autocasts: list[contextlib.ExitStack] = []
+        self._new: dict[fx.Node, Any] = {}
+        self._overwritten: dict[fx.Node, fx.Node] = {}
+        self._recordings: dict[Hashable, Recording | None] = {}
+
+    def convert(self, example_inputs: Sequence[Any] | None) -> None:
+        examples = iter(example_inputs or ())
+        for node in self.gm.graph.find_nodes(op="placeholder"):
+            self._new[node] = self._input(node, next(examples, None))
+        output = self.gm.graph.output_node()
+        result = self._body(self.gm, "")
+        self._keep(output, (result,), {})
+
+    def _body(self, gm: fx.GraphModule, prefix: str) -> Any:
+        for node in gm.graph.nodes:
+            if node.op == "get_attr":
+                self._new[node] = new = self._keep(node, (), {}, prefix + node.target)
+                describe_attribute(self.copy, new, self.values)
+            elif node.op.startswith("call"):
+                self._new[node] = self._call(node, *self._mapped((node.args, node.kwargs)))
+        return self._mapped(gm.graph.output_node().args[0])
+
+    def _mapped(self, arguments: Any) -> Any:
+        def latest(new: Any) -> Any:
+            if isinstance(new, fx.Node):
+                while new in self._overwritten:
+                    new = self._overwritten[new]
+                return new
+            return map_leaves(new, latest) if isinstance(new, (tuple, list)) else new
+
+        return fx.map_arg(arguments, lambda node: latest(self._new[node]))
+
+    def _keep(self, old: fx.Node, args: Any, kwargs: Any, target: Any = None) -> fx.Node:
+        new = self.graph.create_node(old.op, target or old.target, args, kwargs, old.name, old.type)
+        new.meta = {key: item for key, item in old.meta.items() if key not in _DROPPED_META}
+        if "val" not in old.meta and "example_value" in old.meta:
+            new.meta["val"] = old.meta["example_value"]
+        self._note(new)
+        return new
+
+    def _note(self, new: fx.Node) -> None:
+        self.sizes.note(new)
+        if isinstance(op := new.target, OpOverload) and op._schema.is_mutable:
+            returns, formals = op._schema.returns, op._schema.arguments
+            if len(returns) == 1 and returns[0].alias_info and formals[0].alias_info:
+                self._overwritten[new.args[0]] = new  # type: ignore[index]
+
+    def _input(self, old: fx.Node, example: Any) -> fx.Node:
+        new = self._keep(old, old.args, {})
+        if "val" not in new.meta and isinstance(example, Tensor):
+            new.meta["val"] = self.values.fake(example)
+        source = getattr(old.meta.get("grapharg"), "source", None)
+        new.meta.setdefault("source", dotted(source.name) if source else old.target)
+        candidates = (example, old.meta.get("example_value"))
+        if any(isinstance(candidate, nn.Parameter) for candidate in candidates):
+            new.meta["is_parameter"] = True
+        return new
+
+    def _call(self, old: fx.Node, args: Any, kwargs: Any) -> Any:
+        name, target = effects.name_of(old), old.target
+        if target is operator.getitem and isinstance(args[0], (tuple, list)):
+            with contextlib.suppress(TypeError):
+                return args[0][args[1]]
+        if target is torch.Size and isinstance(args[0], (tuple, list)):
+            return tuple(args[0])
+        if target in (aten._assert_tensor_metadata.default, torch._C._log_api_usage_once):
+            return None
+        if name in ("wrap_with_set_grad_enabled", "wrap_with_autocast") and not kwargs:
+            return self._inline(name, args)
+        if effects.switches_mode(old):
+            self._follow_autocast(name, args)
+        elif target is aten.sym_size.int and isinstance(old.meta.get("val"), torch.SymInt):
+            with contextlib.suppress(UnknownValueError):
+                return self.sizes.node_for(old.meta["val"], args[:1])
+        elif self._is_convertible(old):
+            if old.op == "call_method" and name == "contiguous":
+                # Python skips the op when it has nothing to do, but a pass may change that.
+                return self._convert(old, aten.contiguous.default, args, kwargs)
+            return self._convert(old, target, args, kwargs)
+        return self._keep(old, args, kwargs)
+
+    def _is_convertible(self, old: fx.Node) -> bool:
+        if isinstance(old.target, OpOverload):
+            # Under autocast the casts become nodes, so that rules see the types that ops run in.
+            return "val" not in old.meta or torch._C._is_any_autocast_enabled()
+        if "val" in old.meta or old.meta.get("unbacked_bindings"):
+            return False
+        return effects.is_plain_call(old)
+
+    def _convert(self, old: fx.Node, target: Any, args: Any, kwargs: Any) -> Any:
+        inputs: dict[fx.Node, int] = {}
+        try:
+            casts = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+            modes = torch._C._is_any_autocast_enabled(), casts, torch.get_autocast_dtype("cuda")
+            key = target, modes, self.values.signature((args, kwargs), inputs)
+            if key not in self._recordings:
+                function = callable_of(old) if target is old.target else target
+                self._recordings[key] = record(self.values, function, (args, kwargs), list(inputs))
+            recording = self._recordings[key]
+            name = args[1] if target is getattr else effects.name_of(old)
+            asks_tensor = any(tensor_of(node) is not None for node in inputs)
+            if recording and (recording.steps or (asks_tensor and name in _MAY_RUN_NOTHING)):
+                return self._replay(old, recording, list(inputs))
+        except UnknownValueError:
+            pass
+        new = self._keep(old, args, kwargs)
+        if "val" not in new.meta and target is operator.getitem:
+            with contextlib.suppress(UnknownValueError):
+                new.meta["val"] = self.values.infer(new)
+        return new
+
+    def _replay(self, old: fx.Node, recording: Recording, inputs: list[fx.Node]) -> Any:
+        meta = {key: old.meta[key] for key in _INHERITED_META if key in old.meta}
+        nodes, items = list(inputs), dict[Slot, fx.Node]()
+
+        def sized(leaf: Any) -> Any:
+            if isinstance(leaf, SYMBOLIC):
+                return self.sizes.node_for(leaf, inputs)
+            if not isinstance(leaf, (Slot, *_LITERALS)):
+                raise UnknownValueError
+            return leaf
+
+        def filled(leaf: Any) -> Any:
+            if not isinstance(leaf, Slot):
+                return leaf
+            node = nodes[leaf.index]
+            if leaf.item is not None and leaf not in items:
+                items[leaf] = self.graph.call_function(operator.getitem, (node, leaf.item))
+                items[leaf].meta = {**meta, "val": node.meta["val"][leaf.item]}
+            return items.get(leaf, node)
+
+        # Sizes come first: if one cannot be had, no op has been added yet.
+        calls = map_leaves([(step.args, step.kwargs) for step in recording.steps], sized)
+        result = map_leaves(recording.result, sized)
+        for step, call in zip(recording.steps, calls, strict=True):
+            node = self.graph.call_function(step.op, *map_leaves(call, filled))
+            node.meta = {**meta, "val": step.value}
+            self._note(node)
+            nodes.append(node)
+        return map_leaves(result, filled)
+
+    def _follow_autocast(self, name: str, args: Any) -> None:
+        if name == "_enter_autocast":
+            self._autocasts.append(self.modes.enter_context(contextlib.ExitStack()))
+            device, dtype, enabled = (*args, None, True)[:3] if len(args) == 1 else args[:3]
+            self._autocasts[-1].enter_context(torch.autocast(device, dtype, enabled, False))
+        elif name == "_exit_autocast" and self._autocasts:
+            self._autocasts.pop().close()
+
+    def _inline(self, name: str, args: Any) -> Any:
+        """Opens the wrappers that `torch.export` puts around `no_grad` and `autocast` blocks."""
+        call = self.graph.call_function
+        split = 4 if name == "wrap_with_autocast" else 1
+        settings, body_node, operands = args[:split], args[split], args[split + 1 :]
+        body = attribute(self.copy, body_node.target)
+        self._new.update(zip(body.graph.find_nodes(op="placeholder"), operands, strict=True))
+        if name == "wrap_with_autocast":
+            entered = call(torch.amp.autocast_mode._enter_autocast, settings)
+            self._follow_autocast("_enter_autocast", settings)
+            result = self._body(body, f"{body_node.target}.")
+            self._follow_autocast("_exit_autocast", ())
+            call(torch.amp.autocast_mode._exit_autocast, (entered,))
+        else:
+            before = call(torch.is_grad_enabled)
+            call(torch._C._set_grad_enabled, settings)
+            result = self._body(body, f"{body_node.target}.")
+            call(torch._C._set_grad_enabled, (before,))
+        return result
+
+
+_LITERALS = (
+    *(type(None), bool, int, float, complex, str),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+)

@@ -1,0 +1,242 @@
+"""Which nodes may share memory, which write to it, and which must run although unused."""
+
+import bisect
+import functools
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from fxlathe.kernels.torch_private import OpOverload
+from fxlathe.passes.graphs import attribute
+from fxlathe.passes.values import SYMBOLIC, argument
+
+aten = torch.ops.aten
+
+# These may return their input, and their schemas do not say so.
+_UNDECLARED_VIEWS = frozenset(
+    {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk", "type_as"}
+    | {"einsum", "broadcast_tensors", "meshgrid", "cartesian_prod", "sum_to_size", "to_dense"}
+    | {"atleast_1d", "atleast_2d", "atleast_3d", "conj_physical", "data", "lift", "dequantize"}
+)
+_RUNNING_STATISTICS = ("running_mean", "running_var")
+_IN_PLACE_OPERATORS = frozenset(
+    {operator.iadd, operator.isub, operator.imul, operator.itruediv, operator.ifloordiv}
+    | {operator.imod, operator.ipow, operator.iand, operator.ior, operator.ixor}
+    | {operator.ilshift, operator.irshift, operator.imatmul, operator.setitem}
+)
+_TORCH_FUNCTIONS = frozenset(
+    {"torch", "torch.functional", "torch.nn.functional", "torch._tensor"}
+    | {"torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft"}
+)
+_PYTHON_FUNCTIONS = frozenset({"_operator", "builtins", "math"})
+_MODE_SWITCHES = frozenset(
+    {"_set_grad_enabled", "_enter_autocast", "_exit_autocast"}
+    | {"_enter_inference_mode", "_exit_inference_mode"}
+)
+SHAPE_CHECK = "_guards_fn"
+"""The submodule with which an exported graph checks the shapes of its inputs."""
+
+
+def name_of(node: fx.Node) -> str:
+    """The op that a node calls, without namespace or overload: `mul` for all its spellings."""
+    target = node.target
+    if isinstance(target, OpOverload):
+        return target._opname
+    return target if isinstance(target, str) else getattr(target, "__name__", "")
+
+
+def is_plain_call(node: fx.Node) -> bool:
+    """Whether a node calls a tensor method or a function of torch or Python, not a user's code."""
+    module = getattr(node.target, "__module__", None) or ""
+    return node.op == "call_method" or (
+        node.op == "call_function"
+        and (
+            module in _TORCH_FUNCTIONS
+            or module in _PYTHON_FUNCTIONS
+            or (hasattr(node.target, "overloads") or isinstance(node.target, OpOverload))
+        )
+    )
+
+
+def switches_mode(node: fx.Node) -> bool:
+    """Whether gradient mode or autocast changes at this node."""
+    return node.op == "call_function" and name_of(node) in _MODE_SWITCHES
+
+
+def _nodes_in(arguments: Any) -> list[fx.Node]:
+    found: list[fx.Node] = []
+    fx.map_arg(arguments, lambda node: found.append(node))
+    return found
+
+
+@functools.cache
+def _roles(op: OpOverload) -> tuple[list[str], list[str]]:
+    """The names of the arguments that an op's result may alias, and of those that it writes."""
+    formals = op._schema.arguments
+    aliased = [a.name for a in formals if a.alias_info is not None]
+    written = [a.name for a in formals if a.alias_info is not None and a.alias_info.is_write]
+    if op._opname in _UNDECLARED_VIEWS or "dropout" in op._opname:
+        aliased = [a.name for a in formals]
+    return aliased, written
+
+
+def aliased_by(node: fx.Node) -> list[fx.Node]:
+    """The inputs whose memory a node's result may share."""
+    if isinstance(node.target, OpOverload):
+        names = _roles(node.target)[0]
+        inputs = _nodes_in([argument(node, name) for name in names]) if names else []
+    elif node.op == "output" or _is_number(node) or node.target == SHAPE_CHECK:
+        return []
+    else:
+        inputs = node.all_input_nodes
+    return [source for source in inputs if not _is_number(source)]
+
+
+def _is_number(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), (*SYMBOLIC, int, float))
+
+
+def written_by(node: fx.Node) -> list[fx.Node]:
+    """The inputs that a node may write to."""
+    if isinstance(node.target, OpOverload):
+        names = _roles(node.target)[1]
+        if node.target in (aten.batch_norm.default, aten.native_batch_norm.default):
+            names = list(_RUNNING_STATISTICS) if argument(node, "training") else []
+        elif node.target is aten.instance_norm.default:
+            names = list(_RUNNING_STATISTICS)
+        return _nodes_in([argument(node, name) for name in names]) if names else []
+    if not node.op.startswith("call") or switches_mode(node) or node.target == SHAPE_CHECK:
+        return []
+    if is_plain_call(node):
+        name = name_of(node)
+        in_place = (
+            node.target in _IN_PLACE_OPERATORS
+            or node.kwargs.get("inplace")
+            or name == "__setitem__"
+            or (name.endswith("_") and not name.endswith("__") and name not in vars(operator))
+        )
+        written = _nodes_in((node.args[:1] if in_place else (), node.kwargs.get("out")))
+    else:
+        written = node.all_input_nodes if _may_write(node) else []
+    return [target for target in written if not _is_number(target)]
+
+
+def _may_write(node: fx.Node) -> bool:
+    """For a call of a module, a higher-order op or a user's function."""
+    root = node.graph.owning_module
+    if node.op == "call_module":
+        module = attribute(root, str(node.target))
+        own_code = not type(module).__module__.startswith("torch.nn.")
+        return own_code or bool(getattr(module, "inplace", False))
+    attributes = [attribute(root, n.target) for n in node.all_input_nodes if n.op == "get_attr"]
+    bodies = [body for body in attributes if isinstance(body, nn.Module)]
+    return not bodies or any(
+        not isinstance(body, fx.GraphModule) or any(map(written_by, body.graph.nodes))
+        for body in bodies
+    )
+
+
+def is_random(node: fx.Node) -> bool:
+    """Whether an aten node draws random numbers."""
+    op = node.target
+    if not isinstance(op, OpOverload) or torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    switches = [a.name for a in op._schema.arguments if a.name in ("train", "dropout_p")]
+    return all(argument(node, name) not in (False, 0) for name in switches)
+
+
+def must_run(node: fx.Node) -> bool:
+    """Whether a node has to stay although nothing reads its result."""
+    if node.op == "get_attr":
+        return False
+    if isinstance(node.target, OpOverload):
+        silent = not node.target._schema.returns
+        return silent or node.is_impure(False) or is_random(node) or bool(written_by(node))
+    if getattr(node.target, "__module__", None) in _PYTHON_FUNCTIONS:
+        return bool(written_by(node))
+    return not (node.target is torch.tensor or (is_plain_call(node) and _is_number(node)))
+
+
+class Effects:
+    """The order, aliases and writes of a graph, kept up to date while it is rewritten.
+
+    Marks every node whose memory is written to with `meta["written"]`.
+    """
+
+    def __init__(self, graph: fx.Graph) -> None:
+        nodes = list(graph.nodes)
+        self.position = {node: index for index, node in enumerate(nodes)}
+        self._switches = [index for index, node in enumerate(nodes) if switches_mode(node)]
+        self._parent: dict[fx.Node, fx.Node] = {}
+        self._writes: dict[fx.Node, list[int]] = {}
+        writers = [(node, written) for node in nodes if (written := written_by(node))]
+        self._tracking = bool(writers)
+        if self._tracking:
+            self._join_sources(node for node in nodes if node.op in ("placeholder", "get_attr"))
+            for node in nodes:
+                self.join(node, aliased_by(node))
+            for node, written in writers:
+                for target in written:
+                    self._writes.setdefault(self._find(target), []).append(self.position[node])
+        for node in nodes:
+            self._mark(node)
+
+    def _join_sources(self, sources: Iterable[fx.Node]) -> None:
+        # A caller may pass views of one tensor as several inputs. Parameters stand apart.
+        first: dict[Any, fx.Node] = {}
+        for node in sources:
+            if not _is_number(node):
+                kind = node.meta.get("source", node) if node.meta.get("is_parameter") else None
+                self.join(node, [first.setdefault(kind, node)])
+
+    def _mark(self, node: fx.Node) -> None:
+        if self._writes and self._find(node) in self._writes:
+            node.meta["written"] = True
+        else:
+            node.meta.pop("written", None)
+
+    def _find(self, node: fx.Node) -> fx.Node:
+        while (parent := self._parent.get(node)) is not None:
+            self._parent[node] = self._parent.get(parent, parent)
+            node = parent
+        return node
+
+    def join(self, node: fx.Node, others: Iterable[fx.Node]) -> None:
+        """Records that `node` may share memory with each of `others`."""
+        for other in others:
+            mine, theirs = self._find(node), self._find(other)
+            if mine is not theirs:
+                self._parent[mine] = theirs
+                if mine in self._writes:
+                    merged = self._writes.pop(mine) + self._writes.get(theirs, [])
+                    self._writes[theirs] = sorted(merged)
+
+    def add(self, node: fx.Node, position: int) -> None:
+        """Takes in a new node."""
+        self.position[node] = position
+        if self._tracking:
+            self.join(node, aliased_by(node))
+            self._mark(node)
+
+    @property
+    def matter(self) -> bool:
+        """False if nothing in the graph depends on the order of its nodes."""
+        return self._tracking or bool(self._switches)
+
+    def may_alias(self, one: fx.Node, other: fx.Node) -> bool:
+        return self._find(one) is self._find(other)
+
+    def written_in(self, node: fx.Node, start: int, end: int | None = None) -> bool:
+        """Whether the memory of `node` may be written at a position in `range(start, end)`."""
+        return _any_in(self._writes.get(self._find(node), []), start, end)
+
+    def switched_in(self, start: int, end: int) -> bool:
+        return _any_in(self._switches, start, end)
+
+
+def _any_in(positions: list[int], start: int, end: int | None) -> bool:
+    index = bisect.bisect_left(positions, start)
+    return index < len(positions) and (end is None or positions[index] < end)

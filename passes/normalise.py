@@ -1,0 +1,93 @@
+"""Brings a graph to the one form that rules match.
+
+Every linear layer is `aten.linear(x, weight, bias)` with three arguments, and an op that overwrites
+a temporary which nothing else reads is the same op out of place.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxlathe.kernels.torch_private import OpOverload
+from fxlathe.passes import spellings
+from fxlathe.passes.aten import to_aten
+from fxlathe.passes.driver import Program, Rule, rewrite, rule
+from fxlathe.passes.graphs import history
+from fxlathe.passes.hazards import is_private
+from fxlathe.passes.values import argument, tensor_of
+
+aten = torch.ops.aten
+
+COMPOSITE_RULES: list[Rule] = []
+"""Rules that open up ops with linear layers inside."""
+
+
+@functools.cache
+def _out_of_place(op: Any) -> OpOverload | None:
+    if not isinstance(op, OpOverload) or op.namespace != "aten" or not op._opname.endswith("_"):
+        return None
+    twin = getattr(getattr(aten, op._opname[:-1], None), op._overloadname, None)
+    if twin is None or not (torch.Tag.pointwise in twin.tags or op._opname in _ALSO_POINTWISE):
+        return None
+    formals = [[(a.name, a.type) for a in each._schema.arguments] for each in (op, twin)]
+    return twin if formals[0] == formals[1] else None
+
+
+_ALSO_POINTWISE = frozenset(
+    {"masked_fill_", "dropout_", "addmm_", "hardswish_", "hardtanh_", "leaky_relu_", "relu6_"}
+)
+
+
+def out_of_place(node: fx.Node) -> fx.Node | None:
+    """`scores += mask` or `relu_(h)`, where nobody else can see the write."""
+    target, twin = argument(node, "self"), _out_of_place(node.target)
+    if twin is None or not is_private(target, node):
+        return None
+    # In place, the result has the type of the first operand, whatever the others are.
+    values = [tensor_of(source) for source in node.all_input_nodes]
+    if len(values) > 1:
+        if any("val" not in source.meta for source in node.all_input_nodes):
+            return None
+        dtype = target.meta["val"].dtype
+        if any(v is not None and torch.promote_types(v.dtype, dtype) != dtype for v in values):
+            return None
+    value = tensor_of(target)
+    if value is not None and not value.is_floating_point():
+        return None
+    return node.graph.call_function(twin, node.args, node.kwargs)
+
+
+def normalise(gm: fx.GraphModule, *, recompile: bool = True) -> fx.GraphModule:
+    """Normalises an aten graph in place, and returns it."""
+    in_place = {node.target for node in gm.graph.nodes if _out_of_place(node.target)}
+    rules = [*COMPOSITE_RULES, *spellings.RULES]
+    if in_place:
+        rules.append(rule(*in_place)(out_of_place))
+    rewrite(gm, rules, recompile=False)
+    for node in gm.graph.find_nodes(op="call_function", target=aten.linear.default, sort=False):
+        if len(node.args) < 3:
+            node.args = tuple(argument(node, name) for name in ("input", "weight", "bias"))
+            node.kwargs = {}
+    history(gm).normalised = True
+    if recompile:
+        gm.recompile()
+    return gm
+
+
+def normalised(
+    program: Program, example_inputs: Sequence[Any] | None = None, *, recompile: bool = True
+) -> fx.GraphModule:
+    """A normalised aten copy of any graph."""
+    return normalise(to_aten(program, example_inputs, recompile=False), recompile=recompile)
+
+
+def as_normalised(program: Program) -> fx.GraphModule:
+    """`program` itself if it is normalised, or else such a copy. For reading only."""
+    if isinstance(program, fx.GraphModule) and getattr(
+        program.meta.get("fxlathe"), "normalised", 0
+    ):
+        return program
+    return normalised(program, recompile=False)

@@ -1,0 +1,88 @@
+"""Keeps a rewrite from changing strides that later nodes rely on.
+
+Tracing drops a `contiguous()` that had nothing to do, so a later `view` may work only on the
+strides that were traced.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxlathe.passes.values import UnknownValueError, Values, shape_of, strides_of, tensor_of
+
+aten = torch.ops.aten
+
+_ANY_STRIDES = frozenset(
+    {aten.transpose.int, aten.permute.default, aten.t.default, aten.dropout.default}
+    | {aten.contiguous.default, aten.clone.default, aten.reshape.default, aten.flatten.using_ints}
+    | {aten.linear.default, aten.matmul.default, aten.mm.default, aten.bmm.default}
+)
+
+
+def _users_adapt(values: Values, node: fx.Node, value: Tensor, changed: dict[fx.Node, Any]) -> bool:
+    """Gives `node` a new value, and follows its users until their strides are as before."""
+    changed.setdefault(node, node.meta["val"])
+    node.meta["val"] = value
+    for user in node.users:
+        if user.target is aten.sym_size.int:
+            continue
+        old = tensor_of(user)
+        if user.target not in _ANY_STRIDES or old is None or user.meta.get("written"):
+            return False
+        try:
+            new = values.infer(user)
+        except UnknownValueError:
+            return False
+        if strides_of(new) != strides_of(old) and not _users_adapt(values, user, new, changed):
+            return False
+    return True
+
+
+def _axis_order(value: Tensor) -> list[int] | None:
+    """The axes from outermost to innermost in memory, or None unless the tensor is dense."""
+    sizes, strides = shape_of(value), strides_of(value)
+    left = [axis for axis, size in enumerate(sizes) if size != 1]
+    order: list[int] = []
+    expected: Any = 1
+    while left:
+        axis = next((axis for axis in left if strides[axis] == expected), None)
+        if axis is None:
+            return None
+        left.remove(axis)
+        order.insert(0, axis)
+        expected *= sizes[axis]
+    if order == sorted(order):
+        return list(range(len(sizes)))
+    return [axis for axis, size in enumerate(sizes) if size == 1] + order
+
+
+def keep_strides(values: Values, old: fx.Node, new: fx.Node) -> fx.Node:
+    """`new`, laid out like `old` if that is dense and its users need it."""
+    before, after = tensor_of(old), tensor_of(new)
+    if before is None or after is None or torch.strided not in {before.layout} & {after.layout}:
+        return new
+    if strides_of(before) == strides_of(after) or 0 in shape_of(before):
+        return new
+    changed: dict[fx.Node, Any] = {}
+    adapted = _users_adapt(values, old, after, changed)
+    for node, value in changed.items():
+        node.meta["val"] = value
+    if adapted:
+        return new
+    call = old.graph.call_function
+    # Whatever view a tensor with gaps allows, a contiguous one allows too.
+    order = _axis_order(before) or list(range(before.dim()))
+    if order == sorted(order):
+        return call(aten.contiguous.default, (new,))
+    dense = call(aten.contiguous.default, (call(aten.permute.default, (new, order)),))
+    return call(aten.permute.default, (dense, [order.index(axis) for axis in range(len(order))]))
+
+
+def pass_on_strides(values: Values, old: fx.Node, new: fx.Node) -> None:
+    """Updates the values downstream of `old`, just before `keep_strides`' result replaces it."""
+    before, after = tensor_of(old), tensor_of(new)
+    if before is None or after is None or torch.strided not in {before.layout} & {after.layout}:
+        return
+    if strides_of(before) != strides_of(after):
+        _users_adapt(values, old, after, {})

@@ -1,0 +1,165 @@
+"""The fake values in `meta["val"]`: reading them, and working them out for new nodes.
+
+Nodes with equal shapes share one value, so a value says nothing about storage or `requires_grad`.
+`effects` answers questions about aliases.
+"""
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, cast
+
+import torch
+from torch import Tensor, fx
+
+from fxlathe.kernels import torch_private
+from fxlathe.kernels.torch_private import FakeTensor, FakeTensorMode
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def tensor_of(node: object) -> Tensor | None:
+    """The fake tensor of a node. None for anything else, and in a graph that has no shapes."""
+    value = node.meta.get("val") if isinstance(node, fx.Node) else None
+    return value if isinstance(value, Tensor) else None
+
+
+def argument(node: fx.Node, name: str) -> Any:
+    """An aten node's argument by its name in the schema, or that argument's default."""
+    for position, formal in enumerate(cast(Any, node.target)._schema.arguments):
+        if formal.name == name:
+            if position < len(node.args):
+                return node.args[position]
+            return node.kwargs.get(name, formal.default_value)
+    raise KeyError(f"{node.target} has no argument {name!r}")
+
+
+def expression(size: Any) -> Any:
+    """An int, or a sympy expression. Unlike a SymInt it can be compared without adding a guard."""
+    if not isinstance(size, SYMBOLIC):
+        return size
+    expr = size.node.expr
+    return int(expr) if expr.is_Integer else expr
+
+
+def shape_of(value: Tensor) -> tuple[Any, ...]:
+    """The shape as `expression`s."""
+    return tuple(expression(size) for size in value.shape)
+
+
+def strides_of(value: Tensor) -> tuple[Any, ...]:
+    """The strides as `expression`s, with 0 for an axis of one element, where any would do."""
+    pairs = zip(shape_of(value), value.stride(), strict=True)
+    return tuple(0 if size == 1 else expression(stride) for size, stride in pairs)
+
+
+class UnknownValueError(Exception):
+    """A node's value cannot be worked out from the shapes of its arguments."""
+
+
+class Values:
+    """Runs ops on fake tensors, once for each distinct signature, and adds no guards."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        values = (n.meta.get("val", n.meta.get("example_value")) for n in graph.nodes)
+        modes = (value.fake_mode for value in values if isinstance(value, FakeTensor))
+        self.mode: FakeTensorMode = next(modes, None) or FakeTensorMode()
+        self._signatures: dict[int, tuple[Tensor, Hashable]] = {}
+        self._results: dict[Hashable, Any] = {}
+
+    def fake(self, tensor: Tensor) -> Tensor:
+        """A fake tensor with the static shape of a real one."""
+        if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+            return self.mode.from_tensor(tensor, static_shapes=True)
+        return self._empty_like(tensor)
+
+    def _empty_like(self, like: Tensor) -> Tensor:
+        with self.running():
+            return torch.empty_strided(
+                like.shape, like.stride(), dtype=like.dtype, device=like.device
+            )
+
+    def signature(self, arguments: Any, seen: dict[fx.Node, int]) -> Hashable:
+        """Everything about `arguments` that a result depends on. Lists their nodes in `seen`."""
+        if isinstance(arguments, fx.Node):
+            if "val" not in arguments.meta:
+                raise UnknownValueError
+            index = seen.setdefault(arguments, len(seen))
+            return index, self.signature(arguments.meta["val"], seen)
+        if isinstance(arguments, (tuple, list)):
+            return type(arguments), *[self.signature(item, seen) for item in arguments]
+        if isinstance(arguments, Tensor):
+            return self._tensor_signature(arguments)
+        if isinstance(arguments, dict):
+            return dict, *[(key, self.signature(item, seen)) for key, item in arguments.items()]
+        if isinstance(arguments, slice):
+            return slice, self.signature((arguments.start, arguments.stop, arguments.step), seen)
+        if isinstance(arguments, SYMBOLIC):
+            return type(arguments), expression(arguments)
+        if isinstance(arguments, float):
+            return arguments.hex()
+        if not isinstance(arguments, Hashable):
+            raise UnknownValueError
+        return type(arguments), arguments
+
+    def _tensor_signature(self, value: Tensor) -> Hashable:
+        if id(value) not in self._signatures:
+            if not isinstance(value, FakeTensor) or value.layout != torch.strided:
+                raise UnknownValueError
+            numbers = (*value.shape, *value.stride(), value.storage_offset())
+            signature = (value.dtype, value.fake_device, *map(expression, numbers))
+            self._signatures[id(value)] = value, signature
+        return self._signatures[id(value)][1]
+
+    def stand_in(self, value: Any) -> Any:
+        """A new object like `value`, which an op may change without touching the graph's own."""
+        if isinstance(value, (tuple, list)) and not isinstance(value, torch.Size):
+            return [self.stand_in(item) for item in value]
+        if not isinstance(value, FakeTensor):
+            return value
+        if value.fake_mode is not self.mode:
+            return self._empty_like(value)
+        copy = cast(FakeTensor, value.detach())
+        copy.constant = None
+        return copy
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """The context for ops on fake tensors."""
+        shapes = self.mode.shape_env
+        # Whoever made the graph has already guarded what its ops need of their shapes.
+        no_guards = shapes.suppress_guards() if shapes else contextlib.nullcontext()
+        with torch.inference_mode(False), torch.no_grad(), self.mode, no_guards:
+            yield
+
+    def call(self, op: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Runs one op inside `running`, unless its result depends on data."""
+        shapes = self.mode.shape_env
+        pending = shapes.pending_fresh_unbacked_symbols if shapes else []
+        known = len(pending)
+        with torch_private.enable_python_dispatcher():
+            result = op(*args, **kwargs)
+        if len(pending) > known:
+            del pending[known:]
+            raise UnknownValueError
+        return result
+
+    def infer(self, node: fx.Node) -> Any:
+        """The value of a call, as it is without autocast."""
+        seen: dict[fx.Node, int] = {}
+        key = node.target, self.signature((node.args, node.kwargs), seen)
+        if key not in self._results:
+            with self.running(), torch._C._DisableAutocast():
+                stand_ins = {source: self.stand_in(source.meta["val"]) for source in seen}
+                args, kwargs = fx.map_arg((node.args, node.kwargs), stand_ins.__getitem__)
+                self._results[key] = self.call(callable_of(node), args, kwargs)
+        return self._results[key]
+
+
+def callable_of(node: fx.Node) -> Callable[..., Any]:
+    """What a `call_function` or `call_method` node calls."""
+    target = node.target
+    if not isinstance(target, str):
+        return target
+    if node.op != "call_method":
+        raise UnknownValueError
+    return lambda receiver, *args, **kwargs: getattr(receiver, target)(*args, **kwargs)
