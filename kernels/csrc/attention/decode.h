@@ -1,0 +1,312 @@
+// Attention for a few rows per KV head. Vectors run along the head's dimension, so the cache is
+// read once, in place and in its own type. Long rows are split between threads and merged.
+#pragma once
+
+#include "rows.h"
+
+namespace fxlathe::FXLATHE_ISA::attention::decode {
+
+constexpr int64_t kMostRows = kLanes >= 16 ? 24 : 16;
+
+// Rows that share each load from the cache. Each takes four accumulators.
+constexpr int kRowsAtOnce = kRegisters >= 32 ? 4 : 3;
+
+// Merging parts costs a barrier, which this many multiply-adds per unit repay.
+constexpr int64_t kWorthSplitting = 1 << 16;
+
+// With this many items per thread, their number no longer has to divide evenly.
+constexpr int64_t kEnoughItems = 6;
+
+// scores[row][key] = queries[row] . keys[key], for whole vectors of keys.
+template <int kRows, class T>
+void score(const float* queries, const T* keys, int64_t stride, int64_t width, int64_t count,
+           float* scores) {
+  constexpr int kQuads = kLanes / 4;
+  for (int64_t first = 0; first < count; first += kLanes) {
+    F32 quads[kRows][kQuads];
+    for (int quad = 0; quad < kQuads; ++quad) {
+      const T* key[4];
+      FXLATHE_UNROLL for (int j = 0; j < 4; ++j)
+        key[j] = keys + std::min(first + 4 * quad + j, count - 1) * stride;
+      F32 sums[kRows][4] = {};
+      for (int64_t i = 0; i < width; i += kLanes) {
+        F32 query[kRows];
+        FXLATHE_UNROLL for (int r = 0; r < kRows; ++r) query[r] = load<F32>(queries + r * width + i);
+        FXLATHE_UNROLL for (int j = 0; j < 4; ++j) {
+          const F32 part = load_floats(key[j] + i);
+          FXLATHE_UNROLL for (int r = 0; r < kRows; ++r) sums[r][j] = mul_add(query[r], part, sums[r][j]);
+        }
+      }
+      FXLATHE_UNROLL for (int r = 0; r < kRows; ++r)
+        quads[r][quad] = add_pairs<false>(add_pairs<false>(sums[r][0], sums[r][1]),
+                                          add_pairs<false>(sums[r][2], sums[r][3]));
+    }
+    FXLATHE_UNROLL for (int r = 0; r < kRows; ++r) {
+      FXLATHE_UNROLL for (int left = kQuads / 2; left; left /= 2)
+        FXLATHE_UNROLL for (int i = 0; i < left; ++i)
+          quads[r][i] = add_pairs<true>(quads[r][2 * i], quads[r][2 * i + 1]);
+      store(scores + r * kBlock + first, quads[r][0]);
+    }
+  }
+}
+
+// sums[row] = sums[row] * decays[row] + weights[row] . values, for kVectors vectors of columns.
+template <int kRows, int kVectors, class T>
+FXLATHE_INLINE void mix_columns(const float* weights, const T* values, int64_t stride,
+                                int64_t width, int64_t count, const float* decays, float* sums) {
+  F32 mixed[kRows][kVectors] = {};
+  for (int64_t j = 0; j < count; ++j, values += stride) {
+    F32 share[kRows];
+    FXLATHE_UNROLL for (int r = 0; r < kRows; ++r) share[r] = splat(weights[r * kBlock + j]);
+    FXLATHE_UNROLL for (int c = 0; c < kVectors; ++c) {
+      const F32 part = load_floats(values + c * kLanes);
+      FXLATHE_UNROLL for (int r = 0; r < kRows; ++r) mixed[r][c] = mul_add(share[r], part, mixed[r][c]);
+    }
+  }
+  FXLATHE_UNROLL for (int r = 0; r < kRows; ++r)
+    FXLATHE_UNROLL for (int c = 0; c < kVectors; ++c) {
+      float* const at = sums + r * width + c * kLanes;
+      store(at, mul_add(load<F32>(at), splat(decays[r]), mixed[r][c]));
+    }
+}
+
+template <int kRows, class T>
+void mix(const float* weights, const T* values, int64_t stride, int64_t width, int64_t count,
+         const float* decays, float* sums) {
+  int64_t i = 0;
+  if constexpr (kRows * 8 < kRegisters)
+    for (; i + 8 * kLanes <= width; i += 8 * kLanes)
+      mix_columns<kRows, 8>(weights, values + i, stride, width, count, decays, sums + i);
+  for (; i + 4 * kLanes <= width; i += 4 * kLanes)
+    mix_columns<kRows, 4>(weights, values + i, stride, width, count, decays, sums + i);
+  for (; i < width; i += kLanes)
+    mix_columns<kRows, 1>(weights, values + i, stride, width, count, decays, sums + i);
+}
+
+// A unit's online softmax over some of its keys.
+struct Partial {
+  float *tops, *totals, *sums;
+
+  static int64_t floats(const Args& a) { return round_up(a.rows() * (2 + a.value_floats()), 32); }
+
+  Partial(const Args& a, float* memory)
+      : tops(memory + a.rows() * a.value_floats()), totals(tops + a.rows()), sums(memory) {}
+};
+
+struct Space {
+  float *queries, *scores, *entries, *partial;
+  ExactRow exact;
+
+  Space(const Args& a, Arena& arena)
+      : queries(arena.take<float>(a.rows() * a.key_floats())),
+        scores(arena.take<float>(a.rows() * kBlock)),
+        entries(arena.take<float>(kBlock * std::max(a.key_floats(), a.value_floats()))),
+        partial(arena.take<float>(Partial::floats(a))),
+        exact(a, arena) {}
+};
+
+class Worker {
+ public:
+  Worker(const Args& a, const Space& space) : a_(a), space_(space), mask_(a), count_(a.rows()) {}
+
+  // Moves to a unit, and returns the keys that any of its rows needs.
+  Range select(const Unit& unit) {
+    Range needed = {a_.keys, 0};
+    Row row = {unit.batch, unit.kv_head * unit.group, 0};
+    for (int64_t r = 0; r < count_; ++r, row = unit.after(row)) {
+      const char* const data = a_.mask ? mask_.row_data(row) : nullptr;
+      // Heads mostly share their mask, which is then scanned once.
+      if (!data) spans_[r] = mask_.unmasked();
+      else if (r && data == scanned_[r - 1]) spans_[r] = spans_[r - 1];
+      else if (data != scanned_[r]) spans_[r] = mask_.scan(data);
+      scanned_[r] = data;
+      rows_[r] = row;
+      const int64_t begin = spans_[r].begin, end = mask_.end_of(spans_[r], row);
+      if (begin < end) needed = {std::min(needed.begin, begin), std::max(needed.end, end)};
+    }
+    return needed.begin < needed.end ? needed : Range{0, 0};
+  }
+
+  void attend(const Unit& unit, Range range, const Partial& partial) {
+    const int64_t key_floats = a_.key_floats(), value_floats = a_.value_floats();
+    const Entries keys = Entries::keys(a_, unit), values = Entries::values(a_, unit);
+    for (int64_t r = 0; r < count_; ++r) {
+      read_query(a_, rows_[r], space_.queries + r * key_floats);
+      partial.tops[r] = kLowest;
+      totals_[r] = F32{};
+    }
+    std::fill_n(partial.sums, count_ * value_floats, 0.f);
+    for (int64_t first = range.begin; first < range.end; first += kBlock) {
+      const int64_t count = std::min(kBlock, range.end - first);
+      if (!needs_any(first, first + count)) continue;
+      for_rows(keys, first, count, [&](auto rows, int64_t r, auto* from, int64_t stride) {
+        score<rows>(space_.queries + r * key_floats, from, stride, key_floats, count,
+                    space_.scores + r * kBlock);
+      });
+      read_scales(values, first, count, value_scales_);
+      read_scales(keys, first, count, key_scales_);
+      soften(first, count, partial.tops, in_place(keys) && keys.scales, in_place(values) && values.scales);
+      for_rows(values, first, count, [&](auto rows, int64_t r, auto* from, int64_t stride) {
+        mix<rows>(space_.scores + r * kBlock, from, stride, value_floats, count, decays_ + r,
+                  partial.sums + r * value_floats);
+      });
+    }
+    for (int64_t r = 0; r < count_; ++r) partial.totals[r] = reduce_sum(totals_[r]);
+  }
+
+  void merge(const Partial& into, const Partial& other) const {
+    const int64_t width = a_.value_floats();
+    for (int64_t r = 0; r < count_; ++r) {
+      const float top = max(into.tops[r], other.tops[r]);
+      const F32 own = weight(splat(into.tops[r] - top)), its = weight(splat(other.tops[r] - top));
+      into.tops[r] = top;
+      into.totals[r] = into.totals[r] * own[0] + other.totals[r] * its[0];
+      for (int64_t i = r * width; i < (r + 1) * width; i += kLanes)
+        store(into.sums + i, mul_add(load<F32>(into.sums + i), own, load<F32>(other.sums + i) * its));
+    }
+  }
+
+  void finish(const Unit& unit, const Partial& whole) const {
+    for (int64_t r = 0; r < count_; ++r)
+      if (!write_result(a_, rows_[r], whole.sums + r * a_.value_floats(), whole.totals[r]) ||
+          mask_.may_need_hidden(spans_[r], whole.tops[r]))
+        space_.exact.attend(a_, mask_, unit, rows_[r], spans_[r]);
+  }
+
+ private:
+  static bool in_place(const Entries& entries) { return entries.width % kLanes == 0; }
+
+  bool needs_any(int64_t begin, int64_t end) const {
+    for (int64_t r = 0; r < count_; ++r)
+      if (spans_[r].kind != Span::kMixed || mask_.shows_any(scanned_[r], begin, end)) return true;
+    return false;
+  }
+
+  static void read_scales(const Entries& entries, int64_t first, int64_t count, float* to) {
+    if (!entries.scales) return;
+    store(to + (count - 1) / kLanes * kLanes, F32{});
+    const float* const from = entries.scales + first * entries.scale_stride;
+    if (entries.scale_stride == 1) std::copy_n(from, count, to);
+    else
+      for (int64_t j = 0; j < count; ++j) to[j] = from[j * entries.scale_stride];
+  }
+
+  // Calls `body` on a block of entries for each set of rows that fits the registers.
+  template <class Body>
+  FXLATHE_INLINE void for_rows(Entries entries, int64_t first, int64_t count, Body&& body) const {
+    if (in_place(entries)) {
+      entries.first += first * entries.stride;
+    } else {
+      entries.read(first, count, space_.entries);
+      entries = {Stored::kF32, space_.entries, 0, round_up(entries.width, kLanes), 0, nullptr, 0};
+    }
+    with_stored(entries.type, entries.data, [&](auto* from) {
+      for (int64_t r = 0; r < count_; r += kRowsAtOnce)
+        with_count<kRowsAtOnce>(count_ - r, [&](auto rows) {
+          body(rows, r, from + entries.first, entries.stride);
+        });
+    });
+  }
+
+  // Turns a block's scores into weights, and notes how much the earlier blocks' sums decay.
+  void soften(int64_t first, int64_t count, float* tops, bool scale_keys, bool scale_values) {
+    float* const all_scores = space_.scores;
+    for (int64_t r = 0; r < count_; ++r) {
+      float* const scores = all_scores + r * kBlock;
+      const bool masked = spans_[r].kind != Span::kPlain;
+      const bool adjust = masked || a_.bias || a_.softcap;
+      const int32_t begin = spans_[r].begin - first;
+      const int32_t end = std::min<int64_t>(mask_.end_of(spans_[r], rows_[r]) - first, count);
+      F32 top = splat(tops[r]);
+      for (int32_t j = 0; j < count; j += kLanes) {
+        F32 x = load<F32>(scores + j);
+        if (scale_keys) x *= load<F32>(key_scales_ + j);
+        if (adjust) x = adjusted(a_, mask_, masked, rows_[r], first + j, count - j, x);
+        if (j < begin) x = iota() + j < begin ? splat(kNever) : x;
+        if (j + kLanes > end) x = iota() + j < end ? x : splat(kNever);
+        store(scores + j, x);
+        top = max(x, top);
+      }
+      raised_[r] = reduce_max(top);
+    }
+    // A second loop, so that the rows' long chains of dependent steps overlap.
+    for (int64_t r = 0; r < count_; ++r) {
+      float* const scores = all_scores + r * kBlock;
+      const F32 top = splat(raised_[r]), decay = weight(tops[r] - top);
+      F32 total = totals_[r] * decay;
+      for (int64_t j = 0; j < count; j += kLanes) {
+        const F32 share = weight(load<F32>(scores + j) - top);
+        total += share;
+        store(scores + j, scale_values ? share * load<F32>(value_scales_ + j) : share);
+      }
+      tops[r] = top[0];
+      totals_[r] = total;
+      decays_[r] = decay[0];
+    }
+  }
+
+  const Args& a_;
+  const Space space_;
+  const Mask mask_;
+  const int64_t count_;
+  const char* scanned_[kMostRows] = {};
+  Row rows_[kMostRows];
+  Span spans_[kMostRows];
+  F32 totals_[kMostRows];
+  float raised_[kMostRows], decays_[kMostRows];
+  alignas(kCacheLine) float key_scales_[kBlock], value_scales_[kBlock];
+};
+
+// The fewest parts per unit that keep most threads busy. Every thread reaches the same answer.
+inline int64_t parts_for(const Args& a, Worker& worker, int threads) {
+  const int64_t units = a.units();
+  int64_t parts = 1;
+  while (units * parts * (kEnoughItems + 1) < round_up(units * parts, threads) * kEnoughItems) ++parts;
+  if (parts == 1) return 1;
+  int64_t longest = 0;
+  for (int64_t entry = 0; entry < a.batch; ++entry) {
+    const Range range = worker.select(Unit(a, entry * a.kv_heads));
+    longest = std::max(longest, range.end - range.begin);
+  }
+  const int64_t work = longest * a.rows() * (a.key_dim + a.value_dim);
+  return std::min(parts, 1 + work / kWorthSplitting);
+}
+
+struct Memory {
+  float* partials;
+  Space space;
+
+  Memory(const Args& a, Arena& arena, int rank, int threads)
+      : partials(arena.take<float>(2 * kEnoughItems * threads * Partial::floats(a))),
+        space(arena.take_own<Space>(a, rank, threads)) {}
+};
+
+inline void run(const Args& a, Team& team) {
+  Arena arena(team.scratch);
+  const Memory memory(a, arena, team.rank, team.size);
+  Worker worker(a, memory.space);
+  const int64_t parts = parts_for(a, worker, team.size);
+  const auto partial = [&](int64_t item) {
+    return Partial(a, parts == 1 ? memory.space.partial : memory.partials + item * Partial::floats(a));
+  };
+  // Taking turns spreads the long entries of a ragged batch, at no cost to short ones.
+  for (int64_t item = team.rank; item < a.units() * parts; item += team.size) {
+    const Unit unit(a, item / parts);
+    const Range all = worker.select(unit);
+    const int64_t each = round_up(ceil_div(all.end - all.begin, parts), kLanes);
+    const int64_t begin = all.begin + item % parts * each;
+    worker.attend(unit, {begin, std::min(begin + each, all.end)}, partial(item));
+    if (parts == 1) worker.finish(unit, partial(item));
+  }
+  if (parts == 1) return;
+  team.barrier();
+  for (int64_t index = team.rank; index < a.units(); index += team.size) {
+    const Unit unit(a, index);
+    worker.select(unit);
+    for (int64_t part = 1; part < parts; ++part)
+      worker.merge(partial(index * parts), partial(index * parts + part));
+    worker.finish(unit, partial(index * parts));
+  }
+}
+
+}  // namespace fxlathe::FXLATHE_ISA::attention::decode
