@@ -13,12 +13,9 @@ from torch.nn.functional import pad
 
 from fxlathe.compression import sfp
 from fxlathe.kernels import native
+from fxlathe.kernels.nuq_groups import GROUP, GROUP_BYTES, TABLE_BYTES, sfp_codes
 
 __all__ = ["decode", "encode"]
-
-GROUP = 256
-TABLE_BYTES = 16
-GROUP_BYTES = TABLE_BYTES + GROUP // 2
 
 
 def stream_size(count: int, *, interleaved: bool = True) -> int:
@@ -50,7 +47,7 @@ def encode(x: Tensor, *, interleaved: bool = True) -> Tensor:
     values = sfp.plain_values(x).flatten().float()
     count = values.numel()
     size = stream_size(count, interleaved=interleaved)
-    if count and not values.abs().max() < sfp.LIMIT:
+    if count and not all(abs(bound) < sfp.LIMIT for bound in values.aminmax()):
         raise sfp.out_of_range_error(values)
     if short := count % GROUP:
         values = torch.cat((values, values[-short:].max().expand(GROUP - short)))
@@ -90,13 +87,3 @@ def groups_of(stream: Tensor, count: int, *, interleaved: bool = True) -> Tensor
         return pad(stream, (0, groups * GROUP_BYTES - stream.numel())).view(groups, GROUP_BYTES)
     tables = stream[: groups * TABLE_BYTES].view(groups, TABLE_BYTES)
     return torch.cat((tables, stream[stream.numel() - count // 2 :].view(groups, GROUP // 2)), 1)
-
-
-def sfp_codes(groups: Tensor) -> Tensor:
-    """The SFP code of every value of `groups_of`, flat."""
-    pieces = []
-    for piece in groups.split(1 << 14):  # Bounds the int64 indices that gather needs.
-        nibbles = piece[:, TABLE_BYTES:]
-        indices = torch.stack((nibbles & 15, nibbles >> 4), -1).flatten(1)
-        pieces.append(piece.gather(1, indices.long()).flatten())
-    return torch.cat(pieces)

@@ -6,11 +6,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fxlathe.compression import sfp
+from fxlathe.compression import nuq, sfp
 from fxlathe.kernels import native
 from fxlathe.kernels.hadamard import hadamard, sign_list
 from fxlathe.kernels.layout import FORMATS, LEVELS, Layout
 from fxlathe.kernels.library import DEFINITIONS, define
+from fxlathe.kernels.nuq_groups import assemble_stream
 from fxlathe.kernels.panels import assemble
 
 # The levels at which the search tries a group's largest weight. A negative scale mirrors the grid,
@@ -94,7 +95,10 @@ def _pack_floats(weight: Tensor, layout: Layout) -> Tensor:
     else:
         weight = weight if weight.dtype == torch.bfloat16 else weight.float()
         scale = sfp.scale_for(weight)
-        codes = sfp.encode(sfp.scaled(weight, scale))
+        weight = sfp.scaled(weight, scale)
+        if layout.format == "nuq":
+            return assemble_stream(layout, nuq.encode(_padded(weight, layout)), scale)
+        codes = sfp.encode(weight)
     scales = torch.tensor([scale], dtype=torch.float32, device=weight.device)
     return assemble(layout, _padded(codes, layout), scales)
 

@@ -8,8 +8,8 @@ PANEL_ROWS = 16
 STEP_COLS = 32
 ALIGNMENT = 64
 
-BITS = {"bf16": 16, "sfp": 8, "int8": 8, "int6": 6, "int5": 5, "int4": 4}
-"""Bits per code, in the order of `Format` in formats.h."""
+BITS = {"bf16": 16, "sfp": 8, "int8": 8, "int6": 6, "int5": 5, "int4": 4, "nuq": 4}
+"""Bits per code, in the order of `Format` in formats.h. NUQ has kernels of its own."""
 
 FORMATS = tuple(BITS)
 
@@ -108,7 +108,9 @@ class Layout:
 
     @property
     def scales_offset(self) -> int:
-        return self.padded_rows * self.padded_cols * BITS[self.format] // 8
+        count = self.padded_rows * self.padded_cols
+        tables = count // 16 if self.format == "nuq" else 0
+        return count * BITS[self.format] // 8 + tables
 
     @property
     def channels_offset(self) -> int:

@@ -26,7 +26,7 @@ def _stored_values(layout: Layout, parts: Parts, dtype: torch.dtype) -> Tensor:
     """The rows that `parts` holds, still rotated and padded."""
     codes, scales, _ = parts
     if not layout.is_integer:
-        return (_sfp_values(codes) if layout.format == "sfp" else codes).to(dtype) * scales
+        return (codes if layout.format == "bf16" else _sfp_values(codes)).to(dtype) * scales
     levels = torch.tensor(LEVELS[layout.format], dtype=dtype, device=codes.device)[codes.int()]
     return (levels.unflatten(-1, (layout.groups, -1)) * scales.to(dtype)[..., None]).flatten(-2)
 
@@ -44,12 +44,18 @@ def shape_arguments(layout: Layout) -> tuple[int, int, int, int]:
     return FORMATS.index(layout.format), layout.cols, layout.group, layout.block
 
 
+def rows_kernel_name(layout: Layout) -> str:
+    return "nuq_rows" if layout.format == "nuq" else "unpack_rows"
+
+
 def _native_rows(ids: Tensor | None, data: Tensor, layout: Layout, dtype: torch.dtype) -> Tensor:
     shape = (layout.rows,) if ids is None else ids.shape
     written = dtype if dtype in native.DTYPES else torch.float32
     y = data.new_empty((*shape, layout.cols), dtype=written)
     rows = (ids, y.numel() // layout.cols, y, native.DTYPES[written])
-    native.run("unpack_rows", *rows, data.contiguous(), layout.rows, *shape_arguments(layout))
+    native.run(
+        rows_kernel_name(layout), *rows, data.contiguous(), layout.rows, *shape_arguments(layout)
+    )
     return y.to(dtype)
 
 
@@ -153,6 +159,8 @@ def _linear_aten(x: Tensor, data: Tensor, bias: Tensor | None, layout: str) -> T
 
 
 def kernel_name(layout: Layout) -> str:
+    if layout.format == "nuq":
+        return "nuq_linear"
     return "int_linear" if layout.is_integer else "float_linear"
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fxlathe.kernels.layout import BITS, PANEL_ROWS, Layout
+from fxlathe.kernels.nuq_groups import code_matrix
 
 # A line holds 4 bytes of each of a panel's rows, and a quad is 4 neighbouring columns. Each entry
 # (line, bit, count, quad, its bit) stores `count` bits of a quad's codes in a line's bytes.
@@ -25,7 +26,7 @@ class Parts(NamedTuple):
     """What a packed buffer holds. Columns are padded to the layout's; rows are not."""
 
     codes: Tensor
-    """[rows, padded_cols]: uint8 indices into LEVELS, SFP bytes, or bfloat16 values."""
+    """[rows, padded_cols]: uint8 indices into LEVELS, SFP bytes (NUQ's too), or bfloat16 values."""
     scales: Tensor
     """bfloat16 [rows, groups] in the integer formats; else one float32 for the whole weight."""
     channels: Tensor | None = None
@@ -79,6 +80,8 @@ def assemble(
     layout: Layout, codes: Tensor, scales: Tensor, channels: Tensor | None = None
 ) -> Tensor:
     """The packed buffer that holds these `Parts`."""
+    if layout.format == "nuq":
+        raise ValueError("a NUQ weight is assembled from a stream, by nuq_groups.assemble_stream.")
     _check_parts(layout, Parts(codes, scales, channels))
     lines = codes.contiguous().view(torch.uint8)
     if BITS[layout.format] < 8:
@@ -98,6 +101,9 @@ def assemble(
 def disassemble(layout: Layout, data: Tensor) -> Parts:
     """The inverse of `assemble`."""
     check_data(data, layout)
+    if layout.format == "nuq":
+        scale = data[layout.scales_offset :][:4].clone().view(torch.float32)
+        return Parts(code_matrix(layout, data), scale)
     codes = _from_panels(data[: layout.scales_offset], layout, 4)
     if BITS[layout.format] < 8:
         fields = _FIELDS[BITS[layout.format]]
