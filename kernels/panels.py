@@ -88,6 +88,8 @@ def assemble(
         lines = _move_bits(lines, _FIELDS[BITS[layout.format]])
     elif layout.format == "int8":
         lines = lines ^ 0x80  # Stored as two's complement.
+    elif layout.format == "sfp":
+        lines = lines.masked_fill(lines == 0x80, 0)  # The kernels do not know the reserved -0.
     if layout.is_integer:
         scales = _to_panels(scales, layout, 1)
     scale_bytes = scales.contiguous().view(torch.uint8)

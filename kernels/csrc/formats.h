@@ -71,7 +71,7 @@ struct Int4 {
   }
 };
 
-// A float format's `quad` gives the 4 columns as floats.
+// A float format's `quad` gives the 4 columns as floats, in units of kUnit.
 struct Floats {
   F32 column[4];
 };
@@ -81,6 +81,7 @@ FXLATHE_INLINE F32 high_halves(U16 x) { return (F32)((U32)x & 0xffff0000); }
 
 struct Bf16 {
   static constexpr int kBits = 16;
+  static constexpr float kUnit = 1;
   static FXLATHE_INLINE Floats quad(const uint8_t* step, int q) {
     const U16 first = (U16)line(step, 2 * q), second = (U16)line(step, 2 * q + 1);
     return {{low_halves(first), high_halves(first), low_halves(second), high_halves(second)}};
@@ -89,12 +90,20 @@ struct Bf16 {
 
 struct Sfp {
   static constexpr int kBits = 8;
-  // A magnitude c other than 0 is the bfloat16 0x3400 + 16 * (c + min(c, 64)).
+  static constexpr float kUnit = 0x1p-24f;
+  // In units of kUnit, a magnitude c other than 0 is the bfloat16 0x4000 + 16 * (c + min(c, 64)).
+  // That unit lets one AVX2 instruction give the sign, the zero and the offset, as -0x40 is 0xc0.
   static FXLATHE_INLINE Floats quad(const uint8_t* step, int q) {
-    const U8 codes = line(step, q), c = codes & 0x7f;
-    const U16 low = (U16)(c + min(c, 64 - U8{}));
-    const U16 high = (U16)((codes & 0x80) | ((U8)(c != 0) & 0x34));
-    const U16 even = ((low & 0xff) << 4) + (high << 8), odd = (low >> 4 & 0xff0) + (high & 0xff00);
+    const U8 codes = line(step, q), c = codes & 0x7f, low = c + min(c, 64 - U8{});
+#if defined(FXLATHE_AVX2)
+    const U16 high = (U16)_mm256_sign_epi8(_mm256_set1_epi8(0x40), (__m256i)codes);
+    const U16 low_even = (U16)_mm256_maddubs_epi16((__m256i)low, _mm256_set1_epi16(16));
+    const U16 low_odd = (U16)_mm256_maddubs_epi16((__m256i)low, _mm256_set1_epi16(16 << 8));
+#else
+    const U16 high = (U16)(codes == 0 ? U8{} : (codes & 0x80) | 0x40);
+    const U16 low_even = ((U16)low & 0xff) << 4, low_odd = (U16)low >> 4 & 0xff0;
+#endif
+    const U16 even = low_even + (high << 8), odd = low_odd + (high & 0xff00);
     return {{low_halves(even), low_halves(odd), high_halves(even), high_halves(odd)}};
   }
 };

@@ -6,8 +6,10 @@
 //   output_scale(args, weight, row)  what the sums of that row are to be multiplied by
 //   tile<F, kV, kM, kStream>(...)    sums kV vectors of outputs for kM rows, over a chunk of columns
 //   Decoded, decode<F>(from, to)     the format that a chunk is unpacked to, for many rows to share
-//   kChunk, kAccumulators, kTileVectors
+//   kChunk, kAccumulators, kTileVectors, kStreams
 #pragma once
+
+#include <algorithm>
 
 #include "formats.h"
 #include "rowwise.h"
@@ -36,13 +38,13 @@ struct LinearArgs {
 };
 #define FXLATHE_LINEAR_SIGNATURE "piiiii" "iiii" "pipp" "pipp" "pipp" "ippr" "iip"
 
-// Panels are summed a set at a time: as many memory streams for one row, one tile for many.
+// Panels are summed a set at a time.
 constexpr int kSetPanels = kLanes == 16 ? 4 : 2, kSetRows = kSetPanels * kPanelRows;
 // Up to this many rows, weights are decoded in registers as they stream from memory.
 constexpr int kStreamRows = 8;
 // Rows prepared at once: enough to pay for decoding, few enough for their sums to stay in L2.
 constexpr int64_t kBlockRows = 576;
-constexpr int kPrefetchBytes = 1024;
+constexpr int kPrefetchBytes = 2048;
 
 struct Panel {
   const uint8_t* codes;
@@ -58,13 +60,6 @@ struct Tile {
   int64_t group, padded_cols;
   float* sums;
 };
-
-template <class F, int kV>
-FXLATHE_INLINE void prefetch_step(const uint8_t* const* codes) {
-  FXLATHE_UNROLL for (int v = 0; v < kV; v += kPanelVectors)
-    FXLATHE_UNROLL for (int at = 0; at < kStepBytes<F>; at += kLine)
-      __builtin_prefetch(codes[v / kPanelVectors] + kPrefetchBytes + at);
-}
 
 template <class Product>
 class Linear {
@@ -152,7 +147,7 @@ class Linear {
 
   template <class F, int kM, bool kStream>
   static void tiles(Tile tile, int panels) {
-    constexpr int kFit = Product::kAccumulators / kM;
+    constexpr int kFit = std::min(Product::kAccumulators / kM, Product::kStreams * kPanelVectors);
     constexpr int kV = kStream ? (kFit >= 4 ? 4 : kFit >= 2 ? 2 : 1) : Product::kTileVectors;
     const Panel* const first_panel = tile.panels;
     float* const sums = tile.sums;
@@ -181,7 +176,7 @@ class Linear {
   void stream(Team& team) {
     const int unit = a_.gated ? 2 : 1;
     const Range mine = team.share(panels_ / unit);
-    const int64_t length = ceil_div(mine.end - mine.begin, kSetPanels / unit);
+    const int64_t length = ceil_div(mine.end - mine.begin, Product::kStreams / unit);
     for (int64_t start = mine.begin; start < mine.begin + length; ++start) {
       Set set;
       set.count = 0;
@@ -191,7 +186,7 @@ class Linear {
         tiles_of<F, kStreamRows, true>(a_.rows, tile_at(set.panels, 0, first), set.count);
         for (Panel& panel : set.panels) panel.codes += Product::kChunk / kStep * kStepBytes<F>;
       }
-      finish(set, 0, a_.rows);
+      finish(set, sums_, 0, a_.rows);
     }
   }
 
@@ -214,11 +209,12 @@ class Linear {
         decode_chunk<F>(set, first);
         for (int64_t m = begin; m < end; m += kTileRows) {
           Tile tile = tile_at(decoded, m, first);
-          tile.sums += (m - begin) * kSetRows;
+          if (cols_ > Product::kChunk) tile.sums += m * kSetRows;
           tiles_of<Decoded, kTileRows, false>(end - m, tile, set.count);
+          // At once, so that the stores drain while the next tile is summed.
+          if (first + tile.cols == cols_) finish(set, tile.sums, m, min(m + kTileRows, end));
         }
       }
-      finish(set, begin, end);
     });
   }
 
@@ -229,49 +225,54 @@ class Linear {
       for (int p = 0; p < kSetPanels; ++p) {
         const uint8_t* const from = set.panels[p].codes + (first / kStep + step) * kStepBytes<F>;
         uint8_t* const to = decoded_ + p * kDecodedBytes + step * kStepBytes<Decoded>;
-        prefetch_step<F, 1>(&from);
+        for (int at = 0; at < kStepBytes<F>; at += kLine)
+          __builtin_prefetch(from + kPrefetchBytes + at);
         for (int at = 0; at < kLine; at += kVectorBytes)
           Product::template decode<F>(from + at, to + at);
       }
   }
 
-  void finish(const Set& set, int64_t begin, int64_t end) const {
-    if (a_.y_type == DType::kF32) finish_as<float>(set, begin, end);
-    else if (a_.y_type == DType::kBF16) finish_as<BF16>(set, begin, end);
-    else finish_as<F16>(set, begin, end);
+  void finish(const Set& set, const float* sums, int64_t begin, int64_t end) const {
+    for (int p = 0; p < set.count; p += a_.gated ? 2 : 1) {
+      const Weight& weight = *set.weight[p];
+      for (int lane = 0; lane < kPanelRows; lane += kLanes) {
+        const int64_t n = set.first_output[p] + lane, count = weight.rows - n;
+        const float* const from = sums + p * kPanelRows + lane;
+        if (count >= kLanes && a_.y_type == DType::kF32)
+          finish_vector<float>(weight, from, begin, end, n, kLanes);
+        else if (count > 0)
+          with_type(a_.y_type, weight.y, [&](auto* y) {
+            finish_vector<std::remove_pointer_t<decltype(y)>>(weight, from, begin, end, n, count);
+          });
+      }
+    }
   }
 
   template <class T>
-  void finish_as(const Set& set, int64_t begin, int64_t end) const {
-    const bool gated = a_.gated;
-    const Activation activation = a_.activation;
-    const auto bias_of = [&](const Weight& weight, int64_t n) {
-      return weight.bias ? load_as(a_.parameter_type, weight.bias, n, weight.rows - n) : F32{};
+  FXLATHE_INLINE void finish_vector(const Weight& weight, const float* sums, int64_t begin,
+                                    int64_t end, int64_t n, int64_t count) const {
+    const Weight* const second = a_.gated ? &weight + 1 : nullptr;
+    const auto bias_of = [&](const Weight* w) {
+      return w && w->bias ? load_as(a_.parameter_type, w->bias, n, count) : F32{};
     };
-    // A few rows at a time, so that their sums and outputs stay in L1 across the set's vectors.
-    for (int64_t top = begin; top < end; top += 8)
-      for (int p = 0; p < set.count; p += gated ? 2 : 1) {
-        const Weight &weight = *set.weight[p], &second = *set.weight[p + gated];
-        const T* const residual = &weight == a_.weights ? static_cast<const T*>(a_.residual) : nullptr;
-        const int64_t width = weight.rows, bottom = min(top + 8, end);
-        T* const y = static_cast<T*>(weight.y);
-        for (int lane = 0; lane < kPanelRows && set.first_output[p] + lane < width; lane += kLanes) {
-          const int64_t n = set.first_output[p] + lane;
-          const F32 bias = bias_of(weight, n), second_bias = gated ? bias_of(second, n) : F32{};
-          for (int64_t m = top; m < bottom; ++m) {
-            const float* const sums = sums_ + (m - begin) * kSetRows + p * kPanelRows + lane;
-            const char* const row = prepared_ + m * row_bytes_;
-            const F32 scale = splat(Product::output_scale(a_, weight, row));
-            F32 value = activate(activation, mul_add(load<F32>(sums), scale, bias));
-            if (gated)
-              value *= mul_add(load<F32>(sums + kPanelRows),
-                               splat(Product::output_scale(a_, second, row)), second_bias);
-            const int64_t at = (first_row_ + m) * width + n;
-            if (residual) value += load_floats(residual + at, width - n);
-            store_floats(y + at, value, width - n);
-          }
-        }
-      }
+    const F32 bias = bias_of(&weight), second_bias = bias_of(second);
+    const Activation activation = a_.activation;
+    const T* const residual = &weight == a_.weights ? static_cast<const T*>(a_.residual) : nullptr;
+    T* const y = static_cast<T*>(weight.y);
+    const int64_t width = weight.rows;
+    const char* row = prepared_ + begin * row_bytes_;
+    for (int64_t at = (first_row_ + begin) * width + n; begin < end; ++begin) {
+      F32 value = mul_add(load<F32>(sums), splat(Product::output_scale(a_, weight, row)), bias);
+      if (activation != Activation::kNone) value = activate(activation, value);
+      if (second)
+        value *= mul_add(load<F32>(sums + kPanelRows),
+                         splat(Product::output_scale(a_, *second, row)), second_bias);
+      if (residual) value += load_floats(residual + at, count);
+      store_floats(y + at, value, count);
+      at += width;
+      sums += kSetRows;
+      row += row_bytes_;
+    }
   }
 
   const LinearArgs& a_;

@@ -14,12 +14,14 @@ struct FloatProduct {
   static constexpr int64_t kChunk = 512;
   static constexpr int kAccumulators = kRegisters == 16 ? 12 : 24;
   static constexpr int kTileVectors = kRegisters == 16 ? 2 : 4;
+  static constexpr int kStreams = kSetPanels;  // One row needs four sums to hide their latency.
 
   // One line more than the row, so that rows fall in different cache sets.
   static int64_t row_bytes(const Shape& shape) { return 4 * shape.padded_cols() + kLine; }
 
   static float output_scale(const LinearArgs& a, const Weight& weight, const char*) {
-    return load<float>(a.shape.scales(weight.data, weight.rows));
+    const float unit = a.shape.format == Format::kSfp ? Sfp::kUnit : Bf16::kUnit;
+    return unit * load<float>(a.shape.scales(weight.data, weight.rows));
   }
 
   static void prepare(const LinearArgs& a, const float* x, char* row) {

@@ -12,6 +12,14 @@ struct Bytes {
   static FXLATHE_INLINE U8 quad(const uint8_t* step, int q) { return line(step, q); }
 };
 
+alignas(kLine) constexpr float kNoSums[kStreamRows * kSetRows] = {};
+
+// Keeps a pointer's value from the optimiser, whose copies of what it points to would spill.
+template <class T>
+FXLATHE_INLINE void hide(T*& pointer) {
+  asm volatile("" : "+r"(pointer));
+}
+
 // A prepared row is its scale (in a line of its own), its int8 values, then for each span of columns
 // the sum that cancels the weights' centre. A span is a group, or in int8 a chunk.
 template <bool kSigned>
@@ -20,6 +28,7 @@ struct IntProduct {
   static constexpr int64_t kChunk = 1024;
   static constexpr int kAccumulators = kRegisters == 16 ? 8 : kHasDot && kLanes == 16 ? 24 : 16;
   static constexpr int kTileVectors = kRegisters == 16 ? 2 : 4;
+  static constexpr int kStreams = 2;  // Four lose a twentieth of the bandwidth on Zen 5.
 
   static int64_t row_bytes(const Shape& shape) {
     const int64_t bytes = kLine + shape.padded_cols() + 4 * shape.padded_cols() / kStep;
@@ -69,11 +78,16 @@ struct IntProduct {
     FXLATHE_UNROLL for (int q = 0; q < kQuads; ++q) store(to + q * kLine, quad<F>(from, q));
   }
 
-  template <class F, int kV, int kM>
+  template <class F, bool kStream, int kV, int kM>
   static FXLATHE_INLINE void step(const uint8_t* const* codes, const char* x, int64_t stride,
                                   I32 (&sums)[kM][kV]) {
     constexpr int kAtOnce = kHasDot || kSigned ? 1 : 2;
     FXLATHE_UNROLL for (int q = 0; q < kQuads; q += kAtOnce) {
+      // A line at a time: prefetches sent in a burst wait for each other.
+      if (kStream)
+        FXLATHE_UNROLL for (int at = q * F::kBits / 8; at < (q + kAtOnce) * F::kBits / 8; ++at)
+          FXLATHE_UNROLL for (int v = 0; v < kV; v += kPanelVectors)
+            __builtin_prefetch(codes[v / kPanelVectors] + kPrefetchBytes + at * kLine);
       U8 w[kAtOnce][kV];
       FXLATHE_UNROLL for (int v = 0; v < kV; ++v)
         FXLATHE_UNROLL for (int i = 0; i < kAtOnce; ++i)
@@ -101,31 +115,31 @@ struct IntProduct {
     int64_t scale = (t.group ? first_span * kPanelRows : 0) + t.offset;
     const char *x = t.x + kLine + t.first, *const end = x + t.cols;
     const char* offsets = t.x + kLine + t.padded_cols + 4 * first_span;
-    float* const out = t.sums;
-    if (t.first == 0)
-      FXLATHE_UNROLL for (int m = 0; m < kM; ++m)
-        FXLATHE_UNROLL for (int v = 0; v < kV; ++v) store(out + m * kSetRows + v * kLanes, F32{});
+    const float* earlier = t.first ? t.sums : kNoSums;
 
     for (; x < end; offsets += 4, scale += kPanelRows) {
       I32 sums[kM][kV];
       FXLATHE_UNROLL for (int m = 0; m < kM; ++m)
         FXLATHE_UNROLL for (int v = 0; v < kV; ++v)
           sums[m][v] = splat(load<int32_t>(offsets + m * stride));
-      const char* const span_end = x + span;
+      const char* span_end = x + span;
       do {
-        if (kStream) prefetch_step<F, kV>(codes);
-        step<F>(codes, x, stride, sums);
+        hide(span_end);
+        step<F, kStream>(codes, x, stride, sums);
         FXLATHE_UNROLL for (int p = 0; p < kPanels; ++p) codes[p] += kStepBytes<F>;
       } while ((x += kStep) < span_end);
+      float* out = t.sums;
+      hide(out);
       FXLATHE_UNROLL for (int v = 0; v < kV; ++v) {
         const BF16* const at = t.panels[v / kPanelVectors].scales + scale + v % kPanelVectors * kLanes;
         if (kStream && v % kPanelVectors == 0) __builtin_prefetch(at + 8 * kPanelRows);
         const F32 scales = load_floats(at);
         FXLATHE_UNROLL for (int m = 0; m < kM; ++m) {
-          float* const total = out + m * kSetRows + v * kLanes;
-          store(total, mul_add(to_float(sums[m][v]), scales, load<F32>(total)));
+          const int i = m * kSetRows + v * kLanes;
+          store(out + i, mul_add(to_float(sums[m][v]), scales, load<F32>(earlier + i)));
         }
       }
+      earlier = out;
     }
   }
 };

@@ -42,7 +42,7 @@ void integer_row(const Args& a, const uint8_t* codes, int64_t id, float* row) {
 
 template <class F>
 void float_row(const Args& a, const uint8_t* codes, int64_t id, float* row) {
-  const float scale = load<float>(a.shape.scales(a.data, a.rows));
+  const float scale = F::kUnit * load<float>(a.shape.scales(a.data, a.rows));
   for (int64_t k = 0; k < a.shape.cols; k += 4, codes += kStepBytes<F> / kQuads) {
     const Floats w = F::quad(codes, 0);
     for (int i = 0; i < 4; ++i) row[k + i] = w.column[i][id % kLanes] * scale;

@@ -1,0 +1,1 @@
+"""Propagates and plans shardings."""
