@@ -13,6 +13,7 @@ from typing import NoReturn
 
 _COMMANDS: list[str] = [
     # One name a line. A hyphen is an underscore in the module's name.
+    "compress-weights",
 ]
 
 # What a user can mend. Anything else is a fault of ours, and keeps its traceback.

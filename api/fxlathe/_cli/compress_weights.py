@@ -1,0 +1,66 @@
+"""Write a gemma.cpp .sbs file, in place of its compress_weights.
+
+The input is a raw .bin of f32 weights, or a Hugging Face Gemma, Gemma 2 or RecurrentGemma folder.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+_MODELS = "2b, 7b, gr2b, gemma2-2b, 9b or 27b, each with -it or -pt; or tiny"
+
+
+class _FirstWins(argparse.Action):
+    """As in gemma.cpp, whose users' scripts may put their own flags before the defaults."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        if getattr(namespace, self.dest) is None:
+            setattr(namespace, self.dest, values)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    for flag, metavar, help in (
+        ("weights", "IN", "the raw .bin, or the model's folder"),
+        ("compressed_weights", "OUT.sbs", "the file to write or replace"),
+        ("model", "NAME", f"{_MODELS} (a folder needs none)"),
+        ("config", "FILE.json", "in place of --model: family, L, V, D, F, H, K and Q"),
+        ("weight_type", "TYPE", "f32, bf16 or sfp (default); in a v2 file also nuq"),
+        ("container", "VERSION", "v1 (default) for the gemma.cpp of 2024, v2 for today's"),
+        ("tokenizer", "FILE", "a SentencePiece model for a v2 file (default: the folder's)"),
+        ("num_threads", "N", "does not change the output (default: one a core)"),
+    ):
+        spellings = dict.fromkeys((f"--{flag}", f"--{flag.replace('_', '-')}"))
+        parser.add_argument(*spellings, metavar=metavar, help=help, action=_FirstWins)
+    parser.set_defaults(parser=parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    parser, threads = arguments.parser, arguments.num_threads
+    if not any(isinstance(value, str) for value in vars(arguments).values()):
+        return parser.print_help(sys.stderr)
+    for flag in ("weights", "compressed_weights"):
+        if not getattr(arguments, flag):
+            parser.error(f"--{flag} is required")
+    if arguments.model and arguments.config:
+        parser.error("give either --model or --config")
+    if threads is not None and not threads.isdecimal():
+        parser.error(f"--num_threads takes a whole number, not {threads!r}")
+
+    import torch
+
+    from fxlathe.compression.gemma_cpp import convert
+
+    if threads is not None:
+        torch.set_num_threads(min(max(int(threads), 1), torch.get_num_threads()))
+    convert(
+        arguments.weights,
+        arguments.compressed_weights,
+        Path(arguments.config) if arguments.config else arguments.model,
+        arguments.weight_type or "sfp",
+        container=(arguments.container or "v1").lower(),
+        tokenizer=arguments.tokenizer,
+        progress=True,
+    )
+    size = Path(arguments.compressed_weights).stat().st_size
+    print(f"wrote {arguments.compressed_weights} ({size:,} bytes)", file=sys.stderr)

@@ -1,0 +1,121 @@
+"""Output that appears whole or not at all.
+
+It is written in a hidden folder beside its target, flushed to disk and renamed. The writer holds a
+lock on that folder, so the next writer can tell what a killed one left, and removes it.
+"""
+
+import contextlib
+import ctypes
+import fcntl
+import glob
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+_CURRENT_FOLDER = -100
+_EXCHANGE = 2  # Both RENAME_EXCHANGE on Linux and RENAME_SWAP on macOS.
+
+
+@contextlib.contextmanager
+def replacing(target: str | os.PathLike[str]) -> Iterator[Path]:
+    """Gives a path to create a file or folder at, which takes `target`'s place if all goes well."""
+    path = Path(os.path.realpath(target))  # A link stays a link.
+    if path.exists() and not (path.is_file() or path.is_dir()):
+        raise ValueError(f"{target} is a device or a pipe. Give the path of an ordinary file.")
+    if os.path.ismount(path):
+        raise ValueError(f"{target} is a mount point, which cannot be replaced. Write inside it.")
+    prefix = f".{path.name[:48]}.partial-"
+    with contextlib.ExitStack() as stack:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            _remove_abandoned(path.parent, prefix)
+            staging = Path(tempfile.mkdtemp(prefix=prefix, dir=path.parent))
+        except OSError as error:
+            raise _write_error(error, target) from error
+        stack.callback(shutil.rmtree, staging, ignore_errors=True)
+        _try_lock(stack.enter_context(_opened(staging)))
+        try:
+            yield staging / "new"
+            _publish(staging / "new", path)
+        except OSError as error:
+            # A failed write names no file, or one that the user has never heard of.
+            if error.errno and (not error.filename or prefix in str(error.filename)):
+                raise _write_error(error, target) from error
+            raise
+
+
+def start_writeback(descriptor: int) -> None:
+    """Starts to move a file's pages to disk, so that little is left for the final flush."""
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _write_error(error: OSError, target: str | os.PathLike[str]) -> OSError:
+    return OSError(error.errno, f"cannot write {target}: {error.strerror}. Nothing was changed.")
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:  # Held, or on a file system without locks.
+        return False
+    return True
+
+
+def _remove_abandoned(folder: Path, prefix: str) -> None:
+    for staging in folder.glob(f"{glob.escape(prefix)}*/"):
+        with contextlib.suppress(OSError), _opened(staging) as descriptor:
+            # An empty one may belong to a writer that is about to lock it.
+            if (staging / "new").exists() and _try_lock(descriptor):
+                shutil.rmtree(staging)
+
+
+def _flush(path: Path) -> None:
+    with _opened(path) as descriptor:
+        os.fsync(descriptor)
+
+
+def _publish(new: Path, target: Path) -> None:
+    for path in (*(new.rglob("*") if new.is_dir() else ()), new):
+        if not path.is_symlink():
+            _flush(path)
+    if target.exists() and target.is_dir() == new.is_dir():
+        shutil.copymode(target, new)
+    if not (new.is_dir() and target.is_dir()):
+        new.replace(target)
+    elif not _exchange(new, target):
+        _replace_in_two_steps(new, target)
+    with contextlib.suppress(OSError):  # Some file systems cannot flush a folder.
+        _flush(target.parent)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swaps two folders in one step, if the system can."""
+    libc, a, b = ctypes.CDLL(None), os.fsencode(first), os.fsencode(second)
+    if hasattr(libc, "renameat2"):
+        return bool(libc.renameat2(_CURRENT_FOLDER, a, _CURRENT_FOLDER, b, _EXCHANGE) == 0)
+    return hasattr(libc, "renamex_np") and bool(libc.renamex_np(a, b, _EXCHANGE) == 0)
+
+
+def _replace_in_two_steps(new: Path, target: Path) -> None:
+    # In plain sight, because a kill between the steps leaves the earlier folder under this name.
+    previous = Path(tempfile.mkdtemp(prefix=f"{target.name[:48]}.previous-", dir=target.parent))
+    try:
+        target.replace(previous)
+        new.replace(target)
+    finally:
+        if not target.exists():
+            previous.replace(target)
+        else:
+            shutil.rmtree(previous, ignore_errors=True)

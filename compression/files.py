@@ -1,0 +1,72 @@
+"""Opens the files that users bring, and says what a wrong one is."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import safetensors
+
+SBS = "a gemma.cpp .sbs file, which is compressed already"
+SAFETENSORS = "a safetensors file"
+
+_SIGNATURES = {
+    b"version https://git-lfs": "a Git LFS pointer (`git lfs pull` fetches the real file)",
+    b"GGUF": "a GGUF file, which is for llama.cpp",
+    b"SBS\n": SBS,
+    b"PK\x03\x04": "a zip archive, such as torch.save writes",
+    b"\x1f\x8b\x08\x00": "a gzip archive",
+    b"\x1f\x8b\x08\x08": "a gzip archive",
+    b"<!DOCTYPE": "a web page",
+    b"<!doctype": "a web page",
+}
+
+
+def kind_of(path: Path) -> str | None:
+    """What the file is, if its first bytes tell."""
+    with path.open("rb") as file:
+        start = file.read(32)
+    if not start:
+        return "empty"
+    if start[4:10] == b'\0\0\0\0{"':
+        return SAFETENSORS
+    return next((kind for magic, kind in _SIGNATURES.items() if start.startswith(magic)), None)
+
+
+def check_file(path: Path, wanted: str, *, own_kind: str | None = None) -> None:
+    """Raises if there is no such file, or if it is plainly something other than `wanted`."""
+    if not path.exists():
+        raise FileNotFoundError(f"there is no file {path}.")
+    if not path.is_file():
+        raise ValueError(f"{path} is {'a folder' if path.is_dir() else 'no file'}, not {wanted}.")
+    if (kind := kind_of(path)) not in (None, own_kind):
+        raise ValueError(f"{path} is {kind}, not {wanted}.")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file of UTF-8, UTF-16 or UTF-32."""
+    check_file(path, "JSON")
+    try:
+        value = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise ValueError(f"{path} must hold one JSON object, in braces.")
+    return value
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    value = dict(pairs)
+    if len(value) < len(pairs):
+        repeated, _ = Counter(key for key, _ in pairs).most_common(1)[0]
+        raise ValueError(f"the key {repeated!r} is given more than once")
+    return value
+
+
+def open_safetensors(path: Path) -> Any:
+    """Maps the file. The library checks every offset against its length."""
+    check_file(path, SAFETENSORS, own_kind=SAFETENSORS)
+    try:
+        return safetensors.safe_open(path, framework="pt")
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is truncated or corrupt: {error}.") from None

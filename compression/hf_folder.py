@@ -1,0 +1,80 @@
+"""Reads a Hugging Face model's folder one tensor at a time, without transformers."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from fxlathe.compression.files import kind_of, open_safetensors, read_json
+
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_QUANTISED = "is quantised already. Start from the model's f32, bf16 or f16 weights."
+_WINDOW_VALUES = 1 << 24
+
+
+class HfFolder:
+    """The config and the tensors of a folder of single or sharded safetensors."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config: dict[str, Any] = dense_config(path)
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._files: dict[str, Path] = {}
+        for file in _weight_files(path):
+            opened = open_safetensors(file)
+            for name in opened.keys():  # noqa: SIM118 - it is no dict
+                described = opened.get_slice(name)
+                kind, shape = described.get_dtype(), tuple(described.get_shape())
+                is_weight = name.endswith(("weight", "weight_packed")) and len(shape) > 1
+                if is_weight and kind not in ("F64", "F32", "BF16", "F16"):
+                    raise ValueError(f"{name} is stored as {kind}, so {path} {_QUANTISED}")
+                self._files[name], self.shapes[name] = file, shape
+
+    def tensor(self, name: str) -> Tensor:
+        """The tensor, on a mapping of its own whose pages are released with it."""
+        tensor: Tensor = open_safetensors(self._files[name]).get_tensor(name)
+        return tensor
+
+    def pieces(self, name: str, start: int, stop: int) -> Iterator[Tensor]:
+        """A range of the flattened tensor, with only a little of it in memory at a time."""
+        for first in range(start, stop, _WINDOW_VALUES):
+            yield self.tensor(name).flatten()[first : min(first + _WINDOW_VALUES, stop)]
+
+
+def dense_config(path: Path) -> dict[str, Any]:
+    """The config.json of a folder whose model is not quantised."""
+    if (path / "fxlathe.json").exists():
+        raise ValueError(f"{path} is an fxlathe checkpoint, so it {_QUANTISED}")
+    if not (path / "config.json").is_file():
+        raise ValueError(
+            f"{path} has no config.json, so it is not a Hugging Face model.{_other(path)}"
+        )
+    config = read_json(path / "config.json")
+    if config.get("quantization_config") or config.get("quantization"):
+        raise ValueError(f"the config of {path} says that it {_QUANTISED}")
+    return config
+
+
+def has_safetensors(path: Path) -> bool:
+    return (path / _SINGLE).exists() or (path / _INDEX).exists()
+
+
+def _other(path: Path) -> str:
+    found = next((file for file in sorted(path.glob("*.gguf")) if file.is_file()), None)
+    return f" {found.name} is {kind_of(found) or 'for llama.cpp'}." if found else ""
+
+
+def _weight_files(path: Path) -> list[Path]:
+    if not has_safetensors(path):
+        raise ValueError(
+            f"{path} has no {_SINGLE}, single or sharded.{_other(path)} "
+            "The model's save_pretrained writes one."
+        )
+    if (path / _SINGLE).exists():
+        return [path / _SINGLE]
+    shards = read_json(path / _INDEX).get("weight_map")
+    names = list(shards.values()) if isinstance(shards, dict) else [None]
+    if not all(isinstance(name, str) and Path(name).name == name for name in names):
+        raise ValueError(f"{path / _INDEX} is corrupt: its weight_map must name files beside it.")
+    return [path / name for name in dict.fromkeys(names)]
