@@ -74,7 +74,7 @@ class Options:
 
     def check_overrides(self, names: Iterable[str]) -> None:
         """Raises if a glob matches none of a model's parameter names."""
-        names = tuple(names)
+        names = tuple(dict.fromkeys(names))
         for glob in self.overrides:
             if not _hits(glob, names):
                 examples = difflib.get_close_matches(glob.strip("*"), names, n=2, cutoff=0)

@@ -1,5 +1,10 @@
 """Everything that fxlathe takes from torch's private modules, so that an upgrade has one stop."""
 
+import inspect
+import sys
+from typing import Any
+
+import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -15,3 +20,33 @@ __all__ = [
     "tree_leaves",
     "tree_map_only",
 ]
+
+
+def original_module(module: torch.nn.Module) -> torch.nn.Module:
+    """The module inside what `torch.compile(module)` returns; any other module as it is."""
+    eval_frame = sys.modules.get("torch._dynamo.eval_frame")
+    while eval_frame is not None and isinstance(module, eval_frame.OptimizedModule):
+        module = module._orig_mod
+    return module
+
+
+def compiled_modules() -> list[torch.nn.Module]:
+    """The module whose compiled call is running, or else those that the compiled function sees."""
+    frame = inspect.currentframe()
+    while frame is not None and not (
+        frame.f_code.co_name == "compile_wrapper"
+        and frame.f_globals["__name__"] == "torch._dynamo.eval_frame"
+    ):
+        frame = frame.f_back
+    if frame is None:
+        return []
+    called = frame.f_locals
+    function = inspect.unwrap(called["fn"], stop=lambda each: hasattr(each, "__self__"))
+    candidates: list[Any] = [getattr(function, "__self__", function)]
+    if inspect.isfunction(function):
+        scope = inspect.getclosurevars(function)
+        for values in (called["kwargs"], scope.nonlocals, scope.globals):
+            candidates += values.values()
+        candidates += called["args"]
+    modules = (each for each in candidates if isinstance(each, torch.nn.Module))
+    return list({id(module): module for module in map(original_module, modules)}.values())

@@ -4,18 +4,26 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fxlathe._compile import compile, refresh
     from fxlathe._compress import compress
     from fxlathe._trace import trace
+    from fxlathe.nn._hadamard import hadamard_transform
 
 # Names load on first use, so that the command line answers `--help` without importing torch.
 _HOMES: dict[str, str] = {
+    "compile": "fxlathe._compile",
+    "refresh": "fxlathe._compile",
+    "hadamard_transform": "fxlathe.nn._hadamard",
     "trace": "fxlathe._trace",
     "compress": "fxlathe._compress",
 }
-_SUBMODULES = ("compression", "nn", "passes")
+_SUBMODULES = ("compression", "nn", "passes", "sharding_prop")
 
 __all__: list[str] = [
+    "compile",
     "compress",
+    "hadamard_transform",
+    "refresh",
     "trace",
 ]
 

@@ -1,0 +1,41 @@
+"""`fxlathe.compile` and `fxlathe.refresh`."""
+
+import functools
+import weakref
+from typing import Any, TypeVar
+
+from torch import nn
+
+from fxlathe.backends import store
+from fxlathe.backends.capture import checked_root, compile_in_place
+from fxlathe.backends.dynamo import backend_options, compile_graph
+from fxlathe.backends.parameters import Roots
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def compile(
+    model: Model, *, dynamic: bool | None = None, fullgraph: bool = False, **options: Any
+) -> Model:
+    """Compiles `model` in place with the fxlathe backend, and returns it.
+
+    Unlike `model.compile(backend="fxlathe")`, this captures torch's own modules such as
+    `nn.Sequential`, and shares no limit on recompiles with other models. `dynamic` and `fullgraph`
+    are those of `torch.compile`.
+    """
+    root = checked_root(model, "compile")
+    parsed = backend_options(options)
+    parsed.check_overrides(Roots([root]).all_names())
+    refresh(root)  # Frees what earlier options packed.
+    backend = functools.partial(compile_graph, options=parsed, root=weakref.ref(root))
+    compile_in_place(root, backend, dynamic=dynamic, fullgraph=fullgraph)
+    return model
+
+
+def refresh(model: nn.Module) -> None:
+    """Makes the next call pack `model`'s weights again, after a write that torch does not record.
+
+    Those are writes through `.data` or NumPy, by a fused optimiser, and to inference tensors.
+    """
+    root = checked_root(model, "refresh")
+    store.forget([*root.parameters(), *root.buffers()])

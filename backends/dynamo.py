@@ -1,0 +1,184 @@
+"""The `torch.compile` entry.
+
+One Dynamo graph serves every instance of a class, and parameters arrive as its inputs. So nothing
+here holds a parameter: each call looks up the folded weights of those that it is given.
+"""
+
+import dataclasses
+import warnings
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from fxlathe.backends import pipeline, store
+from fxlathe.backends.devices import runnable
+from fxlathe.backends.fold import Recipe
+from fxlathe.backends.parameters import NEEDS_GRADIENT, Roots, read_with_gradients, why_live
+from fxlathe.backends.pipeline import Treatment
+from fxlathe.compression.options import Options
+from fxlathe.kernels import torch_private
+from fxlathe.passes.graphs import dotted
+
+Runnable = Callable[..., Any]
+
+_warned: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
+
+
+def backend(
+    gm: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Runnable:
+    """`torch.compile(backend="fxlathe")`. Inductor's modes are accepted, and change nothing."""
+    return compile_graph(gm, example_inputs, backend_options(options))
+
+
+def backend_options(given: Mapping[str, Any] | None) -> Options:
+    options = Options.parse(given)
+    if options.bits is not None:
+        raise ValueError(
+            "bits needs calibration data, which torch.compile cannot take. Call "
+            "fxlathe.compress(model, bits=..., calibration=...), and then compile with no options."
+        )
+    return options
+
+
+def compile_graph(
+    gm: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    options: Options,
+    root: weakref.ref[nn.Module] | None = None,
+) -> Runnable:
+    """What Dynamo calls in place of `gm`. Without a `root`, the call stack tells the model."""
+    compiled = CompiledGraph(gm, example_inputs, options, root)
+    # Now, while Dynamo still collects guards, and so that a bad override fails here.
+    variant = compiled.variant(compiled.describe(example_inputs).treatments)
+    return compiled if options.compresses or variant.recipes else variant.run
+
+
+@dataclasses.dataclass(frozen=True)
+class Description:
+    """The parameters of one call, each under its `meta["source"]` in the graph."""
+
+    roots: Roots
+    tensors: dict[str, Tensor]
+    names: dict[str, list[str]]
+    treatments: dict[str, Treatment]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Variant:
+    run: Runnable
+    recipes: tuple[Recipe, ...]
+
+
+class CompiledGraph:
+    """A Dynamo graph, lowered once for each way in which the options treat its parameters.
+
+    There are several if, after a graph break, layers with different overrides share the graph.
+    """
+
+    def __init__(
+        self,
+        gm: fx.GraphModule,
+        example_inputs: Sequence[Any],
+        options: Options,
+        root: weakref.ref[nn.Module] | None,
+    ) -> None:
+        self.gm, self.options, self._root = gm, options, root
+        self._variants: dict[tuple[Treatment, ...], _Variant] = {}
+        self._positions: dict[str, int] = {}
+        self._live: dict[str, str | None] = {}
+        self._looked_up: set[str] = set()
+        with_gradients = read_with_gradients(gm.graph)
+        for position, node in enumerate(gm.graph.find_nodes(op="placeholder")):
+            example, source = example_inputs[position], _source(node)
+            # Only a split computes anything from a compressed module's buffers.
+            if isinstance(example, nn.Parameter) or (options.split and source.endswith("_packed")):
+                source = source if source and source not in self._positions else node.name
+                node.meta.update(source=source, is_parameter=True)
+                self._positions[source] = position
+                self._live[source] = why_live(example, node in with_gradients)
+                if any(user.target in _LOOKUPS for user in node.users):
+                    self._looked_up.add(source)
+        self._watched = [at for name, at in self._positions.items() if self._live[name] is None]
+
+    def __call__(self, *inputs: Any) -> Any:
+        watched = [inputs[position] for position in self._watched]
+        run, folded = store.bindings.get(self, watched, lambda: self._bind(inputs))
+        return run(*inputs, *folded)
+
+    def describe(self, inputs: Sequence[Any]) -> Description:
+        """Names the parameters among `inputs`, and picks a format for each."""
+        options, root = self.options, self._root and self._root()
+        roots = Roots(torch_private.compiled_modules() if root is None else [root])
+        tensors = {source: inputs[position] for source, position in self._positions.items()}
+        names = {source: roots.names.get(id(t), [source]) for source, t in tensors.items()}
+        if options.overrides and (roots.modules or names):
+            options.check_overrides([*roots.all_names(), *(each[0] for each in names.values())])
+        apart = options.format_for((), vocabulary=True) != options.format_for(())
+        vocabularies = roots.vocabularies() if apart else set()
+        treatments = {}
+        for source, tensor in tensors.items():
+            vocabulary = id(tensor) in vocabularies or source in self._looked_up
+            format = options.format_for(names[source], vocabulary=vocabulary)
+            treatments[source] = Treatment(format, self._live[source])
+        return Description(roots, tensors, names, treatments)
+
+    def variant(self, treatments: dict[str, Treatment]) -> _Variant:
+        key = tuple(treatments.values())
+        if key not in self._variants:
+            lowered = pipeline.lower(self.gm, self.options, treatments)
+            self._variants[key] = _Variant(runnable(lowered.graph), lowered.recipes)
+        return self._variants[key]
+
+    def _bind(self, inputs: Sequence[Any]) -> tuple[Runnable, list[Tensor]]:
+        call = self.describe(inputs)
+        variant = self.variant(call.treatments)
+        self._warn_if_dense(call, variant)
+        folded = []
+        for recipe in variant.recipes:
+            tensors = [call.tensors[source] for source in recipe.parameters]
+            folded.append(store.fetch(recipe, tensors, call.names[recipe.parameters[0]][0]))
+        return variant.run, folded
+
+    def _warn_if_dense(self, call: Description, variant: _Variant) -> None:
+        owner = call.roots.modules[0] if call.roots.modules else self
+        packed = {source for recipe in variant.recipes for source in recipe.parameters}
+        dense = 0
+        for source, treatment in call.treatments.items():
+            if treatment.format is None or call.tensors[source].dim() < 2 or source in packed:
+                continue
+            if treatment.live == NEEDS_GRADIENT:
+                _warn_once(
+                    owner,
+                    "fxlathe runs trainable weights uncompressed while gradients are on. Call the "
+                    "model under torch.no_grad(), or freeze it with requires_grad_(False).",
+                )
+            elif source not in self._looked_up:
+                dense += call.tensors[source].nbytes
+        total = call.roots.matrix_bytes() if dense else 0
+        if 2 * dense > max(total, sum(t.nbytes for t in call.tensors.values())):
+            _warn_once(
+                owner,
+                "fxlathe left most of this model's weights uncompressed. "
+                "fxlathe.explain(model, *inputs, options=...) gives the reason for each layer.",
+            )
+
+
+_LOOKUPS = (torch.nn.functional.embedding, torch.embedding, torch.ops.aten.embedding.default)
+
+
+def _source(node: fx.Node) -> str:
+    source = getattr(node.meta.get("grapharg"), "source", None)
+    return dotted(source.name) if source else node.name
+
+
+def _warn_once(owner: object, message: str) -> None:
+    if message not in _warned.setdefault(owner, set()):
+        warnings.warn(message, stacklevel=2)
+        _warned[owner].add(message)

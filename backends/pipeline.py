@@ -1,0 +1,105 @@
+"""The order of the passes: from any graph to one that calls our kernels on folded weights."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+
+from torch import fx
+
+from fxlathe.backends.fold import Recipe, fold
+from fxlathe.compression.options import Options
+from fxlathe.kernels.layout import LEVELS, PANEL_ROWS, STEP_COLS, Layout
+from fxlathe.passes.attention import ATTENTION_RULES
+from fxlathe.passes.driver import Declined, Program, rewrite
+from fxlathe.passes.hadamard import rotate
+from fxlathe.passes.linears import Linear
+from fxlathe.passes.normalise import normalised
+from fxlathe.passes.pack import UNPACK_RULES, ChooseFormat, pack_weights
+from fxlathe.passes.split import split_rule
+from fxlathe.passes.values import tensor_of
+
+
+@dataclasses.dataclass(frozen=True)
+class Treatment:
+    """What the options ask for one parameter."""
+
+    format: str | None = None
+    live: str | None = None
+    """Why every call has to read the parameter itself, if it does."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Lowered:
+    """`graph` takes the original's inputs, flat, and then the value of each of `recipes`."""
+
+    graph: fx.GraphModule
+    recipes: tuple[Recipe, ...]
+
+
+def lower(
+    program: Program,
+    options: Options,
+    treatments: Mapping[str, Treatment] | None = None,
+    *,
+    observe: Callable[[str, fx.GraphModule], None] = lambda stage, gm: None,
+) -> Lowered:
+    """Runs every pass on a copy of `program`.
+
+    `treatments` go by each parameter's `meta["source"]`; one without stays dense and live.
+    `observe` sees the graph once "normalised" and once "packed", and must not change it.
+    """
+    treatments = treatments or {}
+    gm = normalised(program, recompile=False)
+    rewrite(gm, UNPACK_RULES, recompile=False)
+    observe("normalised", gm)
+    choose = _chooser(gm.graph, treatments)
+    rewrite(gm, ATTENTION_RULES, recompile=False)
+    rotated = _rotate(gm, options)
+    if options.split is not None:
+        units = functools.partial(_cut_units, choose, options)
+        rewrite(gm, [split_rule(**options.split, units=units)], recompile=False)
+    if options.compresses:
+        pack_weights(gm, choose, rotate=options.rotate)
+    observe("packed", gm)
+    fixed = {name for name, treatment in treatments.items() if treatment.live is None}
+    recipes = fold(gm, fixed, rotations=rotated)
+    gm.graph.set_codegen(fx.graph.CodeGen())
+    gm.recompile()
+    return Lowered(gm, tuple(recipes))
+
+
+def _rotate(gm: fx.GraphModule, options: Options) -> bool:
+    """Adds the transforms that no format holds itself, and says whether weights were rotated."""
+    if options.hadamard == "prerotated":
+        rotate(gm, "ffn", fold=False)
+    elif options.hadamard == "ffn" or (options.hadamard == "all" and options.weights not in LEVELS):
+        return rotate(gm, options.hadamard) > 0
+    return False
+
+
+def _cut_units(choose: ChooseFormat, options: Options, linear: Linear) -> tuple[int, int]:
+    """Cuts fall where the whole layer's panels and groups would end."""
+    format, shape = choose(linear.parameters), (linear.out_features, linear.in_features)
+    if not isinstance(format, str) or 0 in shape:
+        return 1, 1
+    layout = Layout.choose(format, *shape, options.rotate)
+    # Each piece gets a rotation of its own, so a block as wide as the layer forbids no cut.
+    return PANEL_ROWS, max(STEP_COLS, layout.group)
+
+
+def _chooser(graph: fx.Graph, treatments: Mapping[str, Treatment]) -> ChooseFormat:
+    sizes = {
+        node.meta["source"]: value.numel()
+        for node in graph.nodes
+        if node.meta.get("source") in treatments and (value := tensor_of(node)) is not None
+    }
+
+    def choose(parameters: Sequence[str]) -> str | Declined | None:
+        if not all(name in sizes for name in parameters):
+            return None
+        # A weight made from several parameters, as by weight norm, follows the largest.
+        format = treatments[max(parameters, key=sizes.__getitem__)].format
+        reason = next(filter(None, (treatments[name].live for name in parameters)), None)
+        return Declined(reason) if format and reason else format
+
+    return choose

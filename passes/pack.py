@@ -1,0 +1,143 @@
+"""Rules that move linear layers onto packed weights.
+
+`linear(x, w, b)` becomes `packed_linear(x, pack(w, layout), b, layout)`. No weight is touched:
+`pack` is a node like any other, which the backend evaluates once.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxlathe.compression.pack import pack
+from fxlathe.kernels.layout import Layout
+from fxlathe.kernels.linear import packed_embedding, packed_linear, unpack
+from fxlathe.passes.driver import Declined, Rule, rewrite, rule
+from fxlathe.passes.effects import name_of
+from fxlathe.passes.linears import NOT_A_LAYER, as_linear
+from fxlathe.passes.values import argument, expression, shape_of, strides_of, tensor_of
+from fxlathe.passes.weights import parameters_of
+
+aten = torch.ops.aten
+
+ChooseFormat = Callable[[tuple[str, ...]], str | Declined | None]
+"""The format for a weight made from the named parameters. None keeps it dense, with no record."""
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_CASTS = (aten.to.dtype, aten.to.dtype_layout, aten.to.device, aten._to_copy.default)
+_VIEWS = frozenset(
+    {"t", "transpose", "permute", "numpy_T", "mT", "detach", "alias"}
+    | {"slice", "narrow", "split", "split_with_sizes", "chunk", "getitem"}
+)
+
+
+def pack_weights(gm: fx.GraphModule, choose: ChooseFormat, *, rotate: bool = True) -> None:
+    """Packs the linear layers of a normalised graph in place. The caller recompiles it."""
+    rewrite(gm, [_pack_linear(choose, rotate)], recompile=False)
+    rewrite(gm, [share_tied_embedding], recompile=False)
+
+
+def _is_cast(node: fx.Node) -> bool:
+    if node.target not in _CASTS:
+        return False
+    new, old = tensor_of(node), tensor_of(node.args[0])
+    if new is None or old is None:
+        return False
+    return new.dtype in _FLOATS and old.dtype in _FLOATS and new.device == old.device
+
+
+def _before_casts(weight: Any) -> Any:
+    """So that a weight has one packed copy with and without autocast."""
+    while _is_cast(weight):
+        weight = weight.args[0]
+    return weight
+
+
+def _packed_product(node: fx.Node, data: fx.Node, layout: str, rows: range) -> fx.Node:
+    """The linear layer `node`, with `rows` of a packed weight in place of its own."""
+    call = node.graph.call_function
+    x, bias = argument(node, "input"), argument(node, "bias")
+    whole = len(rows) == Layout.parse(layout).rows
+    value = tensor_of(bias)
+    if whole and (bias is None or (value is not None and shape_of(value) == (len(rows),))):
+        return call(packed_linear, (x, data, bias, layout))
+    y = call(packed_linear, (x, data, None, layout))
+    if not whole:
+        y = call(aten.contiguous.default, (call(aten.slice.Tensor, (y, -1, rows[0], rows.stop)),))
+    return y if bias is None else call(aten.add.Tensor, (y, bias))
+
+
+def _pack_linear(choose: ChooseFormat, rotate: bool) -> Rule:
+    @rule(aten.linear.default, name="pack")
+    def pack_linear(node: fx.Node) -> fx.Node | Declined | None:
+        linear = as_linear(node)
+        if linear is None:
+            if argument(node, "weight").meta.get("written"):
+                return Declined("the model writes to the weight as it runs")
+            return NOT_A_LAYER
+        if not isinstance(format := choose(linear.parameters), str):
+            return format
+        if (dtype := linear.weight.meta["val"].dtype) not in _FLOATS:
+            return Declined(f"no format holds a weight of {dtype}")
+        if not linear.in_features or not linear.out_features:
+            return Declined("the weight is empty")
+        layout = str(Layout.choose(format, linear.out_features, linear.in_features, rotate))
+        data = node.graph.call_function(pack, (_before_casts(linear.weight), layout))
+        return _packed_product(node, data, layout, range(linear.out_features))
+
+    return pack_linear
+
+
+@rule(aten.embedding.default)
+def share_tied_embedding(node: fx.Node) -> fx.Node | None:
+    """An embedding reads the packed copy of a head that has the same weight."""
+    table = argument(node, "weight")
+    head = next((user for user in table.users if user.target is pack), None)
+    if head is None or not parameters_of(table):
+        return None
+    # The head's node comes later in the graph. Folding merges the two.
+    data = node.graph.call_function(pack, head.args)
+    arguments = (argument(node, "indices"), data, head.args[1], table.meta["val"].dtype)
+    return node.graph.call_function(packed_embedding, arguments)
+
+
+def _unpacked_rows(weight: Any) -> tuple[fx.Node, range] | None:
+    """The `unpack` node of which `weight` is a view of whole rows, and those rows."""
+    weight = source = _before_casts(weight)
+    while source.target is not unpack:
+        if source.op != "call_function" or name_of(source) not in _VIEWS:
+            return None
+        source = source.args[0]
+    view, whole = tensor_of(weight), tensor_of(source)
+    if view is None or whole is None or weight.meta.get("written") or view.dtype != whole.dtype:
+        return None
+    shape, (_, cols) = shape_of(view), shape_of(whole)
+    offset = expression(view.storage_offset())
+    if not all(isinstance(number, int) and number >= 0 for number in (*shape, offset)):
+        return None
+    contiguous = (cols if shape[:1] != (1,) else 0, 1 if cols != 1 else 0)
+    if shape[1:] != (cols,) or not shape[0] or strides_of(view) != contiguous or offset % cols:
+        return None
+    return source, range(offset // cols, offset // cols + shape[0])
+
+
+@rule(aten.linear.default)
+def linear_of_unpacked(node: fx.Node) -> fx.Node | None:
+    """Code that reads a compressed module's `weight` itself still gets the packed kernel."""
+    if (found := _unpacked_rows(argument(node, "weight"))) is None:
+        return None
+    source, rows = found
+    return _packed_product(node, argument(source, "data"), argument(source, "layout"), rows)
+
+
+@rule(aten.embedding.default)
+def embedding_of_unpacked(node: fx.Node) -> fx.Node | None:
+    table = argument(node, "weight")
+    if table.target is not unpack or table.meta.get("written"):
+        return None
+    arguments = (argument(table, name) for name in ("data", "layout", "dtype"))
+    return node.graph.call_function(packed_embedding, (argument(node, "indices"), *arguments))
+
+
+UNPACK_RULES = (linear_of_unpacked, embedding_of_unpacked)

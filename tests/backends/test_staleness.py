@@ -1,0 +1,200 @@
+"""Packed copies follow the weights, and no model ever sees another's."""
+
+import copy
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+
+import fxlathe
+from fxlathe.backends import store
+from support.backend import Broken, Mlp, Stack, compressed, stored, tiny_llama
+
+pytestmark = pytest.mark.filterwarnings("error:fxlathe")
+
+
+def by_torch(model, **options):
+    model.compile(backend="fxlathe", options=options)
+    return model
+
+
+def check(spy, model, x, linears=2):
+    assert torch.equal(spy.call(model, x, linears=linears), compressed(model)(x))
+
+
+@pytest.mark.parametrize("compile", [by_torch, fxlathe.compile])
+def test_two_models_called_a_b_a(spy, compile):
+    a, b, x = compile(Mlp(), weights="int8"), compile(Mlp(), weights="int8"), torch.randn(3, 32)
+    for model in (a, b, a):
+        check(spy, model, x)
+    assert len(spy.graphs) == (1 if compile is by_torch else 2)
+
+
+@pytest.mark.parametrize("compile", [by_torch, fxlathe.compile])
+def test_layers_compiled_one_by_one(spy, compile):
+    model, x = Stack([Mlp() for _ in range(3)]), torch.randn(3, 32)
+    for layer in model.layers:
+        compile(layer, weights="int8")
+    check(spy, model, x, linears=6)
+
+
+def test_a_new_model_at_the_address_of_a_deleted_one(spy):
+    x = torch.randn(3, 32)
+    for _ in range(4):
+        check(spy, by_torch(Mlp(), weights="int8"), x)
+        gc.collect(1)
+
+
+def through_bfloat16(model):
+    model.bfloat16().float()
+
+
+def transpose_in_place(model):
+    model.up.weight.data = model.up.weight.data.t()
+
+
+def in_inference_mode(model):
+    with torch.inference_mode():
+        model.up.weight.add_(0.1)
+
+
+def step_optimiser(model):
+    for parameter in model.parameters():
+        parameter.grad = torch.randn_like(parameter)
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+
+
+UPDATES = {
+    "load": lambda model: model.load_state_dict(Mlp(32, 32).state_dict()),
+    "load_assign": lambda model: model.load_state_dict(Mlp(32, 32).state_dict(), assign=True),
+    "in_place": lambda model: model.down.weight.mul_(-1),
+    "through_a_view": lambda model: model.up.weight[3].zero_(),
+    "through_the_state_dict": lambda model: model.state_dict()["up.weight"].neg_(),
+    "new_data": lambda model: setattr(model.up.weight, "data", torch.randn(32, 32)),
+    "new_parameter": lambda model: setattr(model.up, "weight", nn.Parameter(torch.randn(32, 32))),
+    "new_layer": lambda model: setattr(model, "up", nn.Linear(32, 32)),
+    "through_bfloat16": through_bfloat16,
+    "transposed": transpose_in_place,
+    "in_inference_mode": in_inference_mode,
+    "optimiser": step_optimiser,
+}
+
+
+@pytest.mark.parametrize("update", UPDATES)
+def test_the_next_call_uses_new_weights(spy, update):
+    model, x = by_torch(Mlp(32, 32), weights="int8"), torch.randn(3, 32)
+    before = spy.call(model, x, linears=2)
+    UPDATES[update](model)
+    check(spy, model, x)
+    assert not torch.equal(model(x), before)
+    assert len(stored(model)) == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_to_dtype(spy, dtype):
+    model, x = fxlathe.compile(Mlp(), weights="int8"), torch.randn(3, 32)
+    check(spy, model, x)
+    check(spy, model.to(dtype), x.to(dtype))
+    assert len(stored(model)) == 2
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_refresh_after_a_write_through_data(spy, wrapped):
+    model, x = Mlp(), torch.randn(3, 32)
+    options = {"weights": "int8"}
+    compiled = torch.compile(model, backend="fxlathe", options=options)
+    before = spy.call(compiled, x, linears=2)
+    model.up.weight.data.mul_(2)
+    assert torch.equal(compiled(x), before)
+    fxlathe.refresh(compiled if wrapped else model)
+    assert torch.equal(spy.call(compiled, x, linears=2), compressed(model)(x))
+
+
+@torch.inference_mode()
+def test_weights_made_in_inference_mode(spy):
+    model, x = fxlathe.compile(Mlp(), weights="int8"), torch.randn(3, 32)
+    assert model.up.weight.is_inference()
+    check(spy, model, x)
+    copies = stored(model)
+    check(spy, model, x)
+    assert list(map(id, stored(model))) == list(map(id, copies))
+    model.load_state_dict(Mlp().state_dict())
+    check(spy, model, x)
+
+
+def test_a_weight_that_the_model_writes_stays_live(spy):
+    class Decaying(Mlp):
+        def forward(self, x):
+            self.up.weight.mul_(0.5)
+            return super().forward(x)
+
+    model, x = Decaying(), torch.randn(3, 32)
+    twin = compressed(model, overrides={"up.weight": None})
+    fxlathe.compile(model, weights="int8")
+    for _ in range(2):
+        assert torch.equal(spy.call(model, x, linears=1), twin(x))
+
+
+def test_prefill_decode_and_recompiles_share_one_copy_which_dies_with_the_model(spy):
+    others = len(store.folded.values())
+    model = by_torch(tiny_llama(), weights="int4")
+    settings = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False, "pad_token_id": 0}
+    model.generate(torch.randint(96, (1, 5)), max_new_tokens=1, pad_token_id=0)
+    packings = spy.kernels["round_groups"]
+    spy.call(model.generate, torch.randint(96, (1, 7)), linears=3 * 8, **settings)
+    assert len(spy.graphs) >= 3
+    assert spy.kernels["round_groups"] == packings == len(stored(model)) == 8
+
+    held = [weakref.ref(tensor) for tensor in (*stored(model), *model.parameters())]
+    dense = model.state_dict()  # Someone else's hold on the dense values keeps nothing of ours.
+    del model
+    gc.collect()
+    assert [reference() for reference in held] == [None] * len(held)
+    assert (len(store.folded.values()), len(dense)) == (others, 12)
+
+
+@pytest.mark.parametrize("make", [Mlp, Broken, lambda: nn.Linear(32, 32)])
+def test_deleting_a_model_frees_its_copies(spy, make):
+    model = fxlathe.compile(make(), weights="int8")
+    model(torch.randn(3, 32))
+    held = [weakref.ref(each) for each in (model, *stored(model))]
+    assert len(held) > 1
+    del model
+    gc.collect()
+    assert [reference() for reference in held] == [None] * len(held)
+
+
+def test_an_update_frees_the_copy_that_other_graphs_hold(spy):
+    model = fxlathe.compile(Mlp(), weights="int8")
+    model(torch.randn(32))
+    old = [weakref.ref(tensor) for tensor in stored(model)]
+    model.load_state_dict(Mlp().state_dict())
+    check(spy, model, torch.randn(2, 3, 32))
+    assert [reference() for reference in old] == [None, None]
+
+
+def test_a_deep_copy_never_runs_the_original(spy):
+    model, x = fxlathe.compile(Mlp(), weights="int8"), torch.randn(3, 32)
+    check(spy, model, x)
+    twin = copy.deepcopy(model)
+    twin.down.weight.zero_()
+    assert not twin(x).any()
+    check(spy, model, x)
+
+
+def test_eight_threads_call_one_model(spy):
+    model, inputs = fxlathe.compile(Mlp(), weights="int8"), torch.randn(8, 3, 32).unbind()
+
+    @torch.no_grad()
+    def run(x):
+        return [model(x.clone()) for _ in range(20)]
+
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(run, inputs))
+    assert spy.kernels["round_groups"] == 2
+    assert spy.runs > 0
+    twin = compressed(model)
+    assert all(torch.equal(y, twin(x)) for x, ys in zip(inputs, results, strict=True) for y in ys)

@@ -1,0 +1,133 @@
+"""Helpers for tests of the backend, each of which has to show that the backend ran."""
+
+import collections
+import copy
+import gc
+
+import pytest
+import torch
+from torch import nn
+
+import fxlathe
+from fxlathe.backends import pipeline, store
+from fxlathe.kernels import native
+
+
+class Spy:
+    """The graphs that the pipeline made, and how often they and each native kernel ran."""
+
+    def __init__(self):
+        self.graphs = []
+        self.runs = 0
+        self.kernels = collections.Counter()
+
+    @property
+    def linears(self):
+        return sum(count for name, count in self.kernels.items() if name.endswith("_linear"))
+
+    def call(self, function, *args, linears=0, **kwargs):
+        """Calls `function`, and checks that a lowered graph and `linears` packed layers ran."""
+        runs, before = self.runs, self.linears
+        result = function(*args, **kwargs)
+        assert self.runs > runs, "no graph of the backend ran"
+        assert self.linears - before == linears
+        return result
+
+
+@pytest.fixture
+def spy(monkeypatch):
+    """Starts Dynamo afresh, and turns gradients off, as inference does."""
+    from fxlathe.backends import dynamo
+
+    torch.compiler.reset()
+    gc.collect()
+    seen, lower, runnable, run = Spy(), pipeline.lower, dynamo.runnable, native.run
+
+    def spied_lower(*args, **kwargs):
+        lowered = lower(*args, **kwargs)
+        seen.graphs.append(lowered.graph)
+        return lowered
+
+    def spied_runnable(gm):
+        function = runnable(gm)
+
+        def counted(*inputs):
+            seen.runs += 1
+            return function(*inputs)
+
+        return counted
+
+    def spied_run(kernel, *arguments):
+        seen.kernels[kernel] += 1
+        return run(kernel, *arguments)
+
+    monkeypatch.setattr(pipeline, "lower", spied_lower)
+    monkeypatch.setattr(dynamo, "runnable", spied_runnable)
+    monkeypatch.setattr(native, "run", spied_run)
+    with torch.no_grad():
+        yield seen
+
+
+class Mlp(nn.Module):
+    def __init__(self, width=32, hidden=64):
+        super().__init__()
+        self.up = nn.Linear(width, hidden)
+        self.down = nn.Linear(hidden, width, bias=False)
+
+    def forward(self, x):
+        return self.down(torch.relu(self.up(x)))
+
+
+class Broken(Mlp):
+    """An Mlp in two graphs."""
+
+    def forward(self, x):
+        hidden = torch.relu(self.up(x))
+        torch._dynamo.graph_break()
+        return self.down(hidden)
+
+
+class Stack(nn.Module):
+    def __init__(self, layers):
+        super().__init__()
+        self.layers = nn.ModuleList(layers)
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = x + layer(x)
+        return x
+
+
+class TinyLm(nn.Module):
+    def __init__(self, tied=True):
+        super().__init__()
+        self.embed = nn.Embedding(50, 32)
+        self.mlp = Mlp()
+        self.head = nn.Linear(32, 50, bias=False)
+        if tied:
+            self.head.weight = self.embed.weight
+
+    def forward(self, ids):
+        return self.head(self.mlp(self.embed(ids)))
+
+
+def tiny_llama(**config):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "vocab_size": 96, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "tie_word_embeddings": True}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes | heads | config)).eval()
+
+
+def compressed(model, **options):
+    """A copy that runs the same kernels eagerly, without Dynamo or the weight store."""
+    return fxlathe.compress(copy.deepcopy(model), **options)
+
+
+def error(actual, expected):
+    return float((actual.double() - expected.double()).norm() / expected.double().norm())
+
+
+def stored(*models):
+    """The packed and rotated copies that the store holds of these models' weights."""
+    ids = {id(parameter) for model in models for parameter in model.parameters()}
+    return [slot.value for (_, held), slot in store.folded._slots.items() if ids & set(held)]
