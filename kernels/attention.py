@@ -278,7 +278,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     wanted = [index for index, needed in enumerate(ctx.needs_input_grad) if needed]
 
     def of_wanted(*tensors: Tensor) -> Tensor:
-        given = dict(zip(wanted, tensors, strict=True))
+        given: dict[int, Any] = dict(zip(wanted, tensors, strict=True))
         return _aten(*(given.get(index, x) for index, x in enumerate(inputs)))
 
     pull_back = torch.func.vjp(of_wanted, *(inputs[index] for index in wanted))[1]

@@ -1,8 +1,14 @@
-"""Attention written out in float64, and the masks that tests share."""
+"""Attention written out in float64, shared masks, and ways to see what was fused."""
 
 import math
 
 import torch
+
+from fxlathe.kernels.attention import attention
+from fxlathe.passes.attention import fuse_attention
+from fxlathe.passes.effects import name_of
+from fxlathe.passes.graphs import history
+from fxlathe.passes.normalise import normalised
 
 MASK_STYLES = ("bool", "-inf", "finfo.min")
 
@@ -40,3 +46,30 @@ def assert_matches(actual, expected):
     """Within f32 arithmetic and the rounding of the result's own type. Any NaN fails."""
     rounding = torch.finfo(actual.dtype).eps
     torch.testing.assert_close(actual.double(), expected.double(), atol=1e-5, rtol=1e-5 + rounding)
+
+
+def calls(gm):
+    """The name of each op in a graph."""
+    return [name_of(node) for node in gm.graph.nodes if node.op == "call_function"]
+
+
+def fused_nodes(gm):
+    return gm.graph.find_nodes(op="call_function", target=attention)
+
+
+def assert_all_fused(gm, count):
+    left = [name for name in calls(gm) if "softmax" in name or "scaled_dot" in name]
+    assert not left, history(gm).declines
+    assert len(fused_nodes(gm)) == count
+
+
+class Fusing:
+    """A `torch.compile` backend that only fuses attention, and keeps its graphs."""
+
+    def __init__(self):
+        self.graphs = []
+        torch.compiler.reset()
+
+    def __call__(self, gm, example_inputs):
+        self.graphs.append(fuse_attention(normalised(gm, example_inputs)))
+        return self.graphs[-1]

@@ -1,0 +1,179 @@
+"""Finds q, k and v behind their transposes, casts, scalings and repeats, and calls the operator."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxlathe.kernels.attention import attention
+from fxlathe.passes.attention.nodes import (
+    Builder,
+    UnfusableError,
+    constant,
+    is_copy,
+    is_ordinary,
+    is_reshape,
+    op_of,
+    same,
+    scaling,
+    shape,
+    value,
+)
+from fxlathe.passes.values import argument
+
+aten = torch.ops.aten
+
+_BROADCASTS = frozenset({"expand", "expand_as", "broadcast_to", "repeat"})
+_OPTIONS = {
+    formal.name: formal.default_value
+    for formal in attention._schema.arguments[3:]  # type: ignore[attr-defined]
+}
+
+
+def _permutation(node: fx.Node) -> list[int] | None:
+    """For each axis of a transposed tensor, the axis of its source."""
+    op, rank = op_of(node), value(node).dim()
+    order = list(range(rank))
+    if op == "permute":
+        return [axis % rank for axis in argument(node, "dims")]
+    if op == "numpy_T":
+        return order[::-1]
+    if op not in ("transpose", "swapaxes", "swapdims", "mT", "t") or rank < 2:
+        return None
+    one, other = node.args[1:] or (-2, -1)
+    order[one], order[other] = order[other], order[one]  # type: ignore[index]
+    return order
+
+
+def _without_copies(node: Any) -> Any:
+    while is_copy(node) and value(node).dtype == value(node.args[0]).dtype:
+        node = node.args[0]
+    return node
+
+
+def _unrepeated(node: fx.Node, axis: int) -> fx.Node | None:
+    """The tensor of which `node` repeats each slice along `axis` several times in a row."""
+    sizes = shape(node)
+    source: Any = node.args[0] if node.args else None
+    if node.target is aten.repeat_interleave.self_int:
+        along = argument(node, "dim")
+        return source if along is not None and along % len(sizes) == axis else None
+    if op_of(node) in _BROADCASTS:
+        return source if shape(source) == (*sizes[:axis], 1, *sizes[axis + 1 :]) else None
+    if not is_reshape(node) or op_of(wide := _without_copies(source)) not in _BROADCASTS:
+        return None
+    single = _without_copies(wide.args[0])
+    if not is_reshape(single) or len(shape(single)) != len(sizes) + 1:
+        return None
+    source, heads = single.args[0], shape(single)[axis]
+    before, after = sizes[:axis], sizes[axis + 1 :]
+    fits = (
+        shape(source) == (*before, heads, *after)
+        and shape(single) == (*before, heads, 1, *after)
+        and shape(wide) == (*before, heads, shape(wide)[axis + 1], *after)
+    )
+    return source if fits else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    """`factor * node.permute(order)`."""
+
+    node: fx.Node
+    order: Sequence[int]
+    factor: float = 1.0
+
+    @classmethod
+    def behind(cls, node: Any, *, scaled: bool, cached: bool, repeated: bool = False) -> "Operand":
+        """Looks behind all that the kernel does for free. `cached` tensors may be narrower."""
+        order, factor = list(range(value(node).dim())), 1.0
+        while True:
+            source = node.args[0] if node.args else None
+            if (permutation := _permutation(node)) is not None:
+                order = [permutation[axis] for axis in order]
+            elif is_copy(node):
+                before, after = value(source).dtype, value(node).dtype
+                widens = cached and before.itemsize == 2 and after == torch.float32
+                if before != after and not widens:
+                    break
+            elif scaled and (found := _constant_multiple(node)):
+                source, factor = found[0], factor * found[1]
+            elif not repeated or (source := _unrepeated(node, order[-3])) is None:
+                break
+            node = source
+        return cls(node, order, factor)
+
+    @property
+    def heads(self) -> Any:
+        return shape(self.node)[self.order[-3]]
+
+
+def _constant_multiple(node: fx.Node) -> tuple[fx.Node, float] | None:
+    for source, operand, divides in scaling(node):
+        factor = constant(operand)
+        alike = (shape(source), value(source).dtype) == (shape(node), value(node).dtype)
+        if factor is not None and is_ordinary(factor) and alike:
+            return source, 1 / factor if divides else factor
+    return None
+
+
+def _in_four_axes(build: Builder, node: fx.Node, leading: Sequence[Any], whole: bool) -> fx.Node:
+    """Joins the leading axes to batch and heads. Unless `whole`, either may stay of size one."""
+    if len(leading) <= 2:
+        return build.with_rank(build.expand(node, leading, 2) if whole else node, 4)
+    node = build.with_rank(node, len(leading) + 2)
+    groups = []
+    for part in (slice(None, -2), slice(-2, None)):
+        own = shape(node)[:-2][part]
+        groups.append(leading[part] if whole or any(size != 1 for size in own) else own)
+    node = build.expand(node, [*groups[0], *groups[1]], 2)
+    return build.reshape(node, [*map(math.prod, groups), *value(node).shape[-2:]])
+
+
+def _keys_and_values(
+    build: Builder, k: fx.Node, v: fx.Node, leading: Sequence[Any]
+) -> tuple[fx.Node, fx.Node, float]:
+    """Both in four axes with as few heads as they really have, and the keys' factor."""
+    k, v = (build.with_rank(x, max(len(leading), 1) + 2) for x in (k, v))
+    for repeated in (len(leading) <= 2, False):
+        keys = Operand.behind(k, scaled=True, cached=True, repeated=repeated)
+        values = Operand.behind(v, scaled=False, cached=True, repeated=repeated)
+        if keys.heads == values.heads:
+            break
+    k, v = (build.permute(x.node, x.order) for x in (keys, values))
+    if leading and keys.heads == values.heads:
+        leading = [*leading[:-1], value(k).shape[-3]]
+    elif leading and not all(x.heads == 1 or same([x.heads], leading[-1:]) for x in (keys, values)):
+        raise UnfusableError("keys and values have different numbers of heads")
+    dtype = torch.promote_types(value(k).dtype, value(v).dtype)
+    k, v = (_in_four_axes(build, build.cast(x, dtype), leading, True) for x in (k, v))
+    return k, v, keys.factor
+
+
+def fused(
+    build: Builder, q: fx.Node, k: fx.Node, v: fx.Node, leading: Sequence[Any], **options: Any
+) -> fx.Node:
+    """Attention of [*leading, position, width] tensors, which may broadcast or group heads."""
+    if value(q).device.type not in ("cpu", "meta"):
+        raise UnfusableError(f"the kernel is for the CPU, and this runs on {value(q).device}")
+    if not all(value(x).is_floating_point() for x in (q, k, v)):
+        raise UnfusableError("queries, keys and values are not all floating-point")
+    queries = Operand.behind(q, scaled=True, cached=False)
+    q = build.permute(queries.node, queries.order)
+    if value(q).dtype.itemsize < value(build.root).dtype.itemsize:
+        q = build.cast(q, value(build.root).dtype)
+    q = _in_four_axes(build, q, leading, True)
+    k, v, factor = _keys_and_values(build, k, v, leading)
+    options["scale"] = build.times(options["scale"], queries.factor * factor)
+    for name in ("mask", "bias"):
+        if options.get(name) is not None and len(leading) > 2:
+            options[name] = _in_four_axes(build, options[name], leading, False)
+    arguments = [options.get(name, default) for name, default in _OPTIONS.items()]
+    while len(arguments) > 1 and arguments[-1] == list(_OPTIONS.values())[len(arguments) - 1]:
+        arguments.pop()
+    result = build.call_with_numbers(attention, q, k, v, *arguments)
+    result = build.reshape(result, [*leading, *value(result).shape[-2:]])
+    return build.cast(result, value(build.root).dtype)
