@@ -27,6 +27,20 @@ def block_for(width: int, largest: int | None = None) -> int:
     return block if largest is None else min(block, largest)
 
 
+def group_block(width: int, group_size: int | None, owner: str = "the input") -> int:
+    """The block for a user's `group_size`, which must be a power of two that divides `width`."""
+    if group_size is None:
+        return block_for(int(width))
+    if type(group_size) is not int or group_size < 1 or group_size & (group_size - 1):
+        raise ValueError(f"group_size must be a power of two, not {group_size!r}.")
+    if width % group_size:
+        raise ValueError(
+            f"group_size={group_size} does not divide the {width} features of {owner}. The largest "
+            f"power of two that does is {width & -width}."
+        )
+    return group_size
+
+
 def sign_list(count: int) -> list[float]:
     """Fixed pseudo-random signs. Every block has the same, so a cut between blocks is harmless."""
     return [1.0 - 2 * (byte & 1) for byte in hashlib.shake_128(b"fxlathe").digest(count)]

@@ -6,6 +6,7 @@ place, later nodes read the node that wrote, as they do in an exported graph.
 """
 
 import contextlib
+import itertools
 import operator
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -14,17 +15,16 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxlathe.kernels.torch_private import OpOverload
-from fxlathe.passes import effects
+from fxlathe.passes import effects, shapeless
 from fxlathe.passes.driver import Program, describe_attribute, remove_dead_code
-from fxlathe.passes.graphs import attribute, dotted, empty_like
-from fxlathe.passes.recorder import Recording, Slot, map_leaves, record
+from fxlathe.passes.graphs import attribute, dotted, empty_like, inherited_meta
+from fxlathe.passes.recorder import Constant, Definitions, Recording, Slot, map_leaves, record
 from fxlathe.passes.sizes import Sizes
 from fxlathe.passes.values import SYMBOLIC, UnknownValueError, Values, callable_of, tensor_of
 
 aten = torch.ops.aten
 
 _DROPPED_META = frozenset({"example_value", "grapharg", "tensor_dict", "tensor_meta"})
-_INHERITED_META = ("nn_module_stack", "stack_trace", "source_fn_stack", "custom")
 # Calls that may run no op at all. Any other such call has an effect that the recorder cannot see.
 _MAY_RUN_NOTHING = frozenset(
     {"size", "shape", "dim", "ndim", "numel", "getitem", "to", "type", "type_as"}
@@ -33,12 +33,16 @@ _MAY_RUN_NOTHING = frozenset(
 
 
 def to_aten(
-    program: Program, example_inputs: Sequence[Any] | None = None, *, recompile: bool = True
+    program: Program,
+    example_inputs: Sequence[Any] | None = None,
+    *,
+    definitions: Definitions | None = None,
+    recompile: bool = True,
 ) -> fx.GraphModule:
     """A copy of a graph from Dynamo, `torch.export`, `make_fx` or `symbolic_trace`, in aten ops.
 
     The copy shares the parameters and takes the same inputs. `example_inputs`, one per
-    placeholder, tell which inputs are parameters.
+    placeholder, tell which inputs are parameters. The ops in `definitions` are replaced by those.
     """
     gm = program.module() if isinstance(program, torch.export.ExportedProgram) else program
     if not isinstance(gm, fx.GraphModule):
@@ -46,7 +50,7 @@ def to_aten(
             f"a pass takes a GraphModule or an ExportedProgram, not {type(gm).__name__}. "
             "Make one with fxlathe.trace(model, *example_inputs)."
         )
-    converter = _Converter(gm)
+    converter = _Converter(gm, definitions or {})
     with converter.modes:
         cached = torch.is_autocast_cache_enabled()
         converter.modes.callback(torch.set_autocast_cache_enabled, cached)
@@ -59,8 +63,9 @@ def to_aten(
 
 
 class _Converter:
-    def __init__(self, gm: fx.GraphModule) -> None:
-        self.gm, self.copy = gm, empty_like(gm)
+    def __init__(self, gm: fx.GraphModule, definitions: Definitions) -> None:
+        self.gm, self.copy, self.definitions = gm, empty_like(gm), definitions
+        self._constants: dict[Constant, fx.Node] = {}
         self.graph = self.copy.graph
         self.values, self.sizes = Values(gm.graph), Sizes(self.graph)
         self.modes = contextlib.ExitStack()
@@ -133,6 +138,8 @@ class _Converter:
             return None
         if name in ("wrap_with_set_grad_enabled", "wrap_with_autocast") and not kwargs:
             return self._inline(name, args)
+        if old.op == "call_module" and shapeless.is_plain_linear(attribute(self.gm, target)):
+            return self._open_linear(old, *args, *kwargs.values())
         if effects.switches_mode(old):
             self._follow_autocast(name, args)
         elif target is aten.sym_size.int and isinstance(old.meta.get("val"), torch.SymInt):
@@ -148,7 +155,8 @@ class _Converter:
     def _is_convertible(self, old: fx.Node) -> bool:
         if isinstance(old.target, OpOverload):
             # Under autocast the casts become nodes, so that rules see the types that ops run in.
-            return "val" not in old.meta or torch._C._is_any_autocast_enabled()
+            autocast = torch._C._is_any_autocast_enabled()
+            return autocast or "val" not in old.meta or old.target in self.definitions
         if "val" in old.meta or old.meta.get("unbacked_bindings"):
             return False
         return effects.is_plain_call(old)
@@ -161,7 +169,9 @@ class _Converter:
             key = target, modes, self.values.signature((args, kwargs), inputs)
             if key not in self._recordings:
                 function = callable_of(old) if target is old.target else target
-                self._recordings[key] = record(self.values, function, (args, kwargs), list(inputs))
+                defined = self.definitions if target in self.definitions else None
+                recording = record(self.values, function, (args, kwargs), list(inputs), defined)
+                self._recordings[key] = recording
             recording = self._recordings[key]
             name = args[1] if target is getattr else effects.name_of(old)
             asks_tensor = any(tensor_of(node) is not None for node in inputs)
@@ -169,19 +179,47 @@ class _Converter:
                 return self._replay(old, recording, list(inputs))
         except UnknownValueError:
             pass
+        if "example_value" not in old.meta and (call := shapeless.aten_call(old, args, kwargs)):
+            return self._add(old, *call)
         new = self._keep(old, args, kwargs)
         if "val" not in new.meta and target is operator.getitem:
             with contextlib.suppress(UnknownValueError):
                 new.meta["val"] = self.values.infer(new)
         return new
 
+    def _add(self, old: fx.Node, op: Any, args: Any, kwargs: Any = None) -> fx.Node:
+        node = self.graph.call_function(op, tuple(args), kwargs)
+        node.meta = inherited_meta(old)
+        return node
+
+    def _attribute(self, name: str) -> fx.Node:
+        node = self.graph.create_node("get_attr", name)
+        describe_attribute(self.copy, node, self.values)
+        return node
+
+    def _open_linear(self, old: fx.Node, x: fx.Node) -> fx.Node:
+        weight = self._attribute(f"{old.target}.weight")
+        has_bias = attribute(self.gm, old.target).bias is not None
+        bias = self._attribute(f"{old.target}.bias") if has_bias else None
+        return self._add(old, aten.linear.default, (x, weight, bias))
+
+    def _constant(self, constant: Constant) -> fx.Node:
+        if constant not in self._constants:
+            names = (f"_constant{index}" for index in itertools.count(len(self._constants)))
+            name = next(name for name in names if not hasattr(self.copy, name))
+            self.copy.register_buffer(name, constant.tensor, persistent=False)
+            self._constants[constant] = self._attribute(name)
+        return self._constants[constant]
+
     def _replay(self, old: fx.Node, recording: Recording, inputs: list[fx.Node]) -> Any:
-        meta = {key: old.meta[key] for key in _INHERITED_META if key in old.meta}
+        meta = inherited_meta(old)
         nodes, items = list(inputs), dict[Slot, fx.Node]()
 
         def sized(leaf: Any) -> Any:
             if isinstance(leaf, SYMBOLIC):
                 return self.sizes.node_for(leaf, inputs)
+            if isinstance(leaf, Constant):
+                return self._constant(leaf)
             if not isinstance(leaf, (Slot, *_LITERALS)):
                 raise UnknownValueError
             return leaf

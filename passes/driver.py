@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from fxlathe.passes.effects import Effects, must_run
-from fxlathe.passes.graphs import Decline, attribute, history, module_of
+from fxlathe.passes.graphs import Decline, attribute, history, inherited_meta, module_of
 from fxlathe.passes.hazards import drops_write, hazard
 from fxlathe.passes.strides import keep_strides, pass_on_strides
 from fxlathe.passes.values import UnknownValueError, Values, shape_of, tensor_of
@@ -23,7 +23,6 @@ Program = fx.GraphModule | torch.export.ExportedProgram
 
 _MAX_GENERATIONS = 32
 _MAX_DESCENDANTS = 4096
-_INHERITED = ("nn_module_stack", "stack_trace", "source_fn_stack", "custom")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -178,9 +177,7 @@ class _Rewriter:
         return hazard(self.effects, node, result, new)
 
     def _describe(self, each: Rule, created: fx.Node, root: fx.Node) -> None:
-        for key in _INHERITED:
-            if key in root.meta:
-                created.meta.setdefault(key, root.meta[key])
+        created.meta = inherited_meta(root) | created.meta
         if "val" in created.meta:
             return
         try:

@@ -88,14 +88,14 @@ def aliased_by(node: fx.Node) -> list[fx.Node]:
     if isinstance(node.target, OpOverload):
         names = _roles(node.target)[0]
         inputs = _nodes_in([argument(node, name) for name in names]) if names else []
-    elif node.op == "output" or _is_number(node) or node.target == SHAPE_CHECK:
+    elif node.op == "output" or is_number(node) or node.target == SHAPE_CHECK:
         return []
     else:
         inputs = node.all_input_nodes
-    return [source for source in inputs if not _is_number(source)]
+    return [source for source in inputs if not is_number(source)]
 
 
-def _is_number(node: fx.Node) -> bool:
+def is_number(node: fx.Node) -> bool:
     return isinstance(node.meta.get("val"), (*SYMBOLIC, int, float))
 
 
@@ -121,7 +121,7 @@ def written_by(node: fx.Node) -> list[fx.Node]:
         written = _nodes_in((node.args[:1] if in_place else (), node.kwargs.get("out")))
     else:
         written = node.all_input_nodes if _may_write(node) else []
-    return [target for target in written if not _is_number(target)]
+    return [target for target in written if not is_number(target)]
 
 
 def _may_write(node: fx.Node) -> bool:
@@ -157,7 +157,7 @@ def must_run(node: fx.Node) -> bool:
         return silent or node.is_impure(False) or is_random(node) or bool(written_by(node))
     if getattr(node.target, "__module__", None) in _PYTHON_FUNCTIONS:
         return bool(written_by(node))
-    return not (node.target is torch.tensor or (is_plain_call(node) and _is_number(node)))
+    return not (node.target is torch.tensor or (is_plain_call(node) and is_number(node)))
 
 
 class Effects:
@@ -188,7 +188,7 @@ class Effects:
         # A caller may pass views of one tensor as several inputs. Parameters stand apart.
         first: dict[Any, fx.Node] = {}
         for node in sources:
-            if not _is_number(node):
+            if not is_number(node):
                 kind = node.meta.get("source", node) if node.meta.get("is_parameter") else None
                 self.join(node, [first.setdefault(kind, node)])
 

@@ -10,6 +10,7 @@ from torch import Tensor, fx, nn
 
 _RECORD = "fxlathe"
 _STEP = re.compile(r"""\[['"]?([^\]'"]+)['"]?\]|\.(\w+)|^(\w+)""")
+_ORIGIN = ("nn_module_stack", "stack_trace", "source_fn_stack", "custom")
 _CONTAINERS = frozenset({"_modules", "_parameters", "_buffers", "_orig_mod", "__dict__"})
 
 
@@ -35,7 +36,6 @@ class History:
 
     hits: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     declines: list[Decline] = dataclasses.field(default_factory=list)
-    normalised: bool = False
 
 
 def history(gm: fx.GraphModule) -> History:
@@ -64,6 +64,11 @@ def module_of(node: fx.Node) -> str:
     """The dotted name of the innermost module that ran a node; empty for the root."""
     stack = node.meta.get("nn_module_stack")
     return dotted(next(reversed(stack.values()))[0]) if stack else ""
+
+
+def inherited_meta(node: fx.Node) -> dict[str, Any]:
+    """Where a node came from, for the nodes that take its place."""
+    return {key: node.meta[key] for key in _ORIGIN if key in node.meta}
 
 
 def _share_state(source: nn.Module, target: nn.Module) -> None:

@@ -4,9 +4,11 @@ A rule builds its nodes just before the node that it replaces, so they read thei
 the nodes that it matched did. The answer is the same unless something changed in between.
 """
 
+from collections.abc import Container
+
 from torch import fx
 
-from fxlathe.passes.effects import Effects, aliased_by, written_by
+from fxlathe.passes.effects import Effects, aliased_by, is_number, written_by
 
 _SWITCH = "gradient mode or autocast changes between the matched nodes"
 
@@ -53,9 +55,10 @@ def _written(node: fx.Node) -> str:
 def _matched(effects: Effects, root: fx.Node, inputs: set[fx.Node]) -> dict[fx.Node, None]:
     """`root` and the nodes on the paths to it from `inputs`, in order."""
     position = effects.position
-    first_uses = (position.get(next(iter(source.users), root), 0) for source in inputs)
-    earliest = min((*first_uses, position[root]))
-    earliest = min((earliest, *(position[n] for n in inputs if n.op.startswith("call"))))
+    # An input of the graph stands at its start, however late it is first read.
+    tensors = [source for source in inputs if not is_number(source)]
+    starts = (n for t in tensors for n in ([t] if t.op.startswith("call") else t.users))
+    earliest = min(position[node] for node in (root, *starts))
     ancestors, stack = {root}, [root]
     while stack:
         for source in stack.pop().all_input_nodes:
@@ -74,7 +77,8 @@ def _changed_aliasing(
 ) -> str | None:
     """A view must not turn into a copy, nor a copy into a view, if either is written later."""
     after = effects.position[root] + 1
-    if effects.may_alias(root, result):
+    # What an op in place gave up was private to it, or `drops_write` would have objected.
+    if effects.may_alias(root, result) or written_by(root):
         return None
     was_view = bool(aliased_by(root)) and any(effects.may_alias(root, n) for n in inputs)
     is_view = any(effects.may_alias(result, source) for source in inputs)
@@ -84,9 +88,9 @@ def _changed_aliasing(
     return None
 
 
-def is_private(node: fx.Node, user: fx.Node) -> bool:
+def is_private(node: fx.Node, user: fx.Node, replacement: Container[fx.Node] = ()) -> bool:
     """Whether `user` alone can see the memory of `node`, a temporary or a view of one."""
-    while node.op.startswith("call") and list(node.users) == [user]:
+    while node.op.startswith("call") and [n for n in node.users if n not in replacement] == [user]:
         sources = aliased_by(node)
         if not sources:
             return True
@@ -99,4 +103,4 @@ def is_private(node: fx.Node, user: fx.Node) -> bool:
 def drops_write(root: fx.Node, new: list[fx.Node]) -> bool:
     """Whether replacing `root` by `new` would lose a write that someone can see."""
     kept = {target for node in new for target in written_by(node)}
-    return any(target not in kept and not is_private(target, root) for target in written_by(root))
+    return not all(target in kept or is_private(target, root, new) for target in written_by(root))

@@ -6,13 +6,16 @@ from typing import Any, cast
 import torch
 from torch import fx
 
-from fxlathe.passes.driver import Program
+from fxlathe.kernels.layout import Layout
+from fxlathe.kernels.linear import packed_linear
+from fxlathe.passes.driver import Declined, Program
 from fxlathe.passes.graphs import module_of
 from fxlathe.passes.normalise import as_normalised
-from fxlathe.passes.values import shape_of, tensor_of
+from fxlathe.passes.values import argument, shape_of, tensor_of
 from fxlathe.passes.weights import parameters_of
 
-aten = torch.ops.aten
+LINEAR_OPS = (torch.ops.aten.linear.default, packed_linear)
+NOT_A_LAYER = Declined("the weight is not a matrix computed from parameters alone")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,10 +47,13 @@ class Linear:
 
 def as_linear(node: object) -> Linear | None:
     """A node of a normalised graph as a linear layer, if it is one."""
-    if not isinstance(node, fx.Node) or node.target is not aten.linear.default:
+    if not isinstance(node, fx.Node) or node.target not in LINEAR_OPS:
         return None
     x, weight, bias = cast(Any, (*node.args, node.kwargs.get("bias"))[:3])
     value, parameters = tensor_of(weight), parameters_of(weight)
+    if node.target is packed_linear and parameters:
+        layout = Layout.parse(argument(node, "layout"))
+        return Linear(node, x, weight, bias, layout.cols, layout.rows, parameters, str(layout))
     if value is None or value.dim() != 2 or not parameters:
         return None
     rows, cols = shape_of(value)

@@ -5,24 +5,32 @@ a temporary which nothing else reads is the same op out of place.
 """
 
 import functools
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import fx
+from torch import fx, nn
 
+from fxlathe.kernels.cut import cut_packed
+from fxlathe.kernels.linear import packed_embedding, packed_linear, unpack
 from fxlathe.kernels.torch_private import OpOverload
 from fxlathe.passes import spellings
 from fxlathe.passes.aten import to_aten
-from fxlathe.passes.driver import Program, Rule, rewrite, rule
-from fxlathe.passes.graphs import history
+from fxlathe.passes.attention import composites
+from fxlathe.passes.driver import Declined, Program, Rule, rewrite, rule
+from fxlathe.passes.effects import SHAPE_CHECK, is_plain_call, name_of
+from fxlathe.passes.graphs import attribute
 from fxlathe.passes.hazards import is_private
 from fxlathe.passes.values import argument, tensor_of
+from fxlathe.passes.weights import is_weight
 
 aten = torch.ops.aten
 
-COMPOSITE_RULES: list[Rule] = []
+COMPOSITE_RULES: list[Rule] = [*composites.RULES]
 """Rules that open up ops with linear layers inside."""
+
+_normalised: weakref.WeakSet[fx.Graph] = weakref.WeakSet()
 
 
 @functools.cache
@@ -60,18 +68,46 @@ def out_of_place(node: fx.Node) -> fx.Node | None:
     return node.graph.call_function(twin, node.args, node.kwargs)
 
 
+def _mark_packed_weights(graph: fx.Graph) -> None:
+    """A compressed module keeps its weight in a buffer, which is a parameter in all but type."""
+    for op in (packed_linear, packed_embedding, unpack, cut_packed):
+        for node in graph.find_nodes(op="call_function", target=op, sort=False):
+            if (data := argument(node, "data")).op in ("placeholder", "get_attr"):
+                data.meta["is_parameter"] = True
+
+
+def _is_opaque(node: fx.Node) -> bool:
+    return node.op.startswith("call") and not is_plain_call(node) and node.target != SHAPE_CHECK
+
+
+def _opaque_layers(node: fx.Node) -> Declined | None:
+    """Records the calls that may hide linear layers, which no pass can reach."""
+    if node.op == "call_module":
+        module = attribute(node.graph.owning_module, node.target)
+        if any(isinstance(inner, nn.Linear) for inner in module.modules()):
+            return Declined(
+                f"the graph calls this {type(module).__name__} whole: use fxlathe.trace"
+            )
+    elif any(is_weight(n) and getattr(tensor_of(n), "ndim", 0) == 2 for n in node.all_input_nodes):
+        return Declined(f"passes do not look inside {name_of(node)}")
+    return None
+
+
 def normalise(gm: fx.GraphModule, *, recompile: bool = True) -> fx.GraphModule:
     """Normalises an aten graph in place, and returns it."""
+    _mark_packed_weights(gm.graph)
     in_place = {node.target for node in gm.graph.nodes if _out_of_place(node.target)}
     rules = [*COMPOSITE_RULES, *spellings.RULES]
     if in_place:
         rules.append(rule(*in_place)(out_of_place))
+    if opaque := {node.target for node in gm.graph.nodes if _is_opaque(node)}:
+        rules.append(rule(*opaque, name="normalise")(_opaque_layers))
     rewrite(gm, rules, recompile=False)
     for node in gm.graph.find_nodes(op="call_function", target=aten.linear.default, sort=False):
         if len(node.args) < 3:
             node.args = tuple(argument(node, name) for name in ("input", "weight", "bias"))
             node.kwargs = {}
-    history(gm).normalised = True
+    _normalised.add(gm.graph)
     if recompile:
         gm.recompile()
     return gm
@@ -86,8 +122,6 @@ def normalised(
 
 def as_normalised(program: Program) -> fx.GraphModule:
     """`program` itself if it is normalised, or else such a copy. For reading only."""
-    if isinstance(program, fx.GraphModule) and getattr(
-        program.meta.get("fxlathe"), "normalised", 0
-    ):
+    if isinstance(program, fx.GraphModule) and program.graph in _normalised:
         return program
     return normalised(program, recompile=False)

@@ -5,7 +5,7 @@ It records what `make_fx(pre_dispatch=True)` would, without the cost of a graph 
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,10 @@ from torch import Tensor, fx
 from fxlathe.kernels.torch_private import OpOverload, TorchDispatchMode
 from fxlathe.passes.values import UnknownValueError, Values
 
+aten = torch.ops.aten
+
+Definitions = Mapping[Any, Callable[..., Any]]
+
 
 @dataclasses.dataclass(frozen=True)
 class Slot:
@@ -21,6 +25,13 @@ class Slot:
 
     index: int
     item: int | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Constant:
+    """What a definition made with `torch.tensor`."""
+
+    tensor: Tensor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,8 +62,9 @@ def map_leaves(tree: Any, function: Callable[[Any], Any]) -> Any:
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, values: Values, inputs: Sequence[Any]) -> None:
+    def __init__(self, values: Values, inputs: Sequence[Any], definitions: Definitions) -> None:
         super().__init__()
+        self._definitions = definitions
         self.values, self.steps = values, list[Step]()
         self._count = 0
         self._made: Slot | None = None
@@ -68,6 +80,12 @@ class _Recorder(TorchDispatchMode):
                 self._slots[id(tensor)] = tensor, Slot(self._count, item)
         self._count += 1
 
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        # Below autograd, a composite op such as `linear` reaches the recorder whole.
+        with torch._C._AutoDispatchBelowADInplaceOrView(), self:
+            yield
+
     def slot(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
@@ -79,10 +97,19 @@ class _Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if op.namespace == "prim":
             return op(*args, **kwargs)
+        if op in self._definitions:
+            included = torch._C._dispatch_tls_local_include_set()
+            with torch._C._ForceDispatchKeyGuard(included, self._excluded), self.recording():
+                return self._definitions[op](*args, **kwargs)
+        if op is aten.lift_fresh.default and self._definitions:
+            value = self.values.fake(args[0])
+            self.steps.append(Step(aten.lift_fresh_copy.default, (Constant(args[0]),), {}, value))
+            self._number(result := self.values.stand_in(value))
+            return result
         if torch.Tag.data_dependent_output in op.tags:
             raise UnknownValueError
         slots = map_leaves((args, kwargs), self.slot)
-        if op is torch.ops.aten.detach.default and slots[0][0] == self._made:
+        if op is aten.detach.default and slots[0][0] == self._made:
             # Python's factory functions detach their result because this recorder holds it.
             result = op(*args)
             self._slots[id(result)] = result, slots[0][0]
@@ -99,7 +126,11 @@ class _Recorder(TorchDispatchMode):
 
 
 def record(
-    values: Values, function: Callable[..., Any], arguments: Any, inputs: Sequence[fx.Node]
+    values: Values,
+    function: Callable[..., Any],
+    arguments: Any,
+    inputs: Sequence[fx.Node],
+    definitions: Definitions | None = None,
 ) -> Recording | None:
     """The ops that `function` runs on `arguments`, or None if they cannot stand for the call."""
     # Whatever goes wrong here, the call itself stays in the graph and is as right as it was.
@@ -108,9 +139,8 @@ def record(
         args, kwargs = map_leaves(
             arguments, lambda leaf: stand_ins[leaf] if isinstance(leaf, fx.Node) else leaf
         )
-        recorder = _Recorder(values, list(stand_ins.values()))
-        # Below autograd, a composite op such as `linear` reaches the recorder whole.
-        with torch._C._AutoDispatchBelowADInplaceOrView(), recorder:
+        recorder = _Recorder(values, list(stand_ins.values()), definitions or {})
+        with recorder.recording():
             result = function(*args, **kwargs)
         if not hasattr(result, "_fields") and not hasattr(result, "n_fields"):
             return Recording(recorder.steps, map_leaves(result, recorder.slot))

@@ -67,14 +67,17 @@ def matmul_as_linear(node: fx.Node) -> fx.Node | None:
 
 @rule(aten.bmm.default)
 def broadcast_bmm_as_linear(node: fx.Node) -> fx.Node | None:
-    """What `matmul` decomposes to when the rows of its input are not evenly spaced."""
+    """What `matmul` decomposes to when its rows are unevenly spaced, and `einsum` always."""
     x, weight = (argument(node, name) for name in ("self", "mat2"))
     if tensor_of(weight) is None or not _types_agree(node, x, weight):
         return None
-    matrix = _shape(weight)[1:]
+    batch, *matrix = _shape(weight)
+    if batch == 1 and is_weight(weight) and not is_weight(x):
+        weight = _call(node, aten.t.default, _call(node, aten.select.int, weight, 0, 0))
+        return _call(node, aten.linear.default, x, weight, None)
     while weight.target in (*RESHAPES, aten.expand.default, aten.unsqueeze.default):
         weight = weight.args[0]
-        if _shape(weight)[-2:] != matrix:
+        if list(_shape(weight)[-2:]) != matrix:
             return None
     if not _is_matrix_weight(weight) or is_weight(x):
         return None
@@ -179,7 +182,16 @@ def _contraction(
     return _permuted(y, kept + made, out_axes)
 
 
-def _axes(term: str, rank: int | None) -> list[str]:
+def einsum_terms(equation: str) -> list[str]:
+    """The term of each operand, then that of the result, which an equation may leave out."""
+    left, arrow, out = equation.replace(" ", "").partition("->")
+    if not arrow:
+        once = sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1)
+        out = "..." * ("..." in left) + "".join(once)
+    return [*left.split(","), out]
+
+
+def einsum_axes(term: str, rank: int | None) -> list[str]:
     """The labels of an einsum operand. Those behind `...` count from the right."""
     before, dots, after = term.partition("...")
     if not dots:
@@ -195,18 +207,15 @@ def einsum_as_linear(node: fx.Node) -> fx.Node | Declined | None:
     equation, operands = argument(node, "equation"), argument(node, "tensors")
     if len(operands) != 2 or is_weight(operands[0]) == is_weight(operands[1]):
         return None
-    left, arrow, out = equation.replace(" ", "").partition("->")
-    if not arrow:
-        once = sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1)
-        out = "..." * ("..." in left) + "".join(once)
-    pairs = sorted(zip(operands, left.split(","), strict=True), key=lambda p: is_weight(p[0]))
+    *terms, out = einsum_terms(equation)
+    pairs = sorted(zip(operands, terms, strict=True), key=lambda p: is_weight(p[0]))
     (x, x_term), (weight, weight_term) = pairs
     if _rank(weight) is None or not _types_agree(node, x, weight):
         return None
-    x_axes, weight_axes = _axes(x_term, _rank(x)), _axes(weight_term, _rank(weight))
+    x_axes, weight_axes = einsum_axes(x_term, _rank(x)), einsum_axes(weight_term, _rank(weight))
     if "..." in x_axes and "..." in x_axes[1:]:
         return Declined("the graph has no shapes, so the axes behind '...' are unknown")
-    return _contraction(x, x_axes, weight, weight_axes, _axes(out, _rank(node)))
+    return _contraction(x, x_axes, weight, weight_axes, einsum_axes(out, _rank(node)))
 
 
 @rule(aten.tensordot.default)

@@ -4,6 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fxlathe._checkpoint import load, save
+    from fxlathe._compare import compare
     from fxlathe._compile import compile, refresh
     from fxlathe._compress import compress
     from fxlathe._trace import trace
@@ -16,14 +18,20 @@ _HOMES: dict[str, str] = {
     "hadamard_transform": "fxlathe.nn._hadamard",
     "trace": "fxlathe._trace",
     "compress": "fxlathe._compress",
+    "compare": "fxlathe._compare",
+    "save": "fxlathe._checkpoint",
+    "load": "fxlathe._checkpoint",
 }
 _SUBMODULES = ("compression", "nn", "passes", "sharding_prop")
 
 __all__: list[str] = [
+    "compare",
     "compile",
     "compress",
     "hadamard_transform",
+    "load",
     "refresh",
+    "save",
     "trace",
 ]
 

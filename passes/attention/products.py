@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from torch import fx
 
 from fxlathe.passes.attention.nodes import op_of
-from fxlathe.passes.spellings import _axes as einsum_axes
+from fxlathe.passes.spellings import einsum_axes, einsum_terms
 from fxlathe.passes.values import argument, tensor_of
 
 _OPERANDS = {
@@ -45,11 +45,7 @@ def as_product(node: fx.Node) -> Product | None:
     values = [value for value in map(tensor_of, (*operands, node)) if value is not None]
     if len(operands) != 2 or len(values) != 3 or min(value.dim() for value in values[:2]) < 2:
         return None
-    inputs, arrow, output = equation.replace(" ", "").partition("->")
-    if not arrow:
-        once = sorted(letter for letter in inputs if letter.isalpha() and inputs.count(letter) == 1)
-        output = "..." * ("..." in inputs) + "".join(once)
-    terms = zip((*inputs.split(","), output), values, strict=True)
+    terms = zip(einsum_terms(equation), values, strict=True)
     left, right, result = (einsum_axes(term, value.dim()) for term, value in terms)
     summed = {*left, *right} - {*result}
     if len(summed) != 1 or not summed <= {*left} & {*right}:

@@ -1,0 +1,171 @@
+"""Finds feed-forward networks by their structure.
+
+An FFN ends in a linear layer whose input is an elementwise function, with an activation in it, of
+linear layers that all read one tensor. A lone tanh or sigmoid, as in a pooler, is no activation.
+"""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxlathe.passes.driver import Program
+from fxlathe.passes.effects import is_number, is_plain_call, name_of
+from fxlathe.passes.graphs import attribute
+from fxlathe.passes.linears import Linear, as_linear
+from fxlathe.passes.normalise import as_normalised
+from fxlathe.passes.pieces import first_piece, path_to_input
+from fxlathe.passes.weights import is_fixed
+
+# Ops by `_kind`, which is the same for an aten op, a function, a method and a module.
+_ACTIVATIONS = frozenset(
+    {"relu", "relu6", "leakyrelu", "prelu", "elu", "selu", "celu", "gelu", "silu", "mish"}
+    | {"hardswish", "softplus", "clampmin", "glu", "square"}
+)
+_ELEMENTWISE = frozenset(
+    {"mul", "add", "sub", "div", "truediv", "neg", "pow", "exp", "erf", "tanh", "sigmoid"}
+    | {"clamp", "hardtanh", "hardsigmoid", "where", "gt", "lt", "ge", "le", "maximum", "minimum"}
+)
+_KEEP_VALUES = frozenset(
+    {"to", "tocopy", "typeas", "float", "half", "bfloat16", "contiguous", "clone", "alias"}
+    | {"dropout", "identity", "view", "unsafeview", "reshape", "flatten", "unflatten"}
+)
+_SELECT = frozenset(
+    {"getitem", "chunk", "split", "splitwithsizes", "tensorsplit", "unbind", "slice", "narrow"}
+    | {"select", "nativedropout", "detach"}
+)
+_LARGEST_ACTIVATION = 64  # Nodes. Bounds the search behind a layer that ends no FFN.
+
+
+@dataclasses.dataclass(frozen=True)
+class Ffn:
+    """`down(activation(gate(x)) * up(x))`, or with no gate `down(activation(up(x)))`.
+
+    In a fused gate-up, `gate` and `up` are the same layer. For a layer that has been split, each
+    is its first piece.
+    """
+
+    input: fx.Node
+    gate: Linear | None
+    up: Linear
+    hidden: fx.Node
+    """The result of the activation and the gate."""
+    down: Linear
+
+    @property
+    def gated(self) -> bool:
+        return self.gate is not None
+
+
+def _kind(node: fx.Node) -> str:
+    if node.op == "call_module":
+        kind = type(attribute(node.graph.owning_module, node.target))
+        name = kind.__name__ if kind.__module__.startswith("torch.nn.") else ""
+    else:
+        name = name_of(node) if is_plain_call(node) else ""
+    return name.lower().replace("_", "")
+
+
+def _origin(node: Any) -> Any:
+    """The tensor whose values a linear layer's input holds."""
+    while _kind(node := path_to_input(node)[-1]) in _KEEP_VALUES:
+        node = node.args[0]
+    return node
+
+
+def _is_selection(node: fx.Node) -> bool:
+    return _kind(node) in ("slice", "narrow", "select", "getitem")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Branch:
+    """What an elementwise value is made from."""
+
+    layers: tuple[Linear, ...] = ()
+    parts: frozenset[fx.Node] = frozenset()
+    """The results of those layers, or the parts of them, that it reads."""
+    activated: bool = False
+    bent: bool = False
+    """Whether it is any function but a linear one."""
+    gate: Linear | None = None
+    up: Linear | None = None
+
+
+def _combined(kind: str, operands: list[_Branch]) -> _Branch:
+    branch = _Branch(
+        layers=tuple(dict.fromkeys(layer for each in operands for layer in each.layers)),
+        parts=frozenset().union(*(each.parts for each in operands)),
+        activated=kind in _ACTIVATIONS or any(each.activated for each in operands),
+        bent=kind not in ("add", "sub", "mul", "neg") or any(each.bent for each in operands),
+        gate=next((each.gate for each in operands if each.gate), None),
+        up=next((each.up for each in operands if each.up), None),
+    )
+    if kind == "glu":
+        return dataclasses.replace(branch, gate=branch.layers[0], up=branch.layers[0])
+    if kind != "mul" or len(operands) != 2:
+        return branch
+    # A product of two: a gate if they differ, else an activation written out, as x * sigmoid(x).
+    gate, up = sorted(operands, key=lambda each: (each.activated, each.bent), reverse=True)
+    if gate.parts.isdisjoint(up.parts):
+        branch = dataclasses.replace(branch, gate=gate.layers[0], up=up.layers[0])
+    return dataclasses.replace(branch, activated=True, bent=True)
+
+
+def _branch(node: fx.Node, seen: dict[fx.Node, _Branch | None]) -> _Branch | None:
+    """None unless `node` is an elementwise function of linear layers and fixed values."""
+    if node not in seen and len(seen) < _LARGEST_ACTIVATION:
+        seen[node] = None
+        seen[node] = _work_out(node, seen)
+    return seen.get(node)
+
+
+def _work_out(node: fx.Node, seen: dict[fx.Node, _Branch | None]) -> _Branch | None:
+    if is_number(node) or is_fixed(node):
+        return _Branch()
+    if (layer := as_linear(first_piece(node))) is not None:
+        return _Branch((layer,), frozenset({node}))
+    kind = _kind(node)
+    if kind in _KEEP_VALUES or kind in _SELECT:
+        inner = _branch(node.all_input_nodes[0], seen)
+        if inner and len(inner.parts) == 1 and _is_selection(node):
+            return dataclasses.replace(inner, parts=frozenset({node}))
+        return inner
+    pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    if not (pointwise or kind in _ACTIVATIONS or kind in _ELEMENTWISE):
+        return None
+    operands = []
+    for source in (*node.args, *node.kwargs.values()):
+        if isinstance(source, fx.Node):
+            if (operand := _branch(source, seen)) is None:
+                return None
+            operands += [operand] if operand.layers else []
+    return _combined(kind, operands) if operands else _Branch()
+
+
+def _root_input(layer: Linear, x: fx.Node) -> fx.Node:
+    """A layer's input, or that of the layer before it: a low-rank adapter is two in a row."""
+    source = _origin(layer.input)
+    first = as_linear(first_piece(source)) if source is not x else None
+    return source if first is None else _origin(first.input)  # type: ignore[no-any-return]
+
+
+def ffn_ending_in(down: Linear) -> Ffn | None:
+    """The FFN whose last layer is `down`, or a layer of which `down` is a piece."""
+    hidden = path_to_input(down.input)[-1]
+    branch = _branch(hidden, {})
+    if branch is None or not branch.activated:
+        return None
+    x = min(_origin(layer.input) for layer in branch.layers)
+    if any(_root_input(layer, x) is not x for layer in branch.layers):
+        return None
+    return Ffn(x, branch.gate, branch.up or branch.layers[0], hidden, down)
+
+
+def find_ffns(gm: Program) -> list[Ffn]:
+    """Every FFN, gated or plain, in the order of execution. Nodes are as in `find_linears`."""
+    found: dict[tuple[fx.Node, tuple[str, ...]], Ffn] = {}
+    for node in as_normalised(gm).graph.nodes:
+        if (down := as_linear(node)) and (ffn := ffn_ending_in(down)):
+            found.setdefault((ffn.hidden, down.parameters), ffn)
+    return list(found.values())

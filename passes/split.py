@@ -1,0 +1,153 @@
+"""Splits linear layers: input pieces are summed, and output pieces concatenated."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxlathe.kernels.cut import can_cut, cut_layout, cut_packed
+from fxlathe.kernels.hadamard import hadamard
+from fxlathe.kernels.layout import PANEL_ROWS, Layout
+from fxlathe.kernels.linear import packed_linear
+from fxlathe.passes.cuts import Cuts, NameFilter, chosen_by
+from fxlathe.passes.driver import Declined, Program, Rule, rewrite, rule
+from fxlathe.passes.linears import LINEAR_OPS, NOT_A_LAYER, Linear, as_linear, find_linears
+from fxlathe.passes.normalise import normalised
+from fxlathe.passes.pieces import CUT, JOIN, marked
+from fxlathe.passes.values import argument, shape_of, tensor_of
+
+aten = torch.ops.aten
+
+Units = Callable[[Linear], tuple[int, int]]
+"""What the output and the input cuts of a layer that is not yet packed must be multiples of."""
+
+
+def split_linear(
+    gm: Program,
+    out_target_split_size: int = 1,
+    out_max_splits: int = 1,
+    in_target_split_size: int = 1,
+    in_max_splits: int = 1,
+    fqn_filter: NameFilter = None,
+) -> fx.GraphModule:
+    """A copy of `gm` whose linear layers are split along their output and input features.
+
+    Each dimension has `min(max(features // target_split_size, 1), max_splits)` pieces, or as many
+    as its quantisation groups and Hadamard blocks allow. `fqn_filter` picks layers: globs on the
+    name of the module or its weight, or a function of the module's name.
+    """
+    sizes = (out_target_split_size, out_max_splits, in_target_split_size, in_max_splits)
+    copy = normalised(gm, recompile=False)
+    linears = find_linears(copy)
+    names = [(linear.module or linear.name, *linear.parameters) for linear in linears]
+    chosen = chosen_by(fqn_filter, names)
+    only = {linear.node for linear, wanted in zip(linears, chosen, strict=True) if wanted}
+    rewrite(copy, [split_rule(*sizes, only=None if fqn_filter is None else only)])
+    return copy
+
+
+def split_rule(
+    out_target_split_size: int = 1,
+    out_max_splits: int = 1,
+    in_target_split_size: int = 1,
+    in_max_splits: int = 1,
+    *,
+    units: Units | None = None,
+    only: set[fx.Node] | None = None,
+) -> Rule:
+    """The rule behind `split_linear`, for one normalised graph."""
+    cuts = Cuts(out_target_split_size, out_max_splits, in_target_split_size, in_max_splits)
+    pieces: set[fx.Node] = set()
+
+    @rule(*LINEAR_OPS, name="split_linear")
+    def split(node: fx.Node) -> fx.Node | Declined | None:
+        if node in pieces or (only is not None and node not in only):
+            return None
+        if (linear := as_linear(node)) is None:
+            return NOT_A_LAYER
+        if len(cuts.rows(linear.out_features)) * len(cuts.columns(linear.in_features)) == 1:
+            return None
+        if linear.layout is not None and not can_cut(Layout.parse(linear.layout)):
+            return Declined(f"the groups of {linear.layout} run across rows: split before packing")
+        row_unit, column_unit = _units(linear, units)
+        rows = cuts.rows(linear.out_features, row_unit)
+        columns = cuts.columns(linear.in_features, column_unit)
+        if len(rows) * len(columns) == 1:
+            return Declined(
+                f"{linear.out_features} x {linear.in_features} features leave no room for a cut "
+                f"on multiples of {row_unit} x {column_unit}"
+            )
+        return _split(linear, rows, columns, pieces)
+
+    return split
+
+
+def _units(linear: Linear, units: Units | None) -> tuple[int, int]:
+    if linear.layout is not None:
+        row_unit, column_unit = PANEL_ROWS, Layout.parse(linear.layout).column_unit
+    else:
+        row_unit, column_unit = units(linear) if units else (1, 1)
+    x: Any = linear.input
+    while x.meta.get(CUT) and x.target is not hadamard:
+        x = x.args[0]
+    if x.target is hadamard:
+        block = argument(x, "block")
+        # One block, or overlapping ones, mix all columns: there is no boundary to prefer.
+        if block < x.meta.get("width", linear.in_features) and linear.in_features % block == 0:
+            column_unit = math.lcm(column_unit, block)
+    return row_unit, column_unit
+
+
+def _split(
+    linear: Linear, rows: list[range], columns: list[range], pieces: set[fx.Node]
+) -> fx.Node:
+    graph = linear.node.graph
+    cut, join = functools.partial(marked, graph, CUT), functools.partial(marked, graph, JOIN)
+    value = tensor_of(linear.node if linear.layout else linear.weight)
+    dtype = torch.float32 if value is None else value.dtype
+    widen = len(columns) > 1 and dtype in (torch.float16, torch.bfloat16)
+
+    def wide(node: fx.Node) -> fx.Node:
+        return cut(aten.to.dtype, node, torch.float32) if widen else node
+
+    def part(node: fx.Node, dim: int, span: range, spans: list[range]) -> fx.Node:
+        if len(spans) == 1:
+            return node
+        piece = cut(aten.slice.Tensor, node, dim, span.start, span.stop)
+        piece.meta["width"] = spans[-1].stop
+        return piece
+
+    @functools.cache
+    def band(out: range) -> fx.Node:
+        return part(linear.weight, 0, out, rows)
+
+    def product(x: fx.Node, out: range, span: range, bias: fx.Node | None) -> fx.Node:
+        if linear.layout is None:
+            weight = wide(part(band(out), 1, span, columns))
+            piece = graph.call_function(aten.linear.default, (x, weight, bias))
+        else:
+            corners = (out.start, out.stop, span.start, span.stop)
+            layout = str(cut_layout(Layout.parse(linear.layout), *corners))
+            data = cut(cut_packed, linear.weight, linear.layout, *corners)
+            piece = graph.call_function(packed_linear, (x, data, bias, layout))
+        pieces.add(piece)
+        return piece
+
+    whole_input = wide(linear.input)
+    inputs = [part(whole_input, -1, span, columns) for span in columns]
+    bias = tensor_of(linear.bias)
+    per_feature = bias is not None and shape_of(bias) == (linear.out_features,)
+    outputs = []
+    for out in rows:
+        added = wide(part(linear.bias, 0, out, rows)) if linear.bias and per_feature else None
+        total = product(inputs[0], out, columns[0], added)
+        for x, span in zip(inputs[1:], columns[1:], strict=True):
+            total = join(aten.add.Tensor, total, product(x, out, span, None))
+        outputs.append(total)
+    result = join(aten.cat.default, outputs, -1) if len(outputs) > 1 else outputs[0]
+    if linear.bias is not None and not per_feature:
+        result = join(aten.add.Tensor, result, linear.bias)
+    return join(aten.to.dtype, result, dtype) if widen else result
