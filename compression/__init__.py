@@ -1,1 +1,12 @@
 """Formats, quantisers and checkpoints."""
+
+import importlib
+from typing import Any
+
+__all__ = ["gemma_cpp", "nuq", "sfp"]
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

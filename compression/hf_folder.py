@@ -46,14 +46,18 @@ def dense_config(path: Path) -> dict[str, Any]:
     """The config.json of a folder whose model is not quantised."""
     if (path / "fxlathe.json").exists():
         raise ValueError(f"{path} is an fxlathe checkpoint, so it {_QUANTISED}")
-    if not (path / "config.json").is_file():
-        raise ValueError(
-            f"{path} has no config.json, so it is not a Hugging Face model.{_other(path)}"
-        )
+    check_has_config(path)
     config = read_json(path / "config.json")
     if config.get("quantization_config") or config.get("quantization"):
         raise ValueError(f"the config of {path} says that it {_QUANTISED}")
     return config
+
+
+def check_has_config(path: Path) -> None:
+    if not (path / "config.json").is_file():
+        raise ValueError(
+            f"{path} has no config.json, so it is not a Hugging Face model.{_other(path)}"
+        )
 
 
 def has_safetensors(path: Path) -> bool:

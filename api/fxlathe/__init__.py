@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from fxlathe._compare import compare
     from fxlathe._compile import compile, refresh
     from fxlathe._compress import compress
+    from fxlathe._explain import explain
     from fxlathe._trace import trace
     from fxlathe.nn._hadamard import hadamard_transform
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 _HOMES: dict[str, str] = {
     "compile": "fxlathe._compile",
     "refresh": "fxlathe._compile",
+    "explain": "fxlathe._explain",
     "hadamard_transform": "fxlathe.nn._hadamard",
     "trace": "fxlathe._trace",
     "compress": "fxlathe._compress",
@@ -28,6 +30,7 @@ __all__: list[str] = [
     "compare",
     "compile",
     "compress",
+    "explain",
     "hadamard_transform",
     "load",
     "refresh",

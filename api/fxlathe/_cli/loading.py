@@ -1,55 +1,89 @@
 """Loads the MODEL of a command. Import this inside `run`: it imports torch."""
 
-import contextlib
-import importlib
-import importlib.util
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from fxlathe._checkpoint import load
+from fxlathe.compression.checkpoint.hugging_face import TOKENIZER_FILES, one_line_errors
+from fxlathe.compression.checkpoint.manifest import is_checkpoint
+from fxlathe.compression.files import SBS, kind_of
+from fxlathe.compression.gemma_cpp import _tokenizer, to_hf
+from fxlathe.compression.hf_folder import check_has_config
+from fxlathe.compression.skeleton import import_transformers
 
-def import_transformers() -> Any:
-    """The `transformers` module, or an error that says what to install."""
-    if importlib.util.find_spec("transformers") is None:
-        raise ImportError("this command needs transformers: pip install 'fxlathe[hf]'")
-    return importlib.import_module("transformers")
+_MODEL_FILES = ("*config*.json", "modules.json", "model*.safetensors*", "*/model.safetensors")
 
 
 def load_model(source: str, dtype: torch.dtype | str = torch.float32) -> Any:
-    """The model of a hub name or local folder, in eval mode. dtype "auto" keeps the stored one."""
-    transformers = import_transformers()
+    """The model of a hub name, folder, checkpoint or .sbs file, in eval mode.
+
+    dtype "auto" keeps the stored one.
+    """
+    path = Path(source)
+    if is_checkpoint(path) or _is_sbs(path):
+        model = load(path) if path.is_dir() else to_hf(path, _config_beside(path))
+        return model.to(dtype) if isinstance(dtype, torch.dtype) else model
     _check_path(source)
-    with _one_line_errors(f"cannot load the model {source!r}"):
+    transformers = import_transformers()
+    with one_line_errors(f"cannot load the model {source!r}"):
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
         named = (getattr(transformers, name, None) for name in config.architectures or ())
         model_class = next(filter(None, named), transformers.AutoModel)
-        model = model_class.from_pretrained(source, config=config, dtype=dtype)
+        model, loading = model_class.from_pretrained(
+            source, config=config, dtype=dtype, output_loading_info=True
+        )
+    # They would be random. Encoders are often saved without the pooler, which few outputs use.
+    if missing := sorted(key for key in loading["missing_keys"] if "pooler." not in key):
+        raise ValueError(f"{source} lacks {len(missing)} of its weights, such as {missing[0]}.")
     return model.eval()
 
 
 def load_tokenizer(source: str) -> Any:
     """The tokenizer that goes with `load_model(source)`."""
+    path = Path(source)
+    if not _is_sbs(path):
+        _check_path(source)
     transformers = import_transformers()
-    with _one_line_errors(f"cannot load a tokenizer from {source!r}"):
+    with one_line_errors(f"cannot load a tokenizer from {source!r}"):
+        if path.is_file():
+            return _tokenizer.load_tokenizer(path)
+        # Without any file, transformers would build a tokenizer that knows no words.
+        if path.is_dir() and not any(any(path.glob(pattern)) for pattern in TOKENIZER_FILES):
+            raise ValueError("it has no tokenizer files. Copy the model's into it.")
         return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+
+
+def local_folder(source: str) -> Path:
+    """The folder itself, or the hub's files in the local cache."""
+    _check_path(source)
+    if Path(source).is_dir():
+        return Path(source)
+    import_transformers()
+    from huggingface_hub import snapshot_download
+
+    with one_line_errors(f"cannot load the model {source!r}"):
+        return Path(snapshot_download(source, allow_patterns=[*_MODEL_FILES, *TOKENIZER_FILES]))
+
+
+def _is_sbs(path: Path) -> bool:
+    return path.is_file() and (path.suffix == ".sbs" or kind_of(path) == SBS)
+
+
+def _config_beside(sbs: Path) -> Path | None:
+    """The sizes of a file that records none: tuned.json for tuned.sbs."""
+    return config if (config := sbs.with_suffix(".json")).exists() else None
 
 
 def _check_path(source: str) -> None:
     path = Path(source)
     if path.is_file():
-        raise ValueError(f"{source!r} is a file. Give the model's folder, or its hub name.")
-    if path.is_dir() and not (path / "config.json").is_file():
-        raise ValueError(f"{source!r} has no config.json, so it is not a Hugging Face model.")
-    if not path.exists() and (path.is_absolute() or source.startswith(".")):
+        kind = kind_of(path) or "a file"
+        raise ValueError(f"{source!r} is {kind}. Give the model's folder, or its hub name.")
+    if path.is_dir():
+        check_has_config(path)
+    elif path.suffix in (".sbs", ".gguf"):
+        raise FileNotFoundError(f"there is no file {source!r}.")
+    elif path.is_absolute() or source.startswith("."):
         raise FileNotFoundError(f"there is no folder {source!r}.")
-
-
-@contextlib.contextmanager
-def _one_line_errors(what: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # The hub client, safetensors and tokenizers each raise their own.
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise OSError(f"{what}: {cause}") from error

@@ -1,0 +1,58 @@
+"""`fxlathe.save` and `fxlathe.load`."""
+
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from fxlathe.compression.checkpoint.libraries import build
+from fxlathe.compression.checkpoint.reading import Checkpoint
+from fxlathe.compression.checkpoint.restoring import restore
+from fxlathe.compression.checkpoint.writing import write_checkpoint
+from fxlathe.compression.modules import packed_weights
+
+
+def save(model: nn.Module, folder: str | os.PathLike[str], *, tokenizer: Any = None) -> None:
+    """Writes a compressed model as a checkpoint, which appears whole or not at all.
+
+    Args:
+        model: Any module. A Hugging Face model or a SentenceTransformer takes its config along.
+        folder: A new or empty folder, or an earlier checkpoint. Anything else is left alone.
+        tokenizer: A tokenizer or processor to store. By default, its files are copied from where
+            a Hugging Face model was loaded.
+    """
+    model = _unwrapped(model, "save")
+    write_checkpoint(model, Path(folder), tokenizer)
+    if not packed_weights(model):
+        warnings.warn(
+            f"{folder} holds dense weights only. Call fxlathe.compress before saving: "
+            "compiling with weights= leaves the model's own parameters as they are.",
+            stacklevel=2,
+        )
+
+
+def load(
+    folder: str | os.PathLike[str], model: nn.Module | None = None, *, verify: bool = False
+) -> Any:
+    """The model of a checkpoint, in eval mode, with its tensors mapped from the file.
+
+    Args:
+        folder: What `save` or `fxlathe compress` wrote. It may be read-only.
+        model: A skeleton to fill in place, on the meta device too. A Hugging Face model or a
+            SentenceTransformer needs none.
+        verify: Whether to read every file and compare its checksum first.
+    """
+    checkpoint = Checkpoint(folder, verify=verify)
+    if model is None:
+        return build(checkpoint).eval()
+    restore(_unwrapped(model, "load"), checkpoint)
+    return model.eval()
+
+
+def _unwrapped(model: nn.Module, caller: str) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{caller} takes an nn.Module as its model, not {type(model).__name__}.")
+    wrapped = model._modules.get("_orig_mod")  # By torch.compile.
+    return model if wrapped is None else wrapped

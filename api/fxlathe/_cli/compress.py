@@ -1,0 +1,54 @@
+"""Compress a model once, into a checkpoint that loads at once.
+
+Without calibration, the weights stream from MODEL to FOLDER one at a time. The table gives each
+layer's size and its error: the norm of the change in its weights, over their norm.
+"""
+
+import argparse
+import json
+from typing import Any
+
+from fxlathe._cli.arguments import add_model, add_options, options_from
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    parser.add_argument(
+        "-o", "--output", metavar="FOLDER", required=True, help="the checkpoint to write or replace"
+    )
+    add_options(parser, weights="int8")
+    parser.add_argument("--bits", type=float, help="a budget in bits per weight, for --weights")
+    parser.add_argument(
+        "--calibration",
+        metavar="FILE",
+        action="append",
+        help="a text to calibrate on, self to sample one from the model, or none; may be repeated "
+        "(default: self for a causal language model under 8 bits, else none)",
+    )
+    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    options, calibration = options_from(arguments), arguments.calibration
+    if calibration and "none" in calibration:
+        if len(calibration) > 1 or arguments.bits:
+            other = "--bits, which measures each layer" if arguments.bits else "another calibration"
+            raise ValueError(f"--calibration none cannot go with {other}.")
+        calibration = []
+
+    from fxlathe._cli.compressing import compress_to_folder
+
+    report = compress_to_folder(arguments.model, arguments.output, options, calibration)
+    print(json.dumps(report) if arguments.json else _table(report))
+
+
+def _table(report: dict[str, Any]) -> str:
+    width = max((len(layer["name"]) for layer in report["layers"]), default=5)
+    lines = [f"{'layer':<{width}}  format  {'shape':>14}  {'MB':>8}   bits   error"]
+    lines += [
+        f"{layer['name']:<{width}}  {layer['format']:<6}  {'x'.join(map(str, layer['shape'])):>14}  "
+        f"{layer['bytes'] / 1e6:8.2f}  {layer['bits']:5.2f}  {layer['error']:6.2%}"
+        for layer in report["layers"]
+    ]
+    total = f"{report['bytes'] / 1e6:,.1f} MB, {report['bits_per_weight']:.2f} bits per weight"
+    return "\n".join([*lines, f"wrote {report['folder']}: {total}"])

@@ -1,0 +1,131 @@
+"""The work of `fxlathe compress`. Import this inside `run`: it imports torch."""
+
+import math
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxlathe._cli.loading import load_model, load_tokenizer, local_folder
+from fxlathe._cli.text import read_calibration
+from fxlathe._compress import _checked_options, compress
+from fxlathe.compression.calibration.sampling import is_causal
+from fxlathe.compression.checkpoint import sentence_models
+from fxlathe.compression.checkpoint.hugging_face import one_line_errors
+from fxlathe.compression.checkpoint.manifest import TENSORS
+from fxlathe.compression.checkpoint.streaming import NotStreamable, stream_checkpoint
+from fxlathe.compression.checkpoint.writing import check_replaceable, write_checkpoint
+from fxlathe.compression.hf_folder import HfFolder, dense_config, has_safetensors
+from fxlathe.compression.modules import PackedWeight, bits_per_weight, packed_weights
+from fxlathe.kernels.linear import packed_embedding
+
+_COARSE = ("int6", "int5", "int4")
+_CHUNK_WEIGHTS = 1 << 20
+
+
+def compress_to_folder(
+    model: str, output: str, options: dict[str, Any], calibration: list[str] | None
+) -> dict[str, Any]:
+    """Writes the checkpoint and returns its figures. `calibration` is None for the default."""
+    folder, layers = Path(output), []
+    check_replaceable(folder)
+    path = local_folder(model)
+    config = dense_config(path)
+    source = HfFolder(path) if has_safetensors(path) else None  # Finds a damaged file early.
+    if calibration is None:
+        calibration = _default_calibration(config, options)
+    chosen = _checked_options(options, calibrated=bool(calibration))
+    if not chosen.compresses:
+        raise ValueError("these options compress nothing. Give --weights a format, such as int8.")
+
+    def on_packed(name: str, dense: Tensor, packed: PackedWeight) -> None:
+        layers.append(_layer_figures(name, dense, packed))
+
+    written = None
+    if source and not calibration and not (path / "modules.json").exists():
+        try:
+            written = stream_checkpoint(source, folder, chosen, on_packed)
+        except NotStreamable as reason:
+            print(f"loading the whole model, because {reason}", file=sys.stderr)
+    if written is None:
+        written = _load_whole(str(path) if source else model, path)
+        dense = {name: parameter.detach() for name, parameter in written.named_parameters()}
+        compress(written, _batches(written, path, calibration), _example(written), **options)
+        for name, packed in packed_weights(written).items():
+            if name in dense:
+                on_packed(name, dense.pop(name), packed)
+        write_checkpoint(written, folder)
+    size = (folder / TENSORS).stat().st_size
+    bits = bits_per_weight(written)
+    return {"folder": output, "bytes": size, "bits_per_weight": bits, "layers": layers}
+
+
+def _default_calibration(config: dict[str, Any], options: dict[str, Any]) -> list[str]:
+    causal = any(
+        str(name).endswith(("ForCausalLM", "LMHeadModel"))
+        for name in config.get("architectures") or ()
+    )
+    if causal and (options["bits"] or options["weights"] in _COARSE):
+        print("calibrating on the model's own text (--calibration none skips it)", file=sys.stderr)
+        return ["self"]
+    if options["bits"]:
+        raise ValueError("--bits measures each layer, so it needs --calibration FILE.")
+    return []
+
+
+def _load_whole(source: str, path: Path) -> Any:
+    if not (path / "modules.json").exists():
+        return load_model(source, "auto")
+    library = sentence_models.import_library()
+    with one_line_errors(f"cannot load the model {source!r}"):
+        return library.SentenceTransformer(source, device="cpu").eval()
+
+
+def _batches(model: Any, path: Path, calibration: list[str]) -> list[Any] | None:
+    texts = any(name != "self" for name in calibration)
+    batches = read_calibration(calibration, load_tokenizer(str(path)) if texts else None)
+    if batches is None or not texts:
+        return batches
+    sentences = sentence_models.is_one(model)
+    limit = (
+        model.max_seq_length if sentences else getattr(model.config, "max_position_embeddings", 0)
+    )
+
+    def shaped(ids: Tensor) -> Any:
+        if sentences:
+            return ({"input_ids": ids, "attention_mask": torch.ones_like(ids)},)
+        return (
+            {"input_ids": ids, "decoder_input_ids": ids} if model.config.is_encoder_decoder else ids
+        )
+
+    length = limit if limit and limit > 0 else sys.maxsize
+    pieces = (
+        b.split(min(length, b.shape[1]), 1) if isinstance(b, Tensor) else [b] for b in batches
+    )
+    return [shaped(p) if isinstance(p, Tensor) else p for split in pieces for p in split]
+
+
+def _example(model: Any) -> Tensor | None:
+    """An input that shows which of its own weights a model multiplies by, such as its experts."""
+    return torch.zeros(1, 2, dtype=torch.long) if is_causal(model) else None
+
+
+def _layer_figures(name: str, dense: Tensor, packed: PackedWeight) -> dict[str, Any]:
+    layout, changed, total = packed.layout, 0.0, 0.0
+    matrices = (dense.mT if packed.transposed else dense).reshape(-1, layout.rows, layout.cols)
+    for matrix, data in zip(matrices, packed.data.view(-1, layout.nbytes), strict=True):
+        for ids in torch.arange(layout.rows).split(max(_CHUNK_WEIGHTS // layout.cols, 1)):
+            rows = matrix[ids].float()
+            change = packed_embedding(ids, data, str(layout), torch.float32).sub_(rows)
+            changed += change.norm().item() ** 2
+            total += rows.norm().item() ** 2
+    return {
+        "name": name,
+        "format": layout.format,
+        "shape": list(packed.shape),
+        "bytes": packed.data.numel(),
+        "bits": layout.bits_per_weight,
+        "error": math.sqrt(changed / total) if total else 0.0,
+    }

@@ -1,0 +1,1 @@
+"""fxlathe's own checkpoint, a folder that docs/checkpoints.md specifies."""

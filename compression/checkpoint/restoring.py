@@ -1,0 +1,75 @@
+"""Puts a checkpoint's tensors into a model, without copying them."""
+
+from torch import Tensor, nn
+
+from fxlathe.compression.checkpoint.manifest import Entry
+from fxlathe.compression.checkpoint.places import Place, places_of, with_extra_state
+from fxlathe.compression.checkpoint.reading import Checkpoint
+from fxlathe.compression.modules import PackedWeight, install_all
+
+
+def restore(model: nn.Module, checkpoint: Checkpoint) -> None:
+    """Changes nothing unless the model and the checkpoint fit each other."""
+    places = places_of(model)
+    if problem := _misfit(places, checkpoint):
+        raise ValueError(
+            f"{checkpoint.folder} does not fit this {type(model).__name__}: {problem}. Pass model= "
+            f"the architecture that was saved, a {checkpoint.manifest.model['class']}."
+        )
+    packed = {}
+    for entry in checkpoint.manifest.tensors:
+        tensor = checkpoint.tensors[entry.names[0]]
+        found = {name: places[name] for name in entry.names if name in places}
+        if entry.layout is None:
+            _put(tensor, list(found.values()))
+            continue
+        packed |= dict.fromkeys(found, PackedWeight(entry.layout, tensor, entry.transposed))
+    install_all(model, packed)
+    for name in packed:
+        setattr(places[name].module, f"{places[name].local}_dtype", checkpoint.entries[name].dtype)
+    for name, module in with_extra_state(model).items():
+        if name in checkpoint.manifest.extra_state:
+            module.set_extra_state(checkpoint.manifest.extra_state[name])
+
+
+def _put(tensor: Tensor, places: list[Place]) -> None:
+    parameter = None
+    for module, local, role, old in places:
+        if role == "parameter":
+            if parameter is None:
+                learns = old is not None and old.requires_grad and tensor.dtype.is_floating_point
+                parameter = nn.Parameter(tensor, learns or tensor.is_complex())
+            # Through setattr, which modules such as nn.LSTM watch.
+            setattr(module, local, parameter)
+        else:
+            setattr(module, local, tensor)
+
+
+def _shape(entry: Entry, tensor: Tensor) -> tuple[int, ...]:
+    if entry.layout is None:
+        return tuple(tensor.shape)
+    return PackedWeight(entry.layout, tensor, entry.transposed).shape
+
+
+def _misfit(places: dict[str, Place], checkpoint: Checkpoint) -> str | None:
+    for name, entry in checkpoint.entries.items():
+        if name not in places:
+            # Libraries add and drop such tensors from one version to the next.
+            if entry.role == "derived":
+                continue
+            return f"the model has no {name}"
+        module, local, role, old = places[name]
+        if (role == "packed" and entry.role != "packed") or (
+            entry.role == "packed" and (role not in ("packed", "parameter") or old is None)
+        ):
+            return f"{name} is a {entry.role} in the checkpoint, and a {role} in the model"
+        if old is None or "derived" in (role, entry.role) or nn.parameter.is_lazy(old):
+            continue
+        shape = _shape(entry, checkpoint.tensors[name])
+        if (own := tuple(getattr(module, local).shape)) != shape:
+            return f"{name} is {shape} in the checkpoint, and {own} in the model"
+    for name, (_, _, role, old) in places.items():
+        needed = old is not None and (role != "derived" or old.is_meta)
+        if needed and name not in checkpoint.entries:
+            return f"the checkpoint has no {name}"
+    return None

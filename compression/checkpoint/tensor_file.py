@@ -1,0 +1,65 @@
+"""Writes safetensors one tensor at a time and aligned, neither of which the library does."""
+
+import hashlib
+import json
+import struct
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from fxlathe.compression.atomic import start_writeback
+from fxlathe.compression.checkpoint.manifest import FileRecord
+from fxlathe.kernels.layout import ALIGNMENT
+
+TYPE_NAMES = {
+    **{torch.float64: "F64", torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"},
+    **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8"},
+    **{torch.uint64: "U64", torch.uint32: "U32", torch.uint16: "U16", torch.uint8: "U8"},
+    **{torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2"},
+    **{torch.bool: "BOOL", torch.complex64: "C64"},
+}
+
+
+def write_tensors(
+    path: Path, tensors: Mapping[str, Tensor], fetch: Callable[[str], Tensor]
+) -> FileRecord:
+    """Writes `fetch(name)` for each of `tensors`, which give the shapes and may be meta."""
+    digest = hashlib.sha256()
+    with path.open("wb") as file:
+        for piece in _pieces(tensors, fetch):
+            digest.update(piece)
+            if file.write(piece) >= 1 << 20:
+                start_writeback(file.fileno())
+        return FileRecord(file.tell(), digest.hexdigest())
+
+
+def _pieces(
+    tensors: Mapping[str, Tensor], fetch: Callable[[str], Tensor]
+) -> Iterator[bytes | memoryview]:
+    yield _header(tensors)
+    for name, described in tensors.items():
+        tensor = fetch(name).detach()
+        assert (tensor.shape, tensor.dtype) == (described.shape, described.dtype), name
+        values = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        is_plain = tensor.is_cpu and not (tensor.is_conj() or tensor.is_neg())
+        values = tensor if is_plain and tensor.stride() == values.stride() else values.copy_(tensor)
+        yield values.view(-1).view(torch.uint8).numpy().data
+        yield bytes(-tensor.nbytes % ALIGNMENT)
+
+
+def _header(tensors: Mapping[str, Tensor]) -> bytes:
+    header: dict[str, object] = {"__metadata__": {"format": "fxlathe"}}
+    end = 0
+    for name, tensor in tensors.items():
+        runs = [(name, TYPE_NAMES[tensor.dtype], tensor.shape, tensor.nbytes)]
+        # The format allows no holes, so padding is a tensor too. No real name starts with a dot.
+        if gap := -tensor.nbytes % ALIGNMENT:
+            runs.append((f".padding.{len(header)}", "U8", torch.Size([gap]), gap))
+        for key, kind, shape, size in runs:
+            header[key] = {"dtype": kind, "shape": shape, "data_offsets": (end, end + size)}
+            end += size
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text)) % ALIGNMENT)
+    return struct.pack("<Q", len(text)) + text

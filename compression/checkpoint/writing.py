@@ -1,0 +1,146 @@
+"""Writes a model as a checkpoint, whole or not at all."""
+
+import json
+import os
+import shutil
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxlathe.compression.atomic import replacing
+from fxlathe.compression.checkpoint.libraries import describe
+from fxlathe.compression.checkpoint.manifest import (
+    MANIFEST,
+    TENSORS,
+    Entry,
+    FileRecord,
+    Manifest,
+    is_checkpoint,
+    read_manifest,
+)
+from fxlathe.compression.checkpoint.places import Place, places_of, with_extra_state
+from fxlathe.compression.checkpoint.tensor_file import TYPE_NAMES, write_tensors
+from fxlathe.compression.modules import packed_weights
+
+Fetch = Callable[[Entry], Tensor]
+"""Makes the values of a tensor that is on the meta device, when its turn comes."""
+
+
+def write_checkpoint(
+    model: nn.Module, folder: Path, tokenizer: Any = None, fetch: Fetch | None = None
+) -> None:
+    check_replaceable(folder)
+    entries, tensors = _collect(model, allow_meta=fetch is not None)
+    extra_state = {name: _as_json(name, module) for name, module in with_extra_state(model).items()}
+
+    def values(name: str) -> Tensor:
+        return fetch(entries[name]) if fetch and tensors[name].is_meta else tensors[name]
+
+    with replacing(folder) as staged:
+        staged.mkdir()
+        description = describe(model, staged, tokenizer)
+        paths = sorted(path for path in staged.rglob("*") if path.is_file())
+        files = {path.relative_to(staged).as_posix(): FileRecord.of(path) for path in paths}
+        files[TENSORS] = write_tensors(staged / TENSORS, tensors, values)
+        manifest = Manifest(description, list(entries.values()), extra_state, files)
+        # Again, since the folder may have appeared or changed while the tensors were made.
+        if earlier := check_replaceable(folder):
+            _keep_other_files(folder, staged, earlier)
+        (staged / MANIFEST).write_text(manifest.to_text())
+
+
+def check_replaceable(folder: Path) -> Manifest | None:
+    """Raises unless a checkpoint may go there. Returns the manifest of the one there now."""
+    nearest = next(
+        parent for parent in folder.resolve().joinpath("x").parents[1:] if parent.exists()
+    )
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise PermissionError(f"cannot write {folder}: {nearest} is not a writable folder.")
+    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+        return None
+    advice = "so it is not overwritten. Choose another name, or remove it first."
+    if not is_checkpoint(folder):
+        raise FileExistsError(f"{folder} exists and is not an fxlathe checkpoint, {advice}")
+    if not os.access(folder, os.W_OK):
+        raise PermissionError(f"{folder} is read-only, {advice}")
+    try:
+        return read_manifest(folder)
+    except ValueError as error:
+        raise FileExistsError(f"{error} {folder} may hold anything, {advice}") from None
+
+
+def _keep_other_files(folder: Path, staged: Path, earlier: Manifest) -> None:
+    """Carries over what the user added to the earlier checkpoint, such as a README or .git."""
+    ours = {folder / name for name in (MANIFEST, *earlier.files)}
+
+    def skipped(parent: str, names: list[str]) -> list[str]:
+        paths = (Path(parent, name) for name in names)
+        return [path.name for path in paths if path in ours or _is_replaced(path)]
+
+    def _is_replaced(path: Path) -> bool:
+        return (staged / path.relative_to(folder)).is_file()
+
+    shutil.copytree(folder, staged, True, skipped, _link_or_copy, dirs_exist_ok=True)
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)
+
+
+def _collect(model: nn.Module, *, allow_meta: bool) -> tuple[dict[str, Entry], dict[str, Tensor]]:
+    """The entries and their tensors, each under its first name."""
+    packed, places = packed_weights(model), places_of(model)
+    tied: dict[Hashable, list[str]] = {}
+    for name, place in places.items():
+        if place.tensor is not None and _is_storable(name, place, place.tensor, allow_meta):
+            tied.setdefault((place.role, _identity(place.tensor)), []).append(name)
+    entries, tensors = {}, {}
+    for names in map(tuple, tied.values()):
+        name = names[0]
+        module, local, role, tensor = places[name]
+        assert tensor is not None
+        entries[name], tensors[name] = Entry(names, role), tensor
+        if weight := packed.get(name):
+            dtype = getattr(module, f"{local}_dtype")
+            entries[name] = Entry(names, role, weight.layout, weight.transposed, dtype)
+    return entries, tensors
+
+
+def _is_storable(name: str, place: Place, tensor: Tensor, allow_meta: bool) -> bool:
+    problem = None
+    if type(tensor) not in (Tensor, nn.Parameter):
+        problem = f"is a {type(tensor).__name__}, not a plain tensor"
+    elif tensor.dtype not in TYPE_NAMES or tensor.layout != torch.strided:
+        problem = f"is {tensor.dtype} and {tensor.layout}, which safetensors cannot hold"
+    elif tensor.is_meta and not allow_meta:
+        problem = "is on the meta device, so it has no values"
+    # The model's constructor makes a derived tensor again, and `load` checks that it did.
+    if problem and place.role != "derived":
+        raise ValueError(f"cannot save the model: {name} {problem}.")
+    return problem is None
+
+
+def _identity(tensor: Tensor) -> Hashable:
+    if tensor.is_meta or tensor.numel() == 0:
+        return id(tensor)
+    view = (tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
+    return tensor.device, tensor.data_ptr(), view
+
+
+def _as_json(name: str, module: nn.Module) -> Any:
+    state = module.get_extra_state()
+    try:
+        if json.loads(json.dumps(state, allow_nan=False)) == state:
+            return state
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(
+        f"cannot save the model: the extra state of {name or 'its root'} is not plain JSON, and a "
+        "checkpoint holds no pickle. Keep tensors in buffers."
+    )
