@@ -17,10 +17,24 @@ constexpr int64_t kWorthSplitting = 1 << 16;
 // With this many items per thread, their number no longer has to divide evenly.
 constexpr int64_t kEnoughItems = 6;
 
+// Prefetches at the pace of a loop's own reads. While keys are scored their values arrive, and
+// while those are mixed the next keys do, so memory never waits for arithmetic or the reverse.
+struct Ahead {
+  const char* at;
+  int slowdown;  // As a power of two: several sets of rows pass over the same block.
+
+  template <int kBytes>
+  FXLATHE_INLINE void fetch() {
+    FXLATHE_UNROLL for (int i = 0; i < kBytes; i += kCacheLine) __builtin_prefetch(at + i);
+    at += kBytes >> slowdown;
+  }
+};
+
 // scores[row][key] = queries[row] . keys[key], for whole vectors of keys.
 template <int kRows, class T>
 void score(const float* queries, const T* keys, int64_t stride, int64_t width, int64_t count,
-           float* scores) {
+           float* scores, Ahead& ahead_of_all) {
+  Ahead ahead = ahead_of_all;
   constexpr int kQuads = kLanes / 4;
   for (int64_t first = 0; first < count; first += kLanes) {
     F32 quads[kRows][kQuads];
@@ -30,6 +44,7 @@ void score(const float* queries, const T* keys, int64_t stride, int64_t width, i
         key[j] = keys + std::min(first + 4 * quad + j, count - 1) * stride;
       F32 sums[kRows][4] = {};
       for (int64_t i = 0; i < width; i += kLanes) {
+        ahead.fetch<4 * kLanes * sizeof(T)>();
         F32 query[kRows];
         FXLATHE_UNROLL for (int r = 0; r < kRows; ++r) query[r] = load<F32>(queries + r * width + i);
         FXLATHE_UNROLL for (int j = 0; j < 4; ++j) {
@@ -48,14 +63,16 @@ void score(const float* queries, const T* keys, int64_t stride, int64_t width, i
       store(scores + r * kBlock + first, quads[r][0]);
     }
   }
+  ahead_of_all = ahead;
 }
 
 // sums[row] = sums[row] * decays[row] + weights[row] . values, for kVectors vectors of columns.
 template <int kRows, int kVectors, class T>
 FXLATHE_INLINE void mix_columns(const float* weights, const T* values, int64_t stride,
-                                int64_t width, int64_t count, const float* decays, float* sums) {
+                                int64_t width, int64_t count, const float* decays, float* sums, Ahead& ahead) {
   F32 mixed[kRows][kVectors] = {};
   for (int64_t j = 0; j < count; ++j, values += stride) {
+    ahead.fetch<kVectors * kLanes * sizeof(T)>();
     F32 share[kRows];
     FXLATHE_UNROLL for (int r = 0; r < kRows; ++r) share[r] = splat(weights[r * kBlock + j]);
     FXLATHE_UNROLL for (int c = 0; c < kVectors; ++c) {
@@ -72,15 +89,17 @@ FXLATHE_INLINE void mix_columns(const float* weights, const T* values, int64_t s
 
 template <int kRows, class T>
 void mix(const float* weights, const T* values, int64_t stride, int64_t width, int64_t count,
-         const float* decays, float* sums) {
+         const float* decays, float* sums, Ahead& ahead_of_all) {
+  Ahead ahead = ahead_of_all;
   int64_t i = 0;
   if constexpr (kRows * 8 < kRegisters)
     for (; i + 8 * kLanes <= width; i += 8 * kLanes)
-      mix_columns<kRows, 8>(weights, values + i, stride, width, count, decays, sums + i);
+      mix_columns<kRows, 8>(weights, values + i, stride, width, count, decays, sums + i, ahead);
   for (; i + 4 * kLanes <= width; i += 4 * kLanes)
-    mix_columns<kRows, 4>(weights, values + i, stride, width, count, decays, sums + i);
+    mix_columns<kRows, 4>(weights, values + i, stride, width, count, decays, sums + i, ahead);
   for (; i < width; i += kLanes)
-    mix_columns<kRows, 1>(weights, values + i, stride, width, count, decays, sums + i);
+    mix_columns<kRows, 1>(weights, values + i, stride, width, count, decays, sums + i, ahead);
+  ahead_of_all = ahead;
 }
 
 // A unit's online softmax over some of its keys.
@@ -127,11 +146,12 @@ class Worker {
     return needed.begin < needed.end ? needed : Range{0, 0};
   }
 
-  void attend(const Unit& unit, Range range, const Partial& partial) {
+  void attend(const Unit& unit, Range range, const Partial& partial, const char* next_keys) {
+    const int slowdown = 63 - __builtin_clzll(ceil_div(count_, kRowsAtOnce));
     const int64_t key_floats = a_.key_floats(), value_floats = a_.value_floats();
     const Entries keys = Entries::keys(a_, unit), values = Entries::values(a_, unit);
+    read_queries(a_, rows_, count_, space_.queries);
     for (int64_t r = 0; r < count_; ++r) {
-      read_query(a_, rows_[r], space_.queries + r * key_floats);
       partial.tops[r] = kLowest;
       totals_[r] = F32{};
     }
@@ -139,16 +159,18 @@ class Worker {
     for (int64_t first = range.begin; first < range.end; first += kBlock) {
       const int64_t count = std::min(kBlock, range.end - first);
       if (!needs_any(first, first + count)) continue;
+      Ahead ahead = {values.address(first), slowdown};
       for_rows(keys, first, count, [&](auto rows, int64_t r, auto* from, int64_t stride) {
         score<rows>(space_.queries + r * key_floats, from, stride, key_floats, count,
-                    space_.scores + r * kBlock);
+                    space_.scores + r * kBlock, ahead);
       });
       read_scales(values, first, count, value_scales_);
       read_scales(keys, first, count, key_scales_);
       soften(first, count, partial.tops, in_place(keys) && keys.scales, in_place(values) && values.scales);
+      ahead.at = first + count < range.end ? keys.address(first + count) : next_keys;
       for_rows(values, first, count, [&](auto rows, int64_t r, auto* from, int64_t stride) {
         mix<rows>(space_.scores + r * kBlock, from, stride, value_floats, count, decays_ + r,
-                  partial.sums + r * value_floats);
+                  partial.sums + r * value_floats, ahead);
       });
     }
     for (int64_t r = 0; r < count_; ++r) partial.totals[r] = reduce_sum(totals_[r]);
@@ -289,13 +311,15 @@ inline void run(const Args& a, Team& team) {
   const auto partial = [&](int64_t item) {
     return Partial(a, parts == 1 ? memory.space.partial : memory.partials + item * Partial::floats(a));
   };
+  const int64_t last = a.units() * parts - 1;
   // Taking turns spreads the long entries of a ragged batch, at no cost to short ones.
   for (int64_t item = team.rank; item < a.units() * parts; item += team.size) {
     const Unit unit(a, item / parts);
     const Range all = worker.select(unit);
     const int64_t each = round_up(ceil_div(all.end - all.begin, parts), kLanes);
     const int64_t begin = all.begin + item % parts * each;
-    worker.attend(unit, {begin, std::min(begin + each, all.end)}, partial(item));
+    worker.attend(unit, {begin, std::min(begin + each, all.end)}, partial(item),
+                  Entries::keys(a, Unit(a, std::min(item + team.size, last) / parts)).address(begin));
     if (parts == 1) worker.finish(unit, partial(item));
   }
   if (parts == 1) return;

@@ -44,7 +44,7 @@ class Mask {
   explicit Mask(const Args& a)
       : a_(a),
         boolean_(a.mask_type >= Stored::kTrueShows),
-        size_(boolean_ ? 1 : size_of(DType(a.mask_type))),
+        size_(size_of(a.mask_type)),
         // Half precision cannot go lower than this.
         hidden_(a.mask_type == Stored::kF16 ? -65504.f : -5e8f),
         floor_(!a.mask ? kNever : boolean_ ? float(a.fill) + kNegligible : hidden_ / 2) {}
@@ -91,6 +91,8 @@ class Mask {
   bool may_need_hidden(Span span, float top) const {
     return top <= floor_ && span.kind != Span::kAll && span.begin < span.end;
   }
+
+  FXLATHE_INLINE I32 is_low(F32 tops) const { return tops <= floor_; }
 
   // The masked scores, given the mask's elements as floats.
   FXLATHE_INLINE F32 apply(F32 scores, F32 elements) const {

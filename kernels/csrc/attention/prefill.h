@@ -6,19 +6,20 @@
 
 namespace fxlathe::FXLATHE_ISA::attention::prefill {
 
-// A product keeps kStep x kTileVectors accumulators, kTileVectors operands and one broadcast in
-// registers: all 16 of AVX2's.
-constexpr int kStep = 4, kTileVectors = kRegisters >= 32 ? 4 : 3;
+// A product keeps 4 x kTileVectors accumulators, kTileVectors operands and one broadcast in
+// registers: all 16 of AVX2's. A tile of one vector takes longer steps, to keep the multipliers busy.
+constexpr int kTileVectors = kRegisters >= 32 ? 4 : 3, kLongestStep = std::min(kLanes, 8);
 constexpr int64_t kTileRows = kTileVectors * kLanes;
 
 // An item of work is up to this many tiles, which share each block of keys and values they read.
 constexpr int64_t kItemTiles = 256 / kTileRows;
 
 // c[n] = sum over i of a[n * a_outer + i * a_inner] * b[i], plus c[n] * decay if there is one.
-// The rows of b and c are a tile wide, and `outer` is rounded up to kStep.
+// The rows of b and c are a tile wide, and `outer` is rounded up to a whole step.
 template <int kVectors>
 void multiply(const float* a, int64_t a_outer, int64_t a_inner, const float* b, int64_t outer,
               int64_t inner, const float* decay, float* c) {
+  constexpr int kStep = kVectors == 1 ? kLongestStep : 4;
   for (int64_t n = 0; n < outer; n += kStep, a += kStep * a_outer, c += kStep * kTileRows) {
     F32 sums[kStep][kVectors] = {};
     const float *from_a = a, *from_b = b;
@@ -95,7 +96,7 @@ struct Space {
       : tiles(arena.take<Tile>(kItemTiles)),
         queries(arena.take<float>(kItemTiles * kTileRows * a.key_floats())),
         sums(arena.take<float>(kItemTiles * kTileRows * a.value_floats())),
-        keys(arena.take<float>((kBlock + kStep) * a.key_floats())),
+        keys(arena.take<float>((kBlock + kLongestStep) * a.key_floats())),
         values(arena.take<float>(kBlock * a.value_floats())),
         scores(arena.take<float>(kBlock * kTileRows)),
         staged(arena.take<float>(kLanes * std::max(a.key_floats(), a.value_floats()))),
@@ -168,8 +169,7 @@ class Worker {
       if (r + 1 < count) row = unit.after(row);
     }
     for (int64_t r = 0; r < count; r += kLanes) {
-      for (int lane = 0; lane < kLanes; ++lane)
-        read_query(a_, tile.rows[r + lane], space_.staged + lane * width);
+      read_queries(a_, tile.rows + r, kLanes, space_.staged);
       for (int64_t i = 0; i < width; i += kLanes)
         transpose_square(space_.staged + i, width, tile.queries + i * kTileRows + r, kTileRows);
     }
@@ -194,7 +194,7 @@ class Worker {
   // Copying also helps f32: rows of a wide projection would all fall in a few sets of the cache.
   void read_block(const Unit& unit, int64_t first, int64_t count) const {
     Entries::keys(a_, unit).read(first, count, space_.keys);
-    std::fill_n(space_.keys + count * a_.key_floats(), (kStep - 1) * a_.key_floats(), 0.f);
+    std::fill_n(space_.keys + count * a_.key_floats(), (kLongestStep - 1) * a_.key_floats(), 0.f);
     Entries::values(a_, unit).read(first, count, space_.values);
   }
 
@@ -274,15 +274,34 @@ class Worker {
   }
 
   void finish(const Unit& unit, const Tile& tile) const {
-    const int64_t width = a_.value_floats();
+    const int64_t width = a_.value_floats(), columns = a_.value_dim;
+    const Strides strides = a_.out_strides;
+    float* const staged = space_.staged;
     if (!tile.started) std::fill_n(tile.sums, width * kTileRows, 0.f);
-    for (int64_t r = 0; r < tile.count; ++r) {
-      if (r % kLanes == 0)
-        for (int64_t i = 0; i < width; i += kLanes)
-          transpose_square(tile.sums + i * kTileRows + r, kTileRows, space_.staged + i, width);
-      if (!write_result(a_, tile.rows[r], space_.staged + r % kLanes * width, tile.totals[r]) ||
-          mask_.may_need_hidden(tile.spans[r], tile.tops[r]))
-        space_.exact.attend(a_, mask_, unit, tile.rows[r], tile.spans[r]);
+    for (int64_t r = 0; r < tile.count; r += kLanes) {
+      const int64_t count = std::min<int64_t>(kLanes, tile.count - r);
+      const F32 totals = load<F32>(tile.totals + r), factors = totals == 0.f ? F32{} : 1.f / totals;
+      F32 zero_if_finite = {};
+      for (int64_t i = 0; i < width; i += kLanes) {
+        F32 square[kLanes];
+        FXLATHE_UNROLL for (int c = 0; c < kLanes; ++c) {
+          square[c] = load<F32>(tile.sums + (i + c) * kTileRows + r) * factors;
+          zero_if_finite = (F32)((U32)zero_if_finite | (U32)(square[c] - square[c]));
+        }
+        transpose(square);
+        FXLATHE_UNROLL for (int c = 0; c < kLanes; ++c) store(staged + c * width + i, square[c]);
+      }
+      with_type(a_.type, a_.out, [&](auto* out) {
+        for (int64_t lane = 0; lane < count; ++lane) {
+          auto* const to = out + tile.rows[r + lane].in(strides);
+          for (int64_t i = 0; i < columns; i += kLanes)
+            store_floats(to + i, load<F32>(staged + lane * width + i), columns - i);
+        }
+      });
+      if (!any_bit((U32)zero_if_finite | (U32)mask_.is_low(load<F32>(tile.tops + r)))) continue;
+      for (int64_t lane = 0; lane < count; ++lane)
+        if (zero_if_finite[lane] != 0 || mask_.may_need_hidden(tile.spans[r + lane], tile.tops[r + lane]))
+          space_.exact.attend(a_, mask_, unit, tile.rows[r + lane], tile.spans[r + lane]);
     }
   }
 
@@ -302,10 +321,14 @@ inline void run(const Args& a, Team& team) {
   const int64_t tiles = Worker::tiles_per_unit(a);
   const int64_t to_share = team.size > 1 ? ceil_div(kItemsPerThread * team.size, a.units()) : 1;
   const int64_t items = std::clamp(to_share, ceil_div(tiles, kItemTiles), tiles);
-  team.for_each(a.units() * items, [&](int64_t index) {
-    // Last rows first: under a causal mask they take longest, and short items even out the end.
-    const int64_t item = items - 1 - index % items;
-    worker.attend(Unit(a, index / items), {tiles * item / items, tiles * (item + 1) / items});
+  // Neighbouring heads are neighbours in memory, so a thread takes several where there are many.
+  const int64_t all = a.units() * items, claims = items > 1 ? all : std::min(all, kItemsPerThread * team.size);
+  team.for_each(claims, [&](int64_t claim) {
+    for (int64_t index = all * claim / claims; index < all * (claim + 1) / claims; ++index) {
+      // Last rows first: under a causal mask they take longest, and short items even out the end.
+      const int64_t item = items - 1 - index % items;
+      worker.attend(Unit(a, index / items), {tiles * item / items, tiles * (item + 1) / items});
+    }
   });
 }
 

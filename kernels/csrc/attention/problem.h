@@ -20,6 +20,9 @@ constexpr int64_t kBlock = 64;
 // DType and what else a cache or a mask may hold, as numbered in attention.py.
 enum class Stored : int64_t { kF32, kBF16, kF16, kInt8, kTrueShows, kTrueHides };
 
+using fxlathe::size_of;
+constexpr int64_t size_of(Stored type) { return type >= Stored::kInt8 ? 1 : size_of(DType(type)); }
+
 // In elements. The last dimension is dense.
 struct Strides {
   int64_t batch, head, position;

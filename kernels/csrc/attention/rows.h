@@ -14,12 +14,16 @@ FXLATHE_INLINE void widen(const T* from, int64_t count, float factor, float* to)
   if (i < count) store(to + i, load_floats(from + i, count - i) * factor);
 }
 
-// The scaled query, rotated as the keys of an int8 cache are.
-inline void read_query(const Args& a, Row row, float* to) {
-  const int64_t block = a.cache_type == Stored::kInt8 ? a.key_dim & -a.key_dim : 1;
+// The scaled queries, padded to whole vectors, and rotated as the keys of an int8 cache are.
+inline void read_queries(const Args& a, const Row* rows, int64_t count, float* to) {
+  const int64_t width = a.key_dim, padded = a.key_floats();
+  const int64_t block = a.cache_type == Stored::kInt8 ? width & -width : 1;
   const float factor = block > 1 ? a.scale / __builtin_sqrt(double(block)) : a.scale;
-  with_type(a.type, a.q, [&](auto* q) { widen(q + row.in(a.q_strides), a.key_dim, factor, to); });
-  if (block > 1) walsh(to, a.key_floats(), block);
+  const Strides strides = a.q_strides;
+  with_type(a.type, a.q, [&](auto* q) {
+    for (int64_t r = 0; r < count; ++r) widen(q + rows[r].in(strides), width, factor, to + r * padded);
+  });
+  for (int64_t r = 0; block > 1 && r < count; ++r) walsh(to + r * padded, padded, block);
 }
 
 // Writes sums / total, or zeros for a row without keys. False if any result is not finite.
@@ -56,6 +60,10 @@ struct Entries {
     return {a.cache_type, a.v, unit.key(a.v_strides, 0), a.v_strides.position, a.value_dim,
             a.v_scales ? a.v_scales + unit.key(a.v_scale_strides, 0) : nullptr,
             a.v_scale_strides.position};
+  }
+
+  const char* address(int64_t position) const {
+    return static_cast<const char*>(data) + (first + position * stride) * size_of(type);
   }
 
   // Copies `count` of them as floats, each padded to whole vectors.
@@ -95,7 +103,7 @@ class ExactRow {
         sums_(arena.take<float>(a.value_floats())) {}
 
   void attend(const Args& a, const Mask& mask, const Unit& unit, Row row, Span span) const {
-    read_query(a, row, query_);
+    read_queries(a, &row, 1, query_);
     if (mask.may_need_hidden(span, attend_span(a, mask, unit, row, span)))
       attend_span(a, mask, unit, row, {0, int32_t(a.keys), Span::kAll});
   }

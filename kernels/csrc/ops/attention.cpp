@@ -8,7 +8,10 @@ namespace {
 
 using attention::Args;
 
-bool has_few_rows(const Args& a) { return a.rows() <= attention::decode::kMostRows; }
+// Over a single block of keys, the decode path's steps across lanes are too large a share.
+bool has_few_rows(const Args& a) {
+  return a.rows() <= (a.keys > attention::kBlock ? attention::decode::kMostRows : 10);
+}
 
 Needs needs(const Args& a, int threads) {
   attention::Arena arena;
