@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         action="append",
         help="a text to calibrate on, self to sample one from the model, or none; may be repeated "
-        "(default: self for a causal language model under 8 bits, else none)",
+        "(default: self for a causal language model in an integer format, else none)",
     )
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
 
@@ -45,10 +45,11 @@ def run(arguments: argparse.Namespace) -> None:
 def _table(report: dict[str, Any]) -> str:
     width = max((len(layer["name"]) for layer in report["layers"]), default=5)
     lines = [f"{'layer':<{width}}  format  {'shape':>14}  {'MB':>8}   bits   error"]
-    lines += [
-        f"{layer['name']:<{width}}  {layer['format']:<6}  {'x'.join(map(str, layer['shape'])):>14}  "
-        f"{layer['bytes'] / 1e6:8.2f}  {layer['bits']:5.2f}  {layer['error']:6.2%}"
-        for layer in report["layers"]
-    ]
+    for layer in report["layers"]:
+        shape = "x".join(map(str, layer["shape"]))
+        lines.append(
+            f"{layer['name']:<{width}}  {layer['format']:<6}  {shape:>14}  "
+            f"{layer['bytes'] / 1e6:8.2f}  {layer['bits']:5.2f}  {layer['error']:6.2%}"
+        )
     total = f"{report['bytes'] / 1e6:,.1f} MB, {report['bits_per_weight']:.2f} bits per weight"
     return "\n".join([*lines, f"wrote {report['folder']}: {total}"])

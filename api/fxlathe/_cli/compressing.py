@@ -19,9 +19,9 @@ from fxlathe.compression.checkpoint.streaming import NotStreamable, stream_check
 from fxlathe.compression.checkpoint.writing import check_replaceable, write_checkpoint
 from fxlathe.compression.hf_folder import HfFolder, dense_config, has_safetensors
 from fxlathe.compression.modules import PackedWeight, bits_per_weight, packed_weights
+from fxlathe.kernels.layout import LEVELS
 from fxlathe.kernels.linear import packed_embedding
 
-_COARSE = ("int6", "int5", "int4")
 _CHUNK_WEIGHTS = 1 << 20
 
 
@@ -67,7 +67,7 @@ def _default_calibration(config: dict[str, Any], options: dict[str, Any]) -> lis
         str(name).endswith(("ForCausalLM", "LMHeadModel"))
         for name in config.get("architectures") or ()
     )
-    if causal and (options["bits"] or options["weights"] in _COARSE):
+    if causal and (options["bits"] or options["weights"] in LEVELS):
         print("calibrating on the model's own text (--calibration none skips it)", file=sys.stderr)
         return ["self"]
     if options["bits"]:

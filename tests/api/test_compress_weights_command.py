@@ -1,0 +1,107 @@
+import json
+
+import pytest
+import torch
+
+from fxlathe._cli import main
+from fxlathe._cli.loading import load_model, load_tokenizer
+from fxlathe.compression import gemma_cpp
+from support.checkpoints import word_tokenizer
+from support.faults import command_error, disk_full_after, one_line_error
+from support.gemma import CONFIGS, logits, write_raw
+
+FILES = ("--weights", "in.bin", "--compressed_weights", "out.sbs")
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_raw(tmp_path / "in.bin", "tiny")
+    threads = torch.get_num_threads()
+    yield tmp_path
+    torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize(
+    ("flags", "weight_type"),
+    [
+        ("--model tiny", "sfp"),
+        ("--model=TINY --weight_type=BF16 --num_threads=3", "bf16"),
+        ("--weight_type f32 --model tiny --weight_type sfp --model 2b-it --num_threads 0", "f32"),
+    ],
+)
+def test_upstreams_flags(folder, capsys, flags, weight_type):
+    assert main(["compress-weights", *FILES, *flags.split()]) == 0
+    gemma_cpp.convert("in.bin", "expected.sbs", "tiny", weight_type)
+    assert (folder / "out.sbs").read_bytes() == (folder / "expected.sbs").read_bytes()
+    assert capsys.readouterr().out == ""
+
+
+def test_no_arguments_give_help(capsys):
+    assert main(["compress-weights"]) == 0
+    assert "--compressed_weights" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ((*FILES, "--model", "2b-it"), "It fits --model tiny"),
+        ((*FILES, "--model", "tiny", "--num_threads", "many"), "whole number"),
+        ((*FILES, "--model", "tiny", "--config", "a.json"), "either --model or --config"),
+        ((*FILES, "--config", "a.json"), "there is no file a.json"),
+        ((*FILES, "--model"), "expected one argument"),
+        ((*FILES[:2], "--model", "tiny"), "--compressed_weights is required"),
+        ((*FILES[2:], "--model", "tiny", "--weights", "absent"), "there is no file absent"),
+        ((*FILES[:3], "in.bin/out.sbs", "--model", "tiny"), "cannot write in.bin/out.sbs"),
+    ],
+)
+def test_mistakes_give_one_line_and_write_nothing(folder, capsys, flags, message):
+    assert message in command_error(capsys, "compress-weights", *flags)
+    assert [path.name for path in folder.iterdir()] == ["in.bin"]
+
+
+def test_a_failed_write_exits_non_zero(capsys):
+    with disk_full_after(5000):
+        assert "cannot write" in command_error(
+            capsys, "compress-weights", *FILES, "--model", "tiny"
+        )
+
+
+def test_commands_load_a_file_with_the_sizes_and_the_tokenizer_beside_it(folder):
+    write_raw(folder / "in.bin", CONFIGS["mha"])
+    (folder / "out.json").write_text(json.dumps(CONFIGS["mha"]))
+    assert main(["compress-weights", *FILES, "--config", "out.json"]) == 0
+    expected = logits(gemma_cpp.to_hf("out.sbs", CONFIGS["mha"]))
+    assert torch.equal(logits(load_model("out.sbs")), expected)
+    with one_line_error("it holds none. Put tokenizer.spm", OSError):
+        load_tokenizer("out.sbs")
+    word_tokenizer().save_pretrained(folder)
+    assert load_tokenizer("out.sbs")("b a").input_ids == [3, 2]
+
+
+def test_a_v2_file_brings_its_tokenizer_and_chat_format(folder):
+    sentencepiece = pytest.importorskip("sentencepiece")
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["the user asks\nand the model answers", "hello there world"] * 9),
+        model_prefix="tokenizer",
+        model_type="bpe",
+        vocab_size=50,
+        **{"pad_id": 0, "eos_id": 1, "bos_id": 2, "unk_id": 3},
+        **{"pad_piece": "<pad>", "eos_piece": "<eos>", "bos_piece": "<bos>"},
+        user_defined_symbols=["<start_of_turn>", "<end_of_turn>", "\n"],
+        normalization_rule_name="identity",
+        add_dummy_prefix=False,
+        minloglevel=2,
+    )
+    pieces = sentencepiece.SentencePieceProcessor(model_file="tokenizer.model")
+    write_raw(folder / "in.bin", CONFIGS["gemma2"])
+    gemma_cpp.convert(
+        "in.bin", "a/b.sbs", CONFIGS["gemma2"], container="v2", tokenizer="tokenizer.model"
+    )
+    tokenizer = load_tokenizer("a/b.sbs")
+    assert tokenizer("hello the world").input_ids == [2, *pieces.encode("hello the world")]
+    chat = tokenizer.apply_chat_template(
+        [{"role": "user", "content": "hello"}], add_generation_prompt=True
+    )
+    turn = "<start_of_turn>user\nhello<end_of_turn>\n<start_of_turn>model\n"
+    assert chat["input_ids"] == [2, *pieces.encode(turn)]
