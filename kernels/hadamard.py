@@ -17,6 +17,7 @@ from fxlathe.kernels import native
 from fxlathe.kernels.library import define
 
 _SMALLEST_DIVIDING_BLOCK = 32
+_LARGEST_FACTOR = 64
 
 
 def block_for(width: int, largest: int | None = None) -> int:
@@ -72,25 +73,41 @@ def _steps(width: int, block: int, signed: bool, inverse: bool) -> list[tuple[in
     return steps[::-1] if inverse else steps
 
 
-def _butterflies(blocks: Tensor) -> Tensor:
-    size = blocks.shape[-1]
-    for step in range(size.bit_length() - 1):
-        low, high = blocks.unflatten(-1, (size >> (step + 1), 2, 1 << step)).unbind(-2)
-        blocks = torch.stack((low + high, low - high), -2).flatten(-3)
-    return blocks / math.sqrt(size)
+@functools.cache
+def _sylvester(size: int) -> list[list[float]]:
+    value = 1 / math.sqrt(size)
+    return [[(-1) ** (i & j).bit_count() * value for j in range(size)] for i in range(size)]
+
+
+def _constant(values: list[Any], like: Tensor) -> Tensor:
+    # Tracing sees a constant only if it is made on the CPU.
+    constant = torch.tensor(values, dtype=like.dtype, device="cpu")
+    return constant if like.device.type == "cpu" else constant.to(like.device)
+
+
+def _kronecker(x: Tensor, block: int) -> Tensor:
+    """H(ab) is H(a) x H(b), so a few small products stand for many steps of butterflies."""
+    width, done = x.shape[-1], min(block, _LARGEST_FACTOR)
+    x = (x.unflatten(-1, (width // done, done)) @ _constant(_sylvester(done), x)).flatten(-2)
+    while done < block:
+        size = min(block // done, _LARGEST_FACTOR)
+        tiles = x.unflatten(-1, (width // (size * done), size, done))
+        x = (_constant(_sylvester(size), x) @ tiles).flatten(-3)
+        done *= size
+    return x
 
 
 def _aten(x: Tensor, block: int, signed: bool = False, inverse: bool = False) -> Tensor:
     _check(x, block)
-    y = x.to(torch.promote_types(x.dtype, torch.float32))
-    for start, end, with_signs in _steps(x.shape[-1], block, signed, inverse):
-        part = y[..., start:end].unflatten(-1, ((end - start) // block, block))
+    y, width = x.to(torch.promote_types(x.dtype, torch.float32)), x.shape[-1]
+    for start, end, with_signs in _steps(width, block, signed, inverse):
+        part = y[..., start:end] if width % block else y
         if with_signs:
-            signs = torch.tensor(sign_list(block), dtype=y.dtype, device=y.device)
-            part = _butterflies(part) * signs if inverse else _butterflies(part * signs)
+            signs = _constant(sign_list(block) * ((end - start) // block), y)
+            part = _kronecker(part, block) * signs if inverse else _kronecker(part * signs, block)
         else:
-            part = _butterflies(part)
-        y = torch.cat((y[..., :start], part.flatten(-2), y[..., end:]), -1)
+            part = _kronecker(part, block)
+        y = torch.cat((y[..., :start], part, y[..., end:]), -1) if width % block else part
     return y.to(x.dtype).contiguous()
 
 

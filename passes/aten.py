@@ -246,8 +246,7 @@ class _Converter:
     def _follow_autocast(self, name: str, args: Any) -> None:
         if name == "_enter_autocast":
             self._autocasts.append(self.modes.enter_context(contextlib.ExitStack()))
-            device, dtype, enabled = (*args, None, True)[:3] if len(args) == 1 else args[:3]
-            self._autocasts[-1].enter_context(torch.autocast(device, dtype, enabled, False))
+            self._autocasts[-1].enter_context(torch.autocast(*args[:3]))
         elif name == "_exit_autocast" and self._autocasts:
             self._autocasts.pop().close()
 

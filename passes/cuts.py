@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 
 NameFilter = str | Iterable[str] | Callable[[str], bool] | None
@@ -44,7 +44,7 @@ class Cuts:
         return _spans(in_features, pieces, unit)
 
 
-def chosen_by(name_filter: NameFilter, layers: list[tuple[str, ...]]) -> list[bool]:
+def chosen_by(name_filter: NameFilter, layers: Sequence[tuple[str, ...]]) -> list[bool]:
     """Which layers pass a filter. A function sees a layer's first name; a glob, all of them."""
     if name_filter is None or callable(name_filter):
         return [name_filter is None or bool(name_filter(names[0])) for names in layers]

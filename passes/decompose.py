@@ -7,35 +7,38 @@ from fxlathe.kernels.hadamard import hadamard
 from fxlathe.kernels.library import DEFINITIONS
 from fxlathe.passes.aten import to_aten
 from fxlathe.passes.driver import Program, rewrite, rule
-from fxlathe.passes.graphs import module_of
-from fxlathe.passes.normalise import normalised
-from fxlathe.passes.pieces import DECOMPOSED
-from fxlathe.passes.values import Values, argument
+from fxlathe.passes.graphs import attribute, module_of
+from fxlathe.passes.values import Values
 
 aten = torch.ops.aten
 
 
 def decompose(gm: Program) -> fx.GraphModule:
     """A copy of `gm` that runs, and whose export loads, where fxlathe is not installed."""
-    source = normalised(gm, recompile=False)
-    for node in source.graph.find_nodes(op="call_function", target=hadamard, sort=False):
-        node.meta["custom"] = node.meta.get("custom", {}) | {DECOMPOSED: argument(node, "signed")}
-    had_shapes = all("val" in node.meta for node in source.graph.find_nodes(op="placeholder"))
+    # Only `symbolic_trace` leaves its inputs without a value.
+    inputs = gm.graph.find_nodes(op="placeholder") if isinstance(gm, fx.GraphModule) else []
+    had_shapes = all(node.meta.keys() & {"val", "example_value"} for node in inputs)
     if not had_shapes:
-        _flatten_transforms(source)
-    copy = to_aten(source, definitions=DEFINITIONS, recompile=False)
+        gm = to_aten(gm, recompile=False)
+        _flatten_transforms(gm)
+    copy = to_aten(gm, definitions=DEFINITIONS, recompile=False)
     if not had_shapes:
         _forget_shapes(copy)
-    for module in copy.modules():
-        for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
-            if node.target in DEFINITIONS:
-                raise ValueError(
-                    f"cannot decompose {node.target} in {module_of(node) or node.name}: it needs "
-                    "known shapes, outside any higher-order op. For a graph without shapes, call "
-                    "fxlathe.trace(gm, *example_inputs) first."
-                )
+    _check_plain(copy)
     copy.recompile()
     return copy
+
+
+def _check_plain(gm: fx.GraphModule) -> None:
+    for node in gm.graph.nodes:
+        if node.op == "get_attr" and isinstance(body := attribute(gm, node.target), fx.GraphModule):
+            _check_plain(body)
+        elif node.target in DEFINITIONS:
+            raise ValueError(
+                f"cannot decompose {node.target} in {module_of(node) or node.name}: it needs "
+                "known shapes, outside any higher-order op. For a graph without shapes, call "
+                "fxlathe.trace(gm, *example_inputs) first."
+            )
 
 
 def _flatten_transforms(gm: fx.GraphModule) -> None:

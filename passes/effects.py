@@ -79,7 +79,7 @@ def _roles(op: OpOverload) -> tuple[list[str], list[str]]:
     aliased = [a.name for a in formals if a.alias_info is not None]
     written = [a.name for a in formals if a.alias_info is not None and a.alias_info.is_write]
     if op._opname in _UNDECLARED_VIEWS or "dropout" in op._opname:
-        aliased = [a.name for a in formals]
+        aliased = [next(a.name for a in formals if "Tensor" in str(a.type))]
     return aliased, written
 
 
@@ -87,6 +87,8 @@ def aliased_by(node: fx.Node) -> list[fx.Node]:
     """The inputs whose memory a node's result may share."""
     if isinstance(node.target, OpOverload):
         names = _roles(node.target)[0]
+        if node.target is aten.einsum.default and len(argument(node, "tensors")) > 1:
+            return []
         inputs = _nodes_in([argument(node, name) for name in names]) if names else []
     elif node.op == "output" or is_number(node) or node.target == SHAPE_CHECK:
         return []

@@ -10,7 +10,14 @@ from fxlathe.passes.driver import Declined, Program, rewrite, rule
 from fxlathe.passes.ffns import ffn_ending_in
 from fxlathe.passes.linears import LINEAR_OPS, NOT_A_LAYER, Linear, as_linear
 from fxlathe.passes.normalise import normalised
-from fxlathe.passes.pieces import CUT, marked, path_to_input, share_prefix, transforms_before
+from fxlathe.passes.pieces import (
+    CUT,
+    SIGNED,
+    marked,
+    path_to_input,
+    share_prefix,
+    transforms_before,
+)
 from fxlathe.passes.values import tensor_of
 
 
@@ -59,6 +66,7 @@ def rotate(
 def _transform(linear: Linear, x: fx.Node, width: int, block: int, signed: bool) -> fx.Node:
     node = marked(x.graph, CUT, hadamard, x, block, signed)
     node.meta.update(width=width, dtype=getattr(tensor_of(linear.weight), "dtype", None))
+    node.meta["custom"] = linear.node.meta.get("custom", {}) | {SIGNED: signed}
     return node
 
 
@@ -114,5 +122,7 @@ def _prerotated(linear: Linear, group_size: int | None) -> fx.Node | None:
     x = _transform(linear, x, width, block, False)
     for step in reversed(prefix):
         x = marked(x.graph, CUT, step.target, x, *step.args[1:])
-        x.meta.update({key: step.meta[key] for key in ("width", "dtype") if key in step.meta})
+        x.meta.update(
+            {key: step.meta[key] for key in ("width", "dtype", "custom") if key in step.meta}
+        )
     return _with_operands(linear, x, linear.weight)

@@ -17,8 +17,8 @@ from fxlathe.passes.values import argument
 aten = torch.ops.aten
 
 CUT, JOIN = "cut", "join"
-DECOMPOSED = "signed_hadamard"
-"""In `meta["custom"]` of the aten ops that a transform has become: whether it was signed."""
+SIGNED = "signed_hadamard"
+"""In `meta["custom"]` of a transform, and so of the aten ops that it decomposes to."""
 
 
 def marked(graph: fx.Graph, mark: str, op: Any, *args: Any) -> fx.Node:
@@ -38,13 +38,13 @@ def path_to_input(x: Any) -> list[fx.Node]:
 def transforms_before(x: Any) -> set[bool]:
     """Whether each transform that `x` comes from is signed. Needs no marks, which export drops."""
     found: set[bool] = set()
-    while DECOMPOSED not in x.meta.get("custom", {}):
+    while x.target is hadamard or SIGNED not in x.meta.get("custom", {}):
         if x.target is hadamard:
             found.add(argument(x, "signed"))
         elif x.target not in (aten.slice.Tensor, aten.to.dtype):
             return found
         x = x.args[0]
-    return {*found, x.meta["custom"][DECOMPOSED]}
+    return {*found, x.meta["custom"][SIGNED]}
 
 
 def first_piece(result: Any) -> Any:

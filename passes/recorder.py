@@ -63,7 +63,7 @@ def map_leaves(tree: Any, function: Callable[[Any], Any]) -> Any:
 
 class _Recorder(TorchDispatchMode):
     def __init__(self, values: Values, inputs: Sequence[Any], definitions: Definitions) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._definitions = definitions
         self.values, self.steps = values, list[Step]()
         self._count = 0
@@ -102,14 +102,14 @@ class _Recorder(TorchDispatchMode):
             with torch._C._ForceDispatchKeyGuard(included, self._excluded), self.recording():
                 return self._definitions[op](*args, **kwargs)
         if op is aten.lift_fresh.default and self._definitions:
-            value = self.values.fake(args[0])
+            value, self._made = self.values.fake(args[0]), Slot(self._count)
             self.steps.append(Step(aten.lift_fresh_copy.default, (Constant(args[0]),), {}, value))
             self._number(result := self.values.stand_in(value))
             return result
         if torch.Tag.data_dependent_output in op.tags:
             raise UnknownValueError
         slots = map_leaves((args, kwargs), self.slot)
-        if op is aten.detach.default and slots[0][0] == self._made:
+        if op in (aten.detach.default, aten.detach_.default) and slots[0][0] == self._made:
             # Python's factory functions detach their result because this recorder holds it.
             result = op(*args)
             self._slots[id(result)] = result, slots[0][0]
@@ -120,7 +120,7 @@ class _Recorder(TorchDispatchMode):
         with torch._C._ForceDispatchKeyGuard(included, self._excluded):
             result = self.values.call(op, args, kwargs)
             value = self.values.stand_in(result)
-        self.steps.append(Step(op, *slots, value))
+        self.steps.append(Step(op, slots[0], slots[1], value))
         self._number(result)
         return result
 

@@ -1,7 +1,7 @@
 """Rules that turn every spelling of a linear layer into `aten.linear(x, weight, bias)`."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -51,7 +51,7 @@ def _types_agree(*nodes: Any) -> bool:
 
 @rule(aten.matmul.default, aten.linalg_matmul.default, aten.mm.default, aten.mv.default)
 def matmul_as_linear(node: fx.Node) -> fx.Node | None:
-    left, right = node.args
+    left, right = cast(tuple[fx.Node, fx.Node], node.args)
     if not _types_agree(node, left, right) or is_weight(left) == is_weight(right):
         return None
     if _is_matrix_weight(right):
@@ -137,6 +137,16 @@ def unflatten_linear(node: fx.Node) -> fx.Node | None:
     if _shape(x)[-1] != cols or _shape(node) != (*_shape(x)[:-1], rows):
         return None
     return _call(node, aten.linear.default, x, weight, bias)
+
+
+@rule(aten.type_as.default)
+def cast_weight(node: fx.Node) -> fx.Node | None:
+    """`w.type_as(x)` reads only the type of x, and so is still a weight."""
+    source, result = tensor_of(node.args[0]), tensor_of(node)
+    if source is None or result is None or source.device != result.device:
+        return None
+    is_cast_weight = is_weight(node.args[0])
+    return _call(node, aten.to.dtype, node.args[0], result.dtype) if is_cast_weight else None
 
 
 def _permuted(node: fx.Node, letters: list[str], order: list[str]) -> fx.Node:
@@ -236,5 +246,5 @@ def tensordot_as_linear(node: fx.Node) -> fx.Node | Declined | None:
 
 RULES = (
     *(matmul_as_linear, broadcast_bmm_as_linear, addmm_as_linear),
-    *(einsum_as_linear, tensordot_as_linear, add_as_bias, unflatten_linear),
+    *(einsum_as_linear, tensordot_as_linear, add_as_bias, unflatten_linear, cast_weight),
 )

@@ -94,7 +94,7 @@ class Values:
         if isinstance(arguments, slice):
             return slice, self.signature((arguments.start, arguments.stop, arguments.step), seen)
         if isinstance(arguments, SYMBOLIC):
-            return type(arguments), expression(arguments)
+            return type(arguments).__name__, expression(arguments)
         if isinstance(arguments, float):
             return arguments.hex()
         if not isinstance(arguments, Hashable):

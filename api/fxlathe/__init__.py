@@ -9,7 +9,9 @@ if TYPE_CHECKING:
     from fxlathe._compile import compile, refresh
     from fxlathe._compress import compress
     from fxlathe._explain import explain
+    from fxlathe._generate import generate, stream
     from fxlathe._trace import trace
+    from fxlathe.backends.decoding.cache import KVCache
     from fxlathe.nn._hadamard import hadamard_transform
 
 # Names load on first use, so that the command line answers `--help` without importing torch.
@@ -18,6 +20,9 @@ _HOMES: dict[str, str] = {
     "refresh": "fxlathe._compile",
     "explain": "fxlathe._explain",
     "hadamard_transform": "fxlathe.nn._hadamard",
+    "generate": "fxlathe._generate",
+    "stream": "fxlathe._generate",
+    "KVCache": "fxlathe.backends.decoding.cache",
     "trace": "fxlathe._trace",
     "compress": "fxlathe._compress",
     "compare": "fxlathe._compare",
@@ -27,14 +32,17 @@ _HOMES: dict[str, str] = {
 _SUBMODULES = ("compression", "nn", "passes", "sharding_prop")
 
 __all__: list[str] = [
+    "KVCache",
     "compare",
     "compile",
     "compress",
     "explain",
+    "generate",
     "hadamard_transform",
     "load",
     "refresh",
     "save",
+    "stream",
     "trace",
 ]
 

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from torch import fx, nn
 
 import fxlathe
+from fxlathe.kernels.hadamard import hadamard
 from fxlathe.kernels.library import DEFINITIONS
 from fxlathe.passes import decompose, find_linears, fuse_attention, insert_hadamard, split_linear
 from fxlathe.passes.graphs import module_of
@@ -157,24 +158,36 @@ def test_snapshot_of_decompose():
         render(decompose(gm)),
         """\
 to: f32[3, 2] = aten.to(x, f32)
-alias: f32[3, 2] = aten.alias(to)
-unflatten: f32[3, 1, 2] = aten.unflatten(alias, -1, [1, 2])
-unflatten_1: f32[3, 1, 1, 2, 1] = aten.unflatten(unflatten, -1, [1, 2, 1])
-unbind = aten.unbind(unflatten_1, -2)
-getitem: f32[3, 1, 1, 1] = getitem(unbind, 0)
-getitem_1: f32[3, 1, 1, 1] = getitem(unbind, 1)
-add: f32[3, 1, 1, 1] = aten.add(getitem, getitem_1)
-sub: f32[3, 1, 1, 1] = aten.sub(getitem, getitem_1)
-stack: f32[3, 1, 1, 2, 1] = aten.stack([add, sub], -2)
-flatten: f32[3, 1, 2] = aten.flatten(stack, -3)
-div: f32[3, 1, 2] = aten.div(flatten, 1.4142135623730951)
-slice: f32[3, 0] = aten.slice(to, 1, 0, 0)
-flatten_1: f32[3, 2] = aten.flatten(div, -2)
-slice_1: f32[3, 0] = aten.slice(to, 1, 2, 9223372036854775807)
-cat: f32[3, 2] = aten.cat([slice, flatten_1, slice_1], -1)
-to_1: f32[3, 2] = aten.to(cat, f32)
+unflatten: f32[3, 1, 2] = aten.unflatten(to, -1, [1, 2])
+lift_fresh_copy: f32[2, 2] = aten.lift_fresh_copy(_constant0)
+matmul: f32[3, 1, 2] = aten.matmul(unflatten, lift_fresh_copy)
+flatten: f32[3, 2] = aten.flatten(matmul, -2)
+to_1: f32[3, 2] = aten.to(flatten, f32)
 """,
     )
+
+
+def test_attention_decomposes_with_dynamic_shapes():
+    def forward(m, x):
+        with torch.no_grad():
+            x = fxlathe.hadamard_transform(x)
+        return nn.functional.scaled_dot_product_attention(x @ m.q, x, x, is_causal=True)
+
+    model, shapes = (
+        Holder(forward, q=(8, 8)),
+        ({0: torch.export.Dim("b"), 2: torch.export.Dim("s")},),
+    )
+    fused = fuse_attention(fxlathe.trace(model, torch.randn(3, 2, 5, 8), dynamic_shapes=shapes))
+    assert len({node.target for node in fused.graph.nodes} & set(DEFINITIONS)) == 2
+    for shape in ((2, 2, 9, 8), (1, 2, 1, 8)):
+        assert_equals_eager(decompose(fused), model, torch.randn(shape))
+
+
+def test_what_cannot_be_decomposed_is_an_error():
+    graph = fx.Graph()
+    graph.output(graph.call_function(hadamard, (graph.placeholder("x"), 8)))
+    with pytest.raises(ValueError, match=r"cannot decompose fxlathe.hadamard.*fxlathe.trace"):
+        decompose(fx.GraphModule(nn.Module(), graph))
 
 
 LOAD_WITHOUT_FXLATHE = """

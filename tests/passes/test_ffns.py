@@ -35,7 +35,7 @@ MODELS = {
 
 def build(name):
     kind = getattr(transformers, name)
-    settings = {"vocab_size": 32, "initializer_range": 0.2, "use_cache": False, **MODELS[name][0]}
+    settings = {"vocab_size": 32, "initializer_range": 0.2, **MODELS[name][0]}
     layers = {} if "T5" in name else {"num_hidden_layers": 2}
     model = randomised(kind(kind.config_class(**settings, **layers)))
     ids = torch.randint(1, 32, (2, 5))
@@ -50,7 +50,9 @@ def names(ffn):
 @pytest.mark.parametrize("name", MODELS)
 def test_every_ffn_of_a_real_architecture_and_nothing_else(name):
     model, inputs = build(name)
+    config = model.config.to_dict()
     gm = fxlathe.trace(model, **inputs)
+    assert model.config.to_dict() == config
     dense = (nn.Linear, transformers.pytorch_utils.Conv1D)
     layers = [name for name, module in model.named_modules() if isinstance(module, dense)]
     assert sorted(linear.module for linear in find_linears(gm)) == sorted(layers)

@@ -36,10 +36,13 @@ SPELLINGS = {
     "einsum implicit": lambda m, x: torch.einsum("abk,kc", x, m.t),
     "einsum to heads": lambda m, x: torch.einsum("bsk,hkd->bhsd", x, m.heads),
     "einsum from heads": lambda m, x: torch.einsum("hbk,hkd->bd", x, m.heads),
+    "einsum, then in place": lambda m, x: torch.einsum("bsk,nk->bsn", x, m.w).mul_(2),
+    "type_as, then in place": lambda m, x: F.linear((x * 2).type_as(m.w).add_(1), m.w),
     "merged adapter": lambda m, x: F.linear(x, m.w + m.w @ m.t @ m.w),
 }
 NEED_SHAPES = {
     "w @ x": lambda m, x: (m.w @ x.mT).view(-1),
+    "type_as": lambda m, x: F.linear(x, m.w.float().type_as(x)),
     "w @ vector": lambda m, x: m.w @ x[0, 0],
     "tensordot": lambda m, x: torch.tensordot(x, m.heads, ([2, 0], [1, 0])),
 }
