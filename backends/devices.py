@@ -1,19 +1,32 @@
 """Picks how a lowered graph runs: on our kernels on the CPU, and through Inductor elsewhere."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import fx
 
+from fxlathe.backends.plan.planner import plan
+from fxlathe.kernels.linear import packed_linear
 from fxlathe.passes.decompose import decompose
 from fxlathe.passes.values import tensor_of
 
 NATIVE_DEVICES = frozenset({"cpu", "meta"})
 
 
-def runnable(gm: fx.GraphModule) -> Callable[..., Any]:
+def runnable(gm: fx.GraphModule, *, gradients: bool = True) -> Callable[..., Any]:
+    """The function to call in place of a lowered graph. Autograd cannot see into a native plan."""
     values = (tensor_of(node) for node in gm.graph.nodes)
     if all(value is None or value.device.type in NATIVE_DEVICES for value in values):
-        return gm.forward
-    return torch.compile(decompose(gm).forward, backend="inductor")
+        packed = gm.graph.find_nodes(op="call_function", target=packed_linear, sort=False)
+        return (plan(gm) if packed and not gradients else gm).forward
+    plain = decompose(gm)
+
+    @functools.cache
+    def compiled() -> Callable[..., Any]:
+        # Dynamo never traces code that was generated during its own call of a backend.
+        plain.recompile()
+        return torch.compile(plain.forward, backend="inductor")
+
+    return lambda *inputs: compiled()(*inputs)

@@ -5,7 +5,6 @@ here holds a parameter: each call looks up the folded weights of those that it i
 """
 
 import dataclasses
-import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,9 +13,16 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxlathe.backends import pipeline, store
+from fxlathe.backends.coverage import MOSTLY_DENSE, TRAINABLE, warn_once
 from fxlathe.backends.devices import runnable
 from fxlathe.backends.fold import Recipe
-from fxlathe.backends.parameters import NEEDS_GRADIENT, Roots, read_with_gradients, why_live
+from fxlathe.backends.parameters import (
+    NEEDS_GRADIENT,
+    Roots,
+    may_need_gradients,
+    read_with_gradients,
+    why_live,
+)
 from fxlathe.backends.pipeline import Treatment
 from fxlathe.compression.options import Options
 from fxlathe.kernels import torch_private
@@ -24,7 +30,7 @@ from fxlathe.passes.graphs import dotted
 
 Runnable = Callable[..., Any]
 
-_warned: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
+_LOOKUPS = (torch.nn.functional.embedding, torch.embedding, torch.ops.aten.embedding.default)
 
 
 def backend(
@@ -69,6 +75,11 @@ class Description:
     names: dict[str, list[str]]
     treatments: dict[str, Treatment]
 
+    def operands(self, recipe: Recipe) -> tuple[list[Tensor], str]:
+        """The tensors that a recipe reads, and the user's name for the first."""
+        tensors = [self.tensors[source] for source in recipe.parameters]
+        return tensors, self.names[recipe.parameters[0]][0]
+
 
 @dataclasses.dataclass(frozen=True)
 class _Variant:
@@ -95,6 +106,7 @@ class CompiledGraph:
         self._live: dict[str, str | None] = {}
         self._looked_up: set[str] = set()
         with_gradients = read_with_gradients(gm.graph)
+        self._gradients = may_need_gradients(gm.graph, with_gradients)
         for position, node in enumerate(gm.graph.find_nodes(op="placeholder")):
             example, source = example_inputs[position], _source(node)
             # Only a split computes anything from a compressed module's buffers.
@@ -114,7 +126,7 @@ class CompiledGraph:
 
     def describe(self, inputs: Sequence[Any]) -> Description:
         """Names the parameters among `inputs`, and picks a format for each."""
-        options, root = self.options, self._root and self._root()
+        options, root = self.options, None if self._root is None else self._root()
         roots = Roots(torch_private.compiled_modules() if root is None else [root])
         tensors = {source: inputs[position] for source, position in self._positions.items()}
         names = {source: roots.names.get(id(t), [source]) for source, t in tensors.items()}
@@ -133,18 +145,15 @@ class CompiledGraph:
         key = tuple(treatments.values())
         if key not in self._variants:
             lowered = pipeline.lower(self.gm, self.options, treatments)
-            self._variants[key] = _Variant(runnable(lowered.graph), lowered.recipes)
+            run = runnable(lowered.graph, gradients=self._gradients)
+            self._variants[key] = _Variant(run, lowered.recipes)
         return self._variants[key]
 
     def _bind(self, inputs: Sequence[Any]) -> tuple[Runnable, list[Tensor]]:
         call = self.describe(inputs)
         variant = self.variant(call.treatments)
         self._warn_if_dense(call, variant)
-        folded = []
-        for recipe in variant.recipes:
-            tensors = [call.tensors[source] for source in recipe.parameters]
-            folded.append(store.fetch(recipe, tensors, call.names[recipe.parameters[0]][0]))
-        return variant.run, folded
+        return variant.run, [store.fetch(each, *call.operands(each)) for each in variant.recipes]
 
     def _warn_if_dense(self, call: Description, variant: _Variant) -> None:
         owner = call.roots.modules[0] if call.roots.modules else self
@@ -154,31 +163,14 @@ class CompiledGraph:
             if treatment.format is None or call.tensors[source].dim() < 2 or source in packed:
                 continue
             if treatment.live == NEEDS_GRADIENT:
-                _warn_once(
-                    owner,
-                    "fxlathe runs trainable weights uncompressed while gradients are on. Call the "
-                    "model under torch.no_grad(), or freeze it with requires_grad_(False).",
-                )
+                warn_once(owner, TRAINABLE)
             elif source not in self._looked_up:
                 dense += call.tensors[source].nbytes
-        total = call.roots.matrix_bytes() if dense else 0
-        if 2 * dense > max(total, sum(t.nbytes for t in call.tensors.values())):
-            _warn_once(
-                owner,
-                "fxlathe left most of this model's weights uncompressed. "
-                "fxlathe.explain(model, *inputs, options=...) gives the reason for each layer.",
-            )
-
-
-_LOOKUPS = (torch.nn.functional.embedding, torch.embedding, torch.ops.aten.embedding.default)
+        totals = (call.roots.matrices(), call.tensors.values()) if dense else ((),)
+        if 2 * dense > max(sum(tensor.nbytes for tensor in each) for each in totals):
+            warn_once(owner, MOSTLY_DENSE)
 
 
 def _source(node: fx.Node) -> str:
     source = getattr(node.meta.get("grapharg"), "source", None)
     return dotted(source.name) if source else node.name
-
-
-def _warn_once(owner: object, message: str) -> None:
-    if message not in _warned.setdefault(owner, set()):
-        warnings.warn(message, stacklevel=2)
-        _warned[owner].add(message)

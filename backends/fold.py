@@ -18,13 +18,13 @@ _PACKING = (pack, cut_packed)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Result:
+class Place:
     """A tensor of a recipe by its place: the parameters come first, then each step's result."""
 
     index: int
 
 
-class _Step(NamedTuple):
+class Step(NamedTuple):
     function: Callable[..., Any]
     args: Any
     kwargs: Any
@@ -36,7 +36,7 @@ class Recipe:
 
     parameters: tuple[str, ...]
     """The `meta["source"]` of each parameter that it reads."""
-    steps: tuple[_Step, ...]
+    steps: tuple[Step, ...]
     key: str
     """Equal for the same computation in any graph."""
 
@@ -45,7 +45,7 @@ class Recipe:
         values: list[Any] = list(parameters)
 
         def filled(leaf: Any) -> Any:
-            return values[leaf.index] if isinstance(leaf, _Result) else leaf
+            return values[leaf.index] if isinstance(leaf, Place) else leaf
 
         # The result outlives the modes of the call that happens to need it first.
         no_autocast = torch.autocast(parameters[0].device.type, enabled=False)
@@ -82,9 +82,9 @@ def recipe_of(node: fx.Node) -> Recipe:
     nodes = _ancestry(node, {})
     parameters = [each for each in nodes if not each.op.startswith("call")]
     calls = [each for each in nodes if each.op.startswith("call")]
-    places = {each: _Result(index) for index, each in enumerate(parameters + calls)}
+    places = {each: Place(index) for index, each in enumerate(parameters + calls)}
     steps = tuple(
-        _Step(call.target, *fx.map_arg((call.args, call.kwargs), places.__getitem__))  # type: ignore[arg-type]
+        Step(call.target, *fx.map_arg((call.args, call.kwargs), places.__getitem__))  # type: ignore[arg-type]
         for call in calls
     )
     return Recipe(tuple(each.meta["source"] for each in parameters), steps, repr(steps))

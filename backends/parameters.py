@@ -32,15 +32,16 @@ class Roots:
         weights = (weight for module in self.modules for weight in find_weights(module))
         return {id(weight.parameter) for weight in weights if weight.vocabulary}
 
-    def matrix_bytes(self) -> int:
-        """The size of all that a linear layer could read: embedding tables count only if tied."""
-        sizes = {
-            id(parameter): parameter.nbytes
+    def matrices(self) -> list[Tensor]:
+        """All that a linear layer could read. An embedding table counts only if it is tied."""
+        found = {
+            id(parameter): parameter
             for root in self.modules
             for _, module, _, parameter in owned_parameters(root)
-            if parameter.dim() > 1 and not isinstance(module, nn.Embedding)
+            if not nn.parameter.is_lazy(parameter) and parameter.dim() > 1
+            if not isinstance(module, nn.Embedding)
         }
-        return sum(sizes.values())
+        return list(found.values())
 
 
 def read_with_gradients(graph: fx.Graph) -> set[fx.Node]:
@@ -59,6 +60,15 @@ def read_with_gradients(graph: fx.Graph) -> set[fx.Node]:
         elif enabled:
             found.update(source for source in node.all_input_nodes if source.op == "placeholder")
     return found
+
+
+def may_need_gradients(graph: fx.Graph, with_gradients: set[fx.Node]) -> bool:
+    """Whether autograd may record any op of a Dynamo graph, given `read_with_gradients`."""
+    examples = (node.meta.get("example_value") for node in graph.nodes if node.op != "placeholder")
+    inputs = (node.meta.get("example_value") for node in with_gradients)
+    return any(getattr(value, "requires_grad", False) for value in inputs) or any(
+        getattr(value, "grad_fn", None) is not None for value in examples
+    )
 
 
 def why_live(parameter: Tensor, with_gradients: bool) -> str | None:

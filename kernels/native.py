@@ -8,6 +8,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import torch
 
@@ -59,6 +60,10 @@ def forced_isa(name: str) -> Iterator[None]:
 
 
 _find_kernel: Callable[[str, str], Callable[..., None]] = functools.cache(_native.find_kernel)
+
+
+Plan = _native.Plan
+LIBRARY = Path(_native.__file__)
 
 
 def run(kernel: str, *arguments: Argument) -> None:

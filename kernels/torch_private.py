@@ -50,3 +50,20 @@ def compiled_modules() -> list[torch.nn.Module]:
         candidates += called["args"]
     modules = (each for each in candidates if isinstance(each, torch.nn.Module))
     return list({id(module): module for module in map(original_module, modules)}.values())
+
+
+def compiled_backend(module: torch.nn.Module) -> tuple[Any, Any]:
+    """The backend and the options that `module` was compiled with, or two Nones."""
+    call = module.forward if "_orig_mod" in module._modules else module._compiled_call_impl
+    scope = inspect.getclosurevars(call).nonlocals if inspect.isfunction(call) else {}
+    wrapper = getattr(scope.get("self"), "callback", None)
+    while hasattr(wrapper, "_torchdynamo_orig_backend"):
+        wrapper = wrapper._torchdynamo_orig_backend  # type: ignore[union-attr]
+    return getattr(wrapper, "compiler_fn", None), getattr(wrapper, "kwargs", {}).get("options")
+
+
+def graph_break_log() -> list[Any]:
+    """The list to which Dynamo adds each graph break, with its `reason` and `user_stack`."""
+    from torch._dynamo.utils import graph_break_reasons
+
+    return graph_break_reasons

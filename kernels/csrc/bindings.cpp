@@ -1,10 +1,12 @@
 // The Python face of the runtime. It trusts its addresses: the ops check every tensor first.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <stdexcept>
 
+#include "plan.h"
 #include "runtime.h"
 
 namespace nb = nanobind;
@@ -39,6 +41,11 @@ void call(const Kernel& kernel, const nb::args& values) {
 
 NB_MODULE(_native, module) {
   nb::class_<Kernel>(module, "Kernel").def("__call__", call).def_ro("signature", &Kernel::signature);
+  nb::class_<Plan>(module, "Plan")
+      .def(nb::init<const std::string&, std::vector<Plan::Term>, const std::vector<Plan::Step>&,
+                    std::vector<int64_t>, int64_t>())
+      .def("evaluate", &Plan::evaluate)
+      .def("run", &Plan::run, nb::call_guard<nb::gil_scoped_release>());
   module.def("available_isas", available_isas);
   module.def("find_kernel", find_kernel, nb::rv_policy::copy);
   nb::set_leak_warnings(false);

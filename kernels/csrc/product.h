@@ -23,8 +23,8 @@ struct Weight {
   void* y;
 };
 
-// y = activation(norm(x) W^T + bias) + residual, for up to three weights that share their shape and
-// channel factors. When gated, the first's activation times the second is written to the first's y.
+// y = activation(norm(x) W^T + bias) + residual, for up to three weights that share their shape.
+// When gated, the first's activation times the second is written to the first's y.
 struct LinearArgs {
   const void* x;
   int64_t rows, x_stride;
@@ -70,8 +70,10 @@ class Linear {
     return {work >= 1 << 17, linear.shared_bytes() + threads * linear.own_bytes()};
   }
 
-  explicit Linear(const LinearArgs& a)
+  // All weights must have the first's channel factors.
+  explicit Linear(const LinearArgs& a, bool residual_multiplies = false)
       : a_(a),
+        residual_multiplies_(residual_multiplies),
         cols_(a.shape.padded_cols()),
         groups_(a.shape.groups()),
         panel_bytes_(a.shape.panel_bytes()),
@@ -267,7 +269,10 @@ class Linear {
       if (second)
         value *= mul_add(load<F32>(sums + kPanelRows),
                          splat(Product::output_scale(a_, *second, row)), second_bias);
-      if (residual) value += load_floats(residual + at, count);
+      if (residual) {
+        const F32 other = load_floats(residual + at, count);
+        value = residual_multiplies_ ? value * other : value + other;
+      }
       store_floats(y + at, value, count);
       at += width;
       sums += kSetRows;
@@ -276,6 +281,7 @@ class Linear {
   }
 
   const LinearArgs& a_;
+  const bool residual_multiplies_;
   const int64_t cols_, groups_, panel_bytes_, row_bytes_, block_rows_;
   int64_t panels_ = 0, first_row_ = 0;
   float *floats_ = nullptr, *sums_ = nullptr;

@@ -25,8 +25,17 @@ inline void read_row(DType type, const void* data, int64_t index, int64_t cols, 
   });
 }
 
+// What rounding to int8 scales a padded row by: never zero, and NaN if any value is not finite.
+inline float largest_magnitude(const float* row, int64_t padded) {
+  // Compared as integers, a NaN is the largest value, where a float comparison would drop it.
+  I32 largest = (I32)splat(0x1p-100f);
+  for (int64_t k = 0; k < padded; k += kLanes) largest = max(largest, (I32)abs(load<F32>(row + k)));
+  const int32_t bits = reduce_max(largest);
+  return bits < 0x7f800000 ? load<float>(&bits) : __builtin_nanf("");
+}
+
 struct Norm {
-  enum class Kind : int64_t { kNone, kRms, kLayer } kind;
+  enum class Kind : int64_t { kNone, kRms, kLayer, kRmsOnePlusWeight } kind;
   const void *weight, *bias;  // Either may be null.
   double epsilon;
 };
@@ -46,9 +55,10 @@ inline void normalise_row(const Norm& norm, DType parameter_type, float* row, in
   const float scale = 1 / __builtin_sqrtf(reduce_sum(squares) / cols + float(norm.epsilon));
   with_type(parameter_type, norm.weight, [&](auto* weight) {
     const auto* const bias = static_cast<decltype(weight)>(norm.bias);
+    const float offset = norm.kind == Norm::Kind::kRmsOnePlusWeight;
     for (int64_t k = 0; k < cols; k += kLanes) {
       F32 value = load<F32>(row + k) * scale;
-      if (weight) value *= load_floats(weight + k, cols - k);
+      if (weight) value *= load_floats(weight + k, cols - k) + offset;
       if (bias) value += load_floats(bias + k, cols - k);
       store(row + k, value);
     }

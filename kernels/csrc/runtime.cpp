@@ -1,10 +1,10 @@
 #include "runtime.h"
 
 #include <omp.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <cstdlib>
-#include <memory>
 #include <new>
 #include <stdexcept>
 #include <thread>
@@ -50,20 +50,6 @@ bool cpu_has([[maybe_unused]] const std::string& isa) {
   return true;
 }
 
-// Kept per calling thread, so that Python threads can run kernels side by side.
-char* scratch_of(int64_t bytes) {
-  thread_local std::unique_ptr<char, decltype(&std::free)> memory(nullptr, std::free);
-  thread_local int64_t capacity = 0;
-  if (bytes > capacity) {
-    memory.reset();
-    capacity = 0;
-    memory.reset(static_cast<char*>(std::aligned_alloc(kCacheLine, round_up(bytes, kCacheLine))));
-    if (!memory) throw std::bad_alloc();
-    capacity = bytes;
-  }
-  return memory.get();
-}
-
 void relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
@@ -73,6 +59,28 @@ void relax() {
 }
 
 }  // namespace
+
+char* Workspace::reserve(int64_t bytes) {
+  if (bytes <= capacity_) return memory_;
+  trim(0);
+  constexpr int64_t kLargePage = 2 << 20;
+  const int64_t alignment = bytes >= kLargePage ? kLargePage : kCacheLine;
+  bytes = round_up(bytes, alignment);
+  memory_ = static_cast<char*>(std::aligned_alloc(alignment, bytes));
+  if (!memory_) throw std::bad_alloc();
+#ifdef MADV_HUGEPAGE
+  if (alignment == kLargePage) madvise(memory_, bytes, MADV_HUGEPAGE);
+#endif
+  capacity_ = bytes;
+  return memory_;
+}
+
+void Workspace::trim(int64_t most) {
+  if (capacity_ <= most) return;
+  std::free(memory_);
+  memory_ = nullptr;
+  capacity_ = 0;
+}
 
 void Team::barrier() {
   // Long enough to cover uneven shares, short enough not to starve a thread that has no core.
@@ -115,12 +123,13 @@ void run(const Call* calls, int64_t count) {
     const Needs needs = calls[i].kernel->needs(calls[i].arguments, threads);
     most = {most.parallel || needs.parallel, std::max(most.scratch, needs.scratch)};
   }
-  char* const scratch = scratch_of(most.scratch);
+  thread_local Workspace workspace;  // Per caller, so that Python threads can run side by side.
+  char* const scratch = workspace.reserve(most.scratch);
   Team::Shared shared;
   const auto run_as = [&](int rank, int size) {
     Team team(rank, size, shared, scratch);
     for (int64_t i = 0; i < count; ++i) {
-      if (i) team.barrier();
+      if (i && calls[i].waits) team.barrier();
       calls[i].kernel->run(calls[i].arguments, team);
     }
   };

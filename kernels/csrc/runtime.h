@@ -11,6 +11,8 @@ namespace fxlathe {
 struct Call {
   const Kernel* kernel;
   const Argument* arguments;
+  // Not if it and the call before use no scratch, no `for_each` and none of each other's results.
+  bool waits = true;
 };
 
 // The instruction sets that are built in and that this CPU has, slowest first.
@@ -18,6 +20,18 @@ std::vector<std::string> available_isas();
 
 // Throws std::invalid_argument for an unknown kernel or an instruction set that is not available.
 const Kernel& find_kernel(const std::string& isa, const std::string& name);
+
+// A block of memory that is kept from one use to the next, in large pages if it is large.
+class Workspace {
+ public:
+  char* reserve(int64_t bytes);
+  void trim(int64_t most);
+  ~Workspace() { trim(0); }
+
+ private:
+  char* memory_ = nullptr;
+  int64_t capacity_ = 0;
+};
 
 // Runs the calls in order in one parallel region, each seeing what the earlier ones wrote.
 void run(const Call* calls, int64_t count);

@@ -13,7 +13,9 @@ from typing import NoReturn
 
 _COMMANDS: list[str] = [
     # One name a line. A hyphen is an underscore in the module's name.
+    "generate",
     "eval",
+    "bench",
     "explain",
     "compress",
     "compress-weights",

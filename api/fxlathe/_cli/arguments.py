@@ -65,3 +65,14 @@ def _override(text: str) -> tuple[str, str | None]:
     if not glob:
         raise argparse.ArgumentTypeError(f"{text!r} is not like '*.down_proj.weight=int8'")
     return glob, _value(value)
+
+
+def add_decoding(parser: argparse.ArgumentParser) -> None:
+    """Adds what `decoding.open_model` reads."""
+    add_model(parser)
+    add_options(parser, weights="int8")
+    parser.add_argument(
+        "--kv-dtype",
+        choices=("f16", "bf16", "f32", "int8"),
+        help="the type of the KV cache (default: 16 bits)",
+    )

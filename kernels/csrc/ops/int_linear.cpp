@@ -46,13 +46,9 @@ struct IntProduct {
       store(x + k, load<F32>(x + k) * load_floats(channels + k));
     if (a.shape.block > 1) walsh(x, cols, a.shape.block);
 
-    // Compared as integers, a NaN is the largest value, where a float comparison would drop it.
-    I32 largest = (I32)splat(0x1p-100f);
-    for (int64_t k = 0; k < cols; k += kLanes) largest = max(largest, (I32)abs(load<F32>(x + k)));
-    const int32_t bits = reduce_max(largest);
-    const bool finite = bits < 0x7f800000;
-    const float peak = load<float>(&bits), inverse = 127 / peak;
-    store(row, finite ? peak / (127 * __builtin_sqrtf(a.shape.block)) : __builtin_nanf(""));
+    const float peak = largest_magnitude(x, cols), inverse = 127 / peak;
+    const bool finite = peak == peak;
+    store(row, peak / (127 * __builtin_sqrtf(a.shape.block)));
 
     int centre = 0;
     if (!kSigned) with_integer_format(a.shape.format, [&](auto f) { centre = f.kCentre; });
@@ -148,11 +144,40 @@ Needs needs(const LinearArgs& a, int threads) {
   return Linear<IntProduct<false>>::needs(a, threads);
 }
 
-void run(const LinearArgs& a, Team& team) {
+void run_together(const LinearArgs& a, Team& team, bool residual_multiplies = false) {
   with_integer_format(a.shape.format, [&](auto format) {
     using F = decltype(format);
-    Linear<IntProduct<F::kBits == 8 && !kDotTakesUnsigned>>(a).template run<F>(team);
+    using Product = IntProduct<F::kBits == 8 && !kDotTakesUnsigned>;
+    Linear<Product>(a, residual_multiplies).template run<F>(team);
   });
+}
+
+// Only the data can tell, and one plan serves every model of a class.
+bool share_channels(const LinearArgs& a) {
+  const BF16* const first = a.shape.channels(a.weights[0].data, a.weights[0].rows);
+  for (const Weight* other = a.weights + 1; other < a.weights + 3 && other->data; ++other)
+    if (std::memcmp(first, a.shape.channels(other->data, other->rows), 2 * a.shape.padded_cols()))
+      return false;
+  return true;
+}
+
+void run(const LinearArgs& a, Team& team) {
+  if (share_channels(a)) return run_together(a, team);
+  for (int i = 0; i < 3 && a.weights[i].data; ++i) {
+    LinearArgs one = a;
+    one.weights[0] = a.weights[i];
+    one.weights[1] = one.weights[2] = {};
+    one.gated = false;
+    if (i > 0) {
+      team.barrier();
+      one.residual = nullptr;
+      if (a.gated) {
+        one.activation = Activation::kNone;
+        one.residual = one.weights[0].y = a.weights[0].y;
+      }
+    }
+    run_together(one, team, i > 0);
+  }
 }
 
 }  // namespace

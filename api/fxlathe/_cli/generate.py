@@ -1,0 +1,102 @@
+"""Answer a prompt, or chat.
+
+MODEL may also be a checkpoint or a gemma.cpp .sbs file. A dense model is compressed first. The
+answer goes to stdout, and its speed to stderr.
+"""
+
+import argparse
+import json
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from fxlathe._cli.arguments import add_decoding, positive_int
+
+_SETTINGS = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "seed")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_decoding(parser)
+    parser.add_argument("--prompt", help="without it, each line of input is a turn of a chat")
+    parser.add_argument("--system", help="the system message")
+    parser.add_argument("--raw", action="store_true", help="go on from the text: no chat template")
+    parser.add_argument("--max-new-tokens", type=positive_int, default=512, metavar="N")
+    parser.add_argument("--temperature", type=float, help="0 is greedy (default: the model's own)")
+    parser.add_argument("--top-k", type=int, metavar="K")
+    parser.add_argument("--top-p", type=float, metavar="P")
+    parser.add_argument("--repetition-penalty", type=float, metavar="PENALTY")
+    parser.add_argument("--seed", type=int)
+    parser.add_argument("--json", action="store_true", help="print a line of JSON for each answer")
+
+
+def _turns() -> Iterator[str]:
+    while True:
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        line = sys.stdin.readline()
+        if not line:
+            return
+        if line.strip():
+            yield line.rstrip("\r\n")
+
+
+def _encode(tokenizer: Any, messages: list[dict[str, str]], raw: bool) -> Any:
+    if raw:
+        ids = tokenizer("".join(message["content"] for message in messages), return_tensors="pt")
+    else:
+        try:
+            ids = tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, return_tensors="pt", return_dict=True
+            )
+        except Exception as error:  # Templates raise jinja's errors, as for a system message.
+            raise ValueError(f"the model's chat template refuses this: {error}") from error
+    if ids["input_ids"].numel() == 0:
+        raise ValueError("the prompt is empty. Give --prompt some text.")
+    return ids["input_ids"]
+
+
+def _answer(tokens: Iterator[Any], tokenizer: Any, echo: bool) -> dict[str, Any]:
+    from transformers import TextStreamer
+
+    printer = TextStreamer(tokenizer, skip_special_tokens=True)
+    ids, times = [], [time.perf_counter()]
+    for token in tokens:
+        ids.append(int(token))
+        times.append(time.perf_counter())
+        if echo:
+            printer.put(token)
+    if echo:
+        printer.end()
+    return {
+        "text": tokenizer.decode(ids, skip_special_tokens=True),
+        "new_tokens": len(ids),
+        "first_token_seconds": times[1] - times[0],
+        "tokens_per_second": (len(ids) - 1) / (times[-1] - times[1]) if len(ids) > 1 else None,
+    }
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from fxlathe._cli.decoding import open_model
+    from fxlathe._cli.loading import load_tokenizer
+    from fxlathe._sampling import Settings
+    from fxlathe.backends.decoding.cache import KVCache
+
+    settings = {name: getattr(arguments, name) for name in _SETTINGS}
+    Settings.of({}, {**settings, "seed": None})  # Refuse a bad value before the slow part.
+    tokenizer, cache = load_tokenizer(arguments.model), KVCache()
+    model = open_model(arguments)
+    raw = arguments.raw or not tokenizer.chat_template
+    if raw and not arguments.raw:
+        print("This model has no chat template, so it goes on from the text.", file=sys.stderr)
+    messages = [{"role": "system", "content": arguments.system}] if arguments.system else []
+    for turn in _turns() if arguments.prompt is None else [arguments.prompt]:
+        messages.append({"role": "user", "content": turn})
+        ids = _encode(tokenizer, messages, raw)
+        answer = _answer(model.stream(ids, cache, **settings), tokenizer, not arguments.json)
+        messages.append({"role": "assistant", "content": answer["text"]})
+        if arguments.json:
+            print(json.dumps({"prompt_tokens": ids.shape[1], **answer}), flush=True)
+        elif rate := answer["tokens_per_second"]:
+            speed = f"{rate:.1f} tokens/s, {rate * model.nbytes / 1e9:.1f} GB/s"
+            print(f"[{answer['new_tokens']} tokens, {speed}]", file=sys.stderr)

@@ -1,0 +1,108 @@
+"""Calls and their arguments as JSON values. Only the listed ops can be written or read."""
+
+import operator
+from typing import Any
+
+import torch
+
+from fxlathe.backends.fold import Place, Recipe, Step
+from fxlathe.backends.plan.segment import Segment
+from fxlathe.kernels.torch_private import OpOverload
+
+# With the pointwise ops and our own. All compute on tensors, and none touches anything else.
+_ATEN = """
+    __and__ __or__ _assert_scalar _softmax _to_copy _unsafe_view add_ addmm alias all amax amin any
+    arange argmax argsort baddbmm bmm cat chunk clone contiguous conv1d copy_ cumsum detach detach_
+    diff dropout einsum embedding empty empty_like expand expand_as fill_ flatten flip floor_divide
+    full full_like gather gelu group_norm index index_add index_add_ index_copy index_copy_
+    index_put index_put_ index_select layer_norm lift_fresh_copy linear log_softmax masked_fill
+    masked_fill_ matmul max mean min mm mul_ narrow new_empty new_full new_ones new_zeros numpy_T
+    one_hot ones ones_like outer pad permute repeat repeat_interleave reshape rms_norm roll rsub
+    scaled_dot_product_attention scalar_tensor scatter scatter_ select slice softmax sort split
+    split_with_sizes squeeze stack sum sym_numel sym_size sym_stride t to topk transpose tril triu
+    type_as unbind unflatten unsqueeze var view view_as view_as_complex view_as_real where zeros
+    zeros_like
+"""
+_ATEN_NAMES = frozenset(_ATEN.split())
+_ARITHMETIC = "add sub mul floordiv truediv mod neg pow eq ne lt le gt ge and_ or_ getitem"
+_FUNCTIONS = {
+    **{name: getattr(operator, name) for name in _ARITHMETIC.split()},
+    **{name: getattr(torch, name) for name in ("sym_max", "sym_min", "sym_float", "tensor")},
+}
+_ENUMS = (torch.dtype, torch.layout, torch.memory_format)
+
+
+class UnstorableError(ValueError):
+    """A call or an argument that a stored plan may not hold."""
+
+
+def _allowed(op: Any) -> Any:
+    if isinstance(op, OpOverload) and (
+        op.namespace == "fxlathe"
+        or (
+            op.namespace == "aten" and (op._opname in _ATEN_NAMES or torch.Tag.pointwise in op.tags)
+        )
+    ):
+        return op
+    raise UnstorableError(f"{op} is not among the ops that a stored plan may call")
+
+
+def encode(value: Any) -> Any:
+    """Plain values and lists stay as they are; all else is `{kind: content}`."""
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, Step):
+        return {"step": encode(list(value))}
+    if isinstance(value, list | tuple):
+        items = [encode(item) for item in value]
+        return items if isinstance(value, list) else {"tuple": items}
+    if isinstance(value, dict):
+        return {"dict": {key: encode(item) for key, item in value.items()}}
+    if isinstance(value, Place):
+        return {"place": value.index}
+    if isinstance(value, Segment):
+        return {"segment": value.data}
+    if isinstance(value, Recipe):
+        return {"recipe": encode([value.parameters, value.steps, value.key])}
+    if isinstance(value, torch.device):
+        return {"device": str(value)}
+    if isinstance(value, _ENUMS):
+        return {"enum": str(value).removeprefix("torch.")}
+    name = next((name for name, function in _FUNCTIONS.items() if function is value), None)
+    return {"function": name} if name else {"op": str(_allowed(value))}
+
+
+def _op(name: str) -> Any:
+    namespace, op, overload = name.split(".")
+    if namespace not in ("aten", "fxlathe"):
+        raise UnstorableError(f"{name} is not among the ops that a stored plan may call")
+    return _allowed(getattr(getattr(getattr(torch.ops, namespace), op), overload))
+
+
+def _enum(name: str) -> Any:
+    if not isinstance(value := vars(torch).get(name), _ENUMS):
+        raise UnstorableError(f"torch.{name} is not a dtype, a layout or a memory format")
+    return value
+
+
+_DECODERS: dict[str, Any] = {
+    "step": lambda content: Step(*decode(content)),
+    "tuple": lambda content: tuple(decode(content)),
+    "dict": lambda content: {key: decode(item) for key, item in content.items()},
+    "place": Place,
+    "segment": Segment,
+    "recipe": lambda content: Recipe(*decode(content)),
+    "device": torch.device,
+    "enum": _enum,
+    "function": _FUNCTIONS.__getitem__,
+    "op": _op,
+}
+
+
+def decode(data: Any) -> Any:
+    if isinstance(data, list):
+        return [decode(item) for item in data]
+    if isinstance(data, dict):
+        [(kind, content)] = data.items()
+        return _DECODERS[kind](content)
+    return data

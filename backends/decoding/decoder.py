@@ -1,0 +1,189 @@
+"""Feeds tokens to a model and gives the next token's logits: on a native plan, or else plainly."""
+
+import functools
+import inspect
+import threading
+import warnings
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from fxlathe.backends import store
+from fxlathe.backends.decoding import fingerprint, shelf
+from fxlathe.backends.decoding.cache import Past, allocate
+from fxlathe.backends.decoding.program import Program
+from fxlathe.backends.dynamo import backend, backend_options, compile_graph
+from fxlathe.compression.checkpoint.manifest import MANIFEST
+from fxlathe.compression.checkpoint.reading import Checkpoint
+from fxlathe.compression.options import Options
+from fxlathe.kernels import native, torch_private
+
+_SPARE_SLOTS = 256
+_STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+_tracing = threading.Lock()  # torch.export is not safe on several threads.
+_untraceable: dict[str, str] = {}
+
+
+class Decoder(Protocol):
+    owner: Any
+    """Equal for two decoders if one can go on from the other's state."""
+    chunk: int
+    """The most tokens, over the batch, to read at once."""
+
+    def rewind(self, past: Past, keep: int, length: int) -> int:
+        """Readies `past` to go on after its first `keep` positions, up to at least `length`.
+
+        Returns how many it did keep.
+        """
+
+    def step(self, past: Past, ids: Tensor, positions: Tensor, mask: Tensor) -> Tensor:
+        """float32 [batch, vocabulary]. `ids` are all so far, and `positions` those of the new."""
+
+
+class PlannedDecoder:
+    chunk = 1024
+
+    def __init__(self, program: Program, tensors: Mapping[str, Tensor], owner: Any) -> None:
+        self.program, self.owner, self._run = program, owner, program.bind(tensors)
+
+    def rewind(self, past: Past, keep: int, length: int) -> int:
+        if not keep or past.state[0].shape[2] < length:
+            capacity = length + max(length // 4, _SPARE_SLOTS)
+            facts = self.program.facts
+            layers = allocate(facts["slots"], len(past.ids), capacity, facts["kv_dtype"])
+            larger = [tensor for layer in layers for side in layer for tensor in side]
+            for index, tensor in enumerate(larger if keep else ()):
+                tensor[:, :, :keep] = past.state[index][:, :, :keep]
+            past.state = larger
+        return keep
+
+    def step(self, past: Past, ids: Tensor, positions: Tensor, mask: Tensor) -> Tensor:
+        length, limit = ids.shape[1], self.program.facts["limit"]
+        start = length - positions.shape[1]
+        if limit is not None and length > limit:
+            raise ValueError(f"this model takes at most {limit} positions. Give it fewer tokens.")
+        self.rewind(past, start, length)
+        new = ids[:, start:].contiguous()
+        return self._run(new, positions.contiguous(), mask.contiguous(), *past.state)
+
+
+def forward(model: nn.Module, ids: Tensor, positions: Tensor, mask: Tensor, state: Any) -> Any:
+    """The last position's logits and the new state. The model is given only what it takes."""
+    takes = _parameters_of(type(getattr(model, "get_base_model", lambda: model)()).forward)
+    state_name = next((name for name in _STATE_NAMES if name in takes), None)
+    optional = {"position_ids": positions, "logits_to_keep": 1, state_name: state}
+    arguments = {name: value for name, value in optional.items() if name in takes}
+    output = model(
+        input_ids=ids, attention_mask=mask, use_cache=True, return_dict=True, **arguments
+    )
+    return output.logits[:, -1].float(), output.get(state_name) if state_name else None
+
+
+@functools.cache
+def _parameters_of(function: Any) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)
+
+
+class PlainDecoder:
+    """Calls the model itself, with whatever state it hands back."""
+
+    chunk = 2**62  # A recurrent model takes its prompt whole, and after it one token at a time.
+
+    def __init__(self, model: nn.Module, owner: Any) -> None:
+        self._model, self.owner = model, owner
+
+    def rewind(self, past: Past, keep: int, length: int) -> int:
+        # A state cannot be taken back, and only a cache of keys can take several tokens more.
+        holds_keys = getattr(past.state, "is_croppable", False)
+        if not (holds_keys and keep == past.ids.shape[1]):
+            past.state, keep = None, 0
+        return keep
+
+    def step(self, past: Past, ids: Tensor, positions: Tensor, mask: Tensor) -> Tensor:
+        state, past.state = past.state, None  # A step that fails leaves it half written.
+        if state is None:
+            positions = (mask.cumsum(1) - 1).clamp(min=0)
+        logits: Tensor
+        new = ids[:, -positions.shape[1] :]
+        logits, past.state = forward(self._model, new, positions, mask, state)
+        return logits
+
+
+def compiled_options(model: nn.Module) -> Options:
+    """The options that fxlathe compiled `model` with, if it did."""
+    function, given = torch_private.compiled_backend(model)
+    if getattr(function, "func", None) is compile_graph:
+        options: Options = function.keywords["options"]
+        return options
+    return backend_options(given if function is backend else None)
+
+
+def default_kv_dtype(dtype: torch.dtype) -> torch.dtype:
+    """float16 is finer, but a bfloat16 model may need its own type's range."""
+    return torch.bfloat16 if dtype == torch.bfloat16 else torch.float16
+
+
+def _obstacle(model: nn.Module, tensors: Mapping[str, Tensor]) -> str | None:
+    if any(tensor.device.type != "cpu" for tensor in tensors.values()):
+        return "it is not on the CPU"
+    if any(t.is_floating_point() and t.dtype not in native.DTYPES for t in tensors.values()):
+        return "it has tensors of a float type that the kernels do not take"
+    for name, module in model.named_modules():
+        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
+            if not str(getattr(hook, "__module__", "")).startswith("transformers."):
+                return f"{name or 'the model'} has a forward hook, which a plan would not call"
+    return None
+
+
+def _program(key: str, model: nn.Module, options: Options, kv_dtype: torch.dtype) -> Program | None:
+    with _tracing:
+        program = shelf.find(key)
+        if program is None and key not in _untraceable:
+            from fxlathe.backends.decoding import tracing  # Slow to import.
+
+            try:
+                program = tracing.trace_step(model, options, kv_dtype)
+            except tracing.UntraceableError as error:
+                _untraceable[key] = str(error)
+            else:
+                shelf.keep(key, program)
+        return program
+
+
+def decoder_for(model: nn.Module, options: Options, kv_dtype: torch.dtype) -> Decoder:
+    tensors = {
+        **dict(model.named_parameters(remove_duplicate=False)),
+        **dict(model.named_buffers(remove_duplicate=False)),
+    }
+    key = fingerprint.digest(fingerprint.describe(model), options, kv_dtype)
+    # The same object for as long as the weights are alive and unchanged.
+    owner = key, store.bindings.get("decoder", list(tensors.values()), object)
+    obstacle = _obstacle(model, tensors)
+    program = None if obstacle else _program(key, model, options, kv_dtype)
+    if program is not None:
+        return PlannedDecoder(program, tensors, owner)
+    warnings.warn(
+        f"fxlathe generates with a slower, plain loop and the model's own cache, because "
+        f"{obstacle or _untraceable[key]}.",
+        stacklevel=4,
+    )
+    return PlainDecoder(model, (owner, "plain"))
+
+
+def checkpoint_key(checkpoint: Checkpoint, kv_dtype: torch.dtype | None) -> str:
+    files = (checkpoint.folder / name for name in (MANIFEST, "config.json"))
+    return fingerprint.digest([path.read_bytes() for path in files if path.exists()], kv_dtype)
+
+
+def stored_decoder(checkpoint: Checkpoint, key: str) -> PlannedDecoder | None:
+    """A checkpoint's decoder with no model built, if a plan is kept under its key."""
+    program = shelf.find(key)
+    if program is None:
+        return None
+    tensors = {
+        f"{name}_packed" if checkpoint.entries[name].layout else name: tensor
+        for name, tensor in checkpoint.tensors.items()
+    }
+    return PlannedDecoder(program, tensors, object())

@@ -1,0 +1,143 @@
+"""Traces one step of a Hugging Face causal model, for any batch, any tokens and any past."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from transformers.cache_utils import Cache, DynamicLayer
+
+from fxlathe.backends import pipeline
+from fxlathe.backends.capture import compiled_for_now
+from fxlathe.backends.decoding.cache import Slots, allocate
+from fxlathe.backends.decoding.decoder import forward
+from fxlathe.backends.decoding.program import Program
+from fxlathe.backends.parameters import Roots, why_live
+from fxlathe.backends.plan.planner import plan
+from fxlathe.compression.options import Options
+from fxlathe.kernels.cache import extend_cache
+from fxlathe.passes.effects import SHAPE_CHECK
+from fxlathe.passes.graphs import attribute
+
+# Rounding activations to int8 turns a last-bit difference into about a hundredth.
+_MOST_PROBE_ERROR = 0.1
+
+
+class UntraceableError(Exception):
+    """Its message says, of the model, why no one graph serves all steps."""
+
+
+class _Layer(DynamicLayer):
+    """Stands for a layer's cache. It never slides: the model's own mask keeps the window."""
+
+    def __init__(self, tensors: list[list[Tensor]], past: Any) -> None:
+        super().__init__()
+        self.tensors, self.length = tensors, past
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        self.length = self.length + keys.shape[2]
+        return self._extend(0, keys), self._extend(1, values)
+
+    def _extend(self, side: int, new: Tensor) -> Any:
+        cache, *scales = self.tensors[side]
+        return extend_cache(cache, scales[0] if scales else None, new, self.length, side == 0)
+
+    def get_seq_length(self) -> Any:
+        return self.length
+
+
+class _Step(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids: Tensor, positions: Tensor, mask: Tensor, caches: Any) -> Tensor:
+        past = mask.shape[1] - ids.shape[1]
+        cache = Cache(layers=[_Layer(tensors, past) for tensors in caches])
+        logits: Tensor = forward(self.model, ids, positions, mask, cache)[0]
+        return logits
+
+
+def _slots_of(model: nn.Module) -> Slots:
+    cache = Cache(layer_class_to_replicate=DynamicLayer)
+    forward(model, *_inputs(1, 0, 1), cache)
+    states = [(layer.keys, layer.values) for layer in cache.layers]  # type: ignore[union-attr]
+    if not states or any(x is None or x.dim() != 4 for pair in states for x in pair):
+        raise UntraceableError("its state is not one key and value cache per layer")
+    return [[[x.shape[1], x.shape[3]] for x in pair if x is not None] for pair in states]
+
+
+def _inputs(batch: int, past: int, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
+    positions = torch.arange(past, past + tokens).repeat(batch, 1)
+    return positions + 1, positions, torch.ones(batch, past + tokens, dtype=torch.long)
+
+
+def _export(step: _Step, caches: Any, limit: int | None) -> fx.GraphModule:
+    batch, capacity = (torch.export.Dim(name, min=1) for name in ("batch", "capacity"))
+    tokens, length = (torch.export.Dim(name, min=1, max=limit) for name in ("tokens", "length"))
+    cache_sizes = [[[{0: batch, 2: capacity} for _ in side] for side in pair] for pair in caches]
+    sizes = ({0: batch, 1: tokens}, {0: batch, 1: tokens}, {0: batch, 1: length}, cache_sizes)
+    exported = torch.export.export(step, (*_inputs(2, 4, 3), caches), dynamic_shapes=sizes)
+    gm: fx.GraphModule = exported.module()
+    for node in gm.graph.find_nodes(op="call_module", target=SHAPE_CHECK):
+        gm.graph.erase_node(node)  # It refuses sizes of 1, for which the graph holds too.
+    gm.recompile()
+    return gm
+
+
+def _probe(gm: fx.GraphModule, model: nn.Module, caches: Any) -> None:
+    """Catches state that a model keeps outside its cache, which a trace would freeze or drop."""
+    gm.forward(*_inputs(1, 0, 3), caches)
+    traced = gm.forward(*_inputs(1, 3, 1), caches).log_softmax(1)
+    state = forward(model, *_inputs(1, 0, 3), None)[1]
+    eager = forward(model, *_inputs(1, 3, 1), state)[0].log_softmax(1)
+    print("PROBE", (traced - eager).std() / eager.std())
+    if not (traced - eager).std() <= _MOST_PROBE_ERROR * eager.std():
+        raise UntraceableError("it keeps state that a trace does not capture")
+
+
+def _treatments(model: nn.Module, options: Options) -> dict[str, pipeline.Treatment]:
+    roots = Roots([model])
+    vocabularies = roots.vocabularies()
+    return {
+        f"model.{name}": pipeline.Treatment(
+            options.format_for(roots.names[id(tensor)], vocabulary=id(tensor) in vocabularies),
+            why_live(tensor, with_gradients=False),
+        )
+        for name, tensor in model.named_parameters(remove_duplicate=False)
+    }
+
+
+def _trace(step: _Step, kv_dtype: torch.dtype) -> tuple[fx.GraphModule, dict[str, Any]]:
+    slots, limit = _slots_of(step.model), None
+    try:
+        gm = _export(step, allocate(slots, 2, 11, kv_dtype), limit)
+    except Exception as error:
+        # A model that slices a table by position traces only up to that table's end.
+        limit = getattr(step.model.config, "max_position_embeddings", None)
+        if limit is None or "Constraints violated" not in str(error):
+            raise
+        gm = _export(step, allocate(slots, 2, 11, kv_dtype), limit)
+    _probe(gm, step.model, allocate(slots, 1, 4, kv_dtype))
+    return gm, {"slots": slots, "limit": limit, "kv_dtype": kv_dtype}
+
+
+def trace_step(model: nn.Module, options: Options, kv_dtype: torch.dtype) -> Program:
+    """A program of (ids, positions, mask, caches...) that returns the last position's logits."""
+    step = _Step(model)
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        try:
+            with compiled_for_now(model, None):
+                gm, facts = _trace(step, kv_dtype)
+        except UntraceableError:
+            raise
+        except Exception as error:  # Model code and torch.export raise all kinds.
+            cause = str(error).strip().partition("\n")[0]
+            raise UntraceableError(
+                f"it does not export ({type(error).__name__}: {cause})"
+            ) from error
+        lowered = pipeline.lower(gm, options, _treatments(model, options))
+        planned = plan(lowered.graph)
+    held = (attribute(planned, node.target) for node in planned.graph.find_nodes(op="get_attr"))
+    if not all(isinstance(value, Tensor) for value in held):
+        raise UntraceableError("its graph has control flow")
+    return Program.of(planned, lowered.recipes, step, facts)

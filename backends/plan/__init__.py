@@ -1,0 +1,1 @@
+"""Turns each run of lowered nodes into one native call."""

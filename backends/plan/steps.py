@@ -1,0 +1,304 @@
+"""The kernel calls that stand for a node, except for linear layers."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxlathe.backends.plan import builder as ops
+from fxlathe.backends.plan import patterns
+from fxlathe.backends.plan.builder import MOST_DIMENSIONS, Builder, as_rows, strided
+from fxlathe.backends.plan.views import (
+    KEEPS_VALUES,
+    RESHAPES,
+    View,
+    aten_name,
+    dense_strides,
+    is_float,
+    is_plain,
+    size_argument,
+    source_of,
+)
+from fxlathe.kernels import native
+from fxlathe.kernels.attention import attention, kernel_arguments
+from fxlathe.kernels.cache import extend_cache
+from fxlathe.kernels.layout import Layout
+from fxlathe.kernels.linear import packed_embedding, rows_kernel_name, shape_arguments
+from fxlathe.passes.values import argument, shape_of, tensor_of
+
+Views = Callable[[fx.Node], View]
+
+
+@dataclasses.dataclass
+class Step:
+    """Computes `results` from `operands`: `emit` gets the builder and each one's view."""
+
+    operands: list[fx.Node]
+    results: list[fx.Node]
+    emit: Callable[[Builder, Views], None]
+    light: bool = False
+    """One cheap op: worth a kernel only if it would otherwise cut a native call in two."""
+    rounds: bool = False
+    """Whether a result needs its own type even as a temporary, which is otherwise float32."""
+    writes: fx.Node | None = None
+    """The operand that is written in place. The result is then a view of it, made by `alias`."""
+    alias: Callable[[Views], View] | None = None
+
+
+def present(*nodes: Any) -> list[fx.Node]:
+    return [node for node in nodes if isinstance(node, fx.Node)]
+
+
+def walkable(*nodes: fx.Node) -> bool:
+    """Whether the row kernels can walk these float tensors."""
+    views = [View.of(node) for node in nodes if is_float(node)]
+    return len(views) == len(nodes) and all(
+        view.dense_rows and sum(size != 1 for size in view.shape[:-1]) < MOST_DIMENSIONS
+        for view in views
+    )
+
+
+def norm_arguments(norm: patterns.Norm | None, view: Views) -> list[Any]:
+    if norm is None:
+        return [patterns.NO_NORM, None, None, 0.0]
+    return [
+        norm.kind,
+        norm.weight and view(norm.weight),
+        norm.bias and view(norm.bias),
+        norm.epsilon,
+    ]
+
+
+def vectors_as(dtype: torch.dtype, builder: Builder, arguments: list[Any]) -> list[Any]:
+    """A kernel reads its norm's and biases' vectors in one type."""
+    return [
+        builder.copied(each, dtype) if isinstance(each, View) and each.dtype != dtype else each
+        for each in arguments
+    ]
+
+
+def _norm(node: fx.Node) -> Step | None:
+    norm = patterns.norm_at(node)
+    if norm is None or not walkable(node, *present(norm.x, norm.weight, norm.bias)):
+        return None
+
+    def emit(builder: Builder, view: Views) -> None:
+        y, x = as_rows([view(node), view(norm.x)], keep_width=True)
+        dtype = next((view(each).dtype for each in present(norm.weight, norm.bias)), y.dtype)
+        fields = vectors_as(dtype, builder, norm_arguments(norm, view))
+        builder.call("norm", [*strided(y), *strided(x), *y.shape, *fields, native.DTYPES[dtype]], y)
+
+    return Step(present(norm.x, norm.weight, norm.bias), [node], emit)
+
+
+def _pointwise(node: fx.Node, op: int, *inputs: fx.Node, **constants: Any) -> Step | None:
+    if not walkable(node, *inputs):
+        return None
+    width = shape_of(node.meta["val"])[-1:]
+    if any(shape_of(x.meta["val"])[-1:] != width for x in inputs):
+        return None
+
+    def emit(builder: Builder, view: Views) -> None:
+        builder.pointwise(op, view(node), *map(view, inputs), **constants)
+
+    return Step(list(inputs), [node], emit, light=set(inputs) == set(node.all_input_nodes))
+
+
+def _rotary(node: fx.Node) -> Step | None:
+    found = patterns.rotary_at(node)
+    return found and _pointwise(node, ops.ROTARY, *found)
+
+
+def _activation(node: fx.Node) -> Step | None:
+    found = patterns.activation_at(node)
+    return found and _pointwise(node, ops.ACTIVATE, found[1], activation=found[0])
+
+
+_ARITHMETIC = {"add": ops.ADD, "sub": ops.SUBTRACT, "mul": ops.MULTIPLY, "div": ops.DIVIDE}
+
+
+def _arithmetic(node: fx.Node) -> Step | None:
+    op = _ARITHMETIC.get(aten_name(node) or "")
+    if op is None or node.kwargs or len(node.args) != 2 or not isinstance(node.args[0], fx.Node):
+        return None
+    x, other = node.args
+    if isinstance(other, int | float):
+        return _pointwise(node, op, x, scalar=other)
+    return _pointwise(node, op, x, other) if isinstance(other, fx.Node) else None
+
+
+def _copy(node: fx.Node) -> Step | None:
+    source = source_of(node) if aten_name(node) in KEEPS_VALUES | RESHAPES else None
+    if source is None or not walkable(node, source):
+        return None
+    if aten_name(node) in RESHAPES and not View.of(node).contiguous:
+        return None
+    # If the op in truth returns a view, a write to one would show in the other.
+    if node.meta.get("written") and source.meta.get("written"):
+        return None
+
+    def emit(builder: Builder, view: Views) -> None:
+        y, x = view(node), view(source)
+        y = y.laid_out(x.shape, dense_strides(x.shape)) if aten_name(node) in RESHAPES else y
+        builder.pointwise(ops.ACTIVATE, y, x)
+
+    rounds = node.meta["val"].dtype != source.meta["val"].dtype
+    return Step([source], [node], emit, light=True, rounds=rounds)
+
+
+def _cat(node: fx.Node) -> Step | None:
+    if aten_name(node) != "cat":
+        return None
+    values = ((piece, tensor_of(piece)) for piece in argument(node, "tensors"))
+    pieces = [piece for piece, value in values if value is None or 0 not in shape_of(value)]
+    if not walkable(node, *pieces):
+        return None
+
+    def emit(builder: Builder, view: Views) -> None:
+        dim, start = argument(node, "dim"), 0
+        for piece in map(view, pieces):
+            builder.pointwise(ops.ACTIVATE, view(node).narrow(dim, start, piece.shape[dim]), piece)
+            start += piece.shape[dim]
+
+    return Step(pieces, [node], emit, light=True, rounds=True)
+
+
+def _are_indices(node: fx.Node) -> bool:
+    return is_plain(node) and node.meta["val"].dtype == torch.int64 and View.of(node).contiguous
+
+
+def _index_copy(node: fx.Node) -> Step | None:
+    """A static cache's update."""
+    if aten_name(node) != "index_copy_":
+        return None
+    cache, dim, index, new = (argument(node, name) for name in ("self", "dim", "index", "source"))
+    if not (walkable(cache, new) and _are_indices(index)):
+        return None
+    if cache.meta["val"].dim() != MOST_DIMENSIONS or dim not in (2, -2):
+        return None
+
+    def emit(builder: Builder, view: Views) -> None:
+        y, x, places = view(cache), view(new), view(index)
+        full = (
+            "index_copy_ got an index out of range. If this is a KV cache, it is full: enlarge it."
+        )
+        builder.check_indices(places, y.shape[2], full)
+        operands = [*strided(y), *strided(x), *strided(None), *strided(None)]
+        builder.call(
+            "pointwise", [*operands, *x.shape, ops.ACTIVATE, 0, 0.0, places, y.shape[2]], y
+        )
+
+    return Step([cache, index, new], [node], emit, True, writes=cache, alias=lambda v: v(cache))
+
+
+def _embedding(node: fx.Node) -> Step | None:
+    if node.target is not packed_embedding:
+        return None
+    ids, data = argument(node, "ids"), argument(node, "data")
+    if not (_are_indices(ids) and is_plain(data) and View.of(data).contiguous):
+        return None
+    layout = Layout.parse(argument(node, "layout"))
+
+    def emit(builder: Builder, view: Views) -> None:
+        y, message = view(node), f"an index is out of range for an embedding of {layout.rows} rows."
+        builder.check_indices(view(ids), layout.rows, message)
+        rows = [view(ids), view(ids).numel(), y, native.DTYPES[y.dtype]]
+        weight = [view(data), layout.rows, *shape_arguments(layout)]
+        builder.call(rows_kernel_name(layout), rows + weight, y)
+
+    return Step([ids, data], [node], emit)
+
+
+_MASK_TYPES = (torch.bool, *native.DTYPES)
+
+
+def _attention_fits(node: fx.Node) -> bool:
+    if node.target is not attention or not is_float(node) or argument(node, "k_scales") is not None:
+        return False
+    q, k, v, mask, bias = (argument(node, name) for name in ("q", "k", "v", "mask", "bias"))
+    return walkable(q, k, v) and all(
+        is_plain(each)
+        and each.meta["val"].dtype in _MASK_TYPES
+        and View.of(each).dense_rows
+        and shape_of(each.meta["val"])[-1:] == shape_of(k.meta["val"])[2:3]
+        for each in present(mask, bias)
+    )
+
+
+def _read_in_place(node: fx.Node) -> bool:
+    """Whether attention, which alone knows how, is all that reads this cache and its twin."""
+
+    def reads_caches(user: fx.Node) -> bool:
+        return _attention_fits(user) and all(
+            each.target is extend_cache and set(each.users) == set(node.users)
+            for each in (argument(user, "k"), argument(user, "v"))
+        )
+
+    return (
+        node.target is extend_cache
+        and walkable(argument(node, "new"))
+        and all(map(reads_caches, node.users))
+    )
+
+
+def _scales_of(node: fx.Node) -> fx.Node | None:
+    return argument(node, "scales") if _read_in_place(node) else None  # type: ignore[no-any-return]
+
+
+def _extend_cache(node: fx.Node) -> Step | None:
+    if not _read_in_place(node):
+        return None
+    cache, scales, new = (argument(node, name) for name in ("cache", "scales", "new"))
+    length, tokens = size_argument(node, "length"), shape_of(new.meta["val"])[2]
+    rotary = patterns.rotary_at(new) if scales is None and len(new.users) == 1 else None
+    inputs = rotary if rotary and walkable(*rotary) else (new,)
+
+    def emit(builder: Builder, view: Views) -> None:
+        slots = view(cache).narrow(2, length - tokens, tokens)
+        if scales is None:
+            op = ops.ROTARY if inputs is rotary else ops.ACTIVATE
+            return builder.pointwise(op, slots, *map(view, inputs))
+        factors, width = view(scales).narrow(2, length - tokens, tokens), slots.shape[3]
+        operands = [*strided(slots), *strided(factors), *strided(view(new))]
+        block = width & -width if argument(node, "is_key") else 1
+        builder.call("store_int8", [*operands, *slots.shape, block], slots, factors)
+
+    def held(view: Views) -> View:
+        return view(cache).narrow(2, 0, length)
+
+    return Step(present(cache, scales, *inputs), [node], emit, writes=cache, alias=held)
+
+
+def _attention(node: fx.Node) -> Step | None:
+    if not _attention_fits(node):
+        return None
+    q, k, v, mask, bias = (argument(node, name) for name in ("q", "k", "v", "mask", "bias"))
+    scales = [_scales_of(k), _scales_of(v)]
+    scale, softcap, fill = (argument(node, name) for name in ("scale", "softcap", "fill"))
+    if present(scale, softcap, fill):
+        return None
+
+    def emit(builder: Builder, view: Views) -> None:
+        y, tensors = view(node), [view(q), view(k), view(v)]
+        if tensors[0].dtype != y.dtype:
+            tensors[0] = builder.copied(tensors[0], y.dtype)
+        if tensors[1].dtype != tensors[2].dtype:
+            wide = torch.float32
+            tensors[1:] = [x if x.dtype == wide else builder.copied(x, wide) for x in tensors[1:]]
+        arguments: list[Any] = [
+            *(y, *tensors, float(scale), mask and view(mask), bias and view(bias)),
+            *(size_argument(node, "diagonal"), float(softcap), fill and float(fill)),
+            *(argument(node, "true_hides"), *(each and view(each) for each in scales)),
+        ]
+        builder.call("attention", kernel_arguments(*arguments), y)
+
+    return Step(present(q, k, v, mask, bias, *scales), [node], emit)
+
+
+MATCHERS = (
+    *(_attention, _extend_cache, _embedding, _norm, _rotary, _activation),
+    *(_arithmetic, _copy, _cat, _index_copy),
+)
+"""The larger patterns come first."""

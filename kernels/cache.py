@@ -1,0 +1,44 @@
+"""`fxlathe::extend_cache`: appends to a KV cache in place, and returns all that it holds.
+
+    extend_cache(cache, scales, new, length, is_key)
+
+`new`, of shape [batch, heads, tokens, width], becomes the last of the first `length` slots of
+`cache`. An int8 cache has `scales`, as `attention.to_int8` makes them. The result is a copy in
+`new`'s type; a native plan skips the copy, and lets attention read the cache where it lies.
+"""
+
+import torch
+from torch import Tensor
+
+from fxlathe.kernels.attention import to_int8
+from fxlathe.kernels.hadamard import hadamard
+from fxlathe.kernels.library import define
+
+
+def _extend(cache: Tensor, scales: Tensor | None, new: Tensor, length: int, is_key: bool) -> Tensor:
+    start, width = length - new.shape[2], new.shape[3]
+    if not 0 <= start <= length <= cache.shape[2]:
+        raise IndexError(
+            f"a cache of {cache.shape[2]} slots cannot hold slots {start} to {length}."
+        )
+    if scales is None:
+        cache[:, :, start:length] = new
+        held = cache[:, :, :length]
+    else:
+        cache[:, :, start:length], scales[:, :, start:length] = to_int8(new, rotate=is_key)
+        held = cache[:, :, :length] * scales[:, :, :length, None]
+        held = hadamard(held, width & -width) if is_key else held
+    return held.to(new.dtype, memory_format=torch.contiguous_format, copy=True)
+
+
+def _fake(cache: Tensor, scales: Tensor | None, new: Tensor, length: int, is_key: bool) -> Tensor:
+    return new.new_empty((*new.shape[:2], length, new.shape[3]))
+
+
+extend_cache = define(
+    "extend_cache(Tensor(a!) cache, Tensor(b!)? scales, Tensor new, SymInt length, bool is_key)"
+    " -> Tensor",
+    aten=_extend,
+    cpu=_extend,
+    fake=_fake,
+)
