@@ -1,8 +1,9 @@
 """Puts a module's calls under Dynamo, clear of the ways in which Dynamo silently skips them."""
 
 import contextlib
+import itertools
 import types
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from fxlathe.kernels import torch_private
 
 # After a graph break one frame serves every layer, and may be compiled once for each.
 _RECOMPILE_LIMIT = 64
+_numbers = itertools.count()
 
 
 def checked_root(model: object, caller: str) -> nn.Module:
@@ -24,13 +26,13 @@ def checked_root(model: object, caller: str) -> nn.Module:
     return torch_private.original_module(model)
 
 
-def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return module._call_impl(*args, **kwargs)
+def _call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return self._call_impl(*args, **kwargs)
 
 
 def _new_frame() -> Callable[..., Any]:
-    """A `_call` with its own code object, which is what Dynamo counts recompiles by."""
-    return types.FunctionType(_call.__code__.replace(), globals())
+    """A copy of `_call`. Dynamo counts recompiles by code object, and varying sizes by name."""
+    return types.FunctionType(_call.__code__.replace(co_name=f"call_{next(_numbers)}"), globals())
 
 
 def _is_ours(call: Any) -> bool:
@@ -51,7 +53,7 @@ def compile_in_place(model: nn.Module, backend: Callable[..., Any], **settings: 
     Dynamo never starts a graph in torch's own code, such as `nn.Linear.forward`. So such modules
     get a frame of ours in front, which matters when a graph break leaves their caller uncompiled.
     """
-    frames: dict[Hashable, Callable[..., Any]] = {}
+    frames: dict[object, Callable[..., Any]] = {}
     for module in model.modules():
         own_code = not str(getattr(module.forward, "__module__", "")).startswith("torch.")
         has_weights = any(True for _ in module.parameters())
@@ -59,27 +61,36 @@ def compile_in_place(model: nn.Module, backend: Callable[..., Any], **settings: 
         if not own_code and has_weights and (earlier is None or _is_ours(earlier)):
             # Layers that are alike share one frame, and so one graph.
             kind = type(module), repr(module)
-            frame = frames.setdefault(kind, _new_frame())
-            module._compiled_call_impl = types.MethodType(frame, module)
+            frames[kind] = frames.get(kind) or _new_frame()
+            module._compiled_call_impl = types.MethodType(frames[kind], module)
+    settings.update(backend=backend, isolate_recompiles=True, recompile_limit=_RECOMPILE_LIMIT)
     for module in _entries(model):
-        module._compiled_call_impl = torch.compile(
-            types.MethodType(_new_frame(), module),
-            backend=backend,
-            isolate_recompiles=True,
-            recompile_limit=_RECOMPILE_LIMIT,
-            **settings,
-        )
+        call = types.MethodType(_new_frame(), module)
+        module._compiled_call_impl = torch.compile(call, **settings)
+
+
+def after_first_call(model: nn.Module, check: Callable[[nn.Module], None]) -> None:
+    """Runs `check` on a compiled model once it has been called. Later calls cost nothing."""
+    compiled: Any = model._compiled_call_impl
+
+    def first_call(*args: Any, **kwargs: Any) -> Any:
+        result = compiled(*args, **kwargs)
+        if not torch.compiler.is_compiling() and model._compiled_call_impl is first_call:
+            model._compiled_call_impl = compiled
+            check(model)
+        return result
+
+    model._compiled_call_impl = first_call
 
 
 @contextlib.contextmanager
 def compiled_for_now(
-    model: nn.Module, backend: Callable[..., Any] | None, **settings: Any
+    model: nn.Module, backend: Callable[..., Any], **settings: Any
 ) -> Iterator[None]:
-    """Compiles `model`, or with no backend runs it eagerly, and then puts it back as it was."""
+    """Compiles `model` in place, and afterwards puts it back as it was."""
     before = [(module, vars(module).pop("_compiled_call_impl", None)) for module in model.modules()]
     try:
-        if backend is not None:
-            compile_in_place(model, backend, **settings)
+        compile_in_place(model, backend, **settings)
         yield
     finally:
         for module, call in before:

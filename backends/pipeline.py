@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 
 from torch import fx
@@ -12,7 +13,7 @@ from fxlathe.kernels.layout import LEVELS, PANEL_ROWS, STEP_COLS, Layout
 from fxlathe.passes.attention import ATTENTION_RULES
 from fxlathe.passes.driver import Declined, Program, rewrite
 from fxlathe.passes.hadamard import rotate
-from fxlathe.passes.linears import Linear
+from fxlathe.passes.linears import Linear, find_linears
 from fxlathe.passes.normalise import normalised
 from fxlathe.passes.pack import UNPACK_RULES, ChooseFormat, pack_weights
 from fxlathe.passes.split import split_rule
@@ -57,7 +58,7 @@ def lower(
     rotated = _rotate(gm, options)
     if options.split is not None:
         units = functools.partial(_cut_units, choose, options)
-        rewrite(gm, [split_rule(**options.split, units=units)], recompile=False)
+        rewrite(gm, [split_rule(**options.split, units=units, only=None)], recompile=False)
     if options.compresses:
         pack_weights(gm, choose, rotate=options.rotate)
     observe("packed", gm)
@@ -70,11 +71,24 @@ def lower(
 
 def _rotate(gm: fx.GraphModule, options: Options) -> bool:
     """Adds the transforms that no format holds itself, and says whether weights were rotated."""
-    if options.hadamard == "prerotated":
-        rotate(gm, "ffn", fold=False)
-    elif options.hadamard == "ffn" or (options.hadamard == "all" and options.weights not in LEVELS):
-        return rotate(gm, options.hadamard) > 0
-    return False
+    asked = options.hadamard
+    if asked is None or asked == "auto" or (asked == "all" and options.weights in LEVELS):
+        return False
+    fold_weights = asked != "prerotated"
+    try:
+        found = rotate(gm, "all" if asked == "all" else "ffn", fold=fold_weights)
+    except ValueError as error:
+        raise ValueError(
+            f"{error} The option takes none, so compile fxlathe.passes.insert_hadamard("
+            "fxlathe.trace(model, *inputs), group_size=..., fold=False) instead."
+        ) from error
+    if not found and find_linears(gm):
+        warnings.warn(
+            f"fxlathe found no FFN for hadamard={asked!r} in a graph with linear layers, and "
+            "rotated nothing there. A graph break inside an FFN hides it: see fxlathe.explain.",
+            stacklevel=2,
+        )
+    return fold_weights and found > 0
 
 
 def _cut_units(choose: ChooseFormat, options: Options, linear: Linear) -> tuple[int, int]:

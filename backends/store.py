@@ -1,5 +1,6 @@
 """Keeps what is computed from weights for as long as those weights are alive and unchanged."""
 
+import ctypes
 import operator
 import threading
 import weakref
@@ -13,18 +14,18 @@ from fxlathe.backends.fold import Recipe
 
 Value = TypeVar("Value")
 
-_SAMPLES = 16
+_SAMPLES = 32
 _version = operator.attrgetter("_version")
 
 
-def _sample(tensor: Tensor) -> list[Any]:
-    """A few values from all over the tensor, as bits, so that a NaN equals itself."""
-    if tensor.numel() == 0:
-        return []
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    count = min(_SAMPLES, last + 1)
-    values = tensor.detach().as_strided((count, 1), (last // max(count - 1, 1), 1))
-    return values.view(torch.uint8).tolist()
+def _sample(tensor: Tensor) -> Any:
+    """A few bytes from all over the tensor. An odd step reaches every byte of a value."""
+    if tensor.is_cpu and tensor.is_contiguous() and (address := tensor.data_ptr()):
+        size = tensor.nbytes  # Reading them directly is far quicker than with torch's ops.
+        return (ctypes.c_char * size).from_address(address)[:: size // _SAMPLES | 1]
+    count = tensor.numel()
+    places = torch.arange(0, count, count // _SAMPLES | 1, device=tensor.device)
+    return tensor.take(places).view(torch.uint8).tolist()
 
 
 def _stamp(tensors: Sequence[Tensor]) -> tuple[list[int], list[Any]]:
@@ -77,8 +78,12 @@ class WeightCache(Generic[Value]):
                 if not ids.isdisjoint(address[1]):
                     self._slots.pop(address, None)
 
-    def values(self) -> list[Value]:
-        return [slot.value for slot in self._slots.copy().values()]
+    def values(self, tensors: Iterable[Tensor]) -> list[Value]:
+        """The values that were made from one of `tensors`."""
+        ids, slots = set(map(id, tensors)), self._slots.copy()
+        return [
+            slot.value for (_, made_from), slot in slots.items() if not ids.isdisjoint(made_from)
+        ]
 
     def _watch(self, address: Any, tensors: Sequence[Tensor]) -> list[weakref.ref[Any]]:
         # Ids and addresses are reused, so a stamp holds only while tensor and storage both live.

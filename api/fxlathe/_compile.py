@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 from torch import nn
 
 from fxlathe.backends import store
-from fxlathe.backends.capture import checked_root, compile_in_place
+from fxlathe.backends.capture import after_first_call, checked_root, compile_in_place
+from fxlathe.backends.coverage import check_model
 from fxlathe.backends.dynamo import backend_options, compile_graph
 from fxlathe.backends.parameters import Roots
 
@@ -29,6 +30,7 @@ def compile(
     refresh(root)  # Frees what earlier options packed.
     backend = functools.partial(compile_graph, options=parsed, root=weakref.ref(root))
     compile_in_place(root, backend, dynamic=dynamic, fullgraph=fullgraph)
+    after_first_call(root, functools.partial(check_model, options=parsed))
     return model
 
 

@@ -69,6 +69,18 @@ def test_a_compiled_model_can_be_saved_and_nested(spy):
     assert torch.equal(spy.call(outer, x, linears=3), compressed(outer)(x))
 
 
+def test_weights_that_dynamo_never_sees_get_a_warning(spy):
+    class Hidden(Mlp):
+        @torch.compiler.disable
+        def forward(self, x):
+            return super().forward(x)
+
+    model = fxlathe.compile(Hidden(), weights="int8")
+    with pytest.warns(UserWarning, match="left most of this model's weights uncompressed"):
+        model(torch.randn(3, 32))
+    model(torch.randn(3, 32))
+
+
 def test_a_function_is_refused():
     with pytest.raises(TypeError, match=r"takes a torch\.nn\.Module.*torch\.compile\(function"):
         fxlathe.compile(torch.sin)

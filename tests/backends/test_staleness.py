@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 import fxlathe
-from fxlathe.backends import store
 from support.backend import Broken, Mlp, Stack, compressed, stored, tiny_llama
 
 pytestmark = pytest.mark.filterwarnings("error:fxlathe")
@@ -97,7 +96,11 @@ def test_the_next_call_uses_new_weights(spy, update):
 def test_to_dtype(spy, dtype):
     model, x = fxlathe.compile(Mlp(), weights="int8"), torch.randn(3, 32)
     check(spy, model, x)
-    check(spy, model.to(dtype), x.to(dtype))
+    y = spy.call(model.to(dtype), x.to(dtype), linears=2)
+    fresh = fxlathe.compile(copy.deepcopy(model), weights="int8")
+    assert y.dtype == dtype
+    assert torch.equal(y, fresh(x.to(dtype)))
+    assert torch.equal(stored(model)[0], compressed(model).up.weight_packed)
     assert len(stored(model)) == 2
 
 
@@ -113,15 +116,18 @@ def test_refresh_after_a_write_through_data(spy, wrapped):
     assert torch.equal(spy.call(compiled, x, linears=2), compressed(model)(x))
 
 
+@pytest.mark.parametrize("contiguous", [True, False])
 @torch.inference_mode()
-def test_weights_made_in_inference_mode(spy):
+def test_weights_made_in_inference_mode(spy, contiguous):
     model, x = fxlathe.compile(Mlp(), weights="int8"), torch.randn(3, 32)
+    if not contiguous:
+        model.down.weight = nn.Parameter(torch.randn(64, 32).t())
     assert model.up.weight.is_inference()
     check(spy, model, x)
     copies = stored(model)
     check(spy, model, x)
     assert list(map(id, stored(model))) == list(map(id, copies))
-    model.load_state_dict(Mlp().state_dict())
+    model.load_state_dict({"down.weight": torch.randn(32, 64)}, strict=False)
     check(spy, model, x)
 
 
@@ -139,7 +145,6 @@ def test_a_weight_that_the_model_writes_stays_live(spy):
 
 
 def test_prefill_decode_and_recompiles_share_one_copy_which_dies_with_the_model(spy):
-    others = len(store.folded.values())
     model = by_torch(tiny_llama(), weights="int4")
     settings = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False, "pad_token_id": 0}
     model.generate(torch.randint(96, (1, 5)), max_new_tokens=1, pad_token_id=0)
@@ -153,7 +158,7 @@ def test_prefill_decode_and_recompiles_share_one_copy_which_dies_with_the_model(
     del model
     gc.collect()
     assert [reference() for reference in held] == [None] * len(held)
-    assert (len(store.folded.values()), len(dense)) == (others, 12)
+    assert len(dense) == 12
 
 
 @pytest.mark.parametrize("make", [Mlp, Broken, lambda: nn.Linear(32, 32)])

@@ -256,5 +256,6 @@ def test_code_that_reads_a_compressed_weight_gets_the_kernel(spy):
 
 def test_a_model_that_stays_mostly_dense_gets_a_warning(spy):
     model = nn.Sequential(nn.Conv1d(16, 32, 3), nn.Linear(4, 4))
+    compiled = torch.compile(model, backend="fxlathe", options={"weights": "int8"})
     with pytest.warns(UserWarning, match="most of this model's weights uncompressed.*explain"):
-        spy.call(fxlathe.compile(model, weights="int8"), torch.randn(1, 16, 6), linears=1)
+        spy.call(compiled, torch.randn(1, 16, 6), linears=1)

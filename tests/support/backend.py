@@ -2,7 +2,6 @@
 
 import collections
 import copy
-import gc
 
 import pytest
 import torch
@@ -11,19 +10,16 @@ from torch import nn
 import fxlathe
 from fxlathe.backends import pipeline, store
 from fxlathe.kernels import native
+from fxlathe.kernels.linear import packed_linear
 
 
 class Spy:
-    """The graphs that the pipeline made, and how often they and each native kernel ran."""
+    """The graphs that the pipeline made, and how often they, their packed layers and kernels ran."""
 
     def __init__(self):
         self.graphs = []
-        self.runs = 0
+        self.runs = self.linears = 0
         self.kernels = collections.Counter()
-
-    @property
-    def linears(self):
-        return sum(count for name, count in self.kernels.items() if name.endswith("_linear"))
 
     def call(self, function, *args, linears=0, **kwargs):
         """Calls `function`, and checks that a lowered graph and `linears` packed layers ran."""
@@ -40,7 +36,6 @@ def spy(monkeypatch):
     from fxlathe.backends import dynamo
 
     torch.compiler.reset()
-    gc.collect()
     seen, lower, runnable, run = Spy(), pipeline.lower, dynamo.runnable, native.run
 
     def spied_lower(*args, **kwargs):
@@ -48,11 +43,13 @@ def spy(monkeypatch):
         seen.graphs.append(lowered.graph)
         return lowered
 
-    def spied_runnable(gm):
-        function = runnable(gm)
+    def spied_runnable(gm, **settings):
+        linears = sum(node.target is packed_linear for node in gm.graph.nodes)
+        function = runnable(gm, **settings)
 
         def counted(*inputs):
             seen.runs += 1
+            seen.linears += linears
             return function(*inputs)
 
         return counted
@@ -124,10 +121,10 @@ def compressed(model, **options):
 
 
 def error(actual, expected):
-    return float((actual.double() - expected.double()).norm() / expected.double().norm())
+    actual, expected = actual.detach().double(), expected.detach().double()
+    return float((actual - expected).norm() / expected.norm())
 
 
-def stored(*models):
-    """The packed and rotated copies that the store holds of these models' weights."""
-    ids = {id(parameter) for model in models for parameter in model.parameters()}
-    return [slot.value for (_, held), slot in store.folded._slots.items() if ids & set(held)]
+def stored(model):
+    """The packed and rotated copies that the store holds of a model's weights."""
+    return store.folded.values(model.parameters())
