@@ -1,0 +1,65 @@
+"""`fxlathe.explain`: what the backend does with each layer of a model, and why."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxlathe._explain.facts import GraphBreak
+from fxlathe._explain.flops import FlopCounter
+from fxlathe._explain.report import Report
+from fxlathe._explain.survey import Survey
+from fxlathe.backends.capture import checked_root, compiled_for_now
+from fxlathe.backends.dynamo import backend_options
+from fxlathe.backends.parameters import Roots
+from fxlathe.kernels import native, torch_private
+
+
+def explain(
+    model: nn.Module, /, *args: Any, options: Mapping[str, Any] | None = None, **kwargs: Any
+) -> Report:
+    """Calls `model(*args, **kwargs)` once as `fxlathe.compile(model, **options)` would run it.
+
+    The call runs without gradients, and the model is left as it was.
+    """
+    root, parsed = checked_root(model, "explain"), backend_options(options)
+    parsed.check_overrides(Roots([root]).all_names())
+    survey, flops = Survey(root, parsed), FlopCounter()
+    log = torch_private.graph_break_log()
+    known = len(log)
+    with compiled_for_now(root, survey.backend, dynamic=False), _without_traces(root), flops:
+        root(*args, **kwargs)
+    return Report(
+        model=type(root).__name__,
+        options=parsed,
+        instruction_set=native.isa(),
+        layers=survey.layers(),
+        graphs=survey.graphs,
+        graph_breaks=list(dict.fromkeys(map(_graph_break, log[known:]))),
+        flops=flops.total,
+        flops_on_kernels=flops.ours,
+        block=survey.block,
+    )
+
+
+@contextlib.contextmanager
+def _without_traces(model: nn.Module) -> Iterator[None]:
+    """Puts back the random state, and buffers such as running statistics."""
+    # Packed weights are the large buffers, and no call writes to those.
+    saved = [(b, b.clone()) for b in model.buffers() if b.dtype != torch.uint8 and not b.is_meta]
+    try:
+        with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.no_grad():
+            yield
+    finally:
+        with torch.no_grad():
+            for buffer, before in saved:
+                if not torch.equal(buffer, before) and not buffer.is_inference():
+                    buffer.resize_(before.shape).copy_(before)
+
+
+def _graph_break(entry: Any) -> GraphBreak:
+    frame = entry.user_stack[-1] if entry.user_stack else None
+    where = f"{frame.filename}:{frame.lineno}" if frame else "unknown"
+    return GraphBreak(where, str(entry.reason).strip().partition("\n")[0])
