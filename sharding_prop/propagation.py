@@ -1,0 +1,93 @@
+"""Works out every placement of a graph from the few that are named.
+
+Cuts first spread along factors, forward and backward, until nothing changes. That places the inputs
+and weights. Then each op in turn takes the strategy that its operands reach most cheaply.
+"""
+
+import collections
+import math
+
+from fxlathe.sharding_prop.placements import WHOLE, Place, Spec
+from fxlathe.sharding_prop.problem import Op, Problem, Value
+from fxlathe.sharding_prop.routes import Router, by_bytes
+from fxlathe.sharding_prop.solution import Solution
+from fxlathe.sharding_prop.strategies import Strategies, Strategy
+from fxlathe.sharding_prop.units import choose_units
+
+Wishes = dict[Value, list[Place | None]]
+"""For each mesh axis, the place that a tensor has been given so far."""
+
+
+def _tensors(op: Op, strategy: Strategy) -> list[tuple[Value, Spec]]:
+    pairs = zip((*op.operands, *op.results), (*strategy.operands, *strategy.results), strict=True)
+    return [(value, spec) for value, spec in pairs if value is not None and spec is not None]
+
+
+def _spread(op: Op, strategies: list[Strategy], wishes: Wishes) -> list[Value]:
+    """Passes on the cuts of the strategy that keeps most bytes in place. Returns what changed."""
+
+    def merit(strategy: Strategy) -> tuple[int, int]:
+        kept, supported = 0, set()
+        for value, spec in _tensors(op, strategy):
+            for axis, place in enumerate(spec):
+                if isinstance(place, int) and wishes[value][axis] == place:
+                    kept += value.nbytes + 1
+                    supported.add(axis)
+        cut = {axis for axis, letter in enumerate(strategy.letters) if letter}
+        return (kept, -len(cut)) if cut <= supported else (0, -len(cut))
+
+    changed = []
+    for value, spec in _tensors(op, best := max(strategies, key=merit)):
+        for axis, place in enumerate(spec):
+            if best.letters[axis] and place != WHOLE and wishes[value][axis] is None:
+                wishes[value][axis] = place
+                changed.append(value)
+    return changed
+
+
+def _infer(problem: Problem, strategies: Strategies) -> Wishes:
+    wishes: Wishes = collections.defaultdict(lambda: [None] * len(problem.mesh))
+    pending = collections.deque[Value]()
+    for op in problem.sources:
+        if op.named is not None:
+            wishes[op.results[0]] = list(op.named)
+            pending.append(op.results[0])
+    while pending:
+        value = pending.popleft()
+        for op in (*(user for user, _ in value.uses), value.producer):
+            if op.factors:
+                pending += _spread(op, strategies.of(op), wishes)
+    return wishes
+
+
+def cheapest(op: Op, options: list[Strategy], solution: Solution, wishes: Wishes) -> Strategy:
+    """The strategy that sends least, and among those the one that cuts as was inferred."""
+
+    def price(strategy: Strategy) -> tuple[float, int, float]:
+        wanted = dict.fromkeys(zip(op.operands, strategy.operands, strict=True))
+        total = sum(solution.cost(op, op.operands.index(value), spec) for value, spec in wanted)
+        missed = 0
+        for value, spec in zip(op.results, strategy.results, strict=True):
+            pairs = list(zip(spec, wishes[value], strict=True))
+            kept = tuple(WHOLE if type(p) is int and p != wish else p for p, wish in pairs)
+            missed += sum(p != wish and int in (type(p), type(wish)) for p, wish in pairs)
+            # A cut that nothing asked for is cheap now, and has to be undone later.
+            if kept != spec and any(user.node.op != "output" for user, _ in value.uses):
+                total += solution.router.of(value).cost(spec, kept)
+        return round(total, 4) if total < math.inf else total, missed, total
+
+    return min(options, key=price)
+
+
+def propagated(problem: Problem, *, to_run: bool) -> Solution:
+    """The solution that follows from `Op.named`. Outputs are made whole only if `to_run`."""
+    choose_units(problem)
+    strategies = Strategies(problem, static_only=to_run)
+    wishes = _infer(problem, strategies)
+    solution = Solution(problem, Router(problem, by_bytes, static_only=to_run))
+    for op in problem.ops:
+        options = strategies.of(op)
+        if op.node.op == "output" and not to_run:
+            options = [Strategy((None,) * len(op.operands), ())]
+        solution.take(op, cheapest(op, options, solution, wishes))
+    return solution

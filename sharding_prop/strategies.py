@@ -1,0 +1,162 @@
+"""Every way in which an op can run on a mesh with no communication of its own."""
+
+import itertools
+import math
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+import torch
+
+from fxlathe.sharding_prop.placements import (
+    LINEAR_PARTIALS,
+    WHOLE,
+    Place,
+    Spec,
+    all_specs,
+    axes_of,
+    commutes,
+    cuts,
+    replicated,
+)
+from fxlathe.sharding_prop.problem import Op, Problem, Value
+from fxlathe.sharding_prop.rule import Factors, Letters
+from fxlathe.sharding_prop.units import dimensions_of
+
+
+class Strategy(NamedTuple):
+    """The placements that an op takes, and those that it then gives."""
+
+    operands: tuple[Spec | None, ...]
+    """None for an operand that may be placed in any way."""
+    results: tuple[Spec, ...]
+    factors: Factors | None = None
+    letters: tuple[str | None, ...] = ()
+    """The factor that each mesh axis cuts."""
+
+
+class _Move(NamedTuple):
+    """A strategy on one mesh axis: the places of the operands, then those of the results."""
+
+    places: tuple[Place, ...]
+    letter: str | None = None
+
+
+def _describe(value: Value | None) -> Hashable:
+    return value and (value.shape, value.units, value.symbolic, value.fake.dtype, value.mutable)
+
+
+class Strategies:
+    """Lists the strategies of each op, the replicated one first. Ops that are alike share a list."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        *,
+        static_only: bool,
+        useful_only: bool = False,
+        averages: bool = False,
+    ) -> None:
+        """`static_only` cuts no symbolic size. `useful_only` makes no cut that shrinks nothing.
+
+        `Partial("avg")` passes through ops if an input is one, or with `averages`.
+        """
+        self.mesh, self.static_only, self.useful_only = problem.mesh, static_only, useful_only
+        named = {place for op in problem.sources for place in op.named or ()}
+        self._passing = LINEAR_PARTIALS if averages or "avg" in named else ("sum",)
+        self._lists: dict[Hashable, list[Strategy]] = {}
+
+    def of(self, op: Op) -> list[Strategy]:
+        tensors = tuple(map(_describe, (*op.operands, *op.results)))
+        kind = op.node.op, op.reads_shape_only, op.named, bool(op.aliased)
+        key = kind, tuple(map(id, op.factors)), len(op.operands), tensors
+        if key not in self._lists:
+            self._lists[key] = list(self._list(op))
+        return self._lists[key]
+
+    def _list(self, op: Op) -> Iterator[Strategy]:
+        if op.named is not None:
+            yield Strategy((), (op.named,))
+        elif op.is_source and len(op.results) == 1:
+            (value,) = op.results
+            for spec in all_specs(len(value.shape), self.mesh):
+                dims = {place for place in spec if isinstance(place, int)}
+                if all(self._may_cut(value, dim, axes_of(spec, dim)) for dim in dims):
+                    yield Strategy((), (spec,))
+        elif op.node.op == "output":
+            whole = replicated(self.mesh)
+            yield Strategy(tuple((value and value.leaves_as) or whole for value in op.operands), ())
+        elif not op.factors:
+            whole = replicated(self.mesh)
+            wanted = None if op.reads_shape_only else whole
+            yield Strategy((wanted,) * len(op.operands), (whole,) * len(op.results))
+        for factors in op.factors:
+            yield from self._by_rule(op, factors)
+
+    def _may_cut(self, value: Value, dim: int, axes: tuple[int, ...]) -> bool:
+        if self.static_only and value.symbolic[dim]:
+            return False
+        if not self.useful_only:
+            return True
+        parts = tuple(self.mesh[axis] for axis in axes)
+        before, after = (cuts(value.shape[dim], value.units[dim], p) for p in (parts[:-1], parts))
+        return after[0] < before[0] and min(parts) > 1
+
+    def _by_rule(self, op: Op, factors: Factors) -> Iterator[Strategy]:
+        grains, dimensions = dict(factors.grains), dimensions_of(op, factors)
+        matching: dict[tuple[str, tuple[int, ...]], bool] = {}
+
+        def cuts_match(letter: str, axes: tuple[int, ...]) -> bool:
+            if (letter, axes) not in matching:
+                parts = tuple(self.mesh[axis] for axis in axes)
+                ends = {cuts(v.shape[dim], v.units[dim], parts) for v, dim in dimensions[letter]}
+                matching[letter, axes] = (
+                    len(ends) == 1
+                    and all(end == 1 or end % grains[letter] == 0 for end in ends.pop())
+                    and all(self._may_cut(v, dim, axes) for v, dim in dimensions[letter])
+                )
+            return matching[letter, axes]
+
+        terms, count = (*factors.operands, *factors.results), len(op.operands)
+        for moves in itertools.product(list(self._moves(op, factors)), repeat=len(self.mesh)):
+            letters = tuple(move.letter for move in moves)
+            specs = list(zip(*(move.places for move in moves), strict=True))
+            cut = {letter for letter in letters if letter}
+            axes = {each: tuple(a for a, x in enumerate(letters) if x == each) for each in cut}
+            if commutes(specs[-1]) and all(itertools.starmap(cuts_match, axes.items())):
+                operands = tuple(None if terms[at] is None else specs[at] for at in range(count))
+                yield Strategy(operands, tuple(specs[count:]), factors, letters)
+
+    def _moves(self, op: Op, factors: Factors) -> Iterator[_Move]:
+        rule, tensors = factors.rule, (*op.operands, *op.results)
+        terms = (*factors.operands, *factors.results)
+        results = range(len(op.operands), len(terms))
+        yield _Move((WHOLE,) * len(terms))
+
+        def can_be_partial(slots: set[int]) -> bool:
+            values = [value for slot in slots if (value := tensors[slot]) is not None]
+            return not any(value.mutable or value.fake.dtype == torch.bool for value in values)
+
+        for letter, _ in factors.grains:
+            partial = {*rule.added, *results} if letter in rule.summed else set()
+            if can_be_partial(partial):
+                places = (
+                    rule.reduction if slot in partial else _place(letters, letter)
+                    for slot, letters in enumerate(terms)
+                )
+                yield _Move(tuple(places), letter)
+        for group, kind in itertools.product(rule.linear, self._passing):
+            partial = {*group, *rule.added, *results}
+            floats = (value.fake.is_floating_point() for at in partial if (value := tensors[at]))
+            if can_be_partial(partial) and all(floats):
+                yield _Move(tuple(kind if slot in partial else WHOLE for slot in range(len(terms))))
+
+
+def _place(letters: Letters | None, letter: str) -> Place:
+    return letters.index(letter) if letters and letter in letters else WHOLE
+
+
+def share(value: Value, spec: Spec, mesh: tuple[int, ...]) -> float:
+    """The fraction of a tensor that the first rank holds, which no other exceeds."""
+    dims = {place for place in spec if isinstance(place, int)}
+    parts = {dim: tuple(mesh[axis] for axis in axes_of(spec, dim)) for dim in dims}
+    return math.prod(float(cuts(value.shape[d], value.units[d], p)[0]) for d, p in parts.items())

@@ -1,0 +1,212 @@
+import itertools
+import math
+import random
+
+import pytest
+import sympy
+import torch
+from expecttest import assert_expected_inline
+from torch import nn
+from torch.distributed.tensor import Replicate, Shard
+
+import fxlathe
+from fxlathe.passes import fuse_attention
+from fxlathe.sharding_prop import ShardingError, describe, plan, propagate, repeats, search
+from fxlathe.sharding_prop.choices import Choices
+from fxlathe.sharding_prop.costs import Costs, Machine
+from fxlathe.sharding_prop.names import apply_names
+from fxlathe.sharding_prop.problem import Problem
+from fxlathe.sharding_prop.propagation import propagated
+from support.shards import MEGATRON, Block, Mlp, llama, simulate
+
+# Links so fast that tiny tensors are worth sharding.
+FAST = {"latency": 1e-9, "bandwidth": 2e10}
+
+
+def on_meta(build, *shape):
+    with torch.device("meta"):
+        return fxlathe.trace(build(), torch.empty(shape))
+
+
+def block(*shape):
+    return on_meta(lambda: Block(4096, 32, 8), *shape, 4096)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "shape", "limit"), [(2, (1, 1), None), (8, (2, 16), None), (4, (1, 2048), 2e8)]
+)
+def test_finds_megatron_without_hints(ranks, shape, limit):
+    found = plan(block(*shape), ranks, limit)
+    assert found.collectives == {"all_reduce": 2}
+    rows, columns = ("b.q", "b.k", "b.v", "d.up"), ("b.o", "d.down")
+    assert {found[f"{name}.weight"] for name in rows} == {(Shard(0),)}
+    assert {found[f"{name}.weight"] for name in columns} == {(Shard(1),)}
+
+
+def test_finds_data_parallelism_for_a_large_batch():
+    found = plan(block(64, 256), 4)
+    assert found.pop("x") == (Shard(0),)
+    assert set(found.values()) == {(Replicate(),)}
+    assert found.collectives == {"all_gather": 1}
+
+
+def test_the_report():
+    assert_expected_inline(
+        str(plan(on_meta(lambda: Mlp(4096, 16384), 2, 3, 4096), 4)),
+        """\
+mesh 4: 11.91 ms predicted, 134,250,496 bytes a rank, 1 all_reduce
+compute        10.74 ms = 268451840*batch*length/(flops*ranks) + 16384*(ranks + 32772)/(memory_bandwidth*ranks)
+communication  1.172 ms = 16384*batch*length/memory_bandwidth + 2*latency*(ranks - 1) + 32768*batch*length*(ranks - 1)/(bandwidth*ranks)
+with ranks = 4, latency = 0.00017, bandwidth = 1e+09, flops = 1e+11, memory_bandwidth = 2e+10, batch = 2, length = 3
+  R        x
+  S0       up.weight
+  S0       up.bias
+  S1       down.weight
+  R        down.bias""",
+    )
+
+
+def test_the_formula_holds_at_other_sizes():
+    found = plan(block(2, 3), 2)
+    assert float(found.cost.subs(found.symbols)) == pytest.approx(found.seconds)
+    changes = {"batch": 3, "length": 7, "ranks": 4, "latency": 1e-5, "bandwidth": 5e9}
+    other = plan(block(3, 7), 4, latency=1e-5, bandwidth=5e9)
+    assert dict(other) == dict(found)
+    numbers = found.symbols | {sympy.Symbol(name): value for name, value in changes.items()}
+    assert float(found.cost.subs(numbers)) == pytest.approx(other.seconds)
+
+
+def test_an_impossible_limit_says_what_would_fit():
+    gm = on_meta(lambda: Mlp(64, 256), 4, 64)
+    least = 4 * (2 * 64 * 256 + 256) // 2 + 4 * 64 // 2
+    with pytest.raises(ShardingError, match=f"The least is {least:,}.*at least 14 ranks"):
+        plan(gm, 2, 10_000)
+    assert plan(gm, 2, least).memory == least
+
+
+@pytest.mark.parametrize("wrong", [{"memory_limit": "8GB"}, {"bandwidth": 0}, {"flops": math.nan}])
+def test_bad_arguments(wrong):
+    with pytest.raises(ShardingError, match=next(iter(wrong))):
+        plan(on_meta(Mlp, 4, 8), 2, **wrong)
+
+
+class RandomNet(nn.Module):
+    def __init__(self, generator, steps):
+        super().__init__()
+        self.widths, self.steps, self.weights = (
+            [generator.choice([6, 64, 256])],
+            [],
+            nn.ParameterList(),
+        )
+        for step in range(steps):
+            kind = generator.choice(["linear", "linear", "relu", "softmax", "add"])
+            one = generator.choice([step, step, generator.randrange(step + 1)])
+            other = generator.choice(
+                [i for i, w in enumerate(self.widths) if w == self.widths[one]]
+            )
+            self.widths.append(self.widths[one])
+            if kind == "linear" and len(self.weights) < 2:
+                self.widths[-1], other = generator.choice([5, 64, 256]), len(self.weights)
+                self.weights.append(torch.randn(self.widths[-1], self.widths[one]))
+            elif kind == "linear":
+                kind = "relu"
+            self.steps.append((kind, one, other))
+
+    def forward(self, x):
+        made = [x]
+        for kind, one, other in self.steps:
+            if kind == "linear":
+                made.append(nn.functional.linear(made[one], self.weights[other]))
+            elif kind == "add":
+                made.append(made[one] + made[other])
+            else:
+                made.append(made[one].relu() if kind == "relu" else made[one].softmax(-1))
+        return made[-1], made[-2]
+
+
+def brute_force(gm, mesh, machine):
+    """The time and memory of every combination of strategies. Inputs come whole."""
+    choices = Choices(Problem(gm, mesh), machine, static_only=False)
+    ops, costs = choices.problem.ops, Costs(choices.problem, machine)
+    options = [choices.options[op][: 1 if op.node.op == "placeholder" else None] for op in ops]
+    compute = {(op, id(s)): costs.compute(op, s) for op in ops for s in choices.options[op]}
+    for strategies in itertools.product(*options):
+        taken = dict(zip(ops, strategies, strict=True))
+        time, memory = sum(compute[op, id(strategy)] for op, strategy in taken.items()), 0
+        for op in (op for op in ops if op.results):
+            (value,), (spec,) = op.results, taken[op].results
+            routes = choices.router.of(value)
+            uses = (taken[user].operands[slot] for user, slot in value.uses)
+            wanted = [routes.index[each] for each in uses if each]
+            time += (
+                routes.costs[routes.index[spec]] + routes.costs[:, list(set(wanted))].sum(1)
+            ).min()
+            memory += round(costs.nbytes(value, spec)) if op.node.op == "get_attr" else 0
+        if time < math.inf:
+            yield time, memory
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_equals_brute_force_on_small_random_graphs(seed):
+    generator = random.Random(seed)
+    mesh, steps = generator.choice([((2,), 4), ((3,), 4), ((2, 2), 2)])
+    model = RandomNet(generator, steps)
+    x = torch.randn(generator.choice([1, 7, 64]), model.widths[0])
+    gm = fxlathe.trace(model, x)
+    speeds = {"latency": generator.choice([1e-6, 1e-4]), "flops": generator.choice([1e6, 1e8])}
+    speeds |= {"bandwidth": generator.choice([1e7, 1e9]), "memory_bandwidth": 1e8}
+    every = list(brute_force(gm, mesh, Machine(**speeds)))
+    for limit in sorted({memory for _, memory in every}):
+        found = plan(gm, mesh, limit, **speeds)
+        best = min(time for time, memory in every if memory <= limit)
+        assert found.exact and found.memory <= limit
+        assert found.seconds == pytest.approx(best, abs=2e-8, rel=0)
+    for actual, expected in zip(simulate(found._solution, [x])[0], model(x), strict=True):
+        torch.testing.assert_close(actual, expected, atol=1e-3, rtol=1e-3)
+
+
+def test_repeated_layers_are_solved_once_and_lose_nothing(monkeypatch):
+    def stack(count):
+        return on_meta(
+            lambda: nn.Sequential(*(Block(4096, 32, 8) for _ in range(count))), 1, 4, 4096
+        )
+
+    graphs = stack(3), stack(6)
+    few, many = (Choices(Problem(gm, 4), Machine(), static_only=False).graph for gm in graphs)
+    assert len(few) == len(many)
+    tied = plan(graphs[1], 4)
+    monkeypatch.setattr(repeats, "_LEAST_SAVING", math.inf)
+    assert tied.seconds == pytest.approx(plan(graphs[1], 4).seconds)
+    assert tied.collectives == {"all_reduce": 12}
+
+
+def test_a_llama_is_no_worse_than_megatron_and_equals_eager():
+    model, ids = llama(num_hidden_layers=3).double(), torch.randint(101, (4, 3))
+    gm = fuse_attention(fxlathe.trace(model, ids, use_cache=False))
+    expected = model(ids, use_cache=False).logits
+    for mesh in [(2,), (4,), (2, 2), (2, 2, 2)]:
+        found = plan(gm, mesh, **FAST)
+        assert found.collectives
+        actual = simulate(found._solution, [ids, False])[0][0]
+        torch.testing.assert_close(actual, expected, atol=1e-6, rtol=0)
+        problem = Problem(gm, mesh)
+        apply_names(problem, {glob: [Shard(dim)] * len(mesh) for glob, dim in MEGATRON.items()})
+        megatron = Costs(problem, Machine(**FAST)).total(propagated(problem, to_run=True))
+        assert found.seconds <= sum(megatron)
+
+
+def test_a_search_that_is_cut_short_says_so_and_is_still_right(monkeypatch):
+    monkeypatch.setattr(search, "_LARGEST_TABLE", 40)
+    model, x = Block(), torch.randn(2, 3, 24)
+    found = plan(fxlathe.trace(model, x), 2, **FAST)
+    assert not found.exact and "cut short" in str(found)
+    torch.testing.assert_close(simulate(found._solution, [x])[0][0], model(x))
+
+
+def test_propagate_takes_a_plan():
+    gm = block(1, 1)
+    found = plan(gm, 2)
+    assert describe(propagate(gm, 2, found)).count("all_reduce") == 2
+    propagate(gm, 2, dict(found))
+    weights = gm.graph.find_nodes(op="get_attr")
+    assert all(node.meta["sharding"].placements == found[node.target] for node in weights)
