@@ -121,7 +121,7 @@ def _branch(node: fx.Node, seen: dict[fx.Node, _Branch | None]) -> _Branch | Non
 
 
 def _work_out(node: fx.Node, seen: dict[fx.Node, _Branch | None]) -> _Branch | None:
-    if is_number(node) or is_fixed(node):
+    if is_number(node):
         return _Branch()
     if (layer := as_linear(first_piece(node))) is not None:
         return _Branch((layer,), frozenset({node}))
@@ -133,13 +133,12 @@ def _work_out(node: fx.Node, seen: dict[fx.Node, _Branch | None]) -> _Branch | N
         return inner
     pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
     if not (pointwise or kind in _ACTIVATIONS or kind in _ELEMENTWISE):
+        return _Branch() if is_fixed(node) else None
+    # The latest operand first: a norm then ends the search before it runs down the residual stream.
+    sources = [n for n in (*node.args, *node.kwargs.values()) if isinstance(n, fx.Node)]
+    if any(_branch(source, seen) is None for source in sorted(sources, reverse=True)):
         return None
-    operands = []
-    for source in (*node.args, *node.kwargs.values()):
-        if isinstance(source, fx.Node):
-            if (operand := _branch(source, seen)) is None:
-                return None
-            operands += [operand] if operand.layers else []
+    operands = [branch for source in sources if (branch := seen[source]) and branch.layers]
     return _combined(kind, operands) if operands else _Branch()
 
 
