@@ -11,6 +11,7 @@ from torch import nn
 
 import fxlathe
 from fxlathe._cli import main
+from fxlathe._cli.explain import _example_inputs
 from fxlathe.kernels import native
 from support.backend import Broken, Mlp, Stack, TinyLm, compressed, stored, tiny_llama
 
@@ -194,6 +195,26 @@ def test_the_command(tmp_path, capsys):
     formats = [layer["format"] for layer in json.loads(capsys.readouterr().out)["layers"]]
     assert formats == [*["int4"] * 3, None, *["int4"] * 3, "sfp", "int8"]
     assert Page(tmp_path / "a.html").tags.count("svg") == 2
+
+
+SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+IMAGE = {**SIZES, "intermediate_size": 32, "image_size": 16, "patch_size": 8}
+SPEECH = {"d_model": 24, "encoder_layers": 1, "decoder_layers": 1, "max_source_positions": 10}
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("vit", IMAGE),
+        ("clip", {"text_config": SIZES, "vision_config": IMAGE}),
+        ("t5", {"d_model": 16, "d_ff": 16, "num_layers": 1, "vocab_size": 40}),
+        ("whisper", SPEECH),
+    ],
+)
+def test_the_command_makes_up_an_input_that_the_model_takes(family, config):
+    transformers = pytest.importorskip("transformers")
+    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, **config))
+    assert model(**_example_inputs(model, 4))[0].isfinite().all()
 
 
 @pytest.mark.parametrize(

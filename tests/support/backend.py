@@ -14,7 +14,7 @@ from fxlathe.kernels.linear import packed_linear
 
 
 class Spy:
-    """The graphs that the pipeline made, and how often they, their packed layers and kernels ran."""
+    """The lowered graphs, and how often they, their packed layers and each kernel ran."""
 
     def __init__(self):
         self.graphs = []
