@@ -41,6 +41,10 @@ class Weight:
         values = values.mT if self.transposed else values
         return list(values.unbind()) if values.dim() == 3 else [values]
 
+    def is_packed_product(self, view: View) -> bool:
+        """Whether a product with this view sums over the packed weight's columns, all of them."""
+        return view.transposed == self.transposed and not (view.rows and view.transposed)
+
     def note_product(self, transposed: bool) -> None:
         # Used both ways, it is packed for the way that lookups read it too.
         self.transposed = transposed and (self.transposed or not self.multiplied)

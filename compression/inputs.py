@@ -4,9 +4,15 @@ import contextlib
 import dataclasses
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
+from operator import itemgetter
 from typing import Any
 
 from torch import Tensor, nn
+from tqdm import tqdm
+
+from fxlathe.kernels.torch_private import tree_leaves, tree_map_only
+
+_TOKENS_AT_ONCE = 512
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +35,25 @@ class Batch:
             f"tokenizer's output, not {type(inputs).__name__}."
         )
 
+    def copy(self) -> "Batch":
+        """Its own tensors: a model may write to its inputs, and they may be inference tensors."""
+        return Batch(*tree_map_only(Tensor, lambda t: t.detach().clone(), (self.args, self.kwargs)))
+
+    def split(self, model: nn.Module) -> "list[Batch]":
+        """Smaller batches, to bound a backward pass's memory, where the batch axis is known."""
+        tensors = [v for v in tree_leaves((self.args, self.kwargs)) if isinstance(v, Tensor)]
+        if getattr(model, "main_input_name", None) != "input_ids" or not tensors:
+            return [self]
+        if any(tensor.dim() != 2 or len(tensor) != len(tensors[0]) for tensor in tensors):
+            return [self]
+        step = max(_TOKENS_AT_ONCE // max(tensors[0].shape[1], 1), 1)
+        return [
+            Batch(
+                *tree_map_only(Tensor, itemgetter(slice(at, at + step)), (self.args, self.kwargs))
+            )
+            for at in range(0, len(tensors[0]), step)
+        ]
+
     def run(self, model: nn.Module) -> Any:
         # A cache of every layer's keys and values would outweigh all else that a pass holds.
         if "use_cache" in inspect.signature(model.forward).parameters:
@@ -36,19 +61,18 @@ class Batch:
         return model(*self.args, **self.kwargs)
 
 
-def batches_of(inputs: object, what: str) -> list[Batch]:
+def items_of(inputs: object, what: str) -> list[Any]:
     """Reads an iterable of batches once. A lone tensor or dict is one batch."""
     if isinstance(inputs, Tensor | Mapping):
-        return [Batch.of(inputs, what)]
+        return [inputs]
     if isinstance(inputs, str | bytes) or not isinstance(inputs, Iterable):
         raise TypeError(
             f"{what} must be an iterable of the model's inputs, such as a list of tensors or a "
             f"DataLoader, not {inputs!r:.60}. Tokenise text first."
         )
-    batches = [Batch.of(batch, f"each item of {what}") for batch in inputs]
-    if not batches:
+    if not (items := list(inputs)):
         raise ValueError(f"{what} holds no batch. A generator can be read only once.")
-    return batches
+    return items
 
 
 @contextlib.contextmanager
@@ -62,3 +86,23 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
+
+
+def float_outputs(output: Any) -> list[Tensor]:
+    """The float tensors that a call returned; of a transformers output with logits, those."""
+    if isinstance(output, Mapping) and isinstance(output.get("logits"), Tensor):
+        return [output["logits"]]
+    if isinstance(output, Tensor):
+        return [output] if output.is_floating_point() else []
+    if isinstance(output, Mapping):
+        output = list(output.values())
+    elif dataclasses.is_dataclass(output):
+        output = [getattr(output, field.name) for field in dataclasses.fields(output)]
+    parts = output if isinstance(output, tuple | list) else ()
+    return [tensor for part in parts for tensor in float_outputs(part)]
+
+
+def progress(items: Iterable[Any] | None, what: str, unit: str, total: int | None = None) -> Any:
+    """A bar on stderr, which appears once the work has taken a while."""
+    scaled = total is not None
+    return tqdm(items, what, total, unit=unit, unit_scale=scaled, delay=2, mininterval=1)

@@ -6,6 +6,7 @@ that reads it.
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Self
 
@@ -25,6 +26,7 @@ __all__ = [
     "install",
     "install_all",
     "packed_weights",
+    "stored_size",
 ]
 
 _Slots = tuple[tuple[str, bool], ...]
@@ -236,11 +238,17 @@ def dense_state(model: nn.Module) -> dict[str, Tensor]:
     return {key: value for key, value in model.state_dict().items() if key not in ours}
 
 
+def stored_size(model: nn.Module) -> tuple[int, int]:
+    """The bytes of the model's stored tensors, and its parameter count. Ties count once."""
+    weights = packed_weights(model)
+    state = model.state_dict(keep_vars=True)
+    for name in weights:
+        state.pop(f"{name}_layout", None)
+    stored = {id(value): value.nbytes for value in state.values() if isinstance(value, Tensor)}
+    counts = {id(weight.data): math.prod(weight.shape) for weight in weights.values()}
+    return sum(stored.values()), sum(counts.values()) + sum(p.numel() for p in model.parameters())
+
+
 def bits_per_weight(model: nn.Module) -> float:
-    """All the stored bits of the model's tensors over its parameter count, ties counted once."""
-    packed = {id(weight.data): weight for weight in packed_weights(model).values()}
-    stored = {id(t): t for t in model.state_dict(keep_vars=True).values() if isinstance(t, Tensor)}
-    layouts = sum(len(str(weight.layout)) for weight in packed_weights(model).values())
-    count = sum(torch.Size(weight.shape).numel() for weight in packed.values())
-    count += sum(parameter.numel() for parameter in model.parameters())
-    return 8 * (sum(tensor.nbytes for tensor in stored.values()) - layouts) / max(count, 1)
+    nbytes, count = stored_size(model)
+    return 8 * nbytes / max(count, 1)

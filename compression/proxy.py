@@ -7,7 +7,7 @@ lookup reaches the `Source` as one call. Any other op gets the dense values.
 import dataclasses
 import inspect
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -92,12 +92,11 @@ class WeightProxy(Tensor):
             return func(args[0].values(), *args[1:], **(kwargs or {}))
         if func in _ASSIGNMENTS and isinstance(args[0], WeightProxy):
             raise _unchangeable("an assignment", args[0])
-        if func is torch.einsum and (result := _einsum(*args)) is not None:
+        if func is F.multi_head_attention_forward:
+            return torch.overrides.redispatch_function(func, types, args, kwargs or {})
+        known = func in _PRODUCTS and len(args) > 1 and _KEYWORDS.issuperset(kwargs or ())
+        if known and (result := _PRODUCTS[func](*args, **(kwargs or {}))) is not None:
             return result
-        if func is F.linear and len(args) > 1 and not kwargs:
-            x, weight, *bias = args
-            if _is_matrix(weight) and not isinstance(x, WeightProxy):
-                return weight.source.linear(x, weight.part, bias[0] if bias else None)
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
 
@@ -118,7 +117,7 @@ _NEED_STORAGE = (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__reduce_
 _ASSIGNMENTS = (Tensor.__setitem__, inspect.getattr_static(Tensor, "data").__set__)
 
 
-def _is_matrix(value: object) -> bool:
+def _is_matrix(value: object) -> TypeGuard[WeightProxy]:
     return isinstance(value, WeightProxy) and value.dim() == 2
 
 
@@ -229,12 +228,25 @@ def _cast(weight: WeightProxy, dtype: torch.dtype | None = None, **others: Any) 
     return WeightProxy(weight.source, weight.shape, dtype, weight.device, weight.part)
 
 
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    if not _is_matrix(weight) or isinstance(x, WeightProxy) or x.shape[-1:] != weight.shape[1:]:
+        return None
+    return weight.source.linear(x, weight.part, bias)
+
+
 def _mm(left: Tensor, right: Tensor) -> Tensor:
     if isinstance(right, WeightProxy):
         x = left.values() if isinstance(left, WeightProxy) else left
-        return right.source.linear(x, right.viewed(transposed=not right.part.transposed).part, None)
+        flipped = dataclasses.replace(right.part, transposed=not right.part.transposed)
+        return right.source.linear(x, flipped, None)
     assert isinstance(left, WeightProxy)
-    return left.source.linear(right.t(), left.part, None).t().contiguous()
+    return left.source.linear(right.mT, left.part, None).mT.contiguous()
+
+
+def _matmul(left: Tensor, right: Tensor) -> Tensor | None:
+    if _is_matrix(right) or (_is_matrix(left) and right.dim() > 1):
+        return _mm(left, right)
+    return _bmm(left, right) if left.dim() == right.dim() == 3 and len(left) == len(right) else None
 
 
 def _addmm(bias: Tensor, left: Tensor, right: Tensor, **factors: float) -> Tensor | None:
@@ -250,13 +262,13 @@ def _bmm(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _grouped_mm(
-    x: Tensor, weight: Tensor, ends: Tensor | None = None, bias: Any = None, dtype: Any = None
+    x: Tensor, weight: Tensor, offs: Tensor | None = None, bias: Any = None, out_dtype: Any = None
 ) -> Tensor | None:
-    if ends is None or bias is not None or x.dim() != 2 or weight.dim() != 3:
+    if offs is None or bias is not None or x.dim() != 2 or weight.dim() != 3:
         return None
-    y = x.new_zeros(len(x), weight.shape[-1], dtype=dtype)
-    edges = [0, *ends.tolist()]
-    for at in range(len(ends)):
+    y = x.new_zeros(len(x), weight.shape[-1], dtype=out_dtype)
+    edges = [0, *offs.tolist()]
+    for at in range(len(offs)):
         if edges[at] < edges[at + 1]:
             y[edges[at] : edges[at + 1]] = _mm(x[edges[at] : edges[at + 1]], weight[at])
     return y
@@ -264,6 +276,10 @@ def _grouped_mm(
 
 def _embedding(weight: WeightProxy, ids: Tensor, *_for_training: Any) -> Tensor | None:
     return weight.source.lookup(ids, weight.part, weight.dtype) if _is_matrix(weight) else None
+
+
+def _functional_embedding(ids: Tensor, weight: WeightProxy, **options: Any) -> Tensor | None:
+    return _embedding(weight, ids) if options.get("max_norm") is None else None
 
 
 def _index(weight: Tensor, indices: list[Tensor | None]) -> Tensor | None:
@@ -276,6 +292,18 @@ def _index(weight: Tensor, indices: list[Tensor | None]) -> Tensor | None:
         return _select(weight, 0, int(ids)) if ids.dim() == 0 else None
     return _embedding(weight, torch.where(ids < 0, ids + len(weight), ids))
 
+
+# Above autograd, so that a source's own gradient applies. What passes these is met again below it.
+_PRODUCTS: dict[Any, Callable[..., Any]] = {
+    F.linear: _linear,
+    F.embedding: _functional_embedding,
+    torch.addmm: _addmm,
+    torch.einsum: _einsum,
+    torch._grouped_mm: _grouped_mm,
+    **dict.fromkeys((torch.matmul, torch.mm, torch.bmm), _matmul),
+    **dict.fromkeys((Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.bmm), _matmul),
+}
+_KEYWORDS = {"bias", "offs", "out_dtype", *inspect.signature(F.embedding).parameters}
 
 _LAZY: dict[Any, Callable[..., Any]] = {
     aten.detach.default: WeightProxy.viewed,

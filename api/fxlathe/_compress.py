@@ -6,13 +6,24 @@ import warnings
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
+from fxlathe.compression.calibration.budget import Budget
+from fxlathe.compression.calibration.calibrate import calibrate
+from fxlathe.compression.calibration.recipe import Recipe
+from fxlathe.compression.calibration.sampling import (
+    TOKENS,
+    check_can_sample,
+    first_token,
+    sample_text,
+)
 from fxlathe.compression.discover import Weight, find_weights, owned_parameters
-from fxlathe.compression.inputs import Batch
+from fxlathe.compression.inputs import Batch, items_of
 from fxlathe.compression.modules import install_all, packed_weights
 from fxlathe.compression.nearest import check_weight, default_layout, pack_nearest
 from fxlathe.compression.options import Options
+from fxlathe.kernels.layout import Layout
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -40,29 +51,65 @@ def compress(
     if not isinstance(model, nn.Module):
         raise TypeError(f"compress takes an nn.Module, not {type(model).__name__}.")
     chosen = _checked_options(options, calibrated=calibration is not None)
+    names = [name for name, *_ in owned_parameters(model)]
+    chosen.check_overrides([*names, *packed_weights(model)])
+    batches, sampled = _read_calibration(calibration, model)
     examples = [] if example_inputs is None else [Batch.of(example_inputs, "example_inputs")]
-    chosen.check_overrides(
-        [*(name for name, *_ in owned_parameters(model)), *packed_weights(model)]
-    )
+    examples += batches[:1] or ([first_token()] if sampled else [])
     found = find_weights(model, examples)
     if not found and packed_weights(model):
         raise ValueError(
             "the model is compressed already, and its dense weights are gone. "
             "Load it again to compress it another way."
         )
-    formats = {w: chosen.format_for(w.names, vocabulary=w.vocabulary) for w in found}
-    wanted = {weight: format for weight, format in formats.items() if format}
-    for weight in wanted:
-        check_weight(weight)
-    if "int4" in wanted.values():
+    layouts, budget = _plan(model, found, chosen)
+    calibrated = {w: layout for w, layout in layouts.items() if layout.is_integer}
+    packed = {}
+    if calibration is not None and (calibrated or budget):
+        if sampled:
+            weights = [*calibrated, *(budget.weights if budget else ())]
+            batches += sample_text(model, weights, TOKENS // 2 if batches else TOKENS)
+        packed = calibrate(model, batches, calibrated, budget, Recipe())
+    elif any(layout.format == "int4" for layout in layouts.values()):
         _note_coarse_int4()
-    packed = {
-        weight.name: pack_nearest(weight, default_layout(weight, format, chosen.rotate))
-        for weight, format in wanted.items()
-    }
+    packed |= {w.name: pack_nearest(w, layouts[w]) for w in layouts if w.name not in packed}
     _warn_if_mostly_missed(model, found, looked=bool(examples))
     install_all(model, packed)
     return model
+
+
+def _read_calibration(calibration: object, model: nn.Module) -> tuple[list[Batch], bool]:
+    """The batches given, and whether the model is to write more."""
+    if calibration is None:
+        return [], False
+    if isinstance(calibration, str) and calibration == "self":
+        calibration = [calibration]
+    items = items_of(calibration, "calibration")
+    given = [item for item in items if not (isinstance(item, str) and item == "self")]
+    if len(given) < len(items):
+        check_can_sample(model)
+    if (device := next(model.parameters(), torch.empty(0)).device).type not in ("cpu", "meta"):
+        raise ValueError(
+            f"calibration runs on the CPU, and the model is on {device}. Move it first."
+        )
+    return [Batch.of(item, "each item of calibration") for item in given], len(given) < len(items)
+
+
+def _plan(
+    model: nn.Module, found: list[Weight], options: Options
+) -> tuple[dict[Weight, Layout], Budget | None]:
+    """The layouts that the options settle, and the budget for the rest."""
+    layouts = {
+        weight: default_layout(weight, format, options.rotate)
+        for weight in found
+        if (format := options.format_for(weight.names, vocabulary=weight.vocabulary))
+    }
+    free = [w for w in found if options.bits and options.override_for(w.names) is None]
+    for weight in (*layouts, *free):
+        check_weight(weight)
+    if options.bits is None:
+        return layouts, None
+    return layouts, Budget.of(model, options.bits, free, layouts, options.rotate)
 
 
 def _checked_options(given: dict[str, Any], *, calibrated: bool) -> Options:

@@ -1,12 +1,14 @@
 """Reads a text file into chunks of tokens. Import this inside `run`: it imports torch."""
 
 import codecs
+import sys
 from pathlib import Path
 from typing import Any
 
 import torch
 
 CHUNK_TOKENS = 512
+CALIBRATION_CHUNKS = 32
 
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _MARKS = (
@@ -57,3 +59,18 @@ def read_chunks(
     if has_start:  # As llama-perplexity does: a model that expects this token is lost without it.
         cut[:, 0] = start
     return cut
+
+
+def read_calibration(sources: list[str] | None, tokenizer: Any) -> list[Any] | None:
+    """The `calibration` of `compress`, from the names of text files and the word "self"."""
+    batches: list[Any] = []
+    share = max(CALIBRATION_CHUNKS // len(sources or [0]), 1)
+    for source in sources or ():
+        if source == "self":
+            batches.append(source)
+        else:
+            # From all over the file: its start alone may hold a single topic.
+            chunks = read_chunks(source, tokenizer, sys.maxsize)
+            picks = torch.linspace(0, len(chunks) - 1, min(len(chunks), share))
+            batches += chunks[picks.round().long()].split(1)
+    return batches or None

@@ -1,0 +1,59 @@
+"""Matrix products at the precision that calibration needs, which is little."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from fxlathe.kernels.attention import attention
+
+
+@functools.cache
+def quick_dtype() -> torch.dtype:
+    """bfloat16 where the CPU multiplies it natively, at two to four times the speed of float32."""
+    flags = torch.cpu.get_capabilities()
+    return torch.bfloat16 if flags.get("avx512_bf16") or flags.get("amx_bf16") else torch.float32
+
+
+def quick_product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`, in `quick_dtype`."""
+    return left.to(quick_dtype()) @ right.to(quick_dtype())
+
+
+def quick_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    y = quick_product(x.reshape(-1, x.shape[-1]), weight.T).to(x.dtype)
+    return (y if bias is None else y.add_(bias)).reshape(*x.shape[:-1], len(weight))
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor | None:
+    if dropout_p or not query.dim() == key.dim() == 4 or key.shape[:3] != value.shape[:3]:
+        return None
+    if len(query) != len(key) or (query.shape[1] != key.shape[1] and not enable_gqa):
+        return None
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    y: Tensor = attention(query, key, value, scale, attn_mask, None, 0 if is_causal else None)
+    return y
+
+
+class QuickAttention(TorchFunctionMode):
+    """Runs attention on our kernel. In bfloat16, torch's is tens of times slower at decoding."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.scaled_dot_product_attention:
+            y = _attention(*args, **(kwargs or {}))
+            # torch lays its result out as the query is, and a model may rely on that.
+            if y is not None:
+                return y.contiguous() if args and args[0].is_contiguous() else y
+        return func(*args, **(kwargs or {}))

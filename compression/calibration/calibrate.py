@@ -1,0 +1,94 @@
+"""Calibration from end to end: survey, smooth, choose formats, sweep."""
+
+import statistics
+import warnings
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from fxlathe.compression.calibration import budget
+from fxlathe.compression.calibration.gradients import trace_gradients
+from fxlathe.compression.calibration.probes import real_positions
+from fxlathe.compression.calibration.recipe import Recipe
+from fxlathe.compression.calibration.smoothing import has_gradient, smooth
+from fxlathe.compression.calibration.survey import Stage, Survey
+from fxlathe.compression.calibration.sweep import Sweep
+from fxlathe.compression.discover import Weight
+from fxlathe.compression.inputs import Batch, evaluating, progress
+from fxlathe.compression.nearest import joined
+from fxlathe.compression.packed import PackedWeight
+from fxlathe.kernels.layout import Layout
+
+_SURVEYED_TOKENS = 3072
+_GOLDEN_RATIO = 0.618034  # Its multiples spread evenly over the unit interval, however few.
+
+
+def calibrate(
+    model: nn.Module,
+    batches: list[Batch],
+    pinned: Mapping[Weight, Layout],
+    free: budget.Budget | None,
+    recipe: Recipe,
+) -> dict[str, PackedWeight]:
+    """Packs the `pinned` weights in their integer layouts, and those of `free` within its bytes."""
+    weights = [*pinned, *(free.weights if free else ())]
+    with evaluating(model), torch.inference_mode(False), torch.no_grad():
+        batches = [part for batch in batches for part in batch.split(model)]
+        survey = _survey(model, weights, batches)
+        smoothed = {stage: smooth(stage, recipe) for stage in survey.stages()}
+        layouts = {**pinned, **(free.allocate(_losses(smoothed)) if free else {})}
+        sweep = Sweep({stage: factors for stage, (factors, _) in smoothed.items()}, layouts, recipe)
+        with progress(None, "rounding", "weight", sum(w.parameter.numel() for w in weights)) as bar:
+            sweep.run(
+                model, batches, lambda s: bar.update(sum(m.values.numel() for m in s.matrices))
+            )
+    _warn_of_poor_data(sweep.flaws)
+    parts: dict[Weight, list[Tensor]] = {weight: [] for weight in weights}
+    for matrix in survey.matrices.values():
+        parts[matrix.weight].append(sweep.packed.pop(matrix))
+    return {weight.name: joined(weight, layouts[weight], parts.pop(weight)) for weight in weights}
+
+
+def _survey(model: nn.Module, weights: list[Weight], batches: list[Batch]) -> Survey:
+    """Surveys a spread of the batches, and all with padding, which only a gradient can follow."""
+    survey = Survey(weights)
+    order = sorted(range(len(batches)), key=lambda at: at * _GOLDEN_RATIO % 1)
+    with progress(None, "measuring layers", "token", _SURVEYED_TOKENS) as bar:
+        for at in order:
+            wanted = _SURVEYED_TOKENS - survey.tokens.total()
+            if wanted > 0 or not all(mask.all() for mask in real_positions(model, batches[at])):
+                survey.batch = at
+                trace_gradients(model, weights, batches[at], survey, seed=at)
+                bar.update(max(min(survey.tokens[at], wanted), 0))
+    return survey
+
+
+def _losses(smoothed: Mapping[Stage, tuple[Tensor, list[float]]]) -> dict[Weight, float]:
+    """Each weight's loss per unit of rounding noise."""
+    measured = {
+        matrix: loss / matrix.values.numel()
+        for stage, (_, losses) in smoothed.items()
+        for matrix, loss in zip(stage.matrices, losses, strict=True)
+        if all(map(has_gradient, stage.matrices))
+    }
+    # A matrix that no gradient reached may still serve other inputs, so it counts as typical.
+    typical = statistics.median(measured.values()) if measured else 1.0
+    totals: dict[Weight, float] = {}
+    for matrix in (matrix for stage in smoothed for matrix in stage.matrices):
+        loss = measured.get(matrix, typical) * matrix.values.numel()
+        totals[matrix.weight] = totals.get(matrix.weight, 0) + loss
+    return totals
+
+
+def _warn_of_poor_data(flaws: Mapping[Stage, str]) -> None:
+    # A table that is only looked up sees few distinct rows, and loses little by it.
+    poor = [(m.weight, flaws[s]) for s in flaws for m in s.matrices if m.weight.multiplied]
+    if poor:
+        count = len({weight for weight, _ in poor})
+        warnings.warn(
+            f"calibration says little about {count} of the weights ({poor[0][0].name} got "
+            f"{poor[0][1]}), so they are rounded more as they would be without it. "
+            "Pass more batches, or more varied ones.",
+            stacklevel=4,
+        )

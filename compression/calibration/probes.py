@@ -1,0 +1,74 @@
+"""Random gradients for a model's outputs, whose squares estimate how much an error matters."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxlathe.compression.inputs import Batch, float_outputs
+
+_SIGN_PATTERNS = 61
+
+
+def real_positions(model: nn.Module, batch: Batch) -> list[Tensor]:
+    """A boolean `[batch, length]` for each padding mask in the call; the decoder's first."""
+    try:
+        named = dict(inspect.signature(model.forward).bind_partial(*batch.args).arguments)
+    except TypeError:  # The call itself will say what is wrong.
+        named = {}
+    masks = []
+    for name, value in sorted({**named, **batch.kwargs}.items(), key=_decoder_first):
+        if isinstance(value, Tensor) and value.dim() == 2:
+            if name.endswith("attention_mask") and bool((value >= 0).all()):
+                masks.append(value != 0)
+            elif name.endswith("padding_mask"):
+                masks.append(value == 0)
+    return masks
+
+
+def _decoder_first(item: tuple[str, Any]) -> bool:
+    return not item[0].startswith(("decoder", "tgt"))
+
+
+def mask_for(values: Tensor, masks: list[Tensor]) -> Tensor | None:
+    """Which of the rows of `values` are not padding, if a mask has their shape."""
+    lead = values.shape[:-1]
+    for mask in masks:
+        if lead in (mask.shape, (mask.numel(),)):
+            return mask.reshape(lead)
+    return next((mask.T for mask in masks if mask.T.shape == lead), None)
+
+
+def _signs(shape: tuple[int, ...], random: torch.Generator) -> Tensor:
+    return torch.randint(2, shape, generator=random, dtype=torch.float32).mul_(2).sub_(1)
+
+
+def _fisher_probe(logits: Tensor, random: torch.Generator) -> Tensor:
+    """Has the covariance diag(p) - p p^T, the curvature of KL, with lighter tails than a label."""
+    rows = logits.detach().flatten(0, -2)
+    probe = torch.empty_like(rows)
+    patterns = _signs((_SIGN_PATTERNS, rows.shape[1]), random)
+    for part, out in zip(rows.split(_SIGN_PATTERNS), probe.split(_SIGN_PATTERNS), strict=True):
+        chances = part.float().softmax(-1)
+        noise = chances.sqrt().mul_(patterns[: len(part)]).mul_(_signs((len(part), 1), random))
+        out.copy_(noise.addcmul_(chances, noise.sum(-1, keepdim=True), value=-1))
+    return probe.view(logits.shape)
+
+
+def probes(
+    output: Any, masks: list[Tensor], random: torch.Generator
+) -> list[tuple[Tensor, Tensor]]:
+    """Each differentiable output with its gradient: for KL on `logits`, else for squared error."""
+    logits = output.get("logits") if isinstance(output, Mapping) else None
+    is_distribution = isinstance(logits, Tensor) and logits.dim() > 1 and logits.shape[-1] > 1
+    pairs = []
+    for values in float_outputs(output):
+        if not values.requires_grad or not values.numel():
+            continue
+        probe = _fisher_probe(values, random) if is_distribution else _signs(values.shape, random)
+        if (mask := mask_for(values, masks)) is not None:
+            probe[~mask] = 0
+        pairs.append((values, probe.to(values.dtype)))
+    return pairs
