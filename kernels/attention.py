@@ -16,6 +16,7 @@ of v], stored with queries outside heads, as the output projection wants it.
 """
 
 import math
+import operator
 from typing import Any
 
 import torch
@@ -32,6 +33,10 @@ _MOST_KEYS = 2**31 - 1
 # Added to a score, a value this low hides its key. The same numbers are in csrc/attention/mask.h.
 _HIDING_ADDEND = -5e8
 _HIDING_ADDEND_F16 = -65504.0
+
+# Checking a call takes longer than a short decode step, and a model's layers all make the same one.
+_known_calls: dict[tuple[Any, ...], tuple[torch.Size, tuple[int, ...], list[native.Argument]]] = {}
+_MOST_KNOWN_CALLS = 64
 
 
 def _rotated(x: Tensor) -> Tensor:
@@ -245,6 +250,15 @@ def _cpu(
     k_scales: Tensor | None = None,
     v_scales: Tensor | None = None,
 ) -> Tensor:
+    tensors = (q, k, v, mask, bias, k_scales, v_scales)
+    layouts = [None if x is None else (x.shape, x.stride(), x.dtype) for x in tensors]
+    signature = (*layouts, scale, diagonal, softcap, fill, true_hides)
+    if (known := _known_calls.get(signature)) is not None:
+        shape, strides, numbers = known
+        out = q.new_empty_strided(shape, strides)
+        native.run("attention", out, *tensors, *numbers)
+        return out
+
     _check(q, k, v, mask, bias, softcap, k_scales, v_scales)
     keys, width = k.shape[2:]
     if diagonal is not None:
@@ -258,7 +272,12 @@ def _cpu(
     q, k, v = _dense_rows(q, width), _dense_rows(k, width), _dense_rows(v, v.shape[3])
     mask = None if mask is None else _dense_rows(mask, keys)
     bias = None if bias is None else _dense_rows(bias, keys)
-    native.run("attention", *kernel_arguments(out, q, k, v, scale, mask, bias, *options))
+    arguments = kernel_arguments(out, q, k, v, scale, mask, bias, *options)
+    if all(map(operator.is_, tensors, arguments[1:])):
+        if len(_known_calls) >= _MOST_KNOWN_CALLS:
+            _known_calls.clear()
+        _known_calls[signature] = out.shape, out.stride(), arguments[1 + len(tensors) :]
+    native.run("attention", *arguments)
     return out
 
 

@@ -26,7 +26,8 @@ def check(q, k, v, clean=None, **options):
     """The kernel and the aten definition against float64, which reads `clean` if given."""
     scale = q.shape[-1] ** -0.5
     expected = reference(q, *(clean or (k, v)), scale, **options)
-    assert_matches(attention(q, k, v, scale, **options), expected)
+    for _ in range(2):  # The second call reuses the first one's arguments.
+        assert_matches(attention(q, k, v, scale, **options), expected)
     assert_matches(DEFINITIONS[attention](q, k, v, scale, **options), expected)
 
 
@@ -75,6 +76,17 @@ def test_any_number_of_threads_shares_the_work(isa, threads, queries, keys):
     q, k, v = inputs(queries, keys, batch=3, heads=3, kv_heads=1, width=32)
     lengths = torch.tensor([keys, 3, 0])[:, None, None, None]
     check(q, k, v, mask=torch.arange(keys) < lengths, diagonal=keys - queries)
+
+
+def test_many_long_heads_are_claimed_by_threads(isa, threads):
+    check(*inputs(1, 1100, batch=2, heads=16, kv_heads=16, width=4))
+
+
+def test_memory_and_time_follow_the_keys_that_are_shown():
+    """All the scores would take four terabytes."""
+    q, k, v = inputs(2**20, 2**20, batch=1, heads=1, kv_heads=1, width=1)
+    actual = attention(q, k, v, 1.0, torch.arange(2**20) < 3)
+    assert_matches(actual, reference(q, k[:, :, :3], v[:, :, :3], 1.0))
 
 
 @pytest.mark.parametrize("style", MASK_STYLES)

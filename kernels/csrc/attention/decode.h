@@ -2,6 +2,7 @@
 // read once, in place and in its own type. Long rows are split between threads and merged.
 #pragma once
 
+#include "decode_products.h"
 #include "rows.h"
 
 namespace fxlathe::FXLATHE_ISA::attention::decode {
@@ -16,91 +17,6 @@ constexpr int64_t kWorthSplitting = 1 << 16;
 
 // With this many items per thread, their number no longer has to divide evenly.
 constexpr int64_t kEnoughItems = 6;
-
-// Prefetches at the pace of a loop's own reads. While keys are scored their values arrive, and
-// while those are mixed the next keys do, so memory never waits for arithmetic or the reverse.
-struct Ahead {
-  const char* at;
-  int slowdown;  // As a power of two: several sets of rows pass over the same block.
-
-  template <int kBytes>
-  FXLATHE_INLINE void fetch() {
-    FXLATHE_UNROLL for (int i = 0; i < kBytes; i += kCacheLine) __builtin_prefetch(at + i);
-    at += kBytes >> slowdown;
-  }
-};
-
-// scores[row][key] = queries[row] . keys[key], for whole vectors of keys.
-template <int kRows, class T>
-void score(const float* queries, const T* keys, int64_t stride, int64_t width, int64_t count,
-           float* scores, Ahead& ahead_of_all) {
-  Ahead ahead = ahead_of_all;
-  constexpr int kQuads = kLanes / 4;
-  for (int64_t first = 0; first < count; first += kLanes) {
-    F32 quads[kRows][kQuads];
-    for (int quad = 0; quad < kQuads; ++quad) {
-      const T* key[4];
-      FXLATHE_UNROLL for (int j = 0; j < 4; ++j)
-        key[j] = keys + std::min(first + 4 * quad + j, count - 1) * stride;
-      F32 sums[kRows][4] = {};
-      for (int64_t i = 0; i < width; i += kLanes) {
-        ahead.fetch<4 * kLanes * sizeof(T)>();
-        F32 query[kRows];
-        FXLATHE_UNROLL for (int r = 0; r < kRows; ++r) query[r] = load<F32>(queries + r * width + i);
-        FXLATHE_UNROLL for (int j = 0; j < 4; ++j) {
-          const F32 part = load_floats(key[j] + i);
-          FXLATHE_UNROLL for (int r = 0; r < kRows; ++r) sums[r][j] = mul_add(query[r], part, sums[r][j]);
-        }
-      }
-      FXLATHE_UNROLL for (int r = 0; r < kRows; ++r)
-        quads[r][quad] = add_pairs<false>(add_pairs<false>(sums[r][0], sums[r][1]),
-                                          add_pairs<false>(sums[r][2], sums[r][3]));
-    }
-    FXLATHE_UNROLL for (int r = 0; r < kRows; ++r) {
-      FXLATHE_UNROLL for (int left = kQuads / 2; left; left /= 2)
-        FXLATHE_UNROLL for (int i = 0; i < left; ++i)
-          quads[r][i] = add_pairs<true>(quads[r][2 * i], quads[r][2 * i + 1]);
-      store(scores + r * kBlock + first, quads[r][0]);
-    }
-  }
-  ahead_of_all = ahead;
-}
-
-// sums[row] = sums[row] * decays[row] + weights[row] . values, for kVectors vectors of columns.
-template <int kRows, int kVectors, class T>
-FXLATHE_INLINE void mix_columns(const float* weights, const T* values, int64_t stride,
-                                int64_t width, int64_t count, const float* decays, float* sums, Ahead& ahead) {
-  F32 mixed[kRows][kVectors] = {};
-  for (int64_t j = 0; j < count; ++j, values += stride) {
-    ahead.fetch<kVectors * kLanes * sizeof(T)>();
-    F32 share[kRows];
-    FXLATHE_UNROLL for (int r = 0; r < kRows; ++r) share[r] = splat(weights[r * kBlock + j]);
-    FXLATHE_UNROLL for (int c = 0; c < kVectors; ++c) {
-      const F32 part = load_floats(values + c * kLanes);
-      FXLATHE_UNROLL for (int r = 0; r < kRows; ++r) mixed[r][c] = mul_add(share[r], part, mixed[r][c]);
-    }
-  }
-  FXLATHE_UNROLL for (int r = 0; r < kRows; ++r)
-    FXLATHE_UNROLL for (int c = 0; c < kVectors; ++c) {
-      float* const at = sums + r * width + c * kLanes;
-      store(at, mul_add(load<F32>(at), splat(decays[r]), mixed[r][c]));
-    }
-}
-
-template <int kRows, class T>
-void mix(const float* weights, const T* values, int64_t stride, int64_t width, int64_t count,
-         const float* decays, float* sums, Ahead& ahead_of_all) {
-  Ahead ahead = ahead_of_all;
-  int64_t i = 0;
-  if constexpr (kRows * 8 < kRegisters)
-    for (; i + 8 * kLanes <= width; i += 8 * kLanes)
-      mix_columns<kRows, 8>(weights, values + i, stride, width, count, decays, sums + i, ahead);
-  for (; i + 4 * kLanes <= width; i += 4 * kLanes)
-    mix_columns<kRows, 4>(weights, values + i, stride, width, count, decays, sums + i, ahead);
-  for (; i < width; i += kLanes)
-    mix_columns<kRows, 1>(weights, values + i, stride, width, count, decays, sums + i, ahead);
-  ahead_of_all = ahead;
-}
 
 // A unit's online softmax over some of its keys.
 struct Partial {
@@ -147,9 +63,11 @@ class Worker {
   }
 
   void attend(const Unit& unit, Range range, const Partial& partial, const char* next_keys) {
-    const int slowdown = 63 - __builtin_clzll(ceil_div(count_, kRowsAtOnce));
     const int64_t key_floats = a_.key_floats(), value_floats = a_.value_floats();
     const Entries keys = Entries::keys(a_, unit), values = Entries::values(a_, unit);
+    const bool dense = keys.stride == keys.width && values.stride == values.width;
+    const int slowdown =
+        dense ? 63 - __builtin_clzll(ceil_div(count_, kRowsAtOnce)) : Ahead::kStill;
     read_queries(a_, rows_, count_, space_.queries);
     for (int64_t r = 0; r < count_; ++r) {
       partial.tops[r] = kLowest;
@@ -166,7 +84,8 @@ class Worker {
       });
       read_scales(values, first, count, value_scales_);
       read_scales(keys, first, count, key_scales_);
-      soften(first, count, partial.tops, in_place(keys) && keys.scales, in_place(values) && values.scales);
+      soften(first, count, partial.tops, in_place(keys) && keys.scales,
+             in_place(values) && values.scales);
       ahead.at = first + count < range.end ? keys.address(first + count) : next_keys;
       for_rows(values, first, count, [&](auto rows, int64_t r, auto* from, int64_t stride) {
         mix<rows>(space_.scores + r * kBlock, from, stride, value_floats, count, decays_ + r,
@@ -184,7 +103,8 @@ class Worker {
       into.tops[r] = top;
       into.totals[r] = into.totals[r] * own[0] + other.totals[r] * its[0];
       for (int64_t i = r * width; i < (r + 1) * width; i += kLanes)
-        store(into.sums + i, mul_add(load<F32>(into.sums + i), own, load<F32>(other.sums + i) * its));
+        store(into.sums + i,
+              mul_add(load<F32>(into.sums + i), own, load<F32>(other.sums + i) * its));
     }
   }
 
@@ -224,9 +144,8 @@ class Worker {
     }
     with_stored(entries.type, entries.data, [&](auto* from) {
       for (int64_t r = 0; r < count_; r += kRowsAtOnce)
-        with_count<kRowsAtOnce>(count_ - r, [&](auto rows) {
-          body(rows, r, from + entries.first, entries.stride);
-        });
+        with_count<kRowsAtOnce>(
+            count_ - r, [&](auto rows) { body(rows, r, from + entries.first, entries.stride); });
     });
   }
 
@@ -283,7 +202,8 @@ class Worker {
 inline int64_t parts_for(const Args& a, Worker& worker, int threads) {
   const int64_t units = a.units();
   int64_t parts = 1;
-  while (units * parts * (kEnoughItems + 1) < round_up(units * parts, threads) * kEnoughItems) ++parts;
+  while (units * parts * (kEnoughItems + 1) < round_up(units * parts, threads) * kEnoughItems)
+    ++parts;
   if (parts == 1) return 1;
   int64_t longest = 0;
   for (int64_t entry = 0; entry < a.batch; ++entry) {
@@ -298,6 +218,7 @@ struct Memory {
   float* partials;
   Space space;
 
+  // Whenever `parts_for` splits, it makes fewer than twice kEnoughItems per thread.
   Memory(const Args& a, Arena& arena, int rank, int threads)
       : partials(arena.take<float>(2 * kEnoughItems * threads * Partial::floats(a))),
         space(arena.take_own<Space>(a, rank, threads)) {}
@@ -309,19 +230,23 @@ inline void run(const Args& a, Team& team) {
   Worker worker(a, memory.space);
   const int64_t parts = parts_for(a, worker, team.size);
   const auto partial = [&](int64_t item) {
-    return Partial(a, parts == 1 ? memory.space.partial : memory.partials + item * Partial::floats(a));
+    return Partial(a,
+                   parts == 1 ? memory.space.partial : memory.partials + item * Partial::floats(a));
   };
-  const int64_t last = a.units() * parts - 1;
-  // Taking turns spreads the long entries of a ragged batch, at no cost to short ones.
-  for (int64_t item = team.rank; item < a.units() * parts; item += team.size) {
-    const Unit unit(a, item / parts);
+  const int64_t items = a.units() * parts;
+  const auto attend = [&](int64_t item) {
+    const Unit unit(a, item / parts), likely_next(a, std::min(item + team.size, items - 1) / parts);
     const Range all = worker.select(unit);
     const int64_t each = round_up(ceil_div(all.end - all.begin, parts), kLanes);
     const int64_t begin = all.begin + item % parts * each;
     worker.attend(unit, {begin, std::min(begin + each, all.end)}, partial(item),
-                  Entries::keys(a, Unit(a, std::min(item + team.size, last) / parts)).address(begin));
+                  Entries::keys(a, likely_next).address(begin));
     if (parts == 1) worker.finish(unit, partial(item));
-  }
+  };
+  // Claiming an item costs as much as a few keys. Taking turns also spreads a ragged batch.
+  if (items > kEnoughItems * team.size && a.keys > 16 * kBlock) team.for_each(items, attend);
+  else
+    for (int64_t item = team.rank; item < items; item += team.size) attend(item);
   if (parts == 1) return;
   team.barrier();
   for (int64_t index = team.rank; index < a.units(); index += team.size) {

@@ -34,7 +34,8 @@ int64_t repeated_bytes(const char* edge, int64_t bytes, uint32_t pattern) {
   while (done + kVectorBytes <= bytes && !any_bit(load<U32>(next(kVectorBytes)) ^ pattern))
     done += kVectorBytes;
   while (done + 8 <= bytes && load<uint64_t>(next(8)) == pattern * 0x100000001u) done += 8;
-  while (done < bytes && uint8_t(*next(1)) == uint8_t(pattern >> 8 * ((kForward ? done : ~done) & 3)))
+  while (done < bytes &&
+         uint8_t(*next(1)) == uint8_t(pattern >> 8 * ((kForward ? done : ~done) & 3)))
     ++done;
   return done;
 }
@@ -47,7 +48,9 @@ class Mask {
         size_(size_of(a.mask_type)),
         // Half precision cannot go lower than this.
         hidden_(a.mask_type == Stored::kF16 ? -65504.f : -5e8f),
-        floor_(!a.mask ? kNever : boolean_ ? float(a.fill) + kNegligible : hidden_ / 2) {}
+        floor_(!a.mask    ? kNever
+               : boolean_ ? float(a.fill) + kNegligible
+                          : hidden_ / 2) {}
 
   const char* row_data(Row row) const {
     return static_cast<const char*>(a_.mask) + row.in(a_.mask_strides) * size_;

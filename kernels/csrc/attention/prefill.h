@@ -7,7 +7,8 @@
 namespace fxlathe::FXLATHE_ISA::attention::prefill {
 
 // A product keeps 4 x kTileVectors accumulators, kTileVectors operands and one broadcast in
-// registers: all 16 of AVX2's. A tile of one vector takes longer steps, to keep the multipliers busy.
+// registers: all 16 of AVX2's. A tile of one vector takes longer steps, to keep the multipliers
+// busy.
 constexpr int kTileVectors = kRegisters >= 32 ? 4 : 3, kLongestStep = std::min(kLanes, 8);
 constexpr int64_t kTileRows = kTileVectors * kLanes;
 
@@ -28,7 +29,8 @@ void multiply(const float* a, int64_t a_outer, int64_t a_inner, const float* b, 
       FXLATHE_UNROLL for (int v = 0; v < kVectors; ++v) rows[v] = load<F32>(from_b + v * kLanes);
       FXLATHE_UNROLL for (int s = 0; s < kStep; ++s) {
         const F32 factor = splat(from_a[s * a_outer]);
-        FXLATHE_UNROLL for (int v = 0; v < kVectors; ++v) sums[s][v] = mul_add(factor, rows[v], sums[s][v]);
+        FXLATHE_UNROLL for (int v = 0; v < kVectors; ++v)
+          sums[s][v] = mul_add(factor, rows[v], sums[s][v]);
       }
       from_a += a_inner;
       from_b += kTileRows;
@@ -36,7 +38,8 @@ void multiply(const float* a, int64_t a_outer, int64_t a_inner, const float* b, 
     FXLATHE_UNROLL for (int s = 0; s < kStep; ++s)
       FXLATHE_UNROLL for (int v = 0; v < kVectors; ++v) {
         float* const at = c + s * kTileRows + v * kLanes;
-        store(at, decay ? mul_add(load<F32>(at), load<F32>(decay + v * kLanes), sums[s][v]) : sums[s][v]);
+        store(at, decay ? mul_add(load<F32>(at), load<F32>(decay + v * kLanes), sums[s][v])
+                        : sums[s][v]);
       }
   }
 }
@@ -56,18 +59,22 @@ class Spans {
       : heads_(a.mask_strides.head ? a.heads : 1),
         queries_(a.mask_strides.position ? a.queries : 1),
         count_(a.mask ? (a.mask_strides.batch ? a.batch : 1) * heads_ * queries_ : 0),
-        strides_{a.mask_strides.batch ? heads_ * queries_ : 0, heads_ > 1 ? queries_ : 0, queries_ > 1},
+        strides_{a.mask_strides.batch ? heads_ * queries_ : 0, heads_ > 1 ? queries_ : 0,
+                 queries_ > 1},
         spans_(arena.take<Span>(count_)) {}
 
   void scan(const Mask& mask, Team& team) const {
     if (!count_) return;
     const Range mine = team.share(count_);
     for (int64_t i = mine.begin; i < mine.end; ++i)
-      spans_[i] = mask.scan(mask.row_data({i / queries_ / heads_, i / queries_ % heads_, i % queries_}));
+      spans_[i] =
+          mask.scan(mask.row_data({i / queries_ / heads_, i / queries_ % heads_, i % queries_}));
     team.barrier();
   }
 
-  Span of(const Mask& mask, Row row) const { return count_ ? spans_[row.in(strides_)] : mask.unmasked(); }
+  Span of(const Mask& mask, Row row) const {
+    return count_ ? spans_[row.in(strides_)] : mask.unmasked();
+  }
 
  private:
   int64_t heads_, queries_, count_;
@@ -126,7 +133,8 @@ class Worker {
     const int64_t count = tiles.end - tiles.begin;
     Range needed = {a_.keys, 0};
     for (int64_t t = 0; t < count; ++t) {
-      const Range any = start(t, unit, {first_row(tiles.begin + t), first_row(tiles.begin + t + 1)});
+      const Range any =
+          start(t, unit, {first_row(tiles.begin + t), first_row(tiles.begin + t + 1)});
       needed = {std::min(needed.begin, any.begin), std::max(needed.end, any.end)};
     }
     for (int64_t first = needed.begin; first < needed.end; first += kBlock) {
@@ -136,8 +144,9 @@ class Worker {
         const Range own = {std::max(first, tile->any.begin), std::min(end, tile->any.end)};
         if (!needs_any(*tile, own)) continue;
         if (!std::exchange(read, true)) read_block(unit, first, end - first);
-        with_count<kTileVectors>(ceil_div(tile->count, kLanes),
-                                 [&](auto vectors) { step<vectors>(*tile, own, own.begin - first); });
+        with_count<kTileVectors>(ceil_div(tile->count, kLanes), [&](auto vectors) {
+          step<vectors>(*tile, own, own.begin - first);
+        });
       }
     }
     for (int64_t t = 0; t < count; ++t) finish(unit, space_.tiles[t]);
@@ -228,7 +237,8 @@ class Worker {
         for (float* at = scores + j * kTileRows; at < scores + j * kTileRows + rows; at += kLanes)
           store(at, soft_capped(load<F32>(at), cap));
     if (a_.bias)
-      combine_with(tile, keys, a_.bias_type, a_.bias, a_.bias_strides, [](F32 x, F32 bias) { return x + bias; });
+      combine_with(tile, keys, a_.bias_type, a_.bias, a_.bias_strides,
+                   [](F32 x, F32 bias) { return x + bias; });
     if (tile.masked)
       combine_with(tile, keys, a_.mask_type, a_.mask, a_.mask_strides,
                    [&](F32 x, F32 elements) { return mask_.apply(x, elements); });
@@ -267,10 +277,12 @@ class Worker {
       const F32 decay = weight(load<F32>(tile.tops + v * kLanes) - tops[v]);
       store(decays + v * kLanes, decay);
       store(tile.tops + v * kLanes, tops[v]);
-      store(tile.totals + v * kLanes, mul_add(load<F32>(tile.totals + v * kLanes), decay, totals[v]));
+      store(tile.totals + v * kLanes,
+            mul_add(load<F32>(tile.totals + v * kLanes), decay, totals[v]));
     }
-    multiply<kVectors>(space_.values + skipped * value_floats, 1, value_floats, scores, value_floats,
-                       count, std::exchange(tile.started, true) ? decays : nullptr, tile.sums);
+    multiply<kVectors>(space_.values + skipped * value_floats, 1, value_floats, scores,
+                       value_floats, count, std::exchange(tile.started, true) ? decays : nullptr,
+                       tile.sums);
   }
 
   void finish(const Unit& unit, const Tile& tile) const {
@@ -300,7 +312,8 @@ class Worker {
       });
       if (!any_bit((U32)zero_if_finite | (U32)mask_.is_low(load<F32>(tile.tops + r)))) continue;
       for (int64_t lane = 0; lane < count; ++lane)
-        if (zero_if_finite[lane] != 0 || mask_.may_need_hidden(tile.spans[r + lane], tile.tops[r + lane]))
+        if (zero_if_finite[lane] != 0 ||
+            mask_.may_need_hidden(tile.spans[r + lane], tile.tops[r + lane]))
           space_.exact.attend(a_, mask_, unit, tile.rows[r + lane], tile.spans[r + lane]);
     }
   }
@@ -322,7 +335,8 @@ inline void run(const Args& a, Team& team) {
   const int64_t to_share = team.size > 1 ? ceil_div(kItemsPerThread * team.size, a.units()) : 1;
   const int64_t items = std::clamp(to_share, ceil_div(tiles, kItemTiles), tiles);
   // Neighbouring heads are neighbours in memory, so a thread takes several where there are many.
-  const int64_t all = a.units() * items, claims = items > 1 ? all : std::min(all, kItemsPerThread * team.size);
+  const int64_t all = a.units() * items,
+                claims = items > 1 ? all : std::min(all, kItemsPerThread * team.size);
   team.for_each(claims, [&](int64_t claim) {
     for (int64_t index = all * claim / claims; index < all * (claim + 1) / claims; ++index) {
       // Last rows first: under a causal mask they take longest, and short items even out the end.

@@ -21,7 +21,8 @@ inline void read_queries(const Args& a, const Row* rows, int64_t count, float* t
   const float factor = block > 1 ? a.scale / __builtin_sqrt(double(block)) : a.scale;
   const Strides strides = a.q_strides;
   with_type(a.type, a.q, [&](auto* q) {
-    for (int64_t r = 0; r < count; ++r) widen(q + rows[r].in(strides), width, factor, to + r * padded);
+    for (int64_t r = 0; r < count; ++r)
+      widen(q + rows[r].in(strides), width, factor, to + r * padded);
   });
   for (int64_t r = 0; block > 1 && r < count; ++r) walsh(to + r * padded, padded, block);
 }
@@ -51,13 +52,21 @@ struct Entries {
   int64_t scale_stride;
 
   static Entries keys(const Args& a, const Unit& unit) {
-    return {a.cache_type, a.k, unit.key(a.k_strides, 0), a.k_strides.position, a.key_dim,
+    return {a.cache_type,
+            a.k,
+            unit.key(a.k_strides, 0),
+            a.k_strides.position,
+            a.key_dim,
             a.k_scales ? a.k_scales + unit.key(a.k_scale_strides, 0) : nullptr,
             a.k_scale_strides.position};
   }
 
   static Entries values(const Args& a, const Unit& unit) {
-    return {a.cache_type, a.v, unit.key(a.v_strides, 0), a.v_strides.position, a.value_dim,
+    return {a.cache_type,
+            a.v,
+            unit.key(a.v_strides, 0),
+            a.v_strides.position,
+            a.value_dim,
             a.v_scales ? a.v_scales + unit.key(a.v_scale_strides, 0) : nullptr,
             a.v_scale_strides.position};
   }
@@ -71,7 +80,8 @@ struct Entries {
     const Entries e = *this;  // A local copy, which the stores cannot alias.
     with_stored(type, data, [&](auto* from) {
       for (int64_t j = begin; j < begin + count; ++j, to += round_up(e.width, kLanes))
-        widen(from + e.first + j * e.stride, e.width, e.scales ? e.scales[j * e.scale_stride] : 1, to);
+        widen(from + e.first + j * e.stride, e.width, e.scales ? e.scales[j * e.scale_stride] : 1,
+              to);
     });
   }
 };
@@ -89,7 +99,8 @@ FXLATHE_INLINE F32 adjusted(const Args& a, const Mask& mask, bool masked, Row ro
   if (a.softcap) scores = soft_capped(scores, a.softcap);
   if (a.bias) scores += read_elements(a.bias_type, a.bias, row.in(a.bias_strides) + key, count);
   if (!masked) return scores;
-  return mask.apply(scores, read_elements(a.mask_type, a.mask, row.in(a.mask_strides) + key, count));
+  return mask.apply(scores,
+                    read_elements(a.mask_type, a.mask, row.in(a.mask_strides) + key, count));
 }
 
 // Attention for one row, a key at a time. The fast paths leave two rare cases to it: a result that
