@@ -15,6 +15,7 @@ from fxlathe.passes.attention.chain import Step, chain_to
 from fxlathe.passes.attention.nodes import (
     Builder,
     UnfusableError,
+    constant,
     is_ordinary,
     number,
     op_of,
@@ -225,6 +226,8 @@ class _Fusion:
         raise UnfusableError("the scores are multiplied by something other than a scale")
 
     def _add(self, addend: Any, factor: float, scores: fx.Node) -> None:
+        if constant(addend) == 0:
+            return
         if tensor_of(addend) is None:
             raise UnfusableError("a number is added to the scores")
         addend = self._beside(addend, scores)

@@ -117,7 +117,7 @@ SPELLINGS = {
     "fill from a tensor": of_scores(lambda s, hide, bias: s.masked_fill(hide, bias.min())),
     "additive": of_scores(lambda s, hide, bias: bias + s + hide * LOWEST),
     "subtracted": of_scores(lambda s, hide, _: s - 1e4 * some_shown(hide)),
-    "three addends": of_scores(lambda s, hide, bias: s + bias + bias[0] + hide),
+    "three addends": of_scores(lambda s, hide, bias: s + bias + bias[0] + hide + 0),
     "fill, then add": of_scores(lambda s, hide, bias: s.masked_fill(hide, -1e38) + bias),
     "two masks": of_scores(lambda s, hide, b: s.masked_fill(hide, -1e4).where(b < 1, -1e4)),
     "two fills": of_scores(lambda s, hide, b: s.masked_fill(b > 1, -1e38).masked_fill(hide, -5)),
@@ -242,10 +242,17 @@ def reads_scores(q, k, v, hide, bias):
 
 
 def overwrites_keys(q, k, v, hide, bias):
-    k = k.clone()
+    k = k + 1
     scores = q @ k.mT
     k.zero_()
     return scores.softmax(-1) @ v + k.sum()
+
+
+def overwrites_what_keys_were_copied_from(q, k, v, hide, bias):
+    source = k + 1
+    k = source.clone()
+    source.zero_()
+    return sdpa(q, k, v) + source.sum()
 
 
 @pytest.mark.parametrize(
@@ -263,6 +270,7 @@ def overwrites_keys(q, k, v, hide, bias):
         (of_scores(lambda s, hide, bias: s.where(hide, bias)), "not by one number"),
         (of_scores(lambda s, hide, bias: s.masked_fill(hide, -5) + bias), "a finite value"),
         (overwrites_keys, "may be written to between"),
+        (overwrites_what_keys_were_copied_from, "may be written to between"),
     ],
 )
 def test_what_cannot_be_fused_stays_right_and_says_why(function, reason):

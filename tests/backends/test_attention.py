@@ -1,0 +1,52 @@
+import pytest
+import torch
+from torch import nn
+
+import fxlathe
+from support.backend import tiny_llama
+
+
+class Attends(nn.Module):
+    def __init__(self, results):
+        super().__init__()
+        self.layer, self.results = fxlathe.nn.MultiHeadAttention(16, 2), results
+
+    def forward(self, x):
+        return self.layer(x)[: self.results]
+
+
+@pytest.mark.parametrize(
+    ("results", "training", "reason"),
+    [(1, False, None), (2, False, "weights are used elsewhere"), (1, True, "dropout is active")],
+)
+def test_explain_says_why_an_attention_is_not_fused(results, training, reason):
+    report = fxlathe.explain(Attends(results).train(training), torch.randn(2, 5, 16))
+    (layer,) = (layer for layer in report.to_dict()["layers"] if layer["kind"] == "attention")
+    assert layer["kernel"] == ("torch" if reason else "attention")
+    assert reason is None or reason in str(report)
+
+
+@pytest.mark.parametrize("implementation", ["eager", "sdpa"])
+def test_a_step_on_a_static_cache_copies_none_of_it(spy, implementation):
+    transformers = pytest.importorskip("transformers")
+    model, ids = tiny_llama(attn_implementation=implementation), torch.randint(96, (1, 5))
+    expected = model(ids).logits[:, -1:]
+    cache = transformers.StaticCache(model.config, max_cache_len=8192)
+    model(ids[:, :3], past_key_values=cache)
+    fxlathe.compile(model)
+    model(ids[:, 3:4], past_key_values=cache)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        actual = spy.call(model, ids[:, 4:], past_key_values=cache).logits
+    torch.testing.assert_close(actual, expected)
+    assert spy.kernels["attention"] == 2
+    largest = max(event.self_cpu_memory_usage for event in profile.events())
+    assert 0 < largest < cache.layers[0].keys.nbytes / 4
+
+
+def test_a_model_whose_floats_are_dynamic_too(spy):
+    model = tiny_llama(attn_implementation="eager")
+    compiled = torch.compile(model, backend="fxlathe", dynamic=True)
+    for length in (5, 9):
+        ids = torch.randint(96, (2, length))
+        torch.testing.assert_close(spy.call(compiled, ids).logits, model(ids).logits)
+    assert (len(spy.graphs), spy.kernels["attention"]) == (1, 2)
