@@ -78,7 +78,7 @@ def _weight_files(path: Path) -> list[Path]:
     if (path / _SINGLE).exists():
         return [path / _SINGLE]
     shards = read_json(path / _INDEX).get("weight_map")
-    names = list(shards.values()) if isinstance(shards, dict) else [None]
+    names: list[Any] = list(shards.values()) if isinstance(shards, dict) else [None]
     if not all(isinstance(name, str) and Path(name).name == name for name in names):
         raise ValueError(f"{path / _INDEX} is corrupt: its weight_map must name files beside it.")
     return [path / name for name in dict.fromkeys(names)]

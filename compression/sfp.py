@@ -69,7 +69,7 @@ def out_of_range_error(values: Tensor) -> ValueError:
     return ValueError(f"the value {first:g} is outside SFP's range of -{LARGEST} to {LARGEST}.")
 
 
-def largest_magnitude(x: Tensor) -> float:
+def _largest_magnitude(x: Tensor) -> float:
     """max |x|, or 0 for an empty tensor. Raises ValueError unless every value is finite."""
     if x.numel() == 0:
         return 0.0
@@ -81,11 +81,7 @@ def largest_magnitude(x: Tensor) -> float:
 
 def scale_for(x: Tensor) -> float:
     """gemma.cpp's scale for a tensor: 1 if it is in range, else what brings it to the limit."""
-    return scale_for_magnitude(largest_magnitude(x))
-
-
-def scale_for_magnitude(largest: float) -> float:
-    """`scale_for`, for a tensor whose largest magnitude is known."""
+    largest = _largest_magnitude(x)
     return float(np.float32(largest) / np.float32(LARGEST)) if largest > LARGEST else 1.0
 
 

@@ -5,6 +5,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from fxlathe.compression.checkpoint.libraries import build
@@ -44,10 +45,11 @@ def load(
             SentenceTransformer needs none.
         verify: Whether to read every file and compare its checksum first.
     """
-    checkpoint = Checkpoint(folder, verify=verify)
-    if model is None:
-        return build(checkpoint).eval()
-    restore(_unwrapped(model, "load"), checkpoint)
+    with torch.inference_mode(False):  # Or the model would work only inside that mode.
+        checkpoint = Checkpoint(folder, verify=verify)
+        if model is None:
+            return build(checkpoint).eval()
+        restore(_unwrapped(model, "load"), checkpoint)
     return model.eval()
 
 

@@ -65,8 +65,9 @@ def copy_tokenizer(model: Any, folder: Path) -> None:
             revision = getattr(model.config, "_commit_hash", None)
             cached = try_to_load_from_cache(name, "config.json", revision=revision)
             source = Path(cached).parent if isinstance(cached, str) else None
-    for pattern in TOKENIZER_FILES if source else ():
-        assert source is not None
+    if source is None:
+        return
+    for pattern in TOKENIZER_FILES:
         for path in filter(Path.is_file, source.glob(pattern)):
             target = folder / path.relative_to(source)
             target.parent.mkdir(exist_ok=True)

@@ -16,14 +16,14 @@ def restore(model: nn.Module, checkpoint: Checkpoint) -> None:
             f"{checkpoint.folder} does not fit this {type(model).__name__}: {problem}. Pass model= "
             f"the architecture that was saved, a {checkpoint.manifest.model['class']}."
         )
-    packed = {}
+    packed: dict[str, PackedWeight] = {}
     for entry in checkpoint.manifest.tensors:
         tensor = checkpoint.tensors[entry.names[0]]
         found = {name: places[name] for name in entry.names if name in places}
         if entry.layout is None:
             _put(tensor, list(found.values()))
-            continue
-        packed |= dict.fromkeys(found, PackedWeight(entry.layout, tensor, entry.transposed))
+        else:
+            packed |= dict.fromkeys(found, PackedWeight(entry.layout, tensor, entry.transposed))
     install_all(model, packed)
     for name in packed:
         setattr(places[name].module, f"{places[name].local}_dtype", checkpoint.entries[name].dtype)
@@ -37,8 +37,8 @@ def _put(tensor: Tensor, places: list[Place]) -> None:
     for module, local, role, old in places:
         if role == "parameter":
             if parameter is None:
-                learns = old is not None and old.requires_grad and tensor.dtype.is_floating_point
-                parameter = nn.Parameter(tensor, learns or tensor.is_complex())
+                can_learn = tensor.is_floating_point() or tensor.is_complex()
+                parameter = nn.Parameter(tensor, can_learn and (old is None or old.requires_grad))
             # Through setattr, which modules such as nn.LSTM watch.
             setattr(module, local, parameter)
         else:
@@ -63,7 +63,7 @@ def _misfit(places: dict[str, Place], checkpoint: Checkpoint) -> str | None:
             entry.role == "packed" and (role not in ("packed", "parameter") or old is None)
         ):
             return f"{name} is a {entry.role} in the checkpoint, and a {role} in the model"
-        if old is None or "derived" in (role, entry.role) or nn.parameter.is_lazy(old):
+        if old is None or role == "derived" or nn.parameter.is_lazy(old):
             continue
         shape = _shape(entry, checkpoint.tensors[name])
         if (own := tuple(getattr(module, local).shape)) != shape:

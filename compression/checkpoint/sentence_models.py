@@ -1,5 +1,6 @@
 """Saves and builds a SentenceTransformer, in that library's own layout but without its weights."""
 
+import contextlib
 import functools
 import importlib
 import importlib.util
@@ -39,13 +40,14 @@ def describe(model: Any, folder: Path) -> dict[str, Any]:
             stand_ins.append((module, "save_pretrained", functools.partial(_config_only, module)))
         elif hasattr(module, "save_torch_weights"):
             stand_ins.append((module, "save_torch_weights", lambda *_, **__: None))
-    try:
+    with contextlib.ExitStack() as undo:
         for module, name, stand_in in stand_ins:
-            vars(module)[name] = stand_in
+            if name in vars(module):
+                undo.callback(setattr, module, name, getattr(module, name))
+            else:
+                undo.callback(delattr, module, name)
+            setattr(module, name, stand_in)
         model.save(str(folder), create_model_card=False)
-    finally:
-        for module, name, _ in stand_ins:
-            vars(module).pop(name, None)
     own = all(type(module).__module__.startswith(f"{_LIBRARY}.") for module in model)
     stock = all(map(hugging_face.is_stock, _outermost_models(model).values()))
     return {"library": _LIBRARY if own and stock else None, "truncate_dim": model.truncate_dim}

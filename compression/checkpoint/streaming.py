@@ -66,18 +66,15 @@ def stream_checkpoint(source: HfFolder, folder: Path, options: Options, on_packe
 
 def _skeleton(source: HfFolder) -> Any:
     transformers = import_transformers()
+    if not hasattr(transformers, str((source.config.get("architectures") or [""])[0])):
+        raise NotStreamable("its config names no class of transformers")
     with hugging_face.one_line_errors(f"cannot build the model of {source.path}"):
         config = transformers.AutoConfig.from_pretrained(source.path, trust_remote_code=False)
-        if not hasattr(transformers, (config.architectures or [""])[0]):
-            config = None
-        else:
-            first = next(filter(Tensor.is_floating_point, map(source.tensor, source.shapes)))
-            config.dtype = config.dtype or first.dtype
-            model = hugging_face.skeleton_for(config)
-            hugging_face.read_generation_config(model, source.path)
-            compute_buffers(model)
-    if config is None:
-        raise NotStreamable("its config names no class of transformers")
+        floats = filter(Tensor.is_floating_point, map(source.tensor, source.shapes))
+        config.dtype = config.dtype or next(floats).dtype
+        model = hugging_face.skeleton_for(config)
+        hugging_face.read_generation_config(model, source.path)
+        compute_buffers(model)
     return model
 
 
@@ -92,7 +89,8 @@ def _stored_names(model: Any, source: HfFolder) -> dict[str, str]:
     ):
         raise NotStreamable("transformers changes the types of some weights as it loads them")
     tied: dict[int, list[str]] = {}
-    state, prefix, stored = model.state_dict(keep_vars=True), f"{model.base_model_prefix}.", {}
+    stored: dict[str, str] = {}
+    state, prefix = model.state_dict(keep_vars=True), f"{model.base_model_prefix}."
     for name, tensor in state.items():
         tied.setdefault(id(tensor), []).append(name)
     for names in tied.values():

@@ -48,7 +48,7 @@ def write_checkpoint(
         manifest = Manifest(description, list(entries.values()), extra_state, files)
         # Again, since the folder may have appeared or changed while the tensors were made.
         if earlier := check_replaceable(folder):
-            _keep_other_files(folder, staged, earlier)
+            _keep_other_files(folder, staged, [MANIFEST, *earlier.files, *files])
         (staged / MANIFEST).write_text(manifest.to_text())
 
 
@@ -72,18 +72,21 @@ def check_replaceable(folder: Path) -> Manifest | None:
         raise FileExistsError(f"{error} {folder} may hold anything, {advice}") from None
 
 
-def _keep_other_files(folder: Path, staged: Path, earlier: Manifest) -> None:
+def _keep_other_files(folder: Path, staged: Path, replaced: list[str]) -> None:
     """Carries over what the user added to the earlier checkpoint, such as a README or .git."""
-    ours = {folder / name for name in (MANIFEST, *earlier.files)}
+    ours = {folder / name for name in replaced}
 
     def skipped(parent: str, names: list[str]) -> list[str]:
-        paths = (Path(parent, name) for name in names)
-        return [path.name for path in paths if path in ours or _is_replaced(path)]
+        return [name for name in names if Path(parent, name) in ours]
 
-    def _is_replaced(path: Path) -> bool:
-        return (staged / path.relative_to(folder)).is_file()
-
-    shutil.copytree(folder, staged, True, skipped, _link_or_copy, dirs_exist_ok=True)
+    shutil.copytree(
+        folder,
+        staged,
+        symlinks=True,
+        ignore=skipped,
+        copy_function=_link_or_copy,
+        dirs_exist_ok=True,
+    )
 
 
 def _link_or_copy(source: str, target: str) -> None:

@@ -15,7 +15,14 @@ from fxlathe.compression import nuq, sfp
 from fxlathe.compression.atomic import replacing
 from fxlathe.compression.files import check_file
 from fxlathe.compression.gemma_cpp._container import Writer
-from fxlathe.compression.gemma_cpp._models import Model, ModelChoice, Slot, known_as, resolve
+from fxlathe.compression.gemma_cpp._models import (
+    MODELS,
+    Model,
+    ModelChoice,
+    Slot,
+    known_as,
+    resolve,
+)
 from fxlathe.compression.gemma_cpp._read import NO_TOKENIZER
 from fxlathe.compression.gemma_cpp._records import TYPE_PREFIXES, Entry, config_bytes, toc_bytes
 from fxlathe.compression.gemma_cpp._sources import FolderSource, RawSource
@@ -93,11 +100,15 @@ def _check_target(target: Path, weights: Path) -> None:
 
 
 def _warn_of_lost_settings(model: Model) -> None:
-    if known_as(model) in (None, "gemma2-2b"):
+    def settings(of: Model) -> tuple[object, ...]:
+        return of.attention_windows, of.attention_cap, of.final_cap, of.queries_scaled_by_width
+
+    key = known_as(model)
+    if key is None or key == "gemma2-2b" or settings(model) != settings(MODELS[key]):
         advice = " Add --container v2, which records them." if model.family == "gemma2" else ""
         warnings.warn(
-            f"a v1 file records no sizes, and the gemma.cpp of 2024 has no {model.describe()} "
-            f"built in.{advice}",
+            "a v1 file records no sizes or settings, and the gemma.cpp of 2024 does not have this "
+            f"model's built in.{advice}",
             stacklevel=3,
         )
 

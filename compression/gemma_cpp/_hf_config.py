@@ -47,8 +47,8 @@ def model_of(config: dict[str, Any]) -> Model:
     if family == "griffin":
         hidden = config.get("intermediate_size", 3 * 2560) // 2
         model = dataclasses.replace(model, hidden=hidden, head_size=model.width // model.heads)
-    if key := known_as(model):
-        model = MODELS[key]
+    if standard := known_as(model):
+        model = MODELS[standard]
     return _with_gemma2_settings(model, config) if family == "gemma2" else model
 
 

@@ -65,7 +65,7 @@ def hf_shapes(model: Model, slot: Slot) -> dict[str, tuple[int, ...]]:
     prefix = "model." if slot.layer is None else f"model.layers.{slot.layer}."
     names = [prefix + name for name in _NAMES[model.family][slot.base]]
     d, h, q = model.width, model.heads, model.head_size
-    special = {
+    special: dict[str, list[tuple[int, ...]]] = {
         "qkv_ein": [(h * q, d), *[(model.kv_heads * q, d)] * 2],
         "att_ein": [(d, h * q)],
         "gr_conv_w": [(d, 1, 4)],

@@ -181,6 +181,12 @@ def resolve(choice: ModelChoice) -> Model:
     return dataclasses.replace(MODELS[key], instruction_tuned=tuning == "it")
 
 
+def _tidied(key: str, value: Any) -> Any:
+    if key == "family" and isinstance(value, str):
+        return value.strip().lower()
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def _from_config(config: Mapping[str, Any]) -> Model:
     needed = ("family", *SIZE_KEYS)
     rule = f"A config has {', '.join(needed)}, and may have {', '.join(_OPTIONAL_KEYS)}."
@@ -188,6 +194,7 @@ def _from_config(config: Mapping[str, Any]) -> Model:
         raise ValueError(f"the key {unknown[0]!r} is unknown. {rule}")
     if missing := [key for key in needed if key not in config]:
         raise ValueError(f"the key {missing[0]!r} is missing. {rule}")
+    config = {key: _tidied(key, value) for key, value in config.items()}
     model = Model(*(config[key] for key in needed))
     if key := known_as(model):
         model = MODELS[key]

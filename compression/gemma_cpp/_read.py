@@ -17,6 +17,7 @@ from fxlathe.compression.gemma_cpp._container import Extent, read_directory, rea
 from fxlathe.compression.gemma_cpp._models import MODELS, Model, ModelChoice, resolve, spelled
 from fxlathe.compression.gemma_cpp._records import (
     ELEMENT_BYTES,
+    SCALED_NAMES,
     TYPE_PREFIXES,
     parse_config,
     parse_toc,
@@ -24,11 +25,6 @@ from fxlathe.compression.gemma_cpp._records import (
 
 NO_TOKENIZER = b"unavailable"
 _TYPE_OF_PREFIX = {prefix: name for name, prefix in TYPE_PREFIXES.items()}
-# The order of a layer's scales, which is that of the raw file and not of the blobs.
-_SCALE_ORDER = (
-    *("att_ein", "qkv_ein", "gr_lin_x_w", "gr_lin_y_w", "gr_lin_out_w", "gr_gate_w"),
-    *("gating_ein", "linear_w"),
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -168,8 +164,8 @@ def _scaled(file: BinaryIO, tensors: dict[str, SbsTensor]) -> dict[str, SbsTenso
     places = {}
     for name in tensors:
         base, _, layer = name.rpartition("_")
-        if base in _SCALE_ORDER and layer.isdecimal():
-            places[name] = (int(layer), _SCALE_ORDER.index(base))
+        if base in SCALED_NAMES and layer.isdecimal():
+            places[name] = (int(layer), SCALED_NAMES.index(base))
     if (blob.type, blob.shape) != ("f32", (len(places),)):
         raise ValueError(f"it is corrupt: it has {blob.shape[0]} scales for {len(places)} matrices")
     scales = struct.unpack(f"<{len(places)}f", read_extent(file, blob._extent))

@@ -14,7 +14,8 @@ ELEMENT_BYTES = {"f32": 4, "bf16": 2, "sfp": 1, "nuq": 1}
 
 # gemma.cpp takes the sizes from the file, so other sizes borrow the smallest model's id.
 _MODEL_IDS = {"9b": 3, "27b": 4, "gemma2-2b": 7}
-_SCALED_NAMES = (
+# In the order of a layer's scales, which is that of the raw file and not of the blobs.
+SCALED_NAMES = (
     *("att_ein", "qkv_ein", "gr_lin_x_w", "gr_lin_y_w", "gr_lin_out_w", "gr_gate_w"),
     *("gating_ein", "linear_w"),
 )
@@ -82,7 +83,7 @@ def config_bytes(model: Model, weight_type: str) -> bytes:
         *(model.layers, model.width, model.vocabulary, model.max_seq_len, 0),
         *(model.attention_cap, model.final_cap, 0, 0, int(model.queries_scaled_by_width)),
         *(_list([layer] * model.layers), _list(model.attention_windows)),
-        *(1, _record(*_NO_VISION), 1, *model.eos_ids, _list(_SCALED_NAMES)),
+        *(1, _record(*_NO_VISION), 1, *model.eos_ids, _list(SCALED_NAMES)),
     )
 
 
@@ -166,9 +167,11 @@ def parse_config(data: bytes) -> Model | str:
         return f"{name} has layers that Gemma and Gemma 2 lack"
     if records.count(records[0]) != layers:
         return f"the layers of {name} differ from each other"
-    sizes = (layers, vocabulary, width, hidden, heads, kv_heads, head_size)
+    family = "gemma2" if post_norm else "gemma"
     settings = (name, wrapping == 0, max_seq_len, windows, *caps, query_scale == 1, eos_ids)
     try:
-        return Model("gemma2" if post_norm else "gemma", *sizes, *settings)
+        return Model(
+            family, layers, vocabulary, width, hidden, heads, kv_heads, head_size, *settings
+        )
     except ValueError as error:
         raise ValueError(f"its config is corrupt: {str(error).rstrip('.')}") from None

@@ -38,7 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     parser, threads = arguments.parser, arguments.num_threads
     if not any(isinstance(value, str) for value in vars(arguments).values()):
-        return parser.print_help(sys.stderr)
+        parser.print_help(sys.stderr)
+        return
     for flag in ("weights", "compressed_weights"):
         if not getattr(arguments, flag):
             parser.error(f"--{flag} is required")

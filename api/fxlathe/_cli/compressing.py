@@ -50,7 +50,7 @@ def compress_to_folder(
         except NotStreamable as reason:
             print(f"loading the whole model, because {reason}", file=sys.stderr)
     if written is None:
-        written = _load_whole(str(path) if source else model, path)
+        written = _load_whole(model, path)
         dense = {name: parameter.detach() for name, parameter in written.named_parameters()}
         compress(written, _batches(written, path, calibration), _example(written), **options)
         for name, packed in packed_weights(written).items():

@@ -33,10 +33,11 @@ FXLATHE_INLINE U16 top_halves(const BF16* x) { return load<U16>(x); }
 
 FXLATHE_INLINE U8 encode_halves(U16 bits, I16& largest) {
   const I16 kept = (I16)(bits >> 1 & 0x3fff);  // The exponent and six bits of mantissa.
-  // A mantissa that rounds up carries into the exponent, and the two ranges meet at code 64.
-  const I16 large = ((kept + 3 + (kept >> 3 & 1)) >> 3) - 8 * (127 - 15);
-  const I16 small = ((kept + 7 + (kept >> 4 & 1)) >> 4) - 4 * (127 - 23);
-  const I16 code = kept >= (127 - 7) * 64 ? large : small;
+  // A mantissa that rounds up carries into the exponent. The two ranges' lines cross at code 64,
+  // and on either side the higher one applies.
+  const I16 large = (kept + (3 - 64 * (127 - 15)) + (kept >> 3 & 1)) >> 3;
+  const I16 small = (kept + (7 - 64 * (127 - 23)) + (kept >> 4 & 1)) >> 4;
+  const I16 code = max(large, small);
   largest = max(largest, code);
   const I16 with_sign = max(code, 1 - I16{}) | (I16)(bits >> 8 & 0x80);
   return (U8)(with_sign & (code >= 0));

@@ -151,6 +151,14 @@ def test_odd_tensors_and_extra_state(tmp_path):
         fxlathe.save(model, tmp_path)
 
 
+def test_a_model_loaded_in_inference_mode_works_outside_it(tmp_path, net):
+    fxlathe.save(net, tmp_path)
+    with torch.inference_mode():
+        loaded = fxlathe.load(tmp_path, skeleton())
+    loaded(IDS).sum().backward()
+    assert loaded.norm.weight.grad.any()
+
+
 def test_a_bare_layer(tmp_path):
     layer, x = fxlathe.compress(nn.Linear(33, 7)), torch.randn(2, 33)
     fxlathe.save(layer, str(tmp_path / "a" / "b"))

@@ -198,7 +198,8 @@ def test_choices_that_cannot_work(raw, out, arguments, message):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 def test_a_config_file_in_any_encoding(tmp_path, encoding):
-    text = json.dumps(CONFIGS["mqa"], indent=1).replace("\n", "\r\n")
+    typed = CONFIGS["mqa"] | {"family": " Gemma", "D": 32.0}
+    text = json.dumps(typed, indent=1).replace("\n", "\r\n")
     (tmp_path / "sizes.json").write_bytes(text.encode(encoding))
     assert resolve(str(tmp_path / "sizes.json")) == resolve(CONFIGS["mqa"])
     (tmp_path / "sizes.json").write_bytes(text.replace("}", ', "L": 4}').encode(encoding))
