@@ -62,7 +62,7 @@ if(FXLATHE_RUNNER)
 else()
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+  nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
                       ${csrc}/bindings.cpp ${csrc}/plan.cpp ${csrc}/runtime.cpp ${objects})
   target_link_libraries(_native PRIVATE settings)
   install(TARGETS _native LIBRARY DESTINATION fxlathe/kernels)

@@ -80,7 +80,21 @@ def after_first_call(model: nn.Module, check: Callable[[nn.Module], None]) -> No
             check(model)
         return result
 
+    first_call.compiled = compiled  # type: ignore[attr-defined]
     model._compiled_call_impl = first_call
+
+
+@contextlib.contextmanager
+def uncompiled(model: nn.Module) -> Iterator[None]:
+    """Makes `model` run eagerly, and afterwards puts it back as it was."""
+    before = [(module, vars(module).pop("_compiled_call_impl", None)) for module in model.modules()]
+    try:
+        yield
+    finally:
+        for module, call in before:
+            vars(module).pop("_compiled_call_impl", None)
+            if call is not None:
+                module._compiled_call_impl = call
 
 
 @contextlib.contextmanager
@@ -88,12 +102,6 @@ def compiled_for_now(
     model: nn.Module, backend: Callable[..., Any], **settings: Any
 ) -> Iterator[None]:
     """Compiles `model` in place, and afterwards puts it back as it was."""
-    before = [(module, vars(module).pop("_compiled_call_impl", None)) for module in model.modules()]
-    try:
+    with uncompiled(model):
         compile_in_place(model, backend, **settings)
         yield
-    finally:
-        for module, call in before:
-            vars(module).pop("_compiled_call_impl", None)
-            if call is not None:
-                module._compiled_call_impl = call

@@ -107,10 +107,15 @@ class CompiledGraph:
         self._looked_up: set[str] = set()
         with_gradients = read_with_gradients(gm.graph)
         self._gradients = may_need_gradients(gm.graph, with_gradients)
+        if options.mesh is not None:
+            from fxlathe.backends.sharded_call import prepare  # Slow to import.
+
+            prepare(gm, example_inputs, options, self._modules(), gradients=self._gradients)
+        cuts = options.split or options.mesh is not None
         for position, node in enumerate(gm.graph.find_nodes(op="placeholder")):
             example, source = example_inputs[position], _source(node)
-            # Only a split computes anything from a compressed module's buffers.
-            if isinstance(example, nn.Parameter) or (options.split and source.endswith("_packed")):
+            # Only a cut computes anything from a compressed module's buffers.
+            if isinstance(example, nn.Parameter) or (cuts and source.endswith("_packed")):
                 source = source if source and source not in self._positions else node.name
                 node.meta.update(source=source, is_parameter=True)
                 self._positions[source] = position
@@ -124,10 +129,13 @@ class CompiledGraph:
         run, folded = store.bindings.get(self, watched, lambda: self._bind(inputs))
         return run(*inputs, *folded)
 
+    def _modules(self) -> list[nn.Module]:
+        root = None if self._root is None else self._root()
+        return torch_private.compiled_modules() if root is None else [root]
+
     def describe(self, inputs: Sequence[Any]) -> Description:
         """Names the parameters among `inputs`, and picks a format for each."""
-        options, root = self.options, None if self._root is None else self._root()
-        roots = Roots(torch_private.compiled_modules() if root is None else [root])
+        options, roots = self.options, Roots(self._modules())
         tensors = {source: inputs[position] for source, position in self._positions.items()}
         names = {source: roots.names.get(id(t), [source]) for source, t in tensors.items()}
         if options.overrides and (roots.modules or names):
@@ -146,6 +154,10 @@ class CompiledGraph:
         if key not in self._variants:
             lowered = pipeline.lower(self.gm, self.options, treatments)
             run = runnable(lowered.graph, gradients=self._gradients)
+            if lowered.sharded is not None:
+                from fxlathe.backends.sharded_call import ShardedCall
+
+                run = ShardedCall(run, lowered.sharded, self.gm.graph, self.options.mesh)
             self._variants[key] = _Variant(run, lowered.recipes)
         return self._variants[key]
 

@@ -55,6 +55,8 @@ def compiled_modules() -> list[torch.nn.Module]:
 def compiled_backend(module: torch.nn.Module) -> tuple[Any, Any]:
     """The backend and the options that `module` was compiled with, or two Nones."""
     call = module.forward if "_orig_mod" in module._modules else module._compiled_call_impl
+    while hasattr(call, "compiled"):  # Behind `after_first_call` or `accept_dtensors`.
+        call = call.compiled  # type: ignore[union-attr]
     scope = inspect.getclosurevars(call).nonlocals if inspect.isfunction(call) else {}
     wrapper = getattr(scope.get("self"), "callback", None)
     while hasattr(wrapper, "_torchdynamo_orig_backend"):

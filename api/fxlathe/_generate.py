@@ -55,6 +55,7 @@ def stream(
     if cache is not None and not isinstance(cache, KVCache):
         raise TypeError(f"cache must be an fxlathe.KVCache(), not {type(cache).__name__}.")
     extra = logits_processor or ()
+    seed = decoders.seed_on(decoders.compiled_options(model).mesh, seed)
     sampler = Sampler(chosen, mask, extra if isinstance(extra, Sequence) else [extra], seed)
     return decode(decoder_of(model, kv_dtype), ids, mask, chosen, sampler, cache)
 

@@ -46,7 +46,14 @@ class PlannedDecoder:
     chunk = 1024
 
     def __init__(self, program: Program, tensors: Mapping[str, Tensor], owner: Any) -> None:
-        self.program, self.owner, self._run = program, owner, program.bind(tensors)
+        self.program, self.owner, self._weights = program, owner, program.weights(tensors)
+        self._bound: tuple[Any, Any] = None, None
+        self._peers = None
+        if "groups" in program.facts:
+            from fxlathe.backends.decoding.peers import Peers  # Slow to import.
+
+            self._peers = Peers(program.facts, tensors)
+            self._peers.probe(program.bind(self._weights))
 
     def rewind(self, past: Past, keep: int, length: int) -> int:
         if not keep or past.state[0].shape[2] < length:
@@ -64,12 +71,17 @@ class PlannedDecoder:
         start = length - positions.shape[1]
         if limit is not None and length > limit:
             raise ValueError(f"this model takes at most {limit} positions. Give it fewer tokens.")
+        if self._peers is not None:
+            self._peers.check(ids, positions, mask)
         self.rewind(past, start, length)
         new = ids[:, start:].contiguous()
-        return self._run(new, positions.contiguous(), mask.contiguous(), *past.state)
+        if self._bound[0] is not past.state:
+            self._bound = past.state, self.program.bind([*past.state, *self._weights])
+        logits: Tensor = self._bound[1](new, positions.contiguous(), mask.contiguous())
+        return logits
 
 
-def forward(model: nn.Module, ids: Tensor, positions: Tensor, mask: Tensor, state: Any) -> Any:
+def forward(model: nn.Module, ids: Tensor, positions: Tensor, mask: Any, state: Any) -> Any:
     """The last position's logits and the new state. The model is given only what it takes."""
     takes = _parameters_of(type(getattr(model, "get_base_model", lambda: model)()).forward)
     state_name = next((name for name in _STATE_NAMES if name in takes), None)
@@ -96,8 +108,7 @@ class PlainDecoder:
 
     def rewind(self, past: Past, keep: int, length: int) -> int:
         # A state cannot be taken back, and only a cache of keys can take several tokens more.
-        holds_keys = getattr(past.state, "is_croppable", False)
-        if not (holds_keys and keep == past.ids.shape[1]):
+        if not (all(_layers_hold_keys(past.state)) and keep == past.ids.shape[1]):
             past.state, keep = None, 0
         return keep
 
@@ -107,8 +118,15 @@ class PlainDecoder:
             positions = (mask.cumsum(1) - 1).clamp(min=0)
         logits: Tensor
         new = ids[:, -positions.shape[1] :]
-        logits, past.state = forward(self._model, new, positions, mask, state)
+        # A recurrent state has left the padding behind.
+        masked = state is None or any(_layers_hold_keys(state))
+        logits, past.state = forward(self._model, new, positions, mask if masked else None, state)
         return logits
+
+
+def _layers_hold_keys(state: Any) -> list[bool]:
+    layers = getattr(state, "layers", None) or [None]
+    return [getattr(layer, "keys", None) is not None for layer in layers]
 
 
 def compiled_options(model: nn.Module) -> Options:
@@ -137,6 +155,23 @@ def _obstacle(model: nn.Module, tensors: Mapping[str, Tensor]) -> str | None:
     return None
 
 
+def _rank(mesh: Any) -> Any:
+    """Each place in a mesh has a program of its own."""
+    if mesh is None:
+        return None
+    from fxlathe.backends.sharding import rank_in  # Slow to import.
+
+    return mesh.shape, rank_in(mesh)
+
+
+def seed_on(mesh: Any, seed: int | None) -> int | None:
+    if mesh is None:
+        return seed
+    from fxlathe.backends.decoding.peers import common_seed
+
+    return common_seed(mesh, seed)
+
+
 def _program(key: str, model: nn.Module, options: Options, kv_dtype: torch.dtype) -> Program | None:
     with _tracing:
         program = shelf.find(key)
@@ -157,7 +192,7 @@ def decoder_for(model: nn.Module, options: Options, kv_dtype: torch.dtype) -> De
         **dict(model.named_parameters(remove_duplicate=False)),
         **dict(model.named_buffers(remove_duplicate=False)),
     }
-    key = fingerprint.digest(fingerprint.describe(model), options, kv_dtype)
+    key = fingerprint.digest(fingerprint.describe(model), options, kv_dtype, _rank(options.mesh))
     # The same object for as long as the weights are alive and unchanged.
     owner = key, store.bindings.get("decoder", list(tensors.values()), object)
     obstacle = _obstacle(model, tensors)
@@ -172,9 +207,11 @@ def decoder_for(model: nn.Module, options: Options, kv_dtype: torch.dtype) -> De
     return PlainDecoder(model, (owner, "plain"))
 
 
-def checkpoint_key(checkpoint: Checkpoint, kv_dtype: torch.dtype | None) -> str:
+def checkpoint_key(checkpoint: Checkpoint, kv_dtype: torch.dtype | None, mesh: Any = None) -> str:
     files = (checkpoint.folder / name for name in (MANIFEST, "config.json"))
-    return fingerprint.digest([path.read_bytes() for path in files if path.exists()], kv_dtype)
+    return fingerprint.digest(
+        [path.read_bytes() for path in files if path.exists()], kv_dtype, _rank(mesh)
+    )
 
 
 def stored_decoder(checkpoint: Checkpoint, key: str) -> PlannedDecoder | None:

@@ -16,6 +16,7 @@ from fxlathe.kernels import native
 
 _MODULE_INTERNALS = frozenset({*vars(nn.Module()), "_compiled_call_impl"} - {"training"})
 _CONFIG_NOISE = ("_name_or_path", "_commit_hash", "name_or_path")
+_SOURCES = ("backends", "passes", "sharding_prop", "kernels")
 _PLAIN = (bool, int, float, str, torch.dtype, torch.device, type(None))
 
 
@@ -28,7 +29,7 @@ def _stamp(path: Path) -> tuple[int, int]:
 def _software() -> list[Any]:
     # Files, not fxlathe's version, since a checkout changes under one version.
     backends = Path(__file__).parents[1]
-    folders = (backends.with_name(name) for name in ("backends", "passes", "kernels"))
+    folders = (backends.with_name(name) for name in _SOURCES)
     sources = sorted(path for folder in folders for path in folder.rglob("*.py"))
     files = [_stamp(path) for path in (*sources, native.LIBRARY)]
     return [files, torch.__version__, version("transformers")]

@@ -10,6 +10,7 @@ from torch import Tensor, fx, nn
 from fxlathe.backends import store
 from fxlathe.backends.decoding.calls import decode, encode
 from fxlathe.backends.fold import Place, Recipe
+from fxlathe.backends.plan.segment import Segment
 from fxlathe.passes.graphs import attribute
 from fxlathe.passes.values import callable_of
 
@@ -60,8 +61,8 @@ class Program:
         inputs, recipes, tensors, calls, result, facts = decode(data)
         return cls(inputs, recipes, tensors, calls, result, constants, facts)
 
-    def bind(self, named: Mapping[str, Tensor]) -> Callable[..., Tensor]:
-        """The program as a function of its inputs, on a model's tensors by name."""
+    def weights(self, named: Mapping[str, Tensor]) -> list[Tensor]:
+        """The values of `recipes` and `tensors`, from a model's tensors by name."""
 
         def tensor(name: str) -> Tensor:
             found = named.get(name.removeprefix(_ROOT))
@@ -73,30 +74,43 @@ class Program:
             )
             for recipe in self.recipes
         ]
-        fixed = [*folded, *map(tensor, self.tensors)]
-        first = self.inputs + len(fixed)
-        last_use = {index: index for index in range(first, first + len(self.calls))}
-        for index, (_, args, kwargs) in enumerate(self.calls, first):
+        return [*folded, *map(tensor, self.tensors)]
+
+    def bind(self, fixed: Sequence[Tensor]) -> Callable[..., Tensor]:
+        """A function of the first inputs, for one thread. `fixed` is the rest, then `weights`."""
+        first = self.inputs + len(self.recipes) + len(self.tensors)
+        values: list[Any] = [None] * (first - len(fixed)) + [*fixed] + [None] * len(self.calls)
+        calls = [_with_fixed(*call, values) for call in self.calls]
+        last_use = {index: index for index in range(first, len(values))}
+        for index, (_, args, kwargs) in enumerate(calls, first):
             last_use |= {place.index: index for place in _places((args, kwargs))}
         dead: dict[int, list[int]] = {}
         for index, user in last_use.items():
             if index >= first and index != self.result.index:
                 dead.setdefault(user, []).append(index)
         steps = [
-            (function, _reader(tuple(args)), _reader(kwargs), dead.get(index, ()))
-            for index, (function, args, kwargs) in enumerate(self.calls, first)
+            (index, function, _reader(tuple(args)), _reader(kwargs), dead.get(index, ()))
+            for index, (function, args, kwargs) in enumerate(calls, first)
         ]
 
         def run(*inputs: Tensor) -> Tensor:
-            values: list[Any] = [*inputs, *fixed]
-            for function, args, kwargs, done in steps:
-                values.append(function(*args(values), **kwargs(values)))
-                for index in done:
-                    values[index] = None
+            values[: first - len(fixed)] = inputs
+            for index, function, args, kwargs, done in steps:
+                values[index] = function(*args(values), **kwargs(values))
+                for spent in done:
+                    values[spent] = None
             result: Tensor = values[self.result.index]
             return result
 
         return run
+
+
+def _with_fixed(function: Any, args: Any, kwargs: Any, values: list[Any]) -> tuple[Any, Any, Any]:
+    if not isinstance(function, Segment):
+        return function, args, kwargs
+    fixed = {i: values[place.index] for i, place in enumerate(args)}
+    fixed = {i: tensor for i, tensor in fixed.items() if tensor is not None}
+    return function.partial(fixed), [arg for i, arg in enumerate(args) if i not in fixed], kwargs
 
 
 def _places(arguments: Any) -> list[Place]:

@@ -1,5 +1,6 @@
 """Traces one step of a Hugging Face causal model, for any batch, any tokens and any past."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor, fx, nn
 from transformers.cache_utils import Cache, DynamicLayer
 
 from fxlathe.backends import pipeline
-from fxlathe.backends.capture import compiled_for_now
+from fxlathe.backends.capture import uncompiled
 from fxlathe.backends.decoding.cache import Slots, allocate
 from fxlathe.backends.decoding.decoder import forward
 from fxlathe.backends.decoding.program import Program
@@ -15,6 +16,7 @@ from fxlathe.backends.parameters import Roots, why_live
 from fxlathe.backends.plan.planner import plan
 from fxlathe.compression.options import Options
 from fxlathe.kernels.cache import extend_cache
+from fxlathe.kernels.torch_private import FakeTensorMode
 from fxlathe.passes.effects import SHAPE_CHECK
 from fxlathe.passes.graphs import attribute
 
@@ -54,7 +56,8 @@ class _Step(nn.Module):
         past = mask.shape[1] - ids.shape[1]
         cache = Cache(layers=[_Layer(tensors, past) for tensors in caches])
         logits: Tensor = forward(self.model, ids, positions, mask, cache)[0]
-        return logits
+        # As the result of an op, not a view, they leave the plan in float32 and need no slicing.
+        return logits * 1.0
 
 
 def _slots_of(model: nn.Module) -> Slots:
@@ -90,7 +93,6 @@ def _probe(gm: fx.GraphModule, model: nn.Module, caches: Any) -> None:
     traced = gm.forward(*_inputs(1, 3, 1), caches).log_softmax(1)
     state = forward(model, *_inputs(1, 0, 3), None)[1]
     eager = forward(model, *_inputs(1, 3, 1), state)[0].log_softmax(1)
-    print("PROBE", (traced - eager).std() / eager.std())
     if not (traced - eager).std() <= _MOST_PROBE_ERROR * eager.std():
         raise UntraceableError("it keeps state that a trace does not capture")
 
@@ -107,8 +109,12 @@ def _treatments(model: nn.Module, options: Options) -> dict[str, pipeline.Treatm
     }
 
 
-def _trace(step: _Step, kv_dtype: torch.dtype) -> tuple[fx.GraphModule, dict[str, Any]]:
-    slots, limit = _slots_of(step.model), None
+def _trace(
+    step: _Step, kv_dtype: torch.dtype, sharded: bool
+) -> tuple[fx.GraphModule, dict[str, Any]]:
+    # A rank may not run the whole model: that would read all of a mapped checkpoint.
+    with FakeTensorMode(allow_non_fake_inputs=True) if sharded else contextlib.nullcontext():
+        slots, limit = _slots_of(step.model), None
     try:
         gm = _export(step, allocate(slots, 2, 11, kv_dtype), limit)
     except Exception as error:
@@ -117,7 +123,8 @@ def _trace(step: _Step, kv_dtype: torch.dtype) -> tuple[fx.GraphModule, dict[str
         if limit is None or "Constraints violated" not in str(error):
             raise
         gm = _export(step, allocate(slots, 2, 11, kv_dtype), limit)
-    _probe(gm, step.model, allocate(slots, 1, 4, kv_dtype))
+    if not sharded:
+        _probe(gm, step.model, allocate(slots, 1, 4, kv_dtype))
     return gm, {"slots": slots, "limit": limit, "kv_dtype": kv_dtype}
 
 
@@ -126,8 +133,8 @@ def trace_step(model: nn.Module, options: Options, kv_dtype: torch.dtype) -> Pro
     step = _Step(model)
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         try:
-            with compiled_for_now(model, None):
-                gm, facts = _trace(step, kv_dtype)
+            with uncompiled(model):
+                gm, facts = _trace(step, kv_dtype, options.mesh is not None)
         except UntraceableError:
             raise
         except Exception as error:  # Model code and torch.export raise all kinds.
@@ -135,7 +142,13 @@ def trace_step(model: nn.Module, options: Options, kv_dtype: torch.dtype) -> Pro
             raise UntraceableError(
                 f"it does not export ({type(error).__name__}: {cause})"
             ) from error
+        if options.mesh is not None:
+            from fxlathe.backends.decoding import peers  # Slow to import.
+
+            peers.describe_inputs(gm, model, options)
         lowered = pipeline.lower(gm, options, _treatments(model, options))
+        if lowered.sharded is not None:
+            facts = peers.facts_of(lowered.graph, lowered.sharded, options, facts)
         planned = plan(lowered.graph)
     held = (attribute(planned, node.target) for node in planned.graph.find_nodes(op="get_attr"))
     if not all(isinstance(value, Tensor) for value in held):

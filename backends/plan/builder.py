@@ -27,7 +27,7 @@ _OPERATIONS = {
     "Min": _MIN,
 }
 # These use no scratch, so neighbours that share no data need no barrier between them.
-_INDEPENDENT_KERNELS = frozenset({"pointwise", "check_indices"})
+_INDEPENDENT_KERNELS = frozenset({"pointwise", "generic", "check_indices"})
 # Numbered as in pointwise.cpp.
 ACTIVATE, ADD, SUBTRACT, MULTIPLY, DIVIDE, ROTARY = range(6)
 MOST_DIMENSIONS = 4
@@ -133,9 +133,13 @@ class Builder:
         self.pointwise(ACTIVATE, copy, view)
         return copy
 
-    def check_indices(self, indices: View, limit: Size, message: str) -> None:
+    def fault(self, message: str) -> int:
+        """The code with which a kernel makes the call raise an IndexError."""
         self.faults.append(message)
-        self.call("check_indices", [indices, indices.numel(), limit, FAULT, len(self.faults)])
+        return len(self.faults)
+
+    def check_indices(self, indices: View, limit: Size, message: str) -> None:
+        self.call("check_indices", [indices, indices.numel(), limit, FAULT, self.fault(message)])
 
     def number(self, size: Size) -> int:
         """The place of a size among the numbers that the plan computes on each call."""

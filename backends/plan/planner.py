@@ -16,6 +16,7 @@ from torch import fx
 
 from fxlathe.backends.plan import linears
 from fxlathe.backends.plan.builder import Buffer, Builder, symbols_in
+from fxlathe.backends.plan.generic import generic_step
 from fxlathe.backends.plan.segment import Segment
 from fxlathe.backends.plan.steps import MATCHERS, Step, Views
 from fxlathe.backends.plan.views import View, aten_name, derive, is_view, source_of
@@ -27,6 +28,7 @@ from fxlathe.passes.values import UnknownValueError, expression, shape_of, tenso
 
 _INPUTS = ("placeholder", "get_attr")
 _SIZE_READERS = ("sym_size", "sym_stride", "sym_numel")
+_MATCHERS = (*MATCHERS, generic_step)
 
 
 def plan(gm: fx.GraphModule) -> fx.GraphModule:
@@ -59,6 +61,7 @@ class _Planner:
         self._steps: dict[fx.Node, Step] = {}
         self._aliases: dict[fx.Node, Callable[[Views], View]] = {}
         self._needed: set[fx.Node] = set()
+        self._for_aten: set[fx.Node] = set()
         self._cover(gm.graph)
 
         self._runs: list[list[Step] | fx.Node] = []
@@ -125,12 +128,13 @@ class _Planner:
                     found.append(fused)
                     step = linears.step_for(fused)
                 else:
-                    step = next(filter(None, (match(node) for match in MATCHERS)), None)
+                    step = next(filter(None, (match(node) for match in _MATCHERS)), None)
             if step is not None:
                 self._steps[node] = step
                 self._needed.update(step.operands)
-            if step is None or step.light:
+            if step is None or (step.light and node in self._for_aten):
                 self._needed.update(node.all_input_nodes)
+                self._for_aten |= self._bases(node.all_input_nodes)
         for merged in linears.merge(found[::-1]):
             if len(merged.results) > 1:
                 step = linears.step_for(merged)
@@ -148,8 +152,8 @@ class _Planner:
         step = self._steps.get(node)
         if step is not None and node is not step.results[0]:
             return
-        if step is not None and step.light and not self._bases(step.operands) & self._pending:
-            step = None
+        if step is not None and step.light and node in self._for_aten:
+            step = step if self._bases(step.operands) & self._pending else None
         if step is not None:
             self._escaping |= self._bases(step.operands) - self._pending
             self._open.append(step)

@@ -1,7 +1,7 @@
 """Runs one native plan, from its plain data."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from fxlathe.kernels import native
 
 _address = Tensor.data_ptr
+_CPU = torch.device("cpu")
 _Getter = Callable[[list[int]], tuple[int, ...]]
 
 
@@ -52,40 +53,59 @@ class Segment:
             self._plans[isa] = native.Plan(isa, *parts, self._count + len(self._outputs))
         return self._plans[isa]
 
+    def partial(self, fixed: Mapping[int, Tensor]) -> Callable[..., tuple[Tensor, ...]]:
+        """A function of the inputs that are not in `fixed`, for tensors that never move.
+
+        It does not touch those again, which saves a cache miss or two on each of hundreds. It
+        serves one thread.
+        """
+        count = max(self._count, *(index + 1 for index, _ in self._symbols), 0)
+        given: list[Any] = [fixed.get(index) for index in range(count)]
+        free = [index for index in range(count) if index not in fixed]
+        known = [0 if tensor is None else _address(tensor) for tensor in given[: self._count]]
+        moving = [index for index in free if index < self._count]
+        written = [index for index in self._written if index not in fixed]
+
+        def call(*rest: Any) -> tuple[Tensor, ...]:
+            for index, value in zip(free, rest, strict=True):
+                given[index] = value
+            return self._run(given, known, moving, written)
+
+        return call
+
     def __call__(self, *inputs: Any) -> tuple[Tensor, ...]:
+        return self._run(inputs, list(map(_address, inputs[: self._count])), (), self._written)
+
+    def _run(
+        self, inputs: Sequence[Any], addresses: list[int], moving: Sequence[int], written: list[int]
+    ) -> tuple[Tensor, ...]:
         plan = self.native_plan()
         symbols = [
             inputs[i] if d is None else inputs[i].shape[d] if d >= 0 else inputs[i].stride(~d)
             for i, d in self._symbols
         ]
         numbers = plan.evaluate(symbols)
-        tensors = list(inputs[: self._count])
-        for index, dtype, shape, strides in self._checked:
-            tensor = tensors[index]
-            if (tensor.shape, tensor.stride(), tensor.dtype) != (
-                shape(numbers),
-                strides(numbers),
-                dtype,
-            ):
-                tensors[index] = _conformed(tensor, dtype, shape(numbers), strides(numbers))
+        for index in moving:
+            addresses[index] = _address(inputs[index])
+        copies = {}
+        for index, dtype, sizes, steps in self._checked:
+            tensor, shape, strides = inputs[index], sizes(numbers), steps(numbers)
+            if tensor.shape != shape or tensor.stride() != strides or tensor.dtype != dtype:
+                copies[index] = _conformed(tensor, dtype, shape, strides)
+                addresses[index] = _address(copies[index])
         outputs = tuple(
-            torch.empty_strided(shape(numbers), strides(numbers), dtype=dtype, device="cpu")
-            for dtype, shape, strides in self._outputs
+            torch.empty_strided(sizes(numbers), steps(numbers), dtype=dtype, device=_CPU)
+            for dtype, sizes, steps in self._outputs
         )
-        fault = self.execute(plan, symbols, [*tensors, *outputs])
-        for index in self._written:
-            if tensors[index] is not inputs[index]:
-                inputs[index].copy_(tensors[index])
-        if self._written:
-            torch.autograd.graph.increment_version([inputs[index] for index in self._written])
+        torch.get_num_threads()  # See `native.run`.
+        fault = plan.run(symbols, [*addresses, *map(_address, outputs)])
+        if written:
+            for index in copies.keys() & written:
+                inputs[index].copy_(copies[index])
+            torch.autograd.graph.increment_version([inputs[index] for index in written])
         if fault:
             raise IndexError(self.data["faults"][fault - 1])
         return outputs
-
-    def execute(self, plan: Any, symbols: list[int], tensors: list[Tensor]) -> int:
-        torch.get_num_threads()  # See `native.run`.
-        fault: int = plan.run(symbols, list(map(_address, tensors)))
-        return fault
 
 
 def _conformed(

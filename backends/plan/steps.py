@@ -39,7 +39,7 @@ class Step:
     results: list[fx.Node]
     emit: Callable[[Builder, Views], None]
     light: bool = False
-    """One cheap op: worth a kernel only if it would otherwise cut a native call in two."""
+    """One cheap op: worth a kernel only if another kernel gives its input or takes its result."""
     rounds: bool = False
     """Whether a result needs its own type even as a temporary, which is otherwise float32."""
     writes: fx.Node | None = None
@@ -162,7 +162,8 @@ def _cat(node: fx.Node) -> Step | None:
             builder.pointwise(ops.ACTIVATE, view(node).narrow(dim, start, piece.shape[dim]), piece)
             start += piece.shape[dim]
 
-    return Step(pieces, [node], emit, light=True, rounds=True)
+    whole = len(pieces) == len(argument(node, "tensors"))
+    return Step(pieces, [node], emit, light=whole, rounds=True)
 
 
 def _are_indices(node: fx.Node) -> bool:

@@ -61,6 +61,12 @@ struct Tile {
   float* sums;
 };
 
+// The start of something that is about to be read; the hardware follows from there.
+FXLATHE_INLINE void prefetch(const void* data, int64_t bytes) {
+  for (int64_t at = 0; at < min<int64_t>(bytes, kPrefetchBytes); at += kLine)
+    __builtin_prefetch(static_cast<const char*>(data) + at);
+}
+
 template <class Product>
 class Linear {
  public:
@@ -88,8 +94,10 @@ class Linear {
     floats_ = reinterpret_cast<float*>(own);
     sums_ = floats_ + cols_;
     decoded_ = reinterpret_cast<uint8_t*>(sums_ + block_rows_ * kSetRows);
+    if (a_.rows <= kStreamRows) start_streams(team);
     if (a_.rows == 1) {  // Preparing the row once per thread is quicker than waiting for it.
       prepared_ = reinterpret_cast<char*>(decoded_);
+      if (a_.norm.weight) prefetch(a_.norm.weight, a_.shape.cols * size_of(a_.parameter_type));
       prepare(0, 0);
       return stream<F>(team);
     }
@@ -174,22 +182,39 @@ class Linear {
 
   // A thread's panels are read as a few long streams side by side, which keeps prefetches useful
   // from one panel to the next.
-  template <class F>
-  void stream(Team& team) {
+  template <class Body>
+  FXLATHE_INLINE void for_streamed_sets(const Team& team, int64_t most, Body&& body) const {
     const int unit = a_.gated ? 2 : 1;
     const Range mine = team.share(panels_ / unit);
     const int64_t length = ceil_div(mine.end - mine.begin, Product::kStreams / unit);
-    for (int64_t start = mine.begin; start < mine.begin + length; ++start) {
+    for (int64_t start = mine.begin; start < mine.begin + min(length, most); ++start) {
       Set set;
       set.count = 0;
       for (int64_t index = start; index < mine.end; index += length)
         for (int i = 0; i < unit; ++i) add(set, index * unit + i);
+      body(set);
+    }
+  }
+
+  // Memory works on these while the input is prepared.
+  void start_streams(const Team& team) const {
+    for_streamed_sets(team, 1, [](const Set& set) {
+      for (int p = 0; p < set.count; ++p) {
+        prefetch(set.panels[p].scales, 4 * kLine);
+        prefetch(set.panels[p].codes, kPrefetchBytes);
+      }
+    });
+  }
+
+  template <class F>
+  void stream(Team& team) {
+    for_streamed_sets(team, panels_, [&](Set& set) {
       for (int64_t first = 0; first < cols_; first += Product::kChunk) {
         tiles_of<F, kStreamRows, true>(a_.rows, tile_at(set.panels, 0, first), set.count);
         for (Panel& panel : set.panels) panel.codes += Product::kChunk / kStep * kStepBytes<F>;
       }
       finish(set, sums_, 0, a_.rows);
-    }
+    });
   }
 
   template <class F>

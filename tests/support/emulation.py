@@ -22,7 +22,7 @@ def _words(*values):
 
 
 @functools.cache
-def _signature(kernel):
+def signature(kernel):
     return _native.find_kernel(native.available_isas()[0], kernel).signature
 
 
@@ -36,7 +36,7 @@ class Emulator:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
             self.process = subprocess.Popen([*RUNNERS[self.isa], self.isa], **pipes)
         buffers, pairs = {}, []
-        for letter, argument in zip(_signature(kernel), arguments, strict=True):
+        for letter, argument in zip(signature(kernel), arguments, strict=True):
             if isinstance(argument, torch.Tensor):
                 storage = argument.untyped_storage()
                 whole = torch.empty(0, dtype=torch.uint8).set_(storage).numpy()

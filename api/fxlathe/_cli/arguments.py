@@ -13,7 +13,11 @@ def positive_int(text: str) -> int:
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     """Adds the MODEL that `loading.load_model` takes."""
-    parser.add_argument("model", metavar="MODEL", help="a Hugging Face hub name or a local folder")
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        help="a Hugging Face hub name or folder, a checkpoint or an .sbs file",
+    )
 
 
 def add_options(parser: argparse.ArgumentParser, *, weights: str | None) -> None:

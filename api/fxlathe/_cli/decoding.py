@@ -30,12 +30,13 @@ class Opened:
     """The generation config."""
     nbytes: int
     """Of all the model's tensors."""
+    mesh: Any = None
 
     def stream(
         self, ids: Tensor, cache: KVCache | None = None, seed: int | None = None, **given: Any
     ) -> Iterator[Tensor]:
         mask, settings = ids.new_ones(ids.shape), Settings.of(self.config, given)
-        sampler = Sampler(settings, mask, (), seed)
+        sampler = Sampler(settings, mask, (), decoders.seed_on(self.mesh, seed))
         return _generate.decode(self.decoder, ids, mask, settings, sampler, cache)
 
 
@@ -50,16 +51,18 @@ def _stored_config(folder: Path) -> dict[str, Any]:
     return {name: config.get(name) for name in ("eos_token_id", "pad_token_id")}
 
 
-def open_model(arguments: argparse.Namespace) -> Opened:
+def open_model(arguments: argparse.Namespace, mesh: Any = None) -> Opened:
     """A checkpoint that has been run before needs neither a model class nor a trace."""
     import_transformers()
     options, folder, key = options_from(arguments), Path(arguments.model), None
     asked = arguments.weights or arguments.override or arguments.hadamard != "auto"
     if is_checkpoint(folder) and not asked:
         checkpoint = Checkpoint(folder)
-        key = decoders.checkpoint_key(checkpoint, arguments.kv_dtype)
+        key = decoders.checkpoint_key(checkpoint, arguments.kv_dtype, mesh)
         if (stored := decoders.stored_decoder(checkpoint, key)) is not None:
-            return Opened(stored, _stored_config(folder), _nbytes(checkpoint.tensors.values()))
+            return Opened(
+                stored, _stored_config(folder), _nbytes(checkpoint.tensors.values()), mesh
+            )
     model = load_model(arguments.model, "auto")
     config = _generate.generation_config(model)
     if packed_weights(model) and asked:
@@ -68,8 +71,12 @@ def open_model(arguments: argparse.Namespace) -> Opened:
         from fxlathe._compress import compress
 
         compress(model, **options)
+    if mesh is not None:
+        from fxlathe._compile import compile
+
+        compile(model, mesh=mesh)
     print("Preparing the model, which takes longer the first time.", file=sys.stderr)
     decoder = _generate.decoder_of(model, arguments.kv_dtype)
     if key is not None and isinstance(decoder, decoders.PlannedDecoder):
         shelf.keep(key, decoder.program)
-    return Opened(decoder, config, _nbytes([*model.parameters(), *model.buffers()]))
+    return Opened(decoder, config, _nbytes([*model.parameters(), *model.buffers()]), mesh)

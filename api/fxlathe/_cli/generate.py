@@ -1,7 +1,7 @@
 """Answer a prompt, or chat.
 
 MODEL may also be a checkpoint or a gemma.cpp .sbs file. A dense model is compressed first. The
-answer goes to stdout, and its speed to stderr.
+answer goes to stdout, and its speed to stderr. Under torchrun, the processes share the model.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from fxlathe._cli import ranks
 from fxlathe._cli.arguments import add_decoding, positive_int
 
 _SETTINGS = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "seed")
@@ -77,6 +78,11 @@ def _answer(tokens: Iterator[Any], tokenizer: Any, echo: bool) -> dict[str, Any]
 
 
 def run(arguments: argparse.Namespace) -> None:
+    with ranks.joined() as mesh:
+        _converse(arguments, mesh)
+
+
+def _converse(arguments: argparse.Namespace, mesh: Any) -> None:
     from fxlathe._cli.decoding import open_model
     from fxlathe._cli.loading import load_tokenizer
     from fxlathe._sampling import Settings
@@ -85,18 +91,20 @@ def run(arguments: argparse.Namespace) -> None:
     settings = {name: getattr(arguments, name) for name in _SETTINGS}
     Settings.of({}, {**settings, "seed": None})  # Refuse a bad value before the slow part.
     tokenizer, cache = load_tokenizer(arguments.model), KVCache()
-    model = open_model(arguments)
+    model = open_model(arguments, mesh)
     raw = arguments.raw or not tokenizer.chat_template
     if raw and not arguments.raw:
         print("This model has no chat template, so it goes on from the text.", file=sys.stderr)
     messages = [{"role": "system", "content": arguments.system}] if arguments.system else []
-    for turn in _turns() if arguments.prompt is None else [arguments.prompt]:
+    for turn in (
+        ranks.from_first(mesh, _turns()) if arguments.prompt is None else [arguments.prompt]
+    ):
         messages.append({"role": "user", "content": turn})
         ids = _encode(tokenizer, messages, raw)
         answer = _answer(model.stream(ids, cache, **settings), tokenizer, not arguments.json)
         messages.append({"role": "assistant", "content": answer["text"]})
         if arguments.json:
             print(json.dumps({"prompt_tokens": ids.shape[1], **answer}), flush=True)
-        elif rate := answer["tokens_per_second"]:
+        elif (rate := answer["tokens_per_second"]) and ranks.is_first(mesh):
             speed = f"{rate:.1f} tokens/s, {rate * model.nbytes / 1e9:.1f} GB/s"
             print(f"[{answer['new_tokens']} tokens, {speed}]", file=sys.stderr)

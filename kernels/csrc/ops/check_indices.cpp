@@ -14,9 +14,10 @@ struct Args {
 Needs needs(const Args&, int) { return {false, 0}; }
 
 void run(const Args& a, Team& team) {
-  if (team.rank > 0 || *a.fault) return;
+  if (team.rank > 0) return;
   for (int64_t i = 0; i < a.count; ++i)
-    if (a.indices[i] < 0 || a.indices[i] >= a.limit) *a.fault = a.code;
+    if (a.indices[i] < 0 || a.indices[i] >= a.limit)
+      __atomic_store_n(a.fault, a.code, __ATOMIC_RELAXED);
 }
 
 }  // namespace

@@ -162,6 +162,8 @@ bool share_channels(const LinearArgs& a) {
 }
 
 void run(const LinearArgs& a, Team& team) {
+  for (const Weight& weight : a.weights)
+    if (weight.data) prefetch(a.shape.channels(weight.data, weight.rows), 2 * a.shape.cols);
   if (share_channels(a)) return run_together(a, team);
   for (int i = 0; i < 3 && a.weights[i].data; ++i) {
     LinearArgs one = a;

@@ -1,0 +1,97 @@
+"""Generation on a mesh: what the step graph tells the sharding step, and keeping ranks in step."""
+
+import hashlib
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from fxlathe.backends.decoding.cache import allocate
+from fxlathe.backends.sharded_call import tensor_names, weight_samples
+from fxlathe.backends.sharding import Sharded, rank_in
+from fxlathe.compression.options import Options
+from fxlathe.passes.graphs import attribute
+from fxlathe.sharding_prop.collectives import agree, announce
+from fxlathe.sharding_prop.names import check_keys
+from fxlathe.sharding_prop.placements import ShardingError
+
+_STEP_INPUTS = 3
+_PROBE_TOKENS = 4
+# Rounding activations to int8 turns a last-bit difference into a few hundredths.
+_MOST_PROBE_ERROR = 0.25
+_probed: set[str] = set()
+
+
+def describe_inputs(gm: fx.GraphModule, model: nn.Module, options: Options) -> None:
+    """Only weights answer to the user's names, and each rank has a cache of its own."""
+    names = tensor_names([model])
+    if isinstance(options.placements, Mapping):
+        check_keys(options.placements, ["input_ids", *itertools.chain(*names.values())])
+    for node in gm.graph.find_nodes(op="get_attr"):
+        node.meta["names"] = names.get(id(attribute(gm, node.target)), [])
+    for position, node in enumerate(gm.graph.find_nodes(op="placeholder")):
+        node.meta.update(names=[], is_state=position >= _STEP_INPUTS)
+
+
+def facts_of(
+    gm: fx.GraphModule, sharded: Sharded, options: Options, whole: dict[str, Any]
+) -> dict[str, Any]:
+    """The facts of a rank's program, from its graph and those of the `whole` model."""
+    inputs = gm.graph.find_nodes(op="placeholder")
+    values = (node.meta["val"] for node in inputs if node.meta.get("is_state"))
+    caches = ([int(x.shape[1]), int(x.shape[3])] for x in values if x.dim() == 4)
+    slots = [[next(caches) for _ in layer] for layer in whole["slots"]]
+    groups = list(rank_in(options.mesh).groups)
+    return whole | {"slots": slots, "groups": groups, "digest": sharded.digest}
+
+
+def common_seed(mesh: Any, given: int | None) -> int:
+    """All ranks have the same logits, so with the first one's seed they draw the same tokens."""
+    drawn = int(torch.randint(2**62, ())) if given is None else given
+    return int(announce(rank_in(mesh).groups, str(drawn).encode()))
+
+
+def _digest(*tensors: Tensor) -> list[str]:
+    return [hashlib.sha256(each.contiguous().numpy().data).hexdigest() for each in tensors]
+
+
+class Peers:
+    """The other ranks that run a program."""
+
+    def __init__(self, facts: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+        self._facts, self._groups = facts, facts["groups"]
+        # A stored plan is bound to a checkpoint's tensors, and a new one to a model's.
+        matrices = (
+            tensors[name] for name in sorted(tensors) if name.endswith(("weight", "_packed"))
+        )
+        agree(self._groups, {"the plan": facts["digest"], "the weights": weight_samples(matrices)})
+
+    def check(self, ids: Tensor, positions: Tensor, mask: Tensor) -> None:
+        facts = {"the plan": self._facts["digest"], "the tokens": _digest(ids, positions, mask)}
+        agree(self._groups, facts)
+
+    def probe(self, run: Callable[..., Tensor]) -> None:
+        """Decoding must give what prefill gives. No rank could run the whole model to compare."""
+        facts = self._facts
+        if facts["digest"] in _probed:
+            return
+        layers = allocate(facts["slots"], 1, _PROBE_TOKENS, facts["kv_dtype"])
+        caches = [tensor for layer in layers for side in layer for tensor in side]
+
+        def read(start: int, stop: int) -> Tensor:
+            positions = torch.arange(start, stop)[None]
+            logits = run(positions + 1, positions, positions.new_ones(1, stop), *caches)
+            return logits.log_softmax(1)
+
+        with torch.inference_mode():
+            at_once = read(0, _PROBE_TOKENS)
+            read(0, _PROBE_TOKENS - 1)
+            stepped = read(_PROBE_TOKENS - 1, _PROBE_TOKENS)
+        if not (stepped - at_once).std() <= _MOST_PROBE_ERROR * at_once.std():
+            raise ShardingError(
+                "this model keeps state outside its KV cache, which sharded generation would lose. "
+                "Use model.generate, on the model compiled with the mesh."
+            )
+        _probed.add(facts["digest"])

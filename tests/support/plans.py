@@ -1,0 +1,60 @@
+"""Looks into native plans, and runs them without the native interpreter."""
+
+import operator
+import struct
+
+import torch
+
+from fxlathe.backends.plan.segment import Segment
+from fxlathe.kernels import native
+from support.emulation import signature
+
+
+def segments_of(gm):
+    return [node.target for node in gm.graph.nodes if isinstance(node.target, Segment)]
+
+
+def kernels_of(gm):
+    """The kernels of each native call."""
+    return [" ".join(step[0] for step in each.data["steps"]) for each in segments_of(gm)]
+
+
+_OPERATIONS = (operator.add, operator.mul, operator.floordiv, operator.mod, max, min)
+
+
+class CallByCall:
+    """Stands in for the native `Plan`, so that the emulated instruction sets get the calls too."""
+
+    def __init__(self, data):
+        self.data = data
+
+    def evaluate(self, symbols):
+        numbers = []
+        for op, a, b in self.data["terms"]:
+            known = a if op == 0 else symbols[a] if op == 1 else None
+            numbers.append(_OPERATIONS[op - 2](numbers[a], numbers[b]) if known is None else known)
+        return numbers
+
+    def run(self, symbols, tensors):
+        numbers, fault = self.evaluate(symbols), torch.zeros(1, dtype=torch.long)
+        sizes = (numbers[size] for size in self.data["temporaries"])
+        own = [*(torch.full((size,), 255, dtype=torch.uint8) for size in sizes), fault]
+        bases = [*tensors, *own]
+
+        def argument(letter, base, value):
+            if base >= 0:
+                start = bases[base].storage_offset() * bases[base].element_size() + numbers[value]
+                return torch.empty(0, dtype=torch.uint8).set_(bases[base].untyped_storage())[start:]
+            if letter == "r":
+                return struct.unpack("d", struct.pack("q", value))[0]
+            return None if letter == "p" else numbers[value] if base == -1 else value
+
+        for kernel, _, slots in self.data["steps"]:
+            pairs = zip(signature(kernel), slots, strict=True)
+            native.run(kernel, *(argument(letter, *slot) for letter, slot in pairs))
+        return int(fault)
+
+
+def run_call_by_call(monkeypatch):
+    monkeypatch.setattr(Segment, "native_plan", lambda segment: CallByCall(segment.data))
+    monkeypatch.setattr("fxlathe.backends.plan.segment._address", lambda tensor: tensor)
