@@ -79,6 +79,19 @@ def test_commands_load_a_file_with_the_sizes_and_the_tokenizer_beside_it(folder)
     assert load_tokenizer("out.sbs")("b a").input_ids == [3, 2]
 
 
+def test_generate_takes_a_file(folder, capsys):
+    config, tokenizer = CONFIGS["mha"] | {"V": 28}, word_tokenizer()
+    write_raw(folder / "in.bin", config, spread=0.3)
+    (folder / "out.json").write_text(json.dumps(config))
+    gemma_cpp.convert("in.bin", "out.sbs", config)
+    tokenizer.save_pretrained(folder)
+    ids = gemma_cpp.to_hf("out.sbs", config).generate(torch.tensor([[2, 3, 4]]), max_new_tokens=5)
+    expected = tokenizer.decode(ids[0, 3:], skip_special_tokens=True).split()
+    assert main(["generate", "out.sbs", "--prompt", "a b c", "--max-new-tokens", "5"]) == 0
+    assert len(expected) > 1
+    assert capsys.readouterr().out.split()[-len(expected) :] == expected
+
+
 def test_a_v2_file_brings_its_tokenizer_and_chat_format(folder):
     sentencepiece = pytest.importorskip("sentencepiece")
     sentencepiece.SentencePieceTrainer.train(

@@ -8,16 +8,16 @@ import argparse
 import json
 from typing import Any
 
-from fxlathe._cli.arguments import add_model, add_options, options_from
+from fxlathe._cli.arguments import add_options, options_from
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model(parser)
+    parser.add_argument("model", metavar="MODEL", help="a Hugging Face hub name or a local folder")
     parser.add_argument(
         "-o", "--output", metavar="FOLDER", required=True, help="the checkpoint to write or replace"
     )
     add_options(parser, weights="int8")
-    parser.add_argument("--bits", type=float, help="a budget in bits per weight, for --weights")
+    parser.add_argument("--bits", type=float, help="bits per weight, in place of --weights")
     parser.add_argument(
         "--calibration",
         metavar="FILE",

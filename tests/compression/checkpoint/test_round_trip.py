@@ -1,4 +1,5 @@
 import copy
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -109,15 +110,22 @@ def test_tensors_are_aligned_in_the_mapped_file_and_no_dense_weight_is_built(tmp
             assert any(int(low, 16) <= address < int(high, 16) for low, high in mapped), name
 
 
-def test_a_read_only_folder_loads_and_stays_as_it_is(tmp_path, net):
-    fxlathe.save(net, tmp_path / "net")
-    paths = [tmp_path / "net", *(tmp_path / "net").iterdir()]
-    for path in paths:
+def test_a_read_only_folder_loads(tmp_path, net, monkeypatch):
+    fxlathe.save(net, tmp_path)
+    fxlathe.load(tmp_path, skeleton())  # Imports what it needs, while it may.
+    for path in (tmp_path, *tmp_path.iterdir()):
         path.chmod(0o555)
-    before = [path.stat().st_mtime_ns for path in paths]
-    assert torch.equal(fxlathe.load(paths[0], skeleton())(IDS), net(IDS))
-    assert [path.stat().st_mtime_ns for path in paths] == before
-    paths[0].chmod(0o755)
+    monkeypatch.chdir(tmp_path)
+    user, empty = os.geteuid(), skeleton()
+    os.seteuid(user or 65534)  # Root could write anyway.
+    try:
+        with pytest.raises(PermissionError):
+            Path("fxlathe.safetensors").open("r+b")  # noqa: SIM115
+        loaded = fxlathe.load(".", empty, verify=True)
+    finally:
+        os.seteuid(user)
+        tmp_path.chmod(0o755)
+    assert torch.equal(loaded(IDS), net(IDS))
 
 
 def test_odd_tensors_and_extra_state(tmp_path):
