@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from torch import fx
 
@@ -18,6 +19,9 @@ from fxlathe.passes.normalise import normalised
 from fxlathe.passes.pack import UNPACK_RULES, ChooseFormat, pack_weights
 from fxlathe.passes.split import split_rule
 from fxlathe.passes.values import tensor_of
+
+if TYPE_CHECKING:
+    from fxlathe.backends.sharding import Sharded
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +39,7 @@ class Lowered:
 
     graph: fx.GraphModule
     recipes: tuple[Recipe, ...]
+    sharded: "Sharded | None" = None
 
 
 def lower(
@@ -55,7 +60,12 @@ def lower(
     observe("normalised", gm)
     choose = _chooser(gm.graph, treatments)
     rewrite(gm, ATTENTION_RULES, recompile=False)
-    rotated = _rotate(gm, options)
+    rotated, sharded = _rotate(gm, options), None
+    if options.mesh is not None:
+        from fxlathe.backends.sharding import shard  # Slow to import.
+
+        # Before the split and the packing, which then fit each rank's own share.
+        gm, sharded = shard(gm, options)
     if options.split is not None:
         units = functools.partial(_cut_units, choose, options)
         rewrite(gm, [split_rule(**options.split, units=units, only=None)], recompile=False)
@@ -66,7 +76,7 @@ def lower(
     recipes = fold(gm, fixed, rotations=rotated)
     gm.graph.set_codegen(fx.graph.CodeGen())
     gm.recompile()
-    return Lowered(gm, tuple(recipes))
+    return Lowered(gm, tuple(recipes), sharded)
 
 
 def _rotate(gm: fx.GraphModule, options: Options) -> bool:

@@ -25,6 +25,8 @@ class Options:
     overrides: Mapping[str, str | None] = dataclasses.field(default_factory=dict)
     hadamard: str | None = "auto"
     split: Mapping[str, int] | None = None
+    mesh: Any = None
+    placements: Mapping[str, Any] | str | None = None
 
     def __post_init__(self) -> None:
         _check_format("weights", self.weights)
@@ -34,6 +36,7 @@ class Options:
         # Copies, so that a later edit of the caller's dicts changes nothing.
         object.__setattr__(self, "overrides", _checked_overrides(self.overrides))
         object.__setattr__(self, "split", _checked_split(self.split))
+        object.__setattr__(self, "placements", _checked_placements(self.mesh, self.placements))
 
     @classmethod
     def parse(cls, options: Mapping[str, Any] | None) -> "Options":
@@ -119,6 +122,28 @@ def _checked_overrides(overrides: object) -> dict[str, str | None]:
     for glob, value in overrides.items():
         _check_format(f"the override {glob!r}", value)
     return dict(overrides)
+
+
+def _checked_placements(mesh: object, placements: object) -> dict[str, Any] | str | None:
+    if mesh is None:
+        if placements is not None:
+            raise ValueError("placements needs the option mesh, a torch.distributed DeviceMesh.")
+        return None
+    from torch.distributed.device_mesh import DeviceMesh
+
+    if not isinstance(mesh, DeviceMesh):
+        raise TypeError(
+            f"mesh must be a DeviceMesh, not {mesh!r}. Start the program with torchrun, and make "
+            "one with torch.distributed.device_mesh.init_device_mesh('cpu', (ranks,))."
+        )
+    if placements is None or placements == "auto":
+        return "auto"
+    if not isinstance(placements, Mapping) or not all(isinstance(key, str) for key in placements):
+        raise TypeError(
+            "placements must be 'auto' or a dict like {'*.up.weight': [Shard(0)]}, "
+            f"not {placements!r}."
+        )
+    return dict(placements)
 
 
 def _checked_split(split: object) -> dict[str, int] | None:

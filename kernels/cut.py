@@ -4,8 +4,9 @@ import dataclasses
 
 from torch import Tensor
 
-from fxlathe.kernels.layout import Layout
+from fxlathe.kernels.layout import BITS, PANEL_ROWS, Layout
 from fxlathe.kernels.library import define
+from fxlathe.kernels.memory import empty_bytes
 from fxlathe.kernels.panels import assemble, check_data, disassemble
 
 
@@ -27,9 +28,35 @@ def cut_layout(whole: Layout, top: int, bottom: int, left: int, right: int) -> L
     return dataclasses.replace(whole, rows=bottom - top, cols=right - left)
 
 
+def _cut_panels(data: Tensor, whole: Layout, part: Layout, first: int, left: int) -> Tensor:
+    """Copies whole panels' bytes, and reads no others: `data` may be mapped from a huge file."""
+    check_data(data, whole)
+    cut = empty_bytes(part.nbytes) if data.is_cpu else data.new_empty(part.nbytes)
+    cut[part.scales_offset :] = 0
+    panels, count = whole.padded_rows // PANEL_ROWS, part.padded_rows // PANEL_ROWS
+
+    def copy(to: int, origin: int, size: int, columns: int, start: int, kept: int) -> None:
+        """A section has `columns` items of `size` bytes for each panel."""
+        section = data[origin : origin + panels * columns * size].view(panels, columns, size)
+        kept_part = section[first : first + count, start : start + kept]
+        cut[to : to + kept_part.numel()].view(kept_part.shape).copy_(kept_part)
+
+    column_bytes = PANEL_ROWS * BITS[whole.format] // 8
+    copy(0, 0, column_bytes, whole.padded_cols, left, part.padded_cols)
+    if not whole.is_integer:
+        cut[part.scales_offset :] = data[whole.scales_offset :]
+        return cut
+    group = left // whole.group if whole.group else 0
+    copy(part.scales_offset, whole.scales_offset, 2 * PANEL_ROWS, whole.groups, group, part.groups)
+    cut[part.channels_offset :] = data[whole.channels_offset + 2 * left :][: 2 * part.padded_cols]
+    return cut
+
+
 def _cut(data: Tensor, layout: str, top: int, bottom: int, left: int, right: int) -> Tensor:
     whole = Layout.parse(layout)
     part = cut_layout(whole, top, bottom, left, right)
+    if top % PANEL_ROWS == 0 and (bottom % PANEL_ROWS == 0 or bottom == whole.rows):
+        return _cut_panels(data, whole, part, top // PANEL_ROWS, left)
     codes, scales, channels = disassemble(whole, data)
     columns = slice(left, left + part.padded_cols)
     if channels is not None:

@@ -169,9 +169,11 @@ def _digest(fact: object) -> bytes:
     return hashlib.sha256(repr(fact).encode()).digest()[:6]  # A float64 holds this exactly.
 
 
-def announce(groups: Sequence[str], message: bytes | None) -> bytes:
-    """The one message that a rank gives, on all ranks. They wait for it as long as it lives."""
+def announce(groups: Sequence[str], message: bytes, *, patient: bool = False) -> bytes:
+    """The first rank's message. If `patient`, the others wait for as long as that rank lives."""
+    message = b"" if any(_groups[group].rank() for group in groups) else message
+    limit = _WITHOUT_LIMIT if patient else None
     header = torch.zeros(2, _MOST_FACTS, dtype=torch.float64, device="cpu")
-    length = int(_highest(header.fill_(len(message or b"")), groups, _WITHOUT_LIMIT)[0, 0])
+    length = int(_highest(header.fill_(len(message)), groups, limit)[0, 0])
     body = torch.tensor(list(message or bytes(length)), dtype=torch.uint8, device="cpu")
     return bytes(_highest(body, groups).tolist())

@@ -83,6 +83,8 @@ class Partitioner:
         self._whole: set[Value] = set()
         self._zeros: set[fx.Node] = set()
         self._sizes = Sizes(graph)
+        self._sized: list[fx.Node] = []
+        """Whole tensors, of which some may be the first to have a size that depends on data."""
         for node, op in solution.problem.op_of.items():
             last = graph._root.prev
             self.new[node] = self._op(op) if node is op.node else self._item(node)
@@ -110,7 +112,7 @@ class Partitioner:
 
     def _number(self, size: Any) -> Any:
         exact = expression(size)
-        return exact if isinstance(exact, int) else self._sizes.node_for(size, ())
+        return exact if isinstance(exact, int) else self._sizes.node_for(size, self._sized)
 
     def _item(self, node: fx.Node) -> Any:
         """A second name for a tensor: a tied weight, or one of an op's results."""
@@ -149,7 +151,7 @@ class Partitioner:
             if whole:
                 self._whole.add(value)
             if not op.factors and any(value.symbolic):
-                self._sizes.note_axes([item])
+                self._sized.append(item)
         return result
 
     def _copy(self, node: fx.Node, given: dict[fx.Node, fx.Node]) -> fx.Node:
@@ -202,7 +204,7 @@ class Partitioner:
     def _view_of(self, op: Op, operands: list[Any], spans: dict[str, range]) -> Local:
         node, target = op.node, cast(Any, op.node.target)
         names = [formal.name for formal in target._schema.arguments]
-        given = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+        given: dict[str, Any] = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
         arguments = dict(cast(Any, fx.map_arg(given, self.new.__getitem__)))
         slots: Iterator[tuple[Any, Any]] = zip(operands_of(node), operands, strict=True)
         for name in tensor_arguments(target):

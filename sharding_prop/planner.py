@@ -1,7 +1,6 @@
 """`plan`: the placements that minimise compute plus communication over a whole graph."""
 
 import functools
-import itertools
 import math
 import re
 from typing import Any
@@ -87,17 +86,15 @@ def _collected(expression: Any) -> Any:
 
 
 def _by_layer(placed: dict[str, str]) -> dict[str, str]:
-    """`layers.*.up.weight` for names that differ only in their numbers, if they are placed alike."""
+    """`layers.*.up.weight` for names that differ only in numbers, if they are placed alike."""
     groups: dict[str, dict[str, str]] = {}
     for name, text in placed.items():
         groups.setdefault(re.sub(r"(?<![^.])\d+(?=\.)", "*", name), {})[name] = text
-    merged = (
-        [(glob, *set(group.values()))]
-        if len(group) > 1 and len(set(group.values())) == 1
-        else group.items()
-        for glob, group in groups.items()
-    )
-    return dict(itertools.chain.from_iterable(merged))
+    merged: dict[str, str] = {}
+    for glob, group in groups.items():
+        alike = len(group) > 1 and len(set(group.values())) == 1
+        merged |= {glob: min(group.values())} if alike else group
+    return merged
 
 
 def planned(choices: Choices, memory_limit: float | None = None) -> tuple[Solution, bool]:
@@ -111,7 +108,7 @@ def planned(choices: Choices, memory_limit: float | None = None) -> tuple[Soluti
         ranks = math.prod(choices.problem.mesh)
         needed = max(math.ceil(sum(stored) / max(memory_limit or 1, 1)), ranks + 1)
         raise ShardingError(
-            f"no plan on {ranks} ranks holds at most {memory_limit:,.0f} bytes a rank. The least is "
+            f"no plan on {ranks} ranks fits in {memory_limit:,.0f} bytes a rank. The least is "
             f"{smallest.memory:,.0f}: raise memory_limit to that, compress the weights, or use at "
             f"least {needed} ranks."
         )

@@ -125,7 +125,7 @@ class Problem:
         op = self.op_of[node] = Op(node)
         self.ops.append(op)
         found = node.meta.get("val") if node.op != "output" else None
-        fakes = found if isinstance(found, (tuple, list)) else [found]
+        fakes: Any = found if isinstance(found, (tuple, list)) else [found]
         if all(isinstance(fake, Tensor) for fake in fakes):
             op.results = [_value(op, fake) for fake in fakes]
         if isinstance(found, Tensor):
@@ -151,7 +151,7 @@ class Problem:
 
     def _name(self, op: Op) -> None:
         node = op.node
-        names = [node.meta.get("source", node.target), *node.meta.get("names", ())]
+        names = [node.meta.get("source", node.target)]
         op.is_weight = node.op == "get_attr" or bool(node.meta.get("is_parameter"))
         if node.op == "get_attr" and op.results:
             key = id(attribute(self.gm, node.target))
@@ -159,7 +159,7 @@ class Problem:
             names += self._tied.get(key, ())
         if op.results and op.results[0].layout:
             names = [name.removesuffix("_packed") for name in names] + names
-        op.names = tuple(dict.fromkeys(names))
+        op.names = tuple(dict.fromkeys(node.meta.get("names", names)))
 
     def _read_operands(self, op: Op) -> None:
         node = op.node

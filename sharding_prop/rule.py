@@ -68,7 +68,7 @@ def _terms(equation: str) -> tuple[list[str], list[str]]:
     sides = [side.split(",") for side in equation.replace(" ", "").split("->")]
     if len(sides) != 2 or not all(_TERM.fullmatch(term) for side in sides for term in side):
         raise ShardingError(
-            f"{equation!r} is not a sharding rule, which reads like 'mk,kn->mn' or '...(hd)->...hd'."
+            f"{equation!r} is not a sharding rule, such as 'mk,kn->mn' or '...(hd)->...hd'."
         )
     return sides[0], sides[1]
 
@@ -140,7 +140,7 @@ def fit(rule: Rule, operands: tuple[Shape | None, ...], results: tuple[Shape, ..
     grains: dict[str, Fraction] = {}
 
     def letter(factors: str, size: int) -> str | None:
-        first, *minor = major(factors)
+        first, minor = major(factors)[0], major(factors)[1:]
         if first == "1" or (size == 1 and first in wide):
             return None
         if minor and first in alone:

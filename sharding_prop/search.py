@@ -119,7 +119,7 @@ class Search:
         return Labelling(labels, float(time), float(memory))
 
     def _order(self, domains: dict[int, Array]) -> list[int]:
-        """The nodes, smallest table first. Cuts `domains` to one label where a table is too large."""
+        """The nodes, smallest table first. Cuts a domain to one label if a table is too large."""
         rest = nx.Graph(self.graph.subgraph(n for n in domains if len(domains[n]) > 1).edges)
         order = [node for node in domains if node not in rest]
 

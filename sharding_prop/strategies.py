@@ -46,7 +46,7 @@ def _describe(value: Value | None) -> Hashable:
 
 
 class Strategies:
-    """Lists the strategies of each op, the replicated one first. Ops that are alike share a list."""
+    """Lists the strategies of each op, the replicated one first. Ops that are alike share one."""
 
     def __init__(
         self,

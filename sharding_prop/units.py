@@ -1,7 +1,7 @@
 """Chooses the multiples on which each dimension is cut, so that neighbouring ops agree.
 
-The 576 outputs of a query projection that feeds 3 KV heads are cut on multiples of 192. This is only
-a choice: `strategies` checks for itself that the cuts of an op's dimensions match.
+The 576 outputs of a query projection that feeds 3 KV heads are cut on multiples of 192. This is
+only a choice: `strategies` checks for itself that the cuts of an op's dimensions match.
 """
 
 import dataclasses

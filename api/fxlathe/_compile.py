@@ -30,6 +30,10 @@ def compile(
     refresh(root)  # Frees what earlier options packed.
     backend = functools.partial(compile_graph, options=parsed, root=weakref.ref(root))
     compile_in_place(root, backend, dynamic=dynamic, fullgraph=fullgraph)
+    if parsed.mesh is not None:
+        from fxlathe.backends.sharded_call import accept_dtensors  # Slow to import.
+
+        accept_dtensors(root)
     after_first_call(root, functools.partial(check_model, options=parsed))
     return model
 

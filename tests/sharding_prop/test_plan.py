@@ -1,3 +1,4 @@
+# ruff: noqa: E501
 import itertools
 import math
 import random

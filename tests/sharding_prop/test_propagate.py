@@ -250,7 +250,7 @@ def test_an_op_without_a_rule_is_replicated_and_reported_until_it_gets_one(monke
     (result,), _ = simulate(solved(gm, 2, {"x0": Shard(0)}), args)
     torch.testing.assert_close(result, torch.cdist(*args))
     register_rule(aten.cdist, Rule("pd->pd"))
-    with pytest.raises(ShardingError, match="does not fit aten.cdist.default: the op has 2"):
+    with pytest.raises(ShardingError, match=r"does not fit aten\.cdist\.default: the op has 2"):
         propagate(gm, 2, {})
 
 

@@ -235,11 +235,11 @@ OTHERS = {
 }
 
 
-def _simple(names, *rest, inputs=(r(3, 5),)):
+def _simple(names, *rest, inputs=None):
     for name in names.split():
         packet, _, overload = name.partition(".")
         op = getattr(getattr(aten, packet), overload or "default")
-        OTHERS[name] = (call(op, *rest), *inputs)
+        OTHERS[name] = (call(op, *rest), *(inputs or [r(3, 5)]))
 
 
 _simple("neg clone detach detach_ alias lift_fresh_copy exp gelu gelu_ silu silu_ relu6 relu6_")

@@ -107,6 +107,7 @@ def _weights(
         if source not in names.tensors:
             continue
         dense = dense_layer(names.weights[source], names.tensors[source])
+        dense = dataclasses.replace(dense, sharding=node.meta.get("placed"))
         if uses := linears.get(source):
             kind = "tied head" if source in lookups else roles.get(source, "linear")
             yield uses[0].node, _linear(dense, kind, uses)

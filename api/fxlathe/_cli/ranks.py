@@ -1,0 +1,53 @@
+"""Makes a command one of the processes that `torchrun` started."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+
+@contextlib.contextmanager
+def joined() -> Iterator[Any]:
+    """A mesh of all the processes, or None for a lone one. Only the first writes to stdout."""
+    if int(os.environ.get("WORLD_SIZE", "1")) < 2 or "MASTER_ADDR" not in os.environ:
+        yield None
+        return
+    import torch.distributed as dist
+    from torch.distributed.device_mesh import init_device_mesh
+
+    from fxlathe.sharding_prop.collectives import timeout
+
+    try:
+        dist.init_process_group("gloo", timeout=timeout())
+    except RuntimeError as error:
+        raise ConnectionError(
+            f"the ranks did not meet within {timeout().total_seconds():g} s: {error} Check that "
+            "all have started, and set GLOO_SOCKET_IFNAME to the interface that joins them."
+        ) from error
+    with contextlib.ExitStack() as stack:
+        stack.callback(dist.destroy_process_group)
+        if dist.get_rank():
+            nowhere = stack.enter_context(Path(os.devnull).open("w"))
+            stack.enter_context(contextlib.redirect_stdout(nowhere))
+        yield init_device_mesh("cpu", (dist.get_world_size(),))
+
+
+def is_first(mesh: Any) -> bool:
+    return mesh is None or mesh.get_rank() == 0
+
+
+def from_first(mesh: Any, lines: Iterator[str]) -> Iterator[str]:
+    """What the first rank reads, on every rank. No line is empty."""
+    if mesh is None:
+        yield from lines
+        return
+    from fxlathe.backends.sharding import rank_in
+    from fxlathe.sharding_prop.collectives import announce
+
+    groups = rank_in(mesh).groups
+    while True:
+        line = next(lines, "") if is_first(mesh) else ""
+        if not (line := os.fsdecode(announce(groups, os.fsencode(line), patient=True))):
+            return
+        yield line

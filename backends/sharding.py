@@ -1,0 +1,112 @@
+"""The step that turns a graph into one rank's part of it.
+
+Whoever lowers the graph may say more about an input or a weight in its `meta`: its `"names"`, the
+`"placements"` in which it arrives, or that it `"is_state"`, of which each rank allocates its share.
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from torch import fx
+
+from fxlathe.compression.options import Options
+from fxlathe.passes.driver import decline_record
+from fxlathe.passes.effects import name_of
+from fxlathe.passes.graphs import history
+from fxlathe.sharding_prop import collectives
+from fxlathe.sharding_prop.choices import Choices
+from fxlathe.sharding_prop.costs import Machine
+from fxlathe.sharding_prop.names import apply_names
+from fxlathe.sharding_prop.partition import Rank, partition
+from fxlathe.sharding_prop.placements import ShardingError, from_torch, replicated, spell
+from fxlathe.sharding_prop.planner import planned
+from fxlathe.sharding_prop.problem import Problem
+from fxlathe.sharding_prop.propagation import propagated
+from fxlathe.sharding_prop.solution import Solution
+
+
+@dataclasses.dataclass(frozen=True)
+class Sharded:
+    """What the caller of a rank's graph has to know."""
+
+    digest: str
+    """Equal on all ranks, if they are to run together."""
+    alike: tuple[int, ...]
+    """The positions of the inputs, other than weights, that hold the same values on every rank."""
+
+
+def rank_in(mesh: Any) -> Rank:
+    """This process's place in a `DeviceMesh`."""
+    if (coordinates := mesh.get_coordinate()) is None:
+        raise ShardingError(f"rank {mesh.get_rank()} is not in {mesh}. Run no sharded model on it.")
+    groups = (collectives.register(mesh.get_group(axis)) for axis in range(mesh.ndim))
+    return Rank(tuple(coordinates), tuple(groups))
+
+
+def shard(gm: fx.GraphModule, options: Options) -> tuple[fx.GraphModule, Sharded]:
+    """This rank's graph, not yet recompiled."""
+    solution = solve(gm, options.mesh.shape, options.placements)
+    local, problem = partition(solution, rank_in(options.mesh)), solution.problem
+    for old, new in zip(*(g.graph.find_nodes(op="placeholder") for g in (gm, local)), strict=True):
+        if old in problem.value_of:
+            spec = solution.spec(problem.value_of[old])
+            new.meta["placed"] = None if spec == replicated(problem.mesh) else spell(spec)
+    record = history(local)
+    record.hits.update({f"shard: {kind}": n for kind, n in solution.collectives().items()})
+    record.declines += [
+        decline_record("shard", op.node, f"{name_of(op.node)} has no rule, so every rank runs it")
+        for op in problem.ops
+        if op.lacks_rule and any(solution.steps.get((op, slot)) for slot in range(len(op.operands)))
+    ]
+    inputs = (problem.op_of[node] for node in gm.graph.find_nodes(op="placeholder"))
+    alike = (
+        position
+        for position, op in enumerate(inputs)
+        if op.results and not (op.is_weight or op.holds_share or op.named)
+    )
+    return local, Sharded(solution.digest(), tuple(alike))
+
+
+def solve(gm: fx.GraphModule, mesh_shape: Any, placements: Any) -> Solution:
+    problem = _problem(gm, mesh_shape, placements)
+    if _fix_sharded_sizes(problem):
+        problem = _problem(gm, mesh_shape, placements)
+    if isinstance(placements, Mapping):
+        return propagated(problem, to_run=True)
+    # Generation shards so that a large model fits, and not only where that is faster.
+    generates = any(op.node.meta.get("is_state") for op in problem.sources)
+    choices = Choices(problem, Machine(), static_only=True, cut_matrices=generates)
+    return planned(choices, math.inf)[0]
+
+
+def _problem(gm: fx.GraphModule, mesh_shape: Any, placements: Any) -> Problem:
+    problem = Problem(gm, mesh_shape)
+    for op in problem.sources:
+        if (given := op.node.meta.get("placements")) is not None:
+            op.named = from_torch(op.node.name, given, len(op.results[0].shape), problem.mesh)
+        op.holds_share = given is not None or bool(op.node.meta.get("is_state"))
+    apply_names(problem, placements if isinstance(placements, Mapping) else {})
+    for op in problem.sources:
+        # The model's own code, or another graph, may read what this one writes.
+        if op.results[0].mutable and op.named is None and not op.holds_share:
+            op.named = replicated(problem.mesh)
+    output = gm.graph.output_node()
+    for index, given in output.meta.get("placements", {}).items():
+        value = problem.value_of[output.args[0][index]]  # type: ignore[index]
+        value.leaves_as = from_torch("an output", given, len(value.shape), problem.mesh)
+    return problem
+
+
+def _fix_sharded_sizes(problem: Problem) -> bool:
+    """Each rank's graph has its cuts built in. So Dynamo has to guard a size that is to be cut."""
+    asked = [(op.results[0], op.named) for op in problem.sources]
+    asked += [(value, value.leaves_as) for value in problem.value_of.values()]
+    sizes = [
+        int(value.fake.shape[place])
+        for value, spec in asked
+        for place in spec or ()
+        if isinstance(place, int) and value.symbolic[place]
+    ]
+    return bool(sizes)

@@ -1,0 +1,143 @@
+"""A checkpoint on several one-thread ranks, beside one one-thread process.
+
+    torchrun --nproc-per-node 2 benchmarks/sharding.py CHECKPOINT [--dense MODEL --text FILE]
+
+With a text it reports the KL divergence from the dense model, and otherwise times.
+"""
+
+import argparse
+import functools
+import statistics
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from timing import interleaved, machine
+
+from fxlathe._cli import ranks
+from fxlathe._cli.arguments import add_decoding
+from fxlathe._cli.decoding import open_model
+from fxlathe._cli.loading import load_model, load_tokenizer
+from fxlathe._cli.text import read_chunks
+from fxlathe.backends import store
+from fxlathe.backends.decoding.cache import Past
+from fxlathe.backends.sharding import rank_in
+from fxlathe.compression.checkpoint.reading import Checkpoint
+from fxlathe.compression.divergence import divergence, predictions
+from fxlathe.sharding_prop import collectives
+
+PROMPT, CONTEXT, STEPS = 512, 32, 8
+
+
+def reader(decoder, ids):
+    """A function that reads ids[:, start:stop] after what came before."""
+    past = Past(ids[:, :0], ids[:, :0], decoder.owner)
+    positions = torch.arange(ids.shape[1]).repeat(len(ids), 1)
+    decoder.rewind(past, 0, ids.shape[1])
+
+    def read(start, stop):
+        seen = ids[:, :stop]
+        return decoder.step(past, seen, positions[:, start:stop], torch.ones_like(seen))
+
+    return read
+
+
+def scored(decoder, chunks):
+    """What `predictions` gives for each chunk, from a prompt and then one token at a time."""
+    read, half = reader(decoder, chunks), chunks.shape[1] // 2
+    read(0, half)
+    return torch.stack([read(at, at + 1) for at in range(half, 2 * half - 1)], 1).log_softmax(-1)
+
+
+def report_quality(arguments, sharded, whole):
+    chunks = read_chunks(arguments.text, load_tokenizer(arguments.model), arguments.chunks)
+    results = {"sharded": scored(sharded, chunks)}
+    if whole is not None:
+        results["one process"] = scored(whole, chunks)
+        dense = load_model(arguments.dense)
+        expected = [predictions(dense, chunk) for chunk in chunks]
+        for name, actual in results.items():
+            found = divergence(zip(chunks, expected, actual, strict=True))
+            print(f"KL, {name}: {found.kl:.4f} +- {found.kl_error:.4f} over {found.tokens} tokens")
+
+
+def replay_of(call):
+    """A function that runs the collectives of `call` again, with nothing between them."""
+    with mock.patch.object(collectives, "_run", wraps=collectives._run) as run:
+        call()
+    calls = [each for each in run.call_args_list if each.args[1] == "allreduce"]
+    for each in calls:
+        each.args[3][0].zero_()
+    return len(calls), lambda: [collectives._run(*each.args) for each in calls]
+
+
+def report_speed(arguments, sharded, whole, groups):
+    ids = torch.arange(PROMPT)[None]
+    cases = {}
+    for name, decoder in (("one process", whole), ("sharded", sharded)):
+        read = reader(decoder, ids) if decoder else lambda *_: None
+        read(0, CONTEXT)
+        cases[name] = read
+    step = {name: functools.partial(read, CONTEXT, CONTEXT + 1) for name, read in cases.items()}
+    count, step["all-reduces"] = replay_of(step["sharded"])
+
+    def medians(timed, rounds, repeats):
+        # The other ranks wait in `agree` while the first runs alone, so all start together.
+        turns = {}
+        for name, case in timed.items():
+            turns |= {name: case, f"after {name}": lambda: collectives.agree(groups, {})}
+        seconds = interleaved(turns, rounds, repeats)
+        return [statistics.median(seconds[name]) for name in timed]
+
+    alone, together, reducing = medians(step, arguments.rounds * 3, STEPS)
+    bound = 1.15 * (0.55 * alone + reducing)
+    print(f"decode step: one process {1e3 * alone:.1f} ms, sharded {1e3 * together:.1f} ms")
+    print(f"  {count} all-reduces alone {1e3 * reducing:.2f} ms; speed-up {alone / together:.2f}")
+    print(f"  1.15 x (0.55 of one process + all-reduces) = {1e3 * bound:.1f} ms")
+    prefill = {name: functools.partial(read, 0, PROMPT) for name, read in cases.items()}
+    first, second = medians(prefill, arguments.rounds, 1)
+    print(f"prefill of {PROMPT}: one process {first:.2f} s, sharded {second:.2f} s")
+    print(f"  speed-up {first / second:.2f}")
+
+
+def report_bytes(arguments, sharded, shares):
+    tensors = Checkpoint(arguments.model).tensors
+    total = sum({id(tensor): tensor.nbytes for tensor in tensors.values()}.values())
+    kept = (tensors.get(name.removeprefix("model.")) for name in sharded.program.tensors)
+    held = sum(each.nbytes for each in (*shares, *kept) if each is not None)
+    most = torch.tensor(held)
+    dist.all_reduce(most, dist.ReduceOp.MAX)
+    print(f"weights: {int(most) / 1e6:.1f} of {total / 1e6:.1f} MB a rank, {most / total:.1%}")
+    status = Path("/proc/self/status").read_text().splitlines() if sys.platform == "linux" else []
+    print(*(" ".join(line.split()) for line in status if line.startswith("Rss")), sep=", ")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_decoding(parser)
+    parser.add_argument("--dense")
+    parser.add_argument("--text")
+    parser.add_argument("--chunks", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    with ranks.joined() as mesh:
+        if mesh is None:
+            parser.error("start it with torchrun --nproc-per-node 2")
+        shares, fetch = [], store.fetch
+        with mock.patch.object(store, "fetch", lambda *a: shares.append(fetch(*a)) or shares[-1]):
+            sharded = open_model(arguments, mesh).decoder
+        print(machine())
+        report_bytes(arguments, sharded, shares)
+        whole = open_model(arguments).decoder if ranks.is_first(mesh) else None
+        with torch.inference_mode():
+            if arguments.text:
+                report_quality(arguments, sharded, whole)
+            elif arguments.rounds:
+                report_speed(arguments, sharded, whole, rank_in(mesh).groups)
+
+
+if __name__ == "__main__":
+    main()

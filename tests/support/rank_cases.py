@@ -1,0 +1,300 @@
+"""What `support.ranks` runs on real process groups. Each case gets its mesh."""
+
+import copy
+import functools
+import itertools
+import os
+import time
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import fxlathe
+from fxlathe.backends import sharding, store
+from fxlathe.compression.modules import packed_weights
+from fxlathe.compression.pack import pack
+from fxlathe.kernels.cut import cut_layout, cut_packed
+from fxlathe.kernels.layout import Layout
+from fxlathe.kernels.linear import packed_linear, unpack
+from fxlathe.sharding_prop import ShardingError, collectives
+from fxlathe.sharding_prop.costs import Machine
+from support.shards import MEGATRON, Block, Mlp, llama, scatter
+
+CASES = {}
+MLP = {"up.weight": [Shard(0)]}
+
+
+def on(*meshes):
+    def register(case):
+        CASES.update({f"{case.__name__} on {mesh}": (case, mesh) for mesh in meshes})
+
+    return register
+
+
+def warm_up():
+    with torch.no_grad():
+        fxlathe.compile(Mlp())(torch.randn(2, 8))
+        fxlathe.trace(llama(num_hidden_layers=1), torch.ones(1, 2).long(), use_cache=False)
+
+
+def counted(function, *args, **kwargs):
+    """A call's result, and the number of collectives that carried tensors of the model."""
+    with mock.patch.object(collectives, "_run", wraps=collectives._run) as run:
+        result = function(*args, **kwargs)
+    return result, sum(call.args[3][0].dtype != torch.float64 for call in run.call_args_list)
+
+
+def compiled(model, mesh, **options):
+    return torch.compile(model, backend="fxlathe", options={"mesh": mesh, **options})
+
+
+def error(actual, expected):
+    return float((actual - expected).norm() / expected.norm())
+
+
+@on("3")
+def collectives_take_uneven_and_empty_shards(mesh):
+    (group,), (rank,) = sharding.rank_in(mesh).groups, mesh.get_coordinate()
+    x, rows, columns = torch.randn(5, 2), [2, 2, 1], [1, 1, 0]
+    by_rows, by_columns = (scatter(x, [dim], (3,))[rank,] for dim in (0, 1))
+    assert torch.equal(collectives.all_gather(by_columns, 1, columns, group), x)
+    assert torch.equal(collectives.all_gather(by_rows > 0, 0, rows, group), x > 0)
+    assert torch.equal(
+        collectives.all_to_all(by_rows, 0, rows, 1, columns, rank, group), by_columns
+    )
+    for op in ("sum", "avg", "max", "min"):
+        mine = scatter(x, [op], (3,))[rank,]
+        before = mine.clone()
+        torch.testing.assert_close(collectives.all_reduce(mine, op, group), x)
+        part = collectives.reduce_scatter(mine, op, 1, columns, rank, group)
+        torch.testing.assert_close(part, by_columns)
+        assert torch.equal(mine, before)
+
+
+@on("2", "3", "4", "2x2")
+def a_block_equals_one_process(mesh):
+    model, x = Block(36, 9, 3), torch.randn(3, 5, 36)
+    outer = mesh.ndim - 1
+    named = {f"{name}.weight": [Replicate()] * outer + [Shard(0)] for name in ("b.q", "d.up")}
+    named["x"] = [Shard(0)] * outer + [Replicate()]
+    sharded = compiled(model, mesh, placements=named)
+    for batch in (x, x[:2], x[:2, :3]) if mesh.ndim == 2 else (x,):
+        actual, count = counted(sharded, batch)
+        torch.testing.assert_close(actual, model(batch))
+        assert count >= 2
+
+
+@on("other 2", "2x2")
+def the_planner_is_the_default(mesh):
+    model, x = Block(64, 4, 4), torch.randn(2, 3, 64)
+    with mock.patch.object(sharding, "Machine", functools.partial(Machine, 1e-9, 2e10)):
+        actual, count = counted(compiled(model, mesh), x)
+    torch.testing.assert_close(actual, model(x))
+    assert count
+
+
+@on("2")
+def split_and_hadamard_compose(mesh):
+    model, x = Mlp(64, 192), torch.randn(5, 64)
+    options = {"hadamard": "ffn", "split": {"out_max_splits": 2, "in_max_splits": 2}}
+    actual, count = counted(compiled(model, mesh, placements=MLP, **options), x)
+    torch.testing.assert_close(actual, model(x))
+    assert count == 1
+
+
+def _by_hand(model, x, share):
+    """The MLP cut in two within one process. `share` packs a rectangle of a layer's weight."""
+    total = model.down.bias
+    for start, stop in itertools.pairwise((0, 128, 256)):
+        hidden = packed_linear(x, *share("up", start, stop, 0, 64, model.up.bias[start:stop]))
+        total = total + packed_linear(hidden.relu(), *share("down", 0, 64, start, stop, None))
+    return total
+
+
+@on("other 2")
+def each_rank_packs_its_own_share(mesh):
+    model, x = Mlp(64, 256), torch.randn(5, 64)
+
+    def share(name, top, bottom, left, right, bias):
+        layout = str(Layout.choose("int8", bottom - top, right - left))
+        return pack(getattr(model, name).weight[top:bottom, left:right], layout), bias, layout
+
+    actual = compiled(model, mesh, placements=MLP, weights="int8")(x)
+    torch.testing.assert_close(actual, _by_hand(model, x, share))
+    assert error(actual, model(x)) < 0.03
+    held = sum(each.nbytes for each in store.folded.values([model.up.weight]))
+    assert held == Layout.choose("int8", 128, 64).nbytes
+    report = fxlathe.explain(model, x, options={"mesh": mesh, "placements": MLP}).to_dict()
+    assert [layer["sharding"] for layer in report["layers"]] == ["S0", "S1"]
+
+
+@on("2")
+def a_compressed_model_is_cut_without_rounding_again(mesh):
+    model, x = fxlathe.compress(Mlp(64, 256), weights="int6", hadamard=None), torch.randn(5, 64)
+    weights = packed_weights(model)
+
+    def share(name, top, bottom, left, right, bias):
+        weight, corners = weights[f"{name}.weight"], (top, bottom, left, right)
+        part = cut_packed(weight.data, str(weight.layout), *corners)
+        return part, bias, str(cut_layout(weight.layout, *corners))
+
+    whole, expected = model(x), _by_hand(model, x, share)
+    actual = fxlathe.compile(model, mesh=mesh, placements=MLP)(x)
+    torch.testing.assert_close(actual, expected)
+    # Each rank rounds activations by its own largest, which is no coarser than the whole's.
+    up, down = (unpack(each.data, str(each.layout), x.dtype) for each in weights.values())
+    exact = F.linear(F.linear(x, up, model.up.bias).relu(), down, model.down.bias)
+    assert error(actual, exact) <= 1.1 * error(whole, exact)
+
+
+@on("other 2")
+def dtensors_go_in_and_come_out(mesh):
+    model, x = Mlp(), torch.randn(5, 8)
+    expected, rows = model(x), distribute_tensor(x, mesh, [Shard(0)])
+    actual, count = counted(fxlathe.compile(copy.deepcopy(model), mesh=mesh, placements={}), rows)
+    assert (actual.placements, count) == ((Shard(0),), 0)
+    torch.testing.assert_close(actual.full_tensor(), expected)
+
+    weight = distribute_tensor(model.up.weight.detach(), mesh, [Shard(0)])
+    halves = DTensor.from_local(x / 2, mesh, [Partial()])
+    product = compiled(lambda x, w: F.linear(x, w).relu(), mesh)(halves, weight)
+    torch.testing.assert_close(product.full_tensor(), F.linear(x, model.up.weight).relu())
+
+    parallelize_module(model, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
+    with pytest.raises(Exception, match="fxlathe places every tensor itself"):
+        compiled(model, mesh)(x)
+
+
+class _Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up = nn.Linear(8, 6)
+        self.register_buffer("cache", torch.zeros(4, 6))
+
+    def forward(self, x, at):
+        return self.cache.index_copy_(0, at, self.up(x)).softmax(1).sum(0)
+
+
+@on("2")
+def written_state_stays_whole_unless_it_is_named(mesh):
+    for named in (MLP, MLP | {"cache": [Shard(1)]}):
+        model = _Remembering()
+        twin, sharded = copy.deepcopy(model), compiled(model, mesh, placements=named)
+        for at in torch.arange(3)[:, None]:
+            x = torch.randn(1, 8)
+            torch.testing.assert_close(sharded(x, at), twin(x, at))
+        own = slice(3 * mesh.get_local_rank(), 3 * mesh.get_local_rank() + 3)
+        torch.testing.assert_close(model.cache[:, own], twin.cache[:, own])
+        assert torch.allclose(model.cache, twin.cache, atol=1e-6) == (named is MLP)
+
+
+def _generates_alike(model, mesh, **options):
+    ids = torch.randint(101, (2, 6))
+    mask = torch.ones_like(ids).index_fill(1, torch.tensor(0), 0).index_fill(0, torch.tensor(0), 1)
+    settings = {"attention_mask": mask, "max_new_tokens": 5, "eos_token_id": None}
+    expected = model.generate(ids, **settings, output_logits=True, return_dict_in_generate=True)
+    fxlathe.compile(model, mesh=mesh, **options)
+    seen, cache = [], fxlathe.KVCache()
+    settings |= {"logits_processor": lambda _, logits: seen.append(logits.clone()) or logits}
+    settings |= {"eos_token_id": [], "kv_dtype": "f32"}
+    actual = fxlathe.generate(model, ids, cache=cache, **settings)
+    torch.testing.assert_close(seen, list(expected.logits), atol=1e-4, rtol=0)
+    assert torch.equal(actual, expected.sequences)
+    return [tensor.shape[1] for tensor in cache._past.state], ids
+
+
+@on("2")
+def generation_shards_9_and_3_heads_and_an_odd_vocabulary(mesh):
+    model = llama(num_hidden_layers=1)
+    heads, ids = _generates_alike(model, mesh)
+    assert heads == [2 - mesh.get_local_rank()] * 2
+    torch.manual_seed(dist.get_rank())
+    drawn = fxlathe.generate(model, ids, 8, do_sample=True, kv_dtype="f32")
+    collectives.agree(sharding.rank_in(mesh).groups, {"the samples": drawn.tolist()})
+    with pytest.raises(ShardingError, match="disagree on the tokens"):
+        fxlathe.generate(model, ids[:, mesh.get_local_rank() :], 2, kv_dtype="f32")
+
+
+@on("other 2")
+def generation_takes_placements_and_packed_weights(mesh):
+    sizes = {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes["intermediate_size"] = 256
+    model = fxlathe.compress(llama(num_hidden_layers=1, **sizes), weights="sfp")
+    named = {glob: [Shard(dim)] for glob, dim in MEGATRON.items()}
+    assert _generates_alike(model, mesh, placements=named)[0] == [1, 1]
+    data = list({id(each.data): each.data for each in packed_weights(model).values()}.values())
+    held = sum(share.nbytes for each in data for share in store.folded.values([each]))
+    assert 0.4 < held / sum(each.nbytes for each in data) < 0.6
+
+
+@on("4")
+def generation_with_fewer_kv_heads_than_ranks(mesh):
+    sizes = {"hidden_size": 64, "num_attention_heads": 8, "num_key_value_heads": 2}
+    _generates_alike(llama(num_hidden_layers=1, **sizes), mesh)
+
+
+@on("other 2")
+def ranks_that_disagree_all_stop(mesh):
+    rank, model, x = mesh.get_local_rank(), Mlp(), torch.randn(4, 8)
+    with pytest.raises(ShardingError, match="disagree on the plan"):
+        compiled(model, mesh, placements={"up.weight": [Shard(rank)]})(x)
+    sharded = compiled(model, mesh, placements=MLP)
+    with pytest.raises(ShardingError, match="disagree on the inputs"):
+        sharded(x * (1 + rank))
+    torch.testing.assert_close(sharded(x), model(x))
+    torch.manual_seed(rank)
+    with pytest.raises(ShardingError, match="disagree on the weights"):
+        fxlathe.compile(Mlp(), mesh=mesh)(x)
+
+
+@on("2")
+def mistakes_are_named(mesh):
+    model, x = Mlp(), torch.randn(4, 8)
+    with torch.enable_grad(), pytest.raises(Exception, match="inference only"):
+        compiled(model, mesh)(x)
+    with pytest.raises(Exception, match=r"'upp\.weight' matches no input"):
+        compiled(model, mesh, placements={"upp.weight": [Shard(0)]})(x)
+    with pytest.raises(TypeError, match="'auto' or a dict"):
+        fxlathe.compile(model, mesh=mesh, placements="rows")
+    with pytest.raises(ValueError, match="Compress without a mesh"):
+        fxlathe.compress(model, mesh=mesh)
+
+
+def _after_one_call(mesh):
+    model, x = Mlp(), torch.randn(4, 8)
+    sharded = compiled(model, mesh, placements=MLP)
+    sharded(x)
+    return functools.partial(sharded, x)
+
+
+@on("silent")
+def a_silent_rank_times_out(mesh):
+    call, signal = _after_one_call(mesh), dist.distributed_c10d._get_default_store()
+    if mesh.get_local_rank():
+        while not signal.check(["timed out"]):
+            time.sleep(0.05)
+        return
+    try:
+        with (
+            mock.patch.dict(os.environ, FXLATHE_TIMEOUT="0.5"),
+            pytest.raises(ShardingError, match=r"did not join within 0\.5 s.*Timed out"),
+        ):
+            call()
+    finally:
+        signal.set("timed out", "")
+
+
+@on("dying")
+def a_dead_rank_stops_the_others(mesh):
+    call = _after_one_call(mesh)
+    if mesh.get_local_rank():
+        raise SystemExit
+    with pytest.raises(ShardingError, match="another rank has died") as caught:
+        call()
+    assert "Timed out" not in str(caught.value)
