@@ -1,34 +1,42 @@
 """Packed linear layers against the machine's read bandwidth and against torch's float32 mm."""
 
 import argparse
+import dataclasses
 from collections.abc import Callable
+from statistics import median
 
 import torch
-from timing import Bandwidth, machine, medians
+from timing import Bandwidth, interleaved, machine
 
 from fxlathe.compression.pack import pack
 from fxlathe.kernels.layout import FORMATS, Layout
 from fxlathe.kernels.linear import packed_linear
+from fxlathe.kernels.memory import empty_bytes
 
 COLS, ROWS, TOKENS = 2048, 8192, 512
 
 
-def layers(format: str, weight: torch.Tensor, nbytes: int) -> tuple[list[torch.Tensor], str]:
-    """Enough separate copies of one packed layer to fill `nbytes`."""
-    layout = Layout.choose(format, ROWS, COLS)
-    data = pack(weight, str(layout))
-    return [data.clone() for _ in range(max(nbytes // layout.nbytes, 1))], str(layout)
+def tall(data: torch.Tensor, layout: Layout, nbytes: int) -> tuple[torch.Tensor, Layout]:
+    """One weight of about `nbytes`, whose rows repeat those of `data`."""
+    times = nbytes // layout.nbytes
+    codes, scales, channels = data.tensor_split([layout.scales_offset, layout.channels_offset])
+    sections = [codes] * times + [scales] * (times if layout.is_integer else 1) + [channels]
+    whole = dataclasses.replace(layout, rows=times * layout.rows)
+    return torch.cat(sections, out=empty_bytes(whole.nbytes)), whole
 
 
-def calls(x: torch.Tensor, copies: list[torch.Tensor], layout: str) -> Callable[[], object]:
-    return lambda: [packed_linear(x, data, None, layout) for data in copies]
+def product(x: torch.Tensor, data: torch.Tensor, layout: Layout) -> Callable[[], object]:
+    return lambda: packed_linear(x, data, None, str(layout))
+
+
+def ratio(first: list[float], second: list[float]) -> float:
+    return median(a / b for a, b in zip(first, second, strict=True))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--formats", nargs="+", default=FORMATS, choices=FORMATS)
-    parser.add_argument("--batch", type=int, default=1, help="rows in the memory-bound case")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()
     torch.set_grad_enabled(False)
     weight, tokens = torch.randn(ROWS, COLS) / 8, torch.randn(TOKENS, COLS)
@@ -36,19 +44,22 @@ def main() -> None:
     print(machine())
     print("format  matrix-vector GB/s  of bandwidth  512-row Gop/s  of f32 mm")
     for format in arguments.formats:
-        copies, layout = layers(format, weight, bandwidth.nbytes)
+        layout = Layout.choose(format, ROWS, COLS)
+        data = pack(weight, str(layout))
+        large = tall(data, layout, bandwidth.nbytes)
         cases = {
             "read": bandwidth,
-            "vector": calls(tokens[: arguments.batch], copies, layout),
+            "vector": product(tokens[:1], *large),
             "mm": lambda: torch.mm(tokens, weight.T),
-            "matrix": calls(tokens, copies[:1], layout),
+            "matrix": product(tokens, data, layout),
         }
-        seconds = medians(cases, arguments.rounds)
-        rate = sum(data.nbytes for data in copies) / seconds["vector"]
+        seconds = interleaved(cases, arguments.rounds)
+        size = large[1].nbytes
+        share = ratio(seconds["read"], seconds["vector"]) * size / bandwidth.nbytes
         print(
-            f"{format:6}  {rate / 1e9:18.1f}  {rate * seconds['read'] / bandwidth.nbytes:12.0%}  "
-            f"{2e-9 * TOKENS * COLS * ROWS / seconds['matrix']:13.0f}  "
-            f"{seconds['mm'] / seconds['matrix']:8.2f}x"
+            f"{format:6}  {size / median(seconds['vector']) / 1e9:18.1f}  {share:12.0%}  "
+            f"{2e-9 * TOKENS * COLS * ROWS / median(seconds['matrix']):13.0f}  "
+            f"{ratio(seconds['mm'], seconds['matrix']):8.2f}x"
         )
 
 

@@ -117,7 +117,7 @@ class Layout:
         scales = 2 * self.padded_rows * self.groups if self.is_integer else 4
         return self.scales_offset + _round_up(scales, ALIGNMENT)
 
-    @property
+    @functools.cached_property
     def nbytes(self) -> int:
         return self.channels_offset + (2 * self.padded_cols if self.is_integer else 0)
 

@@ -28,7 +28,8 @@ def _stored_values(layout: Layout, parts: Parts, dtype: torch.dtype) -> Tensor:
     if not layout.is_integer:
         return (codes if layout.format == "bf16" else _sfp_values(codes)).to(dtype) * scales
     levels = torch.tensor(LEVELS[layout.format], dtype=dtype, device=codes.device)[codes.int()]
-    return (levels.unflatten(-1, (layout.groups, -1)) * scales.to(dtype)[..., None]).flatten(-2)
+    groups: Tensor = levels.unflatten(-1, (layout.groups, -1))
+    return (groups * scales.to(dtype)[..., None]).flatten(-2)
 
 
 def _dense_rows(layout: Layout, parts: Parts, dtype: torch.dtype) -> Tensor:
@@ -38,7 +39,6 @@ def _dense_rows(layout: Layout, parts: Parts, dtype: torch.dtype) -> Tensor:
     return values[..., : layout.cols].to(dtype).contiguous()
 
 
-@functools.lru_cache(maxsize=4096)
 def shape_arguments(layout: Layout) -> tuple[int, int, int, int]:
     """A layout as the `Shape` of formats.h."""
     return FORMATS.index(layout.format), layout.cols, layout.group, layout.block
@@ -169,21 +169,28 @@ def kernel_name(layout: Layout) -> str:
 _NOTHING_FUSED = (*(None, 0, None, None) * 2, 0, None, None, 0.0, 0, 0, None)
 
 
+@functools.lru_cache(maxsize=4096)
+def _kernel_and_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    layout = Layout.parse(text)
+    return kernel_name(layout), shape_arguments(layout)
+
+
 def _linear_cpu(x: Tensor, data: Tensor, bias: Tensor | None, layout: str) -> Tensor:
+    dtype = native.DTYPES.get(x.dtype)
     parsed = _check_linear(x, data, bias, layout)
-    rows = (x if x.dtype in native.DTYPES else x.float()).contiguous()
-    y = rows.new_empty((*x.shape[:-1], parsed.rows))
+    if dtype is None:
+        return _linear_cpu(x.float(), data, bias, layout).to(x.dtype)
+    bias_type = dtype if bias is None else native.DTYPES.get(bias.dtype)
     if bias is not None:
-        bias = (bias if bias.dtype in native.DTYPES else bias.float()).contiguous()
-    dtype = native.DTYPES[rows.dtype]
-    types = (dtype, dtype, dtype if bias is None else native.DTYPES[bias.dtype])
+        bias = (bias.float() if bias_type is None else bias).contiguous()
+    y = x.new_empty((*x.shape[:-1], parsed.rows))
+    kernel, shape = _kernel_and_shape(layout)
     native.run(
-        kernel_name(parsed),
-        *(rows, rows.numel() // parsed.cols, parsed.cols, *types, *shape_arguments(parsed)),
-        *(data.contiguous(), parsed.rows, bias, y),
-        *_NOTHING_FUSED,
+        kernel,
+        *(x.contiguous(), x.numel() // parsed.cols, parsed.cols, dtype, dtype, bias_type or 0),
+        *(*shape, data.contiguous(), parsed.rows, bias, y, *_NOTHING_FUSED),
     )
-    return y if rows.dtype == x.dtype else y.to(x.dtype)
+    return y
 
 
 def _linear_fake(x: Tensor, data: Tensor, bias: Tensor | None, layout: str) -> Tensor:

@@ -1,15 +1,17 @@
 """`fxlathe.generate` and `fxlathe.stream`."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fxlathe._sampling import Processor, Sampler, Settings
 from fxlathe.backends.capture import checked_root
 from fxlathe.backends.decoding import decoder as decoders
-from fxlathe.backends.decoding.cache import KVCache, Past
+from fxlathe.backends.decoding.cache import Array, KVCache, Past
 
 KV_DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "int8": torch.int8}
 
@@ -99,49 +101,54 @@ def _prompt(given: Any, mask: Any) -> tuple[Tensor, Tensor]:
     return ids.long().clone(), mask.to(ids.device).ne(0).long()
 
 
+def _resume(decoder: decoders.Decoder, cache: KVCache, ids: Array, mask: Array) -> Past:
+    """Takes the cache over, cut back to what it shares with this prompt."""
+    earlier, cache._past = cache._past, None
+    past, shared = Past(ids[:, :0], mask[:, :0], decoder.owner), 0
+    if earlier is not None and (shared := earlier.shared_with(decoder.owner, ids, mask)):
+        past = dataclasses.replace(earlier)
+    shared = decoder.rewind(past, shared, ids.shape[1])
+    past.ids, past.mask, cache._past = ids[:, :shared], mask[:, :shared], past
+    return past
+
+
 def decode(
     decoder: decoders.Decoder,
-    ids: Tensor,
-    mask: Tensor,
+    prompt: Tensor,
+    prompt_mask: Tensor,
     settings: Settings,
     sampler: Sampler,
     cache: KVCache | None = None,
 ) -> Iterator[Tensor]:
-    """The loop itself, on checked arguments."""
-    cache = KVCache() if cache is None else cache
-    past, read = cache._past, 0
-    # Taken out, so that a stream which was left unfinished cannot write to it any more.
-    cache._past = None
-    if past is not None:
-        read = past.shared_with(decoder.owner, ids, mask)
-        kept, past.state = past.state, None
-        past = Past(past.ids, past.mask, past.owner, kept)
-    if past is None or not read:
-        past = Past(ids[:, :0], mask[:, :0], decoder.owner)
-    with torch.inference_mode():
-        read = decoder.rewind(past, read, ids.shape[1])
-    past.ids, past.mask, cache._past = ids[:, :read], mask[:, :read], past
+    """The loop itself, on checked arguments.
 
-    stops, batch = set(settings.stops), len(ids)
+    It keeps its books in NumPy: with cold caches, a few torch ops cost a small model a tenth.
+    """
+    ids, mask = prompt.cpu().numpy(), prompt_mask.cpu().numpy()
+    cache = KVCache() if cache is None else cache
+    past = _resume(decoder, cache, ids, mask)
+    stops, batch, read = set(settings.stops), len(ids), past.ids.shape[1]
     pad = next(iter(settings.stops), 0) if settings.pad_token_id is None else settings.pad_token_id
-    positions = (mask.cumsum(1) - 1).clamp(min=0)[:, read:]
-    chunk, ones, finished = max(decoder.chunk // batch, 1), mask.new_ones(batch, 1), set[int]()
+    positions = (mask.cumsum(1) - 1).clip(min=0)[:, read:]
+    chunk, ones, finished = (
+        max(decoder.chunk // batch, 1),
+        np.ones((batch, 1), np.int64),
+        set[int](),
+    )
     for _ in range(settings.max_new_tokens):
         if cache._past is not past:
             raise RuntimeError("another call has taken over this stream's cache. Use one each.")
-        with torch.inference_mode():
-            while positions.shape[1] > chunk:
-                read += chunk
-                decoder.step(past, ids[:, :read], positions[:, :chunk], mask[:, :read])
-                positions = positions[:, chunk:]
-            logits = decoder.step(past, ids, positions, mask)
-            past.ids, past.mask = ids, mask
-            chosen = sampler(ids, logits).tolist()
-            chosen = [pad if row in finished else token for row, token in enumerate(chosen)]
-            positions, mask = positions[:, -1:] + 1, torch.cat([mask, ones], 1)
-        tokens = ids.new_tensor(chosen)
-        ids = torch.cat([ids, tokens[:, None]], 1)
-        yield tokens
+        while positions.shape[1] > chunk:
+            read += chunk
+            decoder.step(past, ids[:, :read], positions[:, :chunk], mask[:, :read])
+            positions = positions[:, chunk:]
+        logits = decoder.step(past, ids, positions, mask)
+        past.ids, past.mask = ids, mask
+        chosen = [pad if row in finished else t for row, t in enumerate(sampler(ids, logits))]
+        tokens = np.array(chosen, np.int64)
+        ids, mask = np.concatenate([ids, tokens[:, None]], 1), np.concatenate([mask, ones], 1)
+        positions = positions[:, -1:] + 1
+        yield torch.from_numpy(tokens) if prompt.is_cpu else prompt.new_tensor(chosen)
         finished.update(row for row, token in enumerate(chosen) if token in stops)
         if len(finished) == batch:
             return

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxlathe.backends.decoding.cache import Array
+
 Processor = Callable[[Tensor, Tensor], Tensor]
 
 # Settings of a generation config that change no token of a greedy or sampled run.
@@ -121,13 +123,13 @@ class Sampler:
             self._processors.append(_forbid(settings.suppress_tokens, math.inf))
         self._processors += extra
 
-    def __call__(self, ids: Tensor, logits: Tensor) -> Tensor:
+    def __call__(self, ids: Array, logits: Tensor) -> list[int]:
         for process in self._processors:
-            logits = process(ids, logits)
+            logits = process(torch.from_numpy(ids).to(logits.device), logits).detach()
         settings = self._settings
         if not settings.do_sample or settings.temperature == 0:
             # NumPy's is vectorised, and ten times as fast over a vocabulary.
-            return torch.from_numpy(logits.numpy().argmax(1)) if logits.is_cpu else logits.argmax(1)
+            return list((logits.numpy() if logits.is_cpu else logits).argmax(1).tolist())
         tokens = None
         if settings.top_k or settings.top_p < 1:
             logits, tokens = logits.topk(min(settings.top_k or logits.shape[1], logits.shape[1]))
@@ -137,4 +139,4 @@ class Sampler:
         if settings.min_p:
             chances.masked_fill_(chances < settings.min_p * chances.amax(1, keepdim=True), 0)
         drawn = torch.multinomial(chances, 1, generator=self._generator)
-        return (drawn if tokens is None else tokens.gather(1, drawn)).squeeze(1)
+        return (drawn if tokens is None else tokens.gather(1, drawn)).squeeze(1).tolist()

@@ -3,8 +3,11 @@
 import dataclasses
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+
+Array = np.ndarray[Any, np.dtype[np.int64]]
 
 Slots = list[list[list[int]]]
 """For each layer, the heads and the width of its keys and of its values."""
@@ -18,19 +21,20 @@ def allocate(slots: Slots, batch: int, capacity: int, dtype: torch.dtype) -> lis
         scaled = dtype == torch.int8
         return [cache, cache.new_empty(cache.shape[:3], dtype=torch.float32)][: 1 + scaled]
 
-    return [[side(*shape) for shape in layer] for layer in slots]
+    with torch.inference_mode(False):  # A later call may write to it in any mode.
+        return [[side(*shape) for shape in layer] for layer in slots]
 
 
 @dataclasses.dataclass
 class Past:
     """What a decoder has read, and the state that this left it in."""
 
-    ids: Tensor
-    mask: Tensor
+    ids: Array
+    mask: Array
     owner: Any
     state: Any = None
 
-    def shared_with(self, owner: Any, ids: Tensor, mask: Tensor) -> int:
+    def shared_with(self, owner: Any, ids: Array, mask: Array) -> int:
         """How many of the first positions need no second reading. The last always does."""
         if owner != self.owner or len(ids) != len(self.ids):
             return 0

@@ -1,5 +1,6 @@
 """Feeds tokens to a model and gives the next token's logits: on a native plan, or else plainly."""
 
+import contextlib
 import functools
 import inspect
 import threading
@@ -7,12 +8,13 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fxlathe.backends import store
 from fxlathe.backends.decoding import fingerprint, shelf
-from fxlathe.backends.decoding.cache import Past, allocate
+from fxlathe.backends.decoding.cache import Array, Past, allocate
 from fxlathe.backends.decoding.program import Program
 from fxlathe.backends.dynamo import backend, backend_options, compile_graph
 from fxlathe.compression.checkpoint.manifest import MANIFEST
@@ -21,6 +23,7 @@ from fxlathe.compression.options import Options
 from fxlathe.kernels import native, torch_private
 
 _SPARE_SLOTS = 256
+_AS_IS = contextlib.nullcontext()
 _STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 _tracing = threading.Lock()  # torch.export is not safe on several threads.
 _untraceable: dict[str, str] = {}
@@ -38,8 +41,12 @@ class Decoder(Protocol):
         Returns how many it did keep.
         """
 
-    def step(self, past: Past, ids: Tensor, positions: Tensor, mask: Tensor) -> Tensor:
+    def step(self, past: Past, ids: Array, positions: Array, mask: Array) -> Tensor:
         """float32 [batch, vocabulary]. `ids` are all so far, and `positions` those of the new."""
+
+
+def _tensor(array: Array) -> Tensor:
+    return torch.from_numpy(np.ascontiguousarray(array))
 
 
 class PlannedDecoder:
@@ -66,22 +73,26 @@ class PlannedDecoder:
             past.state = larger
         return keep
 
-    def step(self, past: Past, ids: Tensor, positions: Tensor, mask: Tensor) -> Tensor:
+    def step(self, past: Past, ids: Array, positions: Array, mask: Array) -> Tensor:
         length, limit = ids.shape[1], self.program.facts["limit"]
         start = length - positions.shape[1]
         if limit is not None and length > limit:
             raise ValueError(f"this model takes at most {limit} positions. Give it fewer tokens.")
         if self._peers is not None:
-            self._peers.check(ids, positions, mask)
+            self._peers.check(*map(_tensor, (ids, positions, mask)))
         self.rewind(past, start, length)
-        new = ids[:, start:].contiguous()
         if self._bound[0] is not past.state:
             self._bound = past.state, self.program.bind([*past.state, *self._weights])
-        logits: Tensor = self._bound[1](new, positions.contiguous(), mask.contiguous())
+        run, inputs = self._bound[1], map(_tensor, (ids[:, start:], positions, mask))
+        # The program was traced without autocast, and holds every cast that it needs.
+        with torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else _AS_IS:
+            logits: Tensor = run(*inputs)
         return logits
 
 
-def forward(model: nn.Module, ids: Tensor, positions: Tensor, mask: Any, state: Any) -> Any:
+def forward(
+    model: nn.Module, ids: Tensor, positions: Tensor, mask: Tensor | None, state: Any
+) -> tuple[Tensor, Any]:
     """The last position's logits and the new state. The model is given only what it takes."""
     takes = _parameters_of(type(getattr(model, "get_base_model", lambda: model)()).forward)
     state_name = next((name for name in _STATE_NAMES if name in takes), None)
@@ -112,15 +123,17 @@ class PlainDecoder:
             past.state, keep = None, 0
         return keep
 
-    def step(self, past: Past, ids: Tensor, positions: Tensor, mask: Tensor) -> Tensor:
+    def step(self, past: Past, ids: Array, positions: Array, mask: Array) -> Tensor:
         state, past.state = past.state, None  # A step that fails leaves it half written.
         if state is None:
-            positions = (mask.cumsum(1) - 1).clamp(min=0)
-        logits: Tensor
-        new = ids[:, -positions.shape[1] :]
+            positions = (mask.cumsum(1) - 1).clip(min=0)
+        device = next(self._model.parameters()).device
+        arrays = (ids[:, -positions.shape[1] :], positions, mask)
+        new, places, shown = (_tensor(array).to(device) for array in arrays)
         # A recurrent state has left the padding behind.
         masked = state is None or any(_layers_hold_keys(state))
-        logits, past.state = forward(self._model, new, positions, mask if masked else None, state)
+        with torch.no_grad():
+            logits, past.state = forward(self._model, new, places, shown if masked else None, state)
         return logits
 
 

@@ -38,7 +38,7 @@ class Program:
         """`step` is the module that was traced, which holds the model as `model`."""
         inputs, held = (gm.graph.find_nodes(op=op) for op in ("placeholder", "get_attr"))
         calls = [node for node in gm.graph.nodes if node.op.startswith("call")]
-        place = {node: Place(i) for i, node in enumerate([*inputs, *held, *calls])}.__getitem__
+        place: Any = {node: Place(i) for i, node in enumerate([*inputs, *held, *calls])}.get
         saved = step.state_dict().keys()
         return cls(
             len(inputs) - len(recipes),
@@ -74,7 +74,7 @@ class Program:
             )
             for recipe in self.recipes
         ]
-        return [*folded, *map(tensor, self.tensors)]
+        return [*folded, *(tensor(name).detach() for name in self.tensors)]
 
     def bind(self, fixed: Sequence[Tensor]) -> Callable[..., Tensor]:
         """A function of the first inputs, for one thread. `fixed` is the rest, then `weights`."""

@@ -14,6 +14,7 @@ from fxlathe.backends.decoding.decoder import forward
 from fxlathe.backends.decoding.program import Program
 from fxlathe.backends.parameters import Roots, why_live
 from fxlathe.backends.plan.planner import plan
+from fxlathe.compression.modules import packed_weights
 from fxlathe.compression.options import Options
 from fxlathe.kernels.cache import extend_cache
 from fxlathe.kernels.torch_private import FakeTensorMode
@@ -32,12 +33,12 @@ class _Layer(DynamicLayer):
     """Stands for a layer's cache. It never slides: the model's own mask keeps the window."""
 
     def __init__(self, tensors: list[list[Tensor]], past: Any) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.tensors, self.length = tensors, past
 
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        self.length = self.length + keys.shape[2]
-        return self._extend(0, keys), self._extend(1, values)
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
+        self.length = self.length + key_states.shape[2]
+        return self._extend(0, key_states), self._extend(1, value_states)
 
     def _extend(self, side: int, new: Tensor) -> Any:
         cache, *scales = self.tensors[side]
@@ -55,7 +56,7 @@ class _Step(nn.Module):
     def forward(self, ids: Tensor, positions: Tensor, mask: Tensor, caches: Any) -> Tensor:
         past = mask.shape[1] - ids.shape[1]
         cache = Cache(layers=[_Layer(tensors, past) for tensors in caches])
-        logits: Tensor = forward(self.model, ids, positions, mask, cache)[0]
+        logits = forward(self.model, ids, positions, mask, cache)[0]
         # As the result of an op, not a view, they leave the plan in float32 and need no slicing.
         return logits * 1.0
 
@@ -100,7 +101,9 @@ def _probe(gm: fx.GraphModule, model: nn.Module, caches: Any) -> None:
 def _treatments(model: nn.Module, options: Options) -> dict[str, pipeline.Treatment]:
     roots = Roots([model])
     vocabularies = roots.vocabularies()
-    return {
+    # What a split or a mesh cuts out of a compressed module's buffers is computed once too.
+    packed = {f"model.{name}_packed": pipeline.Treatment() for name in packed_weights(model)}
+    return packed | {
         f"model.{name}": pipeline.Treatment(
             options.format_for(roots.names[id(tensor)], vocabulary=id(tensor) in vocabularies),
             why_live(tensor, with_gradients=False),

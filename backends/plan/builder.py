@@ -84,8 +84,9 @@ def strided(view: View | None) -> list[Any]:
 def as_rows(views: Sequence[View], *, keep_width: bool) -> list[View]:
     """Views of one shape in four dimensions, as few of them used as can be, the last dense."""
     shape, rank = views[0].shape, len(views[0].shape)
-    order = list(range(rank - keep_width))
+    order = list(range(rank - 1))
     order.sort(key=lambda d: -_typical(views[1].strides[d] or views[0].strides[d]))
+    order += [rank - 1] if rank and not keep_width else []
     axes: list[tuple[Size, list[Size]]] = []
     for d in (d for d in order if shape[d] != 1):
         steps = [view.strides[d] for view in views]
@@ -211,7 +212,8 @@ class Builder:
         """The plan as plain data, for `Segment`. `number` may still add to its terms."""
         bases: dict[Any, int] = {buffer: i for i, buffer in enumerate([*inputs, *outputs])}
         temporaries, sizes = self._place_temporaries(len(bases))
-        bases |= {**temporaries, FAULT: len(bases) + len(sizes)}
+        bases[FAULT] = len(bases) + len(sizes)
+        bases |= temporaries
         steps = [
             [call.kernel, waits, [self._slot(argument, bases) for argument in call.arguments]]
             for call, waits in zip(self._calls, self._waits(bases), strict=True)

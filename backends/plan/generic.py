@@ -40,7 +40,8 @@ def _operation(node: fx.Node, name: str) -> tuple[str, tuple[Any, ...]] | None:
     if name in _FILLS:
         return "copy", (_FILLS[name],)
     if name == "arange":
-        counts = dtype == torch.int64 and len(args) <= 2 and "step" not in node.kwargs
+        counts = {dtype, *map(_dtype, args)} == {torch.int64}
+        counts = counts and len(args) <= 2 and "step" not in node.kwargs
         return ("arange", (args[0] if len(args) == 2 else 0,)) if counts else None
     if name in KEEPS_VALUES - {"dropout"}:
         # Between floats the pointwise kernel is quicker, and from a float to an integer may trap.
@@ -96,7 +97,9 @@ def generic_step(node: fx.Node) -> Step | None:
         flat = [word for operand in words for word in operand]
         builder.call("generic", [*flat, *shape, _CODES[op], in_integers, *gather], y)
 
-    step = Step(tensors, [node], emit, light=True, rounds=not node.meta["val"].is_floating_point())
+    # Attention tells from a mask's type which of its values hide a key.
+    rounds = op in ("copy", "where") or not node.meta["val"].is_floating_point()
+    step = Step(tensors, [node], emit, light=True, rounds=rounds)
     if in_place:
         step.writes, step.alias = tensors[0], lambda view: view(tensors[0])
     return step

@@ -178,7 +178,7 @@ def step_for(linears: Linears) -> Step:
         assert rows is not None
 
         results = [view(result) for result in linears.results]
-        residual = linears.residual and view(linears.residual)
+        residual = None if linears.residual is None else view(linears.residual)
         types = {each.dtype for each in (*results, residual) if each is not None}
         y_type = types.pop() if len(types) == 1 else torch.float32
         ys = [y if y.dtype == y_type else builder.temporary(y.shape) for y in results]

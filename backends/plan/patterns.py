@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from torch import fx
@@ -86,7 +87,7 @@ _RMS = [
 ]
 
 
-def _norm_candidates(node: fx.Node) -> Any:
+def _norm_candidates(node: fx.Node) -> Iterator[Norm]:
     name = aten_name(node)
     if name in ("layer_norm", "rms_norm") and len(argument(node, "normalized_shape")) == 1:
         bias = argument(node, "bias") if name == "layer_norm" else None
@@ -95,7 +96,7 @@ def _norm_candidates(node: fx.Node) -> Any:
     for kind, pattern in _RMS if name == "mul" else ():
         found = match(node, pattern, {})
         if found is not None and found["mean"].target._overloadname == "dim":
-            dims = argument(found["mean"], "dim") or ()
+            dims = list(argument(found["mean"], "dim") or ())
             if len(dims) == 1 and _is_last(dims[0], node) and argument(found["mean"], "keepdim"):
                 yield Norm(kind, found["x"], found.get("weight"), None, found["eps"])
 

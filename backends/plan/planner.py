@@ -18,7 +18,7 @@ from fxlathe.backends.plan import linears
 from fxlathe.backends.plan.builder import Buffer, Builder, symbols_in
 from fxlathe.backends.plan.generic import generic_step
 from fxlathe.backends.plan.segment import Segment
-from fxlathe.backends.plan.steps import MATCHERS, Step, Views
+from fxlathe.backends.plan.steps import MATCHERS, Step, Views, present
 from fxlathe.backends.plan.views import View, aten_name, derive, is_view, source_of
 from fxlathe.passes import effects
 from fxlathe.passes.driver import remove_dead_code
@@ -57,7 +57,8 @@ class _Planner:
                 self._outside(node)
                 self._note_symbols(node)
         self._effects = effects.Effects(gm.graph)
-        self._views = {node for node in gm.graph.nodes if self._computable(node) and is_view(node)}
+        self._views = self._find_views(gm.graph)
+        self._reinterprets = any(n.target is torch.ops.aten.view.dtype for n in gm.graph.nodes)
         self._steps: dict[fx.Node, Step] = {}
         self._aliases: dict[fx.Node, Callable[[Views], View]] = {}
         self._needed: set[fx.Node] = set()
@@ -93,6 +94,22 @@ class _Planner:
         found = [symbols_in(size) for value in values for size in _sizes_of(value)]
         return all(symbols is not None and symbols <= self._symbols.keys() for symbols in found)
 
+    def _find_views(self, graph: fx.Graph) -> set[fx.Node]:
+        # A view is made late, so its source must keep its shape: no `t_` or `unsqueeze_`.
+        reshaped = [
+            target
+            for node in graph.nodes
+            if torch.Tag.inplace_view in getattr(node.target, "tags", ())
+            and aten_name(node) != "detach_"
+            for target in effects.written_by(node)
+        ]
+        return {
+            node
+            for node in graph.nodes
+            if self._computable(node) and is_view(node)
+            if not any(self._effects.may_alias(node, target) for target in reshaped)
+        }
+
     def _release_tensors(self, graph: fx.Graph) -> None:
         """Stops nodes that only look at a tensor's shape or type from holding on to it."""
         sizes = Sizes(graph)
@@ -123,7 +140,7 @@ class _Planner:
             if node in self._views:
                 self._needed.add(self._base(node))
                 continue
-            if node.op == "call_function" and self._computable(node):
+            if node.op == "call_function" and self._computable(node) and "out" not in node.kwargs:
                 if fused := linears.linears_at(node):
                     found.append(fused)
                     step = linears.step_for(fused)
@@ -131,10 +148,11 @@ class _Planner:
                     step = next(filter(None, (match(node) for match in _MATCHERS)), None)
             if step is not None:
                 self._steps[node] = step
-                self._needed.update(step.operands)
+                self._needed.update(step.operands, self._reads(present(step.writes)))
             if step is None or (step.light and node in self._for_aten):
-                self._needed.update(node.all_input_nodes)
-                self._for_aten |= self._bases(node.all_input_nodes)
+                reads = self._reads(node.all_input_nodes)
+                self._needed |= reads
+                self._for_aten |= reads
         for merged in linears.merge(found[::-1]):
             if len(merged.results) > 1:
                 step = linears.step_for(merged)
@@ -148,6 +166,17 @@ class _Planner:
     def _bases(self, nodes: Iterable[fx.Node]) -> set[fx.Node]:
         return {self._base(node) for node in nodes}
 
+    def _reads(self, nodes: Iterable[fx.Node]) -> set[fx.Node]:
+        """What it takes to make these outside a run: `x.type_as(y)` needs `y` as well."""
+        seen, stack = set[fx.Node](), list(nodes)
+        while stack:
+            node = stack.pop()
+            if node not in seen and node in self._views:
+                maker = node.all_input_nodes[0] if node.target is operator.getitem else node
+                stack += maker.all_input_nodes
+            seen.add(node)
+        return seen - self._views
+
     def _schedule(self, node: fx.Node) -> None:
         step = self._steps.get(node)
         if step is not None and node is not step.results[0]:
@@ -156,10 +185,11 @@ class _Planner:
             step = step if self._bases(step.operands) & self._pending else None
         if step is not None:
             self._escaping |= self._bases(step.operands) - self._pending
+            self._escaping |= self._reads(present(step.writes))
             self._open.append(step)
             self._pending.update(step.results)
             return
-        reads = self._bases(node.all_input_nodes)
+        reads = self._reads(node.all_input_nodes)
         self._escaping |= reads
         if self._open and (reads & self._pending or not self._can_lead(node, reads)):
             self._runs.append(self._open)
@@ -184,7 +214,7 @@ class _Planner:
         # Inputs may be views of one another, but hardly across integers and floats.
         def kind(node: fx.Node) -> bool | None:
             value = tensor_of(node)
-            return None if value is None else value.dtype == torch.int64
+            return None if value is None or self._reinterprets else value.dtype == torch.int64
 
         return any(
             self._effects.may_alias(one, other) and {kind(one), kind(other)} != {True, False}

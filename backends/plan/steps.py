@@ -123,7 +123,7 @@ def _arithmetic(node: fx.Node) -> Step | None:
     op = _ARITHMETIC.get(aten_name(node) or "")
     if op is None or node.kwargs or len(node.args) != 2 or not isinstance(node.args[0], fx.Node):
         return None
-    x, other = node.args
+    x, other = node.args[0], node.args[1]
     if isinstance(other, int | float):
         return _pointwise(node, op, x, scalar=other)
     return _pointwise(node, op, x, other) if isinstance(other, fx.Node) else None
@@ -195,7 +195,7 @@ def _index_copy(node: fx.Node) -> Step | None:
 
 
 def _embedding(node: fx.Node) -> Step | None:
-    if node.target is not packed_embedding:
+    if node.target is not packed_embedding or not is_float(node):
         return None
     ids, data = argument(node, "ids"), argument(node, "data")
     if not (_are_indices(ids) and is_plain(data) and View.of(data).contiguous):
@@ -217,6 +217,8 @@ _MASK_TYPES = (torch.bool, *native.DTYPES)
 
 def _attention_fits(node: fx.Node) -> bool:
     if node.target is not attention or not is_float(node) or argument(node, "k_scales") is not None:
+        return False
+    if present(*(argument(node, name) for name in ("scale", "softcap", "fill"))):
         return False
     q, k, v, mask, bias = (argument(node, name) for name in ("q", "k", "v", "mask", "bias"))
     return walkable(q, k, v) and all(
@@ -245,7 +247,7 @@ def _read_in_place(node: fx.Node) -> bool:
 
 
 def _scales_of(node: fx.Node) -> fx.Node | None:
-    return argument(node, "scales") if _read_in_place(node) else None  # type: ignore[no-any-return]
+    return argument(node, "scales") if _read_in_place(node) else None
 
 
 def _extend_cache(node: fx.Node) -> Step | None:
@@ -278,8 +280,6 @@ def _attention(node: fx.Node) -> Step | None:
     q, k, v, mask, bias = (argument(node, name) for name in ("q", "k", "v", "mask", "bias"))
     scales = [_scales_of(k), _scales_of(v)]
     scale, softcap, fill = (argument(node, name) for name in ("scale", "softcap", "fill"))
-    if present(scale, softcap, fill):
-        return None
 
     def emit(builder: Builder, view: Views) -> None:
         y, tensors = view(node), [view(q), view(k), view(v)]

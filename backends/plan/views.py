@@ -109,7 +109,7 @@ def _transpose(node: fx.Node, source: View, shape: tuple[Size, ...]) -> View:
         order = argument(node, "dims")
     elif len(order) > 1:
         one, other = node.args[1:] if name_of(node) == "transpose" else (-2, -1)
-        order[one], order[other] = order[other], order[one]  # type: ignore[call-overload,index]
+        order[one], order[other] = order[other], order[one]  # type: ignore[index]
     return source.permute(order)
 
 
@@ -219,7 +219,10 @@ def is_view(node: fx.Node) -> bool:
     wanted = View.of(node)
     if not all(map(same, derived.strides, wanted.strides)):
         return False
-    if derived.dtype == wanted.dtype and name_of(node) not in ("clone", "_to_copy", "to"):
+    copies = name_of(node) in ("clone", "_to_copy") or (
+        name_of(node) == "to" and (argument(node, "copy") or argument(node, "memory_format"))
+    )
+    if derived.dtype == wanted.dtype and not copies:
         return True
     # A copy can be skipped if it loses no bits, and nobody could tell the two apart by a write.
     exact = wanted.dtype in (derived.dtype, torch.float32)

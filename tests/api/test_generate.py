@@ -158,7 +158,10 @@ def test_settings_mean_what_they_do_in_transformers(llama, monkeypatch, settings
     ],
 )
 def test_samples_follow_transformers_distribution(llama, settings, warper):
-    ids, settings = PROMPT[:, :1].expand(2000, -1), {"temperature": 1.5, "kv_dtype": "f32", **settings}
+    ids, settings = (
+        PROMPT[:, :1].expand(2000, -1),
+        {"temperature": 1.5, "kv_dtype": "f32", **settings},
+    )
     drawn, logits = logits_of(llama, ids, seed=1, **settings)
     expected = warper(ids[:1], logits[0] / 1.5).softmax(1)[0]
     found = drawn[:, -1].bincount(minlength=64) / len(ids)

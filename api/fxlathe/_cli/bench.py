@@ -69,7 +69,7 @@ def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
     start = time.perf_counter()
     model = open_model(arguments)
     _prefill_rate(model, 16)
-    report = {
+    report: dict[str, Any] = {
         "machine": f"{cpu_name()}, {torch.get_num_threads()} threads, {native.isa()}",
         "model_bytes": model.nbytes,
         "start_seconds": time.perf_counter() - start,
