@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -80,7 +81,10 @@ def substituted(model: nn.Module, sources: dict[int, Source]) -> Iterator[None]:
                 sources[id(parameter)], parameter.shape, parameter.dtype, parameter.device
             )
             module._parameters[local] = proxy
-        yield
+        # A compiled model would trace through the stand-ins. None exists before Dynamo is imported.
+        compiled = places and "torch._dynamo" in sys.modules
+        with torch.compiler.set_stance("force_eager") if compiled else contextlib.nullcontext():
+            yield
     finally:
         for _, module, local, parameter in places:
             module._parameters[local] = parameter  # type: ignore[assignment]
@@ -88,6 +92,8 @@ def substituted(model: nn.Module, sources: dict[int, Source]) -> Iterator[None]:
 
 def find_weights(model: nn.Module, examples: Iterable[Batch] = ()) -> list[Weight]:
     """The weights of known modules, and those that running `examples` shows to be linear."""
+    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+        raise TypeError("TorchScript modules cannot be compressed. Use the original Python module.")
     weights: dict[int, Weight] = {}
     pinned: set[int] = set()
     for name, module, local, parameter in owned_parameters(model):
@@ -173,7 +179,7 @@ class _Arithmetic(TorchDispatchMode):
     """Lists the ops that run, leaving out those that only reshape."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.calls: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = []
 
     def __torch_dispatch__(

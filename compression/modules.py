@@ -8,7 +8,7 @@ that reads it.
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
@@ -50,7 +50,8 @@ class _Compressed(nn.Module):
             )
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _blank, (self._original, self._slots, self._form), self.__getstate__()
+        state = self.__getstate__()  # type: ignore[no-untyped-call]
+        return _blank, (self._original, self._slots, self._form), state
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         for name, _ in self._slots:
@@ -62,7 +63,7 @@ class _Compressed(nn.Module):
                 )
             sample = data.new_empty(0, dtype=getattr(self, f"{name}_dtype"))
             setattr(self, f"{name}_dtype", fn(sample).dtype)
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
 
     def extra_repr(self) -> str:
@@ -128,15 +129,14 @@ def _reader(name: str, transposed: bool) -> property:
     return property(read)
 
 
-def _forward(form: LinearForm, original: Callable[..., Any]) -> Callable[..., Tensor]:
+def _forward(form: LinearForm, original: Callable[..., Tensor]) -> Callable[..., Tensor]:
     data, layout, bias = f"{form.weight}_packed", f"{form.weight}_layout", form.bias
 
     def forward(self: nn.Module, *args: Tensor, **kwargs: Tensor) -> Tensor:
         if len(args) != 1 or kwargs:
-            y: Tensor = original(self, *args, **kwargs)
-            return y
+            return original(self, *args, **kwargs)
         added = None if bias is None else getattr(self, bias)
-        y = packed_linear(args[0], getattr(self, data), added, getattr(self, layout))
+        y: Tensor = packed_linear(args[0], getattr(self, data), added, getattr(self, layout))
         return y
 
     return forward
@@ -165,13 +165,14 @@ def _subclass(original: type[nn.Module], slots: _Slots, form: LinearForm | None)
     return type(original.__name__, (_Compressed, *bases), members)
 
 
-def _blank(original: type[nn.Module], slots: _Slots, form: LinearForm | None) -> nn.Module:
+def _blank(original: Any, slots: _Slots, form: LinearForm | None) -> nn.Module:
     module: nn.Module = object.__new__(_subclass(original, slots, form))
     return module
 
 
 def _place(module: nn.Module, name: str, weight: PackedWeight) -> None:
     dtype = getattr(module, name).dtype
+    original: Any
     if isinstance(module, _Compressed):
         original, slots, form = module._original, dict(module._slots), module._form
     else:
@@ -225,6 +226,16 @@ def install_all(model: nn.Module, weights: Mapping[str, PackedWeight]) -> None:
     for name, module, local, held in places:
         if id(held) in by_identity:
             _place(module, local, weights.get(name, by_identity[id(held)]))
+    for module in model.modules():
+        if hasattr(module, "save_pretrained") and any(_packed_places(module)):
+            vars(module)["save_pretrained"] = _refuse_save_pretrained
+
+
+def _refuse_save_pretrained(*_args: Any, **_kwargs: Any) -> NoReturn:
+    raise TypeError(
+        "from_pretrained cannot read packed weights, and would put random ones in their place. "
+        "Save a compressed model with fxlathe.save(model, folder)."
+    )
 
 
 def install(model: nn.Module, names: str | Iterable[str], weight: PackedWeight) -> None:

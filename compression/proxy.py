@@ -32,7 +32,8 @@ class View:
 class Source(Protocol):
     """What answers for a weight: a matrix, or a stack of them."""
 
-    name: str
+    @property
+    def name(self) -> str: ...
 
     def linear(self, x: Tensor, view: View, bias: Tensor | None) -> Tensor:
         """`F.linear(x, take(weight, view), bias)`."""
@@ -55,6 +56,7 @@ def take(weight: Tensor, view: View) -> Tensor:
 class WeightProxy(Tensor):
     source: Source
     part: View
+    _is_param = True  # Makes it an instance of nn.Parameter, which `get_parameter` insists on.
 
     @staticmethod
     def __new__(
@@ -73,7 +75,7 @@ class WeightProxy(Tensor):
         proxy.source, proxy.part = source, part or View()
         return proxy
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"<packed {self.source.name}: {list(self.shape)}, {self.dtype}>"
 
     def values(self) -> Tensor:
@@ -101,7 +103,9 @@ class WeightProxy(Tensor):
             return func(*args, **(kwargs or {}))
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         _refuse_write(func, args, kwargs)
         if func in _LAZY and (result := _LAZY[func](*args, **kwargs)) is not None:
@@ -154,7 +158,9 @@ def _einsum(equation: object, *operands: Any) -> Tensor | None:
             return None
         parts = [torch.einsum(rest, part, weight[at]) for at, part in enumerate(xs)]
         return torch.stack(parts, out.index(axes[0]))
-    for (row, col), matrix in ((axes, weight), (axes[::-1], weight.t())) if len(axes) == 2 else ():
+    if len(axes) != 2:
+        return None
+    for row, col, matrix in ((axes[0], axes[1], weight), (axes[1], axes[0], weight.t())):
         if row in out and row not in given and col not in out and given.count(col) == 1:
             lead = given.replace(col, "")
             y = F.linear(torch.einsum(f"{given}->{lead}{col}", x), matrix)

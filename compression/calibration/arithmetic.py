@@ -18,13 +18,8 @@ def quick_dtype() -> torch.dtype:
     return torch.bfloat16 if flags.get("avx512_bf16") or flags.get("amx_bf16") else torch.float32
 
 
-def quick_product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right`, in `quick_dtype`."""
-    return left.to(quick_dtype()) @ right.to(quick_dtype())
-
-
 def quick_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    y = quick_product(x.reshape(-1, x.shape[-1]), weight.T).to(x.dtype)
+    y = (x.reshape(-1, x.shape[-1]).to(quick_dtype()) @ weight.T.to(quick_dtype())).to(x.dtype)
     return (y if bias is None else y.add_(bias)).reshape(*x.shape[:-1], len(weight))
 
 

@@ -9,6 +9,7 @@ from torch import nn
 
 from fxlathe.compression.discover import Weight
 from fxlathe.compression.modules import stored_size
+from fxlathe.compression.nearest import default_layout
 from fxlathe.kernels.layout import Layout
 
 # The mean squared error of rounding unit Gaussian weights, which rotated weights are.
@@ -36,7 +37,7 @@ class Choice:
 def choices(weight: Weight, rotate: bool) -> list[Choice]:
     """The layouts open to a weight, smallest first. All have the same padding and block."""
     matrices = weight.matrices()
-    base = Layout.choose("int4", *matrices[0].shape, rotate=rotate)
+    base = default_layout(weight, "int4", rotate)
     # Groups of 32 are no better for their bytes than a mix of the others, and slower.
     groups = [0, *([g for g in (128, 64) if base.padded_cols % g == 0] or [32])]
     layouts = {

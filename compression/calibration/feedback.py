@@ -25,21 +25,6 @@ class Feedback:
         self.shares = factor.div_(factor.diagonal().clone()).T.to(quick_dtype()).contiguous()
         """[j, i]: how much of column i's error column j takes on."""
 
-    def offsets(self, pull: Tensor) -> Tensor:
-        """How far the targets move when the loss gains the term 2 <pull, (W - Q)^T>.
-
-        That is L^-1 pull, over L's diagonal, solved in bands so that most of it is quick products.
-        """
-        solved = torch.empty_like(pull, dtype=self.shares.dtype)
-        for start in range(0, len(pull), _WIDEST_STEP):
-            here = slice(start, start + _WIDEST_STEP)
-            rest = pull[here].float() - self.shares[:start, here].T @ solved[:start]
-            triangle = self.shares[here, here].T.float()
-            solved[here] = torch.linalg.solve_triangular(
-                triangle, rest, upper=False, unitriangular=True
-            )
-        return solved / self.costs[:, None]
-
 
 def _candidates(targets: Tensor, format: str, count: int) -> Tensor:
     """Scales to try for each row: `[count, rows]`, spread around the best without feedback."""
@@ -51,16 +36,14 @@ def _candidates(targets: Tensor, format: str, count: int) -> Tensor:
 
 
 def round_with_feedback(
-    weight: Tensor, pull: Tensor | None, feedback: Feedback, layout: Layout, tries: int
+    weight: Tensor, feedback: Feedback, layout: Layout, tries: int
 ) -> tuple[Tensor, Tensor]:
     """The codes and scales of some rows of a rotated, padded weight.
 
-    `pull` is as in `Feedback.offsets`, and `tries` (1 or a multiple of 4) is how many scales
-    each group tries.
+    `tries`, 1 or a multiple of 4, is how many scales each group tries.
     """
     padding = (0, -len(weight) % PANEL_ROWS)
     columns = F.pad(weight.float().T, padding).contiguous()
-    aims = columns if pull is None else columns + F.pad(feedback.offsets(pull), padding)
     width, rows = columns.shape
     step = layout.group or min(width & -width, _WIDEST_STEP)
     levels = torch.tensor(LEVELS[layout.format], dtype=torch.float32)
@@ -68,10 +51,10 @@ def round_with_feedback(
     scales = torch.empty(width // step, rows, dtype=torch.float32)
     errors = torch.empty(width, rows, dtype=feedback.shares.dtype)
     latest = torch.empty(step, rows, dtype=torch.float32)
-    fixed = None if layout.group else _candidates(aims, layout.format, 1)
+    fixed = None if layout.group else _candidates(columns, layout.format, 1)
     for start in reversed(range(0, width, step)):
         here, after = slice(start, start + step), slice(start + step, None)
-        targets = (aims[here] + feedback.shares[here, after] @ errors[after]).contiguous()
+        targets = (columns[here] + feedback.shares[here, after] @ errors[after]).contiguous()
         tried = _candidates(targets, layout.format, tries) if fixed is None else fixed
         native.run(
             "round_feedback",

@@ -56,6 +56,10 @@ class _Lookup(torch.autograd.Function):
         return torch.zeros(()), None, None, None
 
 
+_product: Callable[..., Tensor] = _Product.apply
+_lookup: Callable[..., Tensor] = _Lookup.apply
+
+
 @dataclasses.dataclass
 class _Tap:
     name: str
@@ -69,16 +73,14 @@ class _Tap:
         if not self.weight.is_packed_product(view):
             return F.linear(x, matrix.to(x.dtype), bias)
         call = self.listener.product(self.weight, view, x.detach())
-        y: Tensor = _Product.apply(x, self.anchor, matrix, bias, call)
-        return y
+        return _product(x, self.anchor, matrix, bias, call)
 
     def lookup(self, ids: Tensor, view: View, dtype: torch.dtype) -> Tensor:
         table = take(self.weight.parameter.detach(), view)
         if view.transposed != self.weight.transposed or view.rows:
             return F.embedding(ids, table).to(dtype)
         call = self.listener.lookup(self.weight, view, ids)
-        rows: Tensor = _Lookup.apply(self.anchor, ids, table, call)
-        return rows.to(dtype)
+        return _lookup(self.anchor, ids, table, call).to(dtype)
 
     def dense(self, view: View, dtype: torch.dtype) -> Tensor:
         if view.rows and view.transposed == self.weight.transposed and not view.transposed:

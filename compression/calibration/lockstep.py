@@ -4,11 +4,19 @@ Each layer then sees its inputs from every batch at once, after the layers befor
 compressed, at the cost of one pass. Threads serve as coroutines: only one ever runs.
 """
 
+import ctypes
+import sys
 import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
 Request = TypeVar("Request")
+
+
+def release_free_memory() -> None:
+    """glibc keeps what each thread frees for that thread, which adds up to gigabytes here."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))
 
 
 class _Abandoned(BaseException):

@@ -14,6 +14,4 @@ class Recipe:
     """GPTQ, in place of rounding to nearest."""
     damping: float = 0.3
     """The weight of a featureless prior beside the inputs' second moment, given endless inputs."""
-    correction: float = 1.0
-    """How far a layer makes up for the errors of the layers before it."""
     scale_tries: int = 16

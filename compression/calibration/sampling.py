@@ -68,7 +68,8 @@ def _draw(logits: Tensor, random: torch.Generator) -> Tensor:
 
 
 def _write(model: Any, ids: Tensor, length: int, random: torch.Generator, bar: Any) -> Tensor:
-    columns, state = [ids], {}
+    columns = [ids]
+    state: dict[str, Any] = {}
     bar.update(ids.numel())
     for _ in range(length - ids.shape[1]):
         output = model(

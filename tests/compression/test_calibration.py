@@ -109,14 +109,6 @@ def test_wider_formats_gain_too(format):
     assert error(calibrated, dense, held_out) < 0.9 * error(nearest, dense, held_out)
 
 
-def test_a_layer_makes_up_for_the_one_before():
-    dense = nn.Sequential(nn.Linear(32, 256), nn.Linear(256, 32))
-    held_out, *batches = (torch.randn(512, 32) for _ in range(5))
-    alone = compressed(dense, batches, overrides={"1.*": None})
-    both = compressed(dense, batches, overrides={"1.*": "int8"})
-    assert error(both, dense, held_out) < 0.5 * error(alone, dense, held_out)
-
-
 @pytest.mark.parametrize(
     "given",
     [
@@ -218,6 +210,12 @@ def test_other_float_types_under_inference_mode(dtype):
         held_out, *batches = (x.to(dtype) for x in inputs(9))
         fxlathe.compress(model, batches, weights="int4")
     assert error(model, dense, held_out) < 0.7 * error(nearest, dense, held_out)
+
+
+def test_a_compiled_model_is_calibrated_as_an_eager_one():
+    dense, batches = Gated(), inputs()
+    model = fxlathe.compress(fxlathe.compile(copy.deepcopy(dense)), batches, weights="int4")
+    assert same_bytes(model, compressed(dense, batches))
 
 
 def test_it_leaves_no_other_trace():

@@ -16,9 +16,9 @@ def second_moment(width):
     return x.T @ x / (x.T @ x).diagonal().mean() + 0.05 * torch.eye(width)
 
 
-def rounded(weight, hessian, layout, tries, pull=None):
+def rounded(weight, hessian, layout, tries):
     prepared = feedback.Feedback(torch.linalg.cholesky(hessian).float())
-    codes, scales = feedback.round_with_feedback(weight, pull, prepared, layout, tries)
+    codes, scales = feedback.round_with_feedback(weight, prepared, layout, tries)
     scales = scales.double().repeat_interleave(layout.cols // layout.groups, 1)
     return torch.tensor(LEVELS[layout.format])[codes.int()] * scales, scales
 
@@ -49,16 +49,6 @@ def test_it_is_gptq(format, group, isa):
     same = torch.isclose(values, textbook_gptq(weight, hessian, scales, format), atol=1e-6).all(1)
     # One near-tie that float32 rounds the other way changes the rest of its row.
     assert same.sum() >= 18 and not values[3].any()
-
-
-def test_a_pull_rounds_toward_the_corrected_weight():
-    weight, hessian = torch.randn(16, 320), second_moment(320)
-    corrected = weight + 0.3 * torch.randn(16, 320)
-    pull = (hessian @ (corrected - weight).double().T).float()
-    values, scales = rounded(weight, hessian, Layout("int4", 16, 320, 64), 1, pull)
-    assert (
-        torch.isclose(values, textbook_gptq(corrected, hessian, scales, "int4")).all(1).sum() >= 15
-    )
 
 
 def test_trying_scales_lowers_the_loss():
