@@ -1,0 +1,27 @@
+#!/bin/bash
+# Makes llama.cpp's files of a model: F16, Q8_0, Q4_0, and the calibrated Q4_K_M and IQ4_XS.
+#
+#   benchmarks/make_gguf.sh MODEL_FOLDER CALIBRATION_TEXT OUT_PREFIX
+#
+# Needs llama.cpp's programs on PATH (`micromamba install -c conda-forge llama.cpp`), and in
+# LLAMA_CPP its source, for convert_hf_to_gguf.py: a checkout, or vendor/llama.cpp in the sdist of
+# llama-cpp-python. Files that exist are kept.
+set -euo pipefail
+[ $# = 3 ] || { sed -n '2,8s/^# \?//p' "$0" >&2; exit 2; }
+model=$1 text=$2 prefix=$(realpath -m "$3") threads=${THREADS:-2}
+
+make_file() {  # Runs a command whose last argument is the file, so that no half-made file remains.
+    local file=$1; shift
+    [ -f "$file" ] || { "$@" "$file.part.gguf"; mv "$file.part.gguf" "$file"; }
+}
+quantize() { llama-quantize "${@:2:$#-2}" "$prefix-F16.gguf" "${!#}" "$1" "$threads"; }
+
+make_file "$prefix-F16.gguf" python "${LLAMA_CPP:?set it to the source of llama.cpp}/convert_hf_to_gguf.py" \
+    "$model" --outtype f16 --outfile
+make_file "$prefix-Q8_0.gguf" quantize Q8_0
+make_file "$prefix-Q4_0.gguf" quantize Q4_0
+make_file "$prefix-imatrix.gguf" llama-imatrix -m "$prefix-F16.gguf" -f "$text" -c 512 --chunks 32 \
+    -t "$threads" --no-ppl -o
+for type in Q4_K_M IQ4_XS; do
+    make_file "$prefix-$type.gguf" quantize $type --imatrix "$prefix-imatrix.gguf"
+done

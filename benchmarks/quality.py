@@ -1,0 +1,139 @@
+"""KL divergence of compressed language models from the dense one, on several texts.
+
+    python benchmarks/quality.py HuggingFaceTB/SmolLM2-135M-Instruct --text eval.txt:32 \\
+        --calibration calibration.txt self --run bits=4.7 weights=int8 bits=4.7,smoothing=0
+
+A run is a list of options of `compress`, of fields of the calibration `Recipe`, and perhaps its own
+`calibration=FILE+self` or `calibration=none`. Each prints one line of JSON. The protocol is that of
+`fxlathe eval`; this only keeps the dense predictions and the sampled text between runs.
+"""
+
+import argparse
+import ast
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import json
+import resource
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+import fxlathe
+from fxlathe import _compress
+from fxlathe._cli.loading import load_model, load_tokenizer
+from fxlathe._cli.text import read_calibration, read_chunks
+from fxlathe.compression.calibration import sampling
+from fxlathe.compression.calibration.arithmetic import QuickAttention
+from fxlathe.compression.calibration.recipe import Recipe
+from fxlathe.compression.divergence import divergence, predictions
+from fxlathe.compression.inputs import Batch
+from fxlathe.compression.modules import bits_per_weight
+
+FIRST_CHUNKS = 4
+
+
+class OneDnnLinear(TorchFunctionMode):
+    """float32 still, but twice as fast as MKL on AMD's processors."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.linear and torch.backends.mkldnn.is_available():
+            return torch.ops.mkldnn._linear_pointwise(*args, "none", [], "")
+        return func(*args, **(kwargs or {}))
+
+
+def cached(folder: Path, key: object, compute: Callable[[], torch.Tensor]) -> torch.Tensor:
+    path = folder / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.pt"
+    if not path.exists():
+        torch.save(compute(), path.with_suffix(".part"))
+        path.with_suffix(".part").rename(path)
+    return torch.load(path, mmap=True)
+
+
+def parse_run(text: str) -> dict[str, Any]:
+    settings = dict(item.split("=", 1) for item in text.split(","))
+    for key, value in settings.items():
+        with contextlib.suppress(ValueError, SyntaxError):
+            settings[key] = ast.literal_eval(value)
+    return settings
+
+
+def compressed(arguments: argparse.Namespace, run: str, tokenizer: Any) -> tuple[Any, dict]:
+    options = parse_run(run)
+    if "load" in options:
+        return load_model(options["load"], "auto"), {}
+    fields = {field.name for field in dataclasses.fields(Recipe)}
+    recipe = Recipe(**{key: options.pop(key) for key in fields & options.keys()})
+    sources = options.pop("calibration", "+".join(arguments.calibration))
+    calibration = None if sources == "none" else read_calibration(sources.split("+"), tokenizer)
+    folder, costs = options.pop("save", None), {}
+
+    def sample_text(model: Any, weights: Any, tokens: int) -> list[Batch]:
+        def sample() -> torch.Tensor:
+            text = torch.cat([one.args[0] for one in sampling.sample_text(model, weights, tokens)])
+            costs["sampling_cpu_seconds"] = round(time.process_time() - start)
+            return text
+
+        text = cached(arguments.cache, (arguments.model, "sampled", tokens), sample)
+        return [Batch((ids,), {}) for ids in text.split(1)]
+
+    model, start = load_model(arguments.model, "auto"), time.process_time()
+    with mock.patch.multiple(_compress, Recipe=lambda: recipe, sample_text=sample_text):
+        fxlathe.compress(model, calibration, **options)
+    costs["cpu_seconds"] = round(time.process_time() - start)
+    costs["peak_gb"] = round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9, 2)
+    if folder:
+        fxlathe.save(model, folder)
+        tokenizer.save_pretrained(folder)
+    return model, costs
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("model")
+    parser.add_argument("--text", nargs="+", default=[], metavar="FILE:CHUNKS")
+    parser.add_argument("--calibration", nargs="+", default=["self"], metavar="FILE")
+    parser.add_argument("--run", nargs="+", required=True, help="also save=FOLDER, or load=FOLDER")
+    parser.add_argument("--cache", type=Path, default=Path("build/quality"))
+    arguments = parser.parse_args()
+    arguments.cache.mkdir(parents=True, exist_ok=True)
+    tokenizer = load_tokenizer(arguments.model)
+    texts = [spec.rpartition(":")[::2] for spec in arguments.text]
+    dense = functools.cache(lambda: load_model(arguments.model))
+
+    def expected(chunk: torch.Tensor) -> torch.Tensor:
+        def predict() -> torch.Tensor:
+            model = dense()
+            with OneDnnLinear():
+                return predictions(model, chunk)
+
+        return cached(arguments.cache, (arguments.model, chunk.tolist()), predict)
+
+    for run in arguments.run:
+        model, costs = compressed(arguments, run, tokenizer)
+        figures = {"run": run, "bits_per_weight": round(bits_per_weight(model), 4), **costs}
+        model.float()
+        for path, count in texts:
+            chunks = read_chunks(path, tokenizer, int(count))
+            references = [expected(chunk) for chunk in chunks]
+            with QuickAttention():
+                actual = [predictions(model, chunk) for chunk in chunks]
+            scored = list(zip(chunks, references, actual, strict=True))
+            for first in sorted({min(FIRST_CHUNKS, len(chunks)), len(chunks)}):
+                found = dataclasses.asdict(divergence(scored[:first]))
+                figures[f"{Path(path).name}:{first}"] = {k: round(v, 5) for k, v in found.items()}
+        dense.cache_clear()
+        print(json.dumps(figures), flush=True)
+
+
+if __name__ == "__main__":
+    main()
