@@ -1,0 +1,93 @@
+"""Prefill and decode of causal models, each engine in its own process.
+
+    python benchmarks/peers/decoders.py fxlathe:CHECKPOINT llama.cpp:FILE.gguf eager:HUB_NAME
+
+"fxlathe" is `fxlathe.stream`, and "fxlathe-compiled" is stock `model.generate` after
+`fxlathe.compile`. Both take a checkpoint, or compress a dense model to int8. "dynamo" is
+`backend="eager"`: under --cold, the cost of tracing alone.
+"""
+
+import random
+from pathlib import Path
+from typing import NamedTuple
+
+import workers
+
+IN_PYTORCH = (
+    *("fxlathe", "fxlathe-compiled", "eager", "eager-bf16"),
+    *("dynamo", "inductor", "inductor-bf16", "torchao"),
+)
+MODULES = {
+    **dict.fromkeys(IN_PYTORCH, "pytorch_decoder"),
+    "llama.cpp": "llama_cpp_decoder",
+    "openvino": "openvino_decoder",
+}
+
+
+class Case(NamedTuple):
+    batch: int
+    prompt: int
+    steps: int
+    """After the first token."""
+
+
+CASES = {"decode": Case(1, 4, 64), "prefill": Case(1, 512, 0), "batch8": Case(8, 4, 64)}
+
+
+def generate(worker: workers.Worker, case: Case) -> list[float]:
+    """Seconds to the first token, and from there to the last."""
+    # New tokens each time, since OpenVINO keeps the prefixes that it has read.
+    prompts = [random.sample(range(100, 20000), case.prompt) for _ in range(case.batch)]
+    return worker.call("generate", prompts, case.steps + 1)
+
+
+def rate(worker: workers.Worker, name: str) -> float:
+    case = CASES[name]
+    # Brings back the weights that the system dropped while this worker was idle.
+    generate(worker, Case(case.batch, 4, 1))
+    first, rest = generate(worker, case)
+    return case.batch * (case.steps / rest if case.steps else case.prompt / first)
+
+
+def stored_bytes(model: str) -> int:
+    path = Path(model)
+    return sum(f.stat().st_size for f in ([path] if path.is_file() else path.glob("*.safetensors")))
+
+
+def main() -> None:
+    arguments = workers.parser_for(__doc__, MODULES, list(CASES)).parse_args()
+
+    import torch
+
+    from fxlathe.kernels.machine import Bandwidth, cpu_name
+
+    torch.set_num_threads(arguments.threads)
+    random.seed(0)
+    first_calls: dict[str, list[float]] = {}
+
+    def warm(worker: workers.Worker, name: str) -> None:
+        seconds = generate(worker, CASES[name]._replace(steps=min(CASES[name].steps, 4)))
+        first_calls.setdefault(worker.label, [sum(seconds)])
+
+    with workers.warmed(MODULES, arguments, warm) as team:
+        bandwidth = Bandwidth()
+        samples = workers.take_turns(team, arguments, lambda *turn: (rate(*turn), bandwidth()))
+
+    reads = [b / 1e9 for case in samples.values() for pairs in case.values() for _, b in pairs]
+    print(f"{cpu_name()}, {arguments.threads} threads; reads {workers.spread(reads)} GB/s")
+    if arguments.cold:
+        workers.print_table("First generate, s", dict(reversed(first_calls.items())), is_rate=False)
+    for name, case in samples.items():
+        rates = {label: [r for r, _ in pairs] for label, pairs in case.items()}
+        workers.print_table(f"{name}, tokens/s", rates, is_rate=True)
+    print()
+    for worker in team if "decode" in samples else ():
+        if nbytes := stored_bytes(worker.model):
+            shares = [100 * r * nbytes / b for r, b in samples["decode"][worker.label]]
+            print(
+                f"{worker.label}: {nbytes / 1e6:.0f} MB, {workers.spread(shares, 0)}% of bandwidth"
+            )
+
+
+if __name__ == "__main__":
+    main()

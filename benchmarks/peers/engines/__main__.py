@@ -1,0 +1,15 @@
+"""A worker: each line of input is a call, as JSON, and each line of output its result."""
+
+import importlib
+import json
+import os
+import sys
+
+replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Libraries print too.
+
+module, name, model, threads = sys.argv[1:]
+engine = importlib.import_module(f"engines.{module}").Engine(name, model, int(threads))
+for line in sys.stdin:
+    method, *arguments = json.loads(line)
+    print(json.dumps(getattr(engine, method)(*arguments)), file=replies, flush=True)

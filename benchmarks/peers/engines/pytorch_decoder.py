@@ -1,0 +1,44 @@
+"""`fxlathe.stream` for the engine "fxlathe", and stock `model.generate` for the others."""
+
+import time
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from engines.pytorch import prepare
+
+
+class Clock:
+    """A streamer, which `generate` gives the prompt and then each step's tokens."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, _: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+class Engine:
+    def __init__(self, name: str, source: str, threads: int) -> None:
+        self.is_stock = name != "fxlathe"
+        self.model = prepare(name, source, threads, AutoModelForCausalLM)
+        self.model.generation_config.eos_token_id = None
+
+    def generate(self, prompts: list[list[int]], count: int) -> tuple[float, float]:
+        ids, clock = torch.tensor(prompts), Clock()
+        settings = {"max_new_tokens": count, "do_sample": False}
+        start = time.perf_counter()
+        if self.is_stock:
+            self.model.generate(
+                ids, attention_mask=torch.ones_like(ids), streamer=clock, **settings
+            )
+            times = clock.times[1:]
+        else:
+            import fxlathe
+
+            times = [time.perf_counter() for _ in fxlathe.stream(self.model, ids, **settings)]
+        assert len(times) == count, f"{len(times)} tokens came, of {count}"
+        return times[0] - start, times[-1] - times[0]
