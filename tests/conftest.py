@@ -4,11 +4,14 @@ import hypothesis
 import pytest
 import torch
 
-from fxlathe.kernels import native
+from fxlathe.kernels import _native, native
 from support.emulation import RUNNERS, Emulator
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+# So that a test with five threads gets five, on a machine with fewer CPUs.
+_native.set_largest_team(64)
 
 ISAS = ("portable", "avx2", "avx512", "avx512_vnni", "neon")
 

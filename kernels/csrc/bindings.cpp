@@ -46,6 +46,7 @@ NB_MODULE(_native, module) {
                     std::vector<int64_t>, int64_t>())
       .def("evaluate", &Plan::evaluate)
       .def("run", &Plan::run, nb::call_guard<nb::gil_scoped_release>());
+  module.def("set_largest_team", set_largest_team);
   module.def("available_isas", available_isas);
   module.def("find_kernel", find_kernel, nb::rv_policy::copy);
   nb::set_leak_warnings(false);

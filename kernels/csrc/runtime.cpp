@@ -50,6 +50,8 @@ bool cpu_has([[maybe_unused]] const std::string& isa) {
   return true;
 }
 
+std::atomic<int> largest_team{omp_get_num_procs()};
+
 void relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
@@ -116,8 +118,10 @@ const Kernel& find_kernel(const std::string& isa, const std::string& name) {
   throw std::invalid_argument("no kernel " + name + " for " + isa + " on this CPU");
 }
 
+void set_largest_team(int threads) { largest_team = std::max(threads, 1); }
+
 void run(const Call* calls, int64_t count) {
-  const int threads = omp_in_parallel() ? 1 : omp_get_max_threads();
+  const int threads = omp_in_parallel() ? 1 : std::min<int>(omp_get_max_threads(), largest_team);
   Needs most{false, 0};
   for (int64_t i = 0; i < count; ++i) {
     const Needs needs = calls[i].kernel->needs(calls[i].arguments, threads);
@@ -134,8 +138,11 @@ void run(const Call* calls, int64_t count) {
     }
   };
   if (!most.parallel || threads == 1) return run_as(0, 1);
-#pragma omp parallel num_threads(threads)
-  run_as(omp_get_thread_num(), omp_get_num_threads());
+  // Threads without a CPU would make each barrier a context switch. They sit out, but still join the
+  // region: OpenMP would end them for a smaller one, and start them again for torch's next op.
+#pragma omp parallel
+  if (omp_get_thread_num() < threads)
+    run_as(omp_get_thread_num(), std::min(omp_get_num_threads(), threads));
 }
 
 }  // namespace fxlathe

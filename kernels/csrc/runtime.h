@@ -33,6 +33,9 @@ class Workspace {
   int64_t capacity_ = 0;
 };
 
+// Teams are no larger than this, which is at first the number of CPUs that the process may use.
+void set_largest_team(int threads);
+
 // Runs the calls in order in one parallel region, each seeing what the earlier ones wrote.
 void run(const Call* calls, int64_t count);
 
