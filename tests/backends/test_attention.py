@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import fxlathe
-from support.backend import tiny_llama
+from support.backend import compressed, tiny_llama
 
 
 class Attends(nn.Module):
@@ -50,3 +50,18 @@ def test_a_model_whose_floats_are_dynamic_too(spy):
         ids = torch.randint(96, (2, length))
         torch.testing.assert_close(spy.call(compiled, ids).logits, model(ids).logits)
     assert (len(spy.graphs), spy.kernels["attention"]) == (1, 2)
+
+
+def test_twenty_prompt_lengths_share_a_few_graphs(spy):
+    model = tiny_llama()
+    reference = compressed(model, weights="bf16")
+    fxlathe.compile(model, weights="bf16")
+    for length in range(2, 22):
+        ids, settings = (
+            torch.randint(3, 96, (1, length)),
+            {"max_new_tokens": 3, "eos_token_id": None},
+        )
+        settings |= {"output_logits": True, "return_dict_in_generate": True}
+        actual = spy.call(model.generate, ids, linears=3 * 8, **settings)
+        torch.testing.assert_close(actual.logits, reference.generate(ids, **settings).logits)
+    assert len(spy.graphs) <= 4  # Prefill and decode, each for its first size and for any size.
