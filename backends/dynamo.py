@@ -60,6 +60,12 @@ def compile_graph(
     root: weakref.ref[nn.Module] | None = None,
 ) -> Runnable:
     """What Dynamo calls in place of `gm`. Without a `root`, the call stack tells the model."""
+    if options.hadamard == "prerotated" and (cause := torch_private.graph_break_after(gm)):
+        raise ValueError(
+            "hadamard='prerotated' needs the model in one graph, since an FFN that a graph break "
+            "cuts would get no transform. Remove the break, or compile each FFN on its own. "
+            f"The break: {cause}"
+        )
     compiled = CompiledGraph(gm, example_inputs, options, root)
     # Now, while Dynamo still collects guards, and so that a bad override fails here.
     variant = compiled.variant(compiled.describe(example_inputs).treatments)

@@ -13,6 +13,7 @@ from fxlathe.compression.options import Options
 from fxlathe.kernels.layout import LEVELS, PANEL_ROWS, STEP_COLS, Layout
 from fxlathe.passes.attention import ATTENTION_RULES
 from fxlathe.passes.driver import Declined, Program, rewrite
+from fxlathe.passes.graphs import history
 from fxlathe.passes.hadamard import rotate
 from fxlathe.passes.linears import Linear, find_linears
 from fxlathe.passes.normalise import normalised
@@ -92,13 +93,27 @@ def _rotate(gm: fx.GraphModule, options: Options) -> bool:
             f"{error} The option takes none, so compile fxlathe.passes.insert_hadamard("
             "fxlathe.trace(model, *inputs), group_size=..., fold=False) instead."
         ) from error
-    if not found and find_linears(gm):
+    if not fold_weights:
+        _check_every_ffn_seen(gm, found)
+    elif not found and find_linears(gm):
         warnings.warn(
             f"fxlathe found no FFN for hadamard={asked!r} in a graph with linear layers, and "
             "rotated nothing there. A graph break inside an FFN hides it: see fxlathe.explain.",
             stacklevel=2,
         )
     return fold_weights and found > 0
+
+
+def _check_every_ffn_seen(gm: fx.GraphModule, found: int) -> None:
+    """A prerotated weight without its transform gives a wrong result."""
+    hidden = next((each for each in history(gm).declines if each.rule == "normalise"), None)
+    if hidden or not found:
+        cause = f"cannot see every FFN ({hidden})" if hidden else "found no FFN in a graph"
+        raise ValueError(
+            f"hadamard='prerotated' {cause}, and one that gets no transform gives a wrong result. "
+            "Compile with fullgraph=True to rule out graph breaks, and leave the option out for "
+            "modules that hold no FFN."
+        )
 
 
 def _cut_units(choose: ChooseFormat, options: Options, linear: Linear) -> tuple[int, int]:

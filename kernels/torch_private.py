@@ -69,3 +69,9 @@ def graph_break_log() -> list[Any]:
     from torch._dynamo.utils import graph_break_reasons
 
     return graph_break_reasons
+
+
+def graph_break_after(gm: torch.fx.GraphModule) -> str | None:
+    """The reason for the graph break that ends one of Dynamo's graphs, if one does."""
+    ending: Any = getattr(gm, "compile_subgraph_reason", None)
+    return str(ending.reason).strip().partition("\n")[0] if ending and ending.graph_break else None

@@ -29,6 +29,8 @@ def compile(
     parsed.check_overrides(Roots([root]).all_names())
     refresh(root)  # Frees what earlier options packed.
     backend = functools.partial(compile_graph, options=parsed, root=weakref.ref(root))
+    # Code that Dynamo skips, after a break or too many recompiles, would get no transform.
+    fullgraph = fullgraph or parsed.hadamard == "prerotated"
     compile_in_place(root, backend, dynamic=dynamic, fullgraph=fullgraph)
     if parsed.mesh is not None:
         from fxlathe.backends.sharded_call import accept_dtensors  # Slow to import.

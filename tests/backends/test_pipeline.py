@@ -6,12 +6,13 @@ import torch.nn.functional as F
 from expecttest import assert_expected_inline
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import fxlathe
 from fxlathe.backends import devices, pipeline
 from fxlathe.compression.options import Options
 from fxlathe.passes.render import render
-from support.backend import Broken, Mlp, TinyLm, compressed, error, stored
+from support.backend import Broken, Mlp, Stack, TinyLm, compressed, error, stored
 
 pytestmark = pytest.mark.filterwarnings("error:fxlathe")
 
@@ -114,10 +115,38 @@ def test_prerotated_checkpoints(spy, weights):
     assert error(y, expected) < (0.02 if weights else 1e-6)
 
 
+class BreaksBefore(Mlp):
+    def forward(self, x):
+        x = self.down(self.up(x).relu())
+        hidden = self.up(x).relu()
+        torch._dynamo.graph_break()
+        return self.down(self.up(self.down(hidden)).relu())
+
+
+class Checkpointed(Mlp):
+    def forward(self, x):
+        inner = super().forward
+        return checkpoint(inner, inner(x), use_reentrant=False)
+
+
+@pytest.mark.parametrize("by_torch", [False, True])
+@pytest.mark.parametrize(
+    "make", [Broken, BreaksBefore, lambda: Stack([Mlp(), Broken()]), Checkpointed]
+)
+def test_prerotated_refuses_an_ffn_that_it_could_miss(spy, make, by_torch):
+    model, options = make(), {"hadamard": "prerotated"}
+    if by_torch:
+        model.compile(backend="fxlathe", options=options)
+    else:
+        fxlathe.compile(model, **options)
+    with pytest.raises(RuntimeError, match=r"gives a wrong result|in one graph|graph_break"):
+        model(torch.randn(3, 32))
+
+
 def test_prerotated_says_what_it_cannot_do(spy):
     x = torch.randn(3, 32)
-    with pytest.warns(UserWarning, match="found no FFN for hadamard='prerotated'"):
-        spy.call(fxlathe.compile(Broken(), hadamard="prerotated"), x)
+    with pytest.raises(RuntimeError, match="found no FFN"):
+        fxlathe.compile(nn.Linear(32, 32), hadamard="prerotated")(x)
     with pytest.raises(RuntimeError, match=r"48 input features.*insert_hadamard.*group_size"):
         fxlathe.compile(Mlp(32, 48), hadamard="prerotated")(x)
 
