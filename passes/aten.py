@@ -102,8 +102,8 @@ class _Converter:
         return fx.map_arg(arguments, lambda node: latest(self._new[node]))
 
     def _keep(self, old: fx.Node, args: Any, kwargs: Any, target: Any = None) -> fx.Node:
-        new = self.graph.create_node(old.op, target or old.target, args, kwargs, old.name, old.type)
-        new.meta = {key: item for key, item in old.meta.items() if key not in _DROPPED_META}
+        new = self.graph.create_node(old.op, target or old.target, None, None, old.name, old.type)
+        _fill(new, args, kwargs, {k: v for k, v in old.meta.items() if k not in _DROPPED_META})
         if "val" not in old.meta and "example_value" in old.meta:
             new.meta["val"] = old.meta["example_value"]
         self._note(new)
@@ -236,9 +236,15 @@ class _Converter:
         # Sizes come first: if one cannot be had, no op has been added yet.
         calls = map_leaves([(step.args, step.kwargs) for step in recording.steps], sized)
         result = map_leaves(recording.result, sized)
+        # In a definition that writes nothing, a constant needs no copy and an idle cast no node.
+        lean = old.target in self.definitions and not recording.writes
         for step, call in zip(recording.steps, calls, strict=True):
-            node = self.graph.call_function(step.op, *map_leaves(call, filled))
-            node.meta = {**meta, "val": step.value}
+            args, kwargs = map_leaves(call, filled)
+            if lean and _changes_nothing(step.op, args, kwargs):
+                nodes.append(args[0])
+                continue
+            node = self.graph.call_function(step.op)
+            _fill(node, args, kwargs, {**meta, "val": step.value})
             self._note(node)
             nodes.append(node)
         return map_leaves(result, filled)
@@ -269,6 +275,20 @@ class _Converter:
             result = self._body(body, f"{body_node.target}.")
             call(torch._C._set_grad_enabled, (before,))
         return result
+
+
+def _fill(node: fx.Node, args: Any, kwargs: Any, meta: dict[str, Any]) -> None:
+    """Quicker than `create_node`, which checks every leaf of the arguments."""
+    node.args = args
+    if kwargs:
+        node.kwargs = kwargs
+    node.meta.update(meta)
+
+
+def _changes_nothing(op: OpOverload, args: Any, kwargs: Any) -> bool:
+    if op is aten.to.dtype and len(args) == 2 and not kwargs:
+        return getattr(tensor_of(args[0]), "dtype", None) is args[1]
+    return op is aten.lift_fresh_copy.default
 
 
 _LITERALS = (

@@ -177,7 +177,7 @@ class _Rewriter:
         return hazard(self.effects, node, result, new)
 
     def _describe(self, each: Rule, created: fx.Node, root: fx.Node) -> None:
-        created.meta = inherited_meta(root) | created.meta
+        created.meta.update(inherited_meta(root) | created.meta)
         if "val" in created.meta:
             return
         try:

@@ -5,6 +5,7 @@ It records what `make_fx(pre_dispatch=True)` would, without the cost of a graph 
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -46,6 +47,10 @@ class Step:
 class Recording:
     steps: list[Step]
     result: Any
+
+    @functools.cached_property
+    def writes(self) -> bool:
+        return any(step.op._schema.is_mutable for step in self.steps)
 
 
 def map_leaves(tree: Any, function: Callable[[Any], Any]) -> Any:

@@ -157,12 +157,9 @@ def test_snapshot_of_decompose():
     assert_expected_inline(
         render(decompose(gm)),
         """\
-to: f32[3, 2] = aten.to(x, f32)
-unflatten: f32[3, 1, 2] = aten.unflatten(to, -1, [1, 2])
-lift_fresh_copy: f32[2, 2] = aten.lift_fresh_copy(_constant0)
-matmul: f32[3, 1, 2] = aten.matmul(unflatten, lift_fresh_copy)
+unflatten: f32[3, 1, 2] = aten.unflatten(x, -1, [1, 2])
+matmul: f32[3, 1, 2] = aten.matmul(unflatten, _constant0)
 flatten: f32[3, 2] = aten.flatten(matmul, -2)
-to_1: f32[3, 2] = aten.to(flatten, f32)
 """,
     )
 
