@@ -6,6 +6,7 @@ Whoever lowers the graph may say more about an input or a weight in its `meta`: 
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -78,7 +79,24 @@ def solve(gm: fx.GraphModule, mesh_shape: Any, placements: Any) -> Solution:
     # Generation shards so that a large model fits, and not only where that is faster.
     generates = any(op.node.meta.get("is_state") for op in problem.sources)
     choices = Choices(problem, Machine(), static_only=True, cut_matrices=generates)
-    return planned(choices, math.inf)[0]
+    solution = planned(choices, math.inf)[0]
+    if generates:
+        _warn_if_mostly_whole(solution)
+    return solution
+
+
+def _warn_if_mostly_whole(solution: Solution) -> None:
+    problem = solution.problem
+    weights = [op.results[0] for op in problem.sources if op.is_weight]
+    whole = [each for each in weights if solution.spec(each) == replicated(problem.mesh)]
+    sizes = [sum(each.nbytes for each in some) for some in (whole, weights)]
+    if math.prod(problem.mesh) > 1 and 2 * sizes[0] > sizes[1]:
+        largest = max(whole, key=lambda each: each.nbytes).producer.names[0]
+        warnings.warn(
+            f"fxlathe cannot cut most of this model's weights, such as {largest}, so every rank "
+            "holds them whole. Weights in nuq, and experts that a router picks, are not sharded.",
+            stacklevel=2,
+        )
 
 
 def _problem(gm: fx.GraphModule, mesh_shape: Any, placements: Any) -> Problem:

@@ -14,7 +14,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from timing import interleaved, machine
+from timing import Bandwidth, interleaved, machine
 
 from fxlathe._cli import ranks
 from fxlathe._cli.arguments import add_decoding
@@ -26,6 +26,7 @@ from fxlathe.backends.decoding.cache import Past
 from fxlathe.backends.sharding import rank_in
 from fxlathe.compression.checkpoint.reading import Checkpoint
 from fxlathe.compression.divergence import divergence, predictions
+from fxlathe.kernels.torch_private import TorchDispatchMode
 from fxlathe.sharding_prop import collectives
 
 PROMPT, CONTEXT, STEPS = 512, 32, 8
@@ -64,13 +65,23 @@ def report_quality(arguments, sharded, whole):
 
 
 def replay_of(call):
-    """A function that runs the collectives of `call` again, with nothing between them."""
-    with mock.patch.object(collectives, "_run", wraps=collectives._run) as run:
+    """A function that runs the all-reduces of `call` again, with nothing between them."""
+    calls = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            calls.extend([args] * (op is collectives.all_reduce))
+            return op(*args, **kwargs or {})
+
+    with Recorder():
         call()
-    calls = [each for each in run.call_args_list if each.args[1] == "allreduce"]
-    for each in calls:
-        each.args[3][0].zero_()
-    return len(calls), lambda: [collectives._run(*each.args) for each in calls]
+    return len(calls), lambda: [collectives.all_reduce(*args) for args in calls]
+
+
+def without_collectives(call):
+    """The result is wrong, and the time is that of compute alone, on all ranks at once."""
+    with mock.patch.object(collectives, "_run", lambda *_, **__: None):
+        call()
 
 
 def report_speed(arguments, sharded, whole, groups):
@@ -82,6 +93,7 @@ def report_speed(arguments, sharded, whole, groups):
         cases[name] = read
     step = {name: functools.partial(read, CONTEXT, CONTEXT + 1) for name, read in cases.items()}
     count, step["all-reduces"] = replay_of(step["sharded"])
+    step["silent"] = functools.partial(without_collectives, step["sharded"])
 
     def medians(timed, rounds, repeats):
         # The other ranks wait in `agree` while the first runs alone, so all start together.
@@ -91,11 +103,16 @@ def report_speed(arguments, sharded, whole, groups):
         seconds = interleaved(turns, rounds, repeats)
         return [statistics.median(seconds[name]) for name in timed]
 
-    alone, together, reducing = medians(step, arguments.rounds * 3, STEPS)
+    alone, together, reducing, silent = medians(step, arguments.rounds * 3, STEPS)
+    probe = Bandwidth(1 << 29)
+    reads = {"alone": probe if whole else lambda: None, "at once": probe}
+    by_one, by_each = (probe.nbytes / 1e9 / each for each in medians(reads, 5, 1))
     bound = 1.15 * (0.55 * alone + reducing)
     print(f"decode step: one process {1e3 * alone:.1f} ms, sharded {1e3 * together:.1f} ms")
     print(f"  {count} all-reduces alone {1e3 * reducing:.2f} ms; speed-up {alone / together:.2f}")
     print(f"  1.15 x (0.55 of one process + all-reduces) = {1e3 * bound:.1f} ms")
+    print(f"  sharded with its collectives left out {1e3 * silent:.1f} ms")
+    print(f"  read bandwidth: {by_one:.1f} GB/s alone, {by_each:.1f} a rank when all read")
     prefill = {name: functools.partial(read, 0, PROMPT) for name, read in cases.items()}
     first, second = medians(prefill, arguments.rounds, 1)
     print(f"prefill of {PROMPT}: one process {first:.2f} s, sharded {second:.2f} s")
@@ -105,7 +122,8 @@ def report_speed(arguments, sharded, whole, groups):
 def report_bytes(arguments, sharded, shares):
     tensors = Checkpoint(arguments.model).tensors
     total = sum({id(tensor): tensor.nbytes for tensor in tensors.values()}.values())
-    kept = (tensors.get(name.removeprefix("model.")) for name in sharded.program.tensors)
+    names = (name.removeprefix("model.") for name in sharded.program.tensors)
+    kept = (tensors.get(name.removesuffix("_packed")) for name in names)
     held = sum(each.nbytes for each in (*shares, *kept) if each is not None)
     most = torch.tensor(held)
     dist.all_reduce(most, dist.ReduceOp.MAX)

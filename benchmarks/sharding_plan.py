@@ -49,13 +49,27 @@ def megatron(gm, mesh):
     return Plan(propagated(problem, to_run=True), Machine(), exact=True)
 
 
+def predict(checkpoint):
+    """What the cost model expects of the run in sharding.py."""
+    model, ids = fxlathe.load(checkpoint), torch.zeros(1, 8, dtype=torch.long)
+    gm = fuse_attention(fxlathe.trace(model, ids, use_cache=False, logits_to_keep=1))
+    whole = plan(gm, 1)
+    for name, found in (("one process", whole), ("2 ranks", plan(gm, 2, 0.51 * whole.memory))):
+        sizes = (found.symbols | {sympy.Symbol("length"): tokens} for tokens in (1, 512))
+        step, prefill = (float(found.cost.subs(each)) for each in sizes)
+        print(f"{name}: step {1e3 * step:.1f} ms, prefill {prefill:.2f} s, {found.collectives}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=80)
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--length", type=int, default=16)
     parser.add_argument("--report", action="store_true", help="print each plan")
+    parser.add_argument("--checkpoint", help="instead, predict this model's times on 2 ranks")
     arguments = parser.parse_args()
+    if arguments.checkpoint:
+        return predict(arguments.checkpoint)
     gm = traced(arguments.layers, arguments.batch, arguments.length)
     print(f"{machine()}; {len(gm.graph.nodes)} nodes; times of calls are simulated")
     print("mesh     limit GB  planning s  plan s  Megatron s  GB a rank  collectives")

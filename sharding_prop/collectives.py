@@ -1,14 +1,18 @@
 """torch.distributed's collectives as graph nodes, for uneven shards and with a time limit.
 
-Each runs the in-place collective on a buffer of its own, which takes half the time of torch's
+Each runs an in-place collective on a buffer of its own, which takes half the time of torch's
 functional ones. `group` is a name from `register`.
 """
 
+import collections
+import contextlib
 import datetime
 import hashlib
 import math
 import os
+import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,8 +23,15 @@ from fxlathe.sharding_prop.placements import ShardingError
 
 _DEFAULT_TIMEOUT = 120.0
 _REDUCTIONS = {"sum": "SUM", "avg": "SUM", "max": "MAX", "min": "MIN"}
+_MOST_EXTRA_BYTES = 1 << 17
+# A core that has gone to sleep takes longer to wake than a small collective takes to run.
+_SPIN_SECONDS = 2e-3
+_yield = getattr(os, "sched_yield", lambda: None)
 
 _groups: dict[str, Any] = {}
+# If gloo's thread were the last to let go of a collective's tensors, it would need the interpreter,
+# and abort a process that is exiting.
+_latest: collections.deque[Any] = collections.deque(maxlen=2)
 _library = torch.library.Library("fxlathe", "FRAGMENT")
 
 
@@ -36,15 +47,34 @@ def timeout() -> datetime.timedelta:
     return datetime.timedelta(seconds=seconds)
 
 
+def _calm_socket_threads() -> None:
+    """Stops gloo's socket threads from interrupting others as they wake.
+
+    Such a thread spins on a lock until it gets it. With all cores busy it may have displaced the
+    lock's holder, and a small all-reduce then takes a whole time slice: ten times as long.
+    """
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError):
+            if name.read_text().startswith("gloo_tcp_loop"):
+                os.sched_setscheduler(int(name.parent.name), os.SCHED_BATCH, os.sched_param(0))
+
+
 def register(group: Any) -> str:
-    _groups[group.group_name] = group
+    if _groups.get(group.group_name) is not group:
+        _groups[group.group_name] = group
+        _calm_socket_threads()
     return str(group.group_name)
 
 
 def _run(group: str, method: str, options: Any, *tensors: Any, limit: Any = None) -> None:
     options.timeout = limit = limit or timeout()
     try:
-        getattr(_groups[group], method)(*tensors, options).wait()
+        work = getattr(_groups[group], method)(*tensors, options)
+        _latest.append(work)
+        deadline = time.perf_counter() + _SPIN_SECONDS
+        while not work.is_completed() and time.perf_counter() < deadline:
+            _yield()
+        work.wait()
     except RuntimeError as error:
         raise ShardingError(
             f"rank {dist.get_rank()} stopped in {method}: another rank has died, or did not join "
@@ -60,8 +90,26 @@ def _reduce_in_place(x: Tensor, op: str, group: str, limit: Any = None) -> Tenso
     return x.div_(_groups[group].size()) if op == "avg" else x
 
 
+def _combined(parts: Sequence[Tensor], op: str) -> Tensor:
+    if op == "sum" and len(parts) == 2:
+        return parts[0] + parts[1]
+    stacked = torch.stack(list(parts))
+    if op in ("max", "min"):
+        return stacked.amax(0) if op == "max" else stacked.amin(0)
+    return stacked.sum(0, dtype=stacked.dtype) if op == "sum" else stacked.mean(0)
+
+
 def _all_reduce(x: Tensor, op: str, group: str) -> Tensor:
-    return _reduce_in_place(x.clone(memory_format=torch.contiguous_format), op, group)
+    """A ring takes 2 (ranks - 1) rounds. Sending all to everyone takes one, and more bytes."""
+    ranks, me = _groups[group].size(), _groups[group].rank()
+    if (ranks - 2) * x.nbytes > _MOST_EXTRA_BYTES or not x.dim() or not x.numel():
+        return _reduce_in_place(x.clone(memory_format=torch.contiguous_format), op, group)
+    sent = x.expand(ranks - 1, *x.shape).contiguous()
+    received, splits = torch.empty_like(sent), [int(rank != me) for rank in range(ranks)]
+    _run(group, "alltoall_base", dist.AllToAllOptions(), received, sent, splits, splits)
+    others = received.unbind()
+    # In the order of the ranks, so that all of them round alike.
+    return _combined([*others[:me], x, *others[me:]], op).contiguous()
 
 
 def _exchange(pieces: Sequence[Tensor], shapes: Sequence[list[int]], group: str) -> list[Tensor]:
@@ -97,10 +145,7 @@ def _reduce_scatter(
     x: Tensor, op: str, dim: int, sizes: list[int], index: int, group: str
 ) -> Tensor:
     pieces = x.split(sizes, dim)
-    parts = torch.stack(_exchange(pieces, [list(pieces[index].shape)] * len(sizes), group))
-    if op in ("max", "min"):
-        return parts.amax(0) if op == "max" else parts.amin(0)
-    return parts.sum(0, dtype=x.dtype) if op == "sum" else parts.mean(0)
+    return _combined(_exchange(pieces, [list(pieces[index].shape)] * len(sizes), group), op)
 
 
 def _define(schema: str, run: Callable[..., Tensor], shape: Callable[..., Any]) -> Any:

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from fxlathe.sharding_prop.placements import PARTIALS, ShardingError, from_torch
+from fxlathe.kernels.cut import can_cut
+from fxlathe.sharding_prop.placements import PARTIALS, WHOLE, ShardingError, from_torch
 from fxlathe.sharding_prop.problem import Problem
 
 
@@ -41,3 +42,8 @@ def apply_names(problem: Problem, placements: Mapping[str, Any]) -> None:
             if (value.layout or value.mutable) and set(op.named).intersection(PARTIALS):
                 what = "a packed weight" if value.layout else "written to"
                 raise ShardingError(f"{name} is {what}, so it cannot be Partial.")
+            if value.layout and not can_cut(value.layout) and set(op.named) != {WHOLE}:
+                raise ShardingError(
+                    f"{name} is packed as {value.layout}, whose groups run across rows, so it "
+                    "cannot be cut. Compress it to another format, or leave it replicated."
+                )

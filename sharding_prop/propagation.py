@@ -7,7 +7,7 @@ and weights. Then each op in turn takes the strategy that its operands reach mos
 import collections
 import math
 
-from fxlathe.sharding_prop.placements import WHOLE, Place, Spec
+from fxlathe.sharding_prop.placements import WHOLE, Place, Spec, replicated
 from fxlathe.sharding_prop.problem import Op, Problem, Value
 from fxlathe.sharding_prop.routes import Router, by_bytes
 from fxlathe.sharding_prop.solution import Solution
@@ -84,10 +84,32 @@ def propagated(problem: Problem, *, to_run: bool) -> Solution:
     choose_units(problem)
     strategies = Strategies(problem, static_only=to_run)
     wishes = _infer(problem, strategies)
-    solution = Solution(problem, Router(problem, by_bytes, static_only=to_run))
-    for op in problem.ops:
-        options = strategies.of(op)
-        if op.node.op == "output" and not to_run:
-            options = [Strategy((None,) * len(op.operands), ())]
-        solution.take(op, cheapest(op, options, solution, wishes))
-    return solution
+    router, whole = Router(problem, by_bytes, static_only=to_run), replicated(problem.mesh)
+    kept_whole: set[Op] = set()
+    while True:
+        solution = Solution(problem, router)
+        for op in problem.ops:
+            options = strategies.of(op)
+            if op.node.op == "output" and not to_run:
+                options = [Strategy((None,) * len(op.operands), ())]
+            elif op in kept_whole:
+                options = [each for each in options if set(each.results) == {whole}]
+            best = cheapest(op, options, solution, wishes)
+            # Memory that is written to cannot be resharded, so it must not be cut to begin with.
+            stuck = (
+                at for at, s in enumerate(best.operands) if solution.cost(op, at, s) == math.inf
+            )
+            if owners := {o for at in stuck for o in _owners(op.operands[at])} - kept_whole:
+                kept_whole |= owners
+                break
+            solution.take(op, best)
+        else:
+            return solution
+
+
+def _owners(value: Value | None) -> set[Op]:
+    """The ops that made the memory of a tensor, unless the user has placed it."""
+    if value is None or value.producer.named is not None:
+        return set()
+    op = value.producer
+    return {op}.union(*(_owners(op.operands[slot]) for slot in op.aliased))

@@ -41,8 +41,16 @@ class _Move(NamedTuple):
     letter: str | None = None
 
 
+def _is_packed_at_run_time(value: Value) -> bool:
+    """Such as an expert that a router picks. Every call would have to cut it again."""
+    return value.layout is not None and not (value.producer.is_weight or value.producer.is_source)
+
+
 def _describe(value: Value | None) -> Hashable:
-    return value and (value.shape, value.units, value.symbolic, value.fake.dtype, value.mutable)
+    if value is None:
+        return None
+    kind = value.fake.dtype, value.mutable, _is_packed_at_run_time(value)
+    return value.shape, value.units, value.symbolic, kind
 
 
 class Strategies:
@@ -93,7 +101,7 @@ class Strategies:
             yield from self._by_rule(op, factors)
 
     def _may_cut(self, value: Value, dim: int, axes: tuple[int, ...]) -> bool:
-        if self.static_only and value.symbolic[dim]:
+        if (self.static_only and value.symbolic[dim]) or _is_packed_at_run_time(value):
             return False
         if not self.useful_only:
             return True

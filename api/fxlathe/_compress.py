@@ -114,6 +114,11 @@ def _plan(
 
 def _checked_options(given: dict[str, Any], *, calibrated: bool) -> Options:
     options = Options.parse(given)
+    if options.mesh is not None:
+        raise ValueError(
+            "compress works on a whole model. Compress without a mesh, and then shard the result "
+            "with fxlathe.compile(model, mesh=mesh)."
+        )
     if "weights" not in given and options.bits is None:
         options = dataclasses.replace(options, weights="int8")
     if options.bits is not None and not calibrated:

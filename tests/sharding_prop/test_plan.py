@@ -18,6 +18,7 @@ from fxlathe.sharding_prop.costs import Costs, Machine
 from fxlathe.sharding_prop.names import apply_names
 from fxlathe.sharding_prop.problem import Problem
 from fxlathe.sharding_prop.propagation import propagated
+from support.checkpoints import tiny_hf
 from support.shards import MEGATRON, Block, Mlp, llama, simulate
 
 # Links so fast that tiny tensors are worth sharding.
@@ -194,6 +195,15 @@ def test_a_llama_is_no_worse_than_megatron_and_equals_eager():
         apply_names(problem, {glob: [Shard(dim)] * len(mesh) for glob, dim in MEGATRON.items()})
         megatron = Costs(problem, Machine(**FAST)).total(propagated(problem, to_run=True))
         assert found.seconds <= sum(megatron)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "gemma2"])
+def test_other_families_equal_eager(kind):
+    model, ids = tiny_hf(kind, attn_implementation="eager"), torch.randint(20, (3, 5))
+    found = plan(fxlathe.trace(model, ids, use_cache=False), (2, 2), **FAST)
+    assert found.collectives
+    actual = simulate(found._solution, [ids, False])[0][0]
+    torch.testing.assert_close(actual, model(ids, use_cache=False).logits)
 
 
 def test_a_search_that_is_cut_short_says_so_and_is_still_right(monkeypatch):

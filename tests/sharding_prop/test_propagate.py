@@ -8,6 +8,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, init_device_mesh
 
 import fxlathe
+from fxlathe.compression.pack import pack
+from fxlathe.kernels.linear import packed_linear
 from fxlathe.kernels.torch_private import TorchDispatchMode
 from fxlathe.passes import fuse_attention
 from fxlathe.sharding_prop import Rule, ShardingError, describe, propagate, register_rule
@@ -237,6 +239,44 @@ def test_a_cache_follows_the_heads_that_are_written_to_it():
     assert cache.meta["sharding"].placements == last(gm).placements == (Shard(0),)
     with pytest.raises(ShardingError, match="cannot be copied"):
         propagate(gm, 2, {"x0": Shard(1)})
+
+
+def test_a_temporary_that_is_written_across_its_cut_stays_whole():
+    def function(x, w):
+        y = x @ w
+        y[:, 1:3].mul_(2)
+        return y
+
+    args = torch.randn(3, 4), torch.randn(4, 6)
+    (result,), _ = simulate(solved(graph_of(function, *args), 2, {"x1": Shard(1)}), args)
+    torch.testing.assert_close(result, function(*args))
+
+
+def test_sizes_may_be_dynamic_or_depend_on_data():
+    class Picking(Mlp):
+        def forward(self, x):
+            picked = x[x[:, 0] > 0]
+            return self.down(self.up(picked).view(-1, 4, 8).softmax(2).flatten(1))
+
+    model, sizes = Picking(), ({0: torch.export.Dim.DYNAMIC},)
+    gm = fxlathe.trace(model, torch.randn(6, 8), dynamic_shapes=sizes)
+    solution, x = solved(gm, 3, {"up.weight": Shard(0)}), torch.randn(9, 8)
+    assert solution.collectives() == {"all_reduce": 1}
+    torch.testing.assert_close(simulate(solution, [x])[0][0], model(x))
+
+
+def test_packed_weights_that_cannot_be_cut():
+    gm = fxlathe.trace(fxlathe.compress(Mlp(64, 64), weights="nuq"), torch.randn(2, 64))
+    with pytest.raises(ShardingError, match=r"up\.weight is packed as nuq"):
+        propagate(gm, 2, {"up.weight": Shard(0)})
+
+    def routed(x, stack, at):
+        return packed_linear(x, stack.index_select(0, at)[0], None, "bf16:32x64")
+
+    stack = torch.stack([pack(torch.randn(32, 64), "bf16:32x64") for _ in range(2)])
+    args = torch.randn(3, 64), stack, torch.tensor([1])
+    (result,), _ = simulate(solved(graph_of(routed, *args), 2, {"x0": Shard(1)}), args)
+    torch.testing.assert_close(result, routed(*args))
 
 
 def test_an_op_without_a_rule_is_replicated_and_reported_until_it_gets_one(monkeypatch):

@@ -1,8 +1,8 @@
 """Every rule, run shard by shard against the unsharded op.
 
 From any placements an op runs as some reshardings and then one strategy. So all strategies and all
-reshardings are run, on every mesh. All combinations of the two are run on one axis, and with
-FXLATHE_EXHAUSTIVE=1 on two.
+reshardings are run, on one mesh axis and on two. Combinations of the two are run up to a number,
+and sampled beyond it. FXLATHE_EXHAUSTIVE=1 raises that number, and adds larger meshes.
 """
 
 import functools

@@ -75,6 +75,8 @@ def collectives_take_uneven_and_empty_shards(mesh):
         part = collectives.reduce_scatter(mine, op, 1, columns, rank, group)
         torch.testing.assert_close(part, by_columns)
         assert torch.equal(mine, before)
+        with mock.patch.object(collectives, "_MOST_EXTRA_BYTES", 0):
+            torch.testing.assert_close(collectives.all_reduce(mine, op, group), x)
 
 
 @on("2", "3", "4", "2x2")
@@ -224,8 +226,9 @@ def generation_shards_9_and_3_heads_and_an_odd_vocabulary(mesh):
 @on("other 2")
 def generation_takes_placements_and_packed_weights(mesh):
     sizes = {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
-    sizes["intermediate_size"] = 256
-    model = fxlathe.compress(llama(num_hidden_layers=1, **sizes), weights="sfp")
+    model = fxlathe.compress(
+        llama(num_hidden_layers=1, intermediate_size=256, **sizes), weights="sfp"
+    )
     named = {glob: [Shard(dim)] for glob, dim in MEGATRON.items()}
     assert _generates_alike(model, mesh, placements=named)[0] == [1, 1]
     data = list({id(each.data): each.data for each in packed_weights(model).values()}.values())

@@ -7,17 +7,27 @@ from pathlib import Path
 from typing import Any
 
 
+def _keep_to_own_cores(threads: int) -> None:
+    """If the ranks use every core, gloo's threads would otherwise wait behind another rank."""
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    rank, count = (int(os.environ.get(name, "0")) for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE"))
+    if count > 1 and count * threads == len(cores):
+        os.sched_setaffinity(0, cores[rank * threads :][:threads])
+
+
 @contextlib.contextmanager
 def joined() -> Iterator[Any]:
     """A mesh of all the processes, or None for a lone one. Only the first writes to stdout."""
     if int(os.environ.get("WORLD_SIZE", "1")) < 2 or "MASTER_ADDR" not in os.environ:
         yield None
         return
+    import torch
     import torch.distributed as dist
     from torch.distributed.device_mesh import init_device_mesh
 
     from fxlathe.sharding_prop.collectives import timeout
 
+    _keep_to_own_cores(torch.get_num_threads())
     try:
         dist.init_process_group("gloo", timeout=timeout())
     except RuntimeError as error:
