@@ -64,6 +64,11 @@ def compiled_backend(module: torch.nn.Module) -> tuple[Any, Any]:
     return getattr(wrapper, "compiler_fn", None), getattr(wrapper, "kwargs", {}).get("options")
 
 
+def has_global_forward_hooks() -> bool:
+    modules = torch.nn.modules.module
+    return bool(modules._global_forward_hooks or modules._global_forward_pre_hooks)
+
+
 def graph_break_log() -> list[Any]:
     """The list to which Dynamo adds each graph break, with its `reason` and `user_stack`."""
     from torch._dynamo.utils import graph_break_reasons

@@ -63,7 +63,7 @@ class PlannedDecoder:
             self._peers.probe(program.bind(self._weights))
 
     def rewind(self, past: Past, keep: int, length: int) -> int:
-        if not keep or past.state[0].shape[2] < length:
+        if past.state is None or past.state[0].shape[2] < length:
             capacity = length + max(length // 4, _SPARE_SLOTS)
             facts = self.program.facts
             layers = allocate(facts["slots"], len(past.ids), capacity, facts["kv_dtype"])
@@ -161,6 +161,8 @@ def _obstacle(model: nn.Module, tensors: Mapping[str, Tensor]) -> str | None:
         return "it is not on the CPU"
     if any(t.is_floating_point() and t.dtype not in native.DTYPES for t in tensors.values()):
         return "it has tensors of a float type that the kernels do not take"
+    if torch_private.has_global_forward_hooks():
+        return "a forward hook is set for all modules, which a plan would not call"
     for name, module in model.named_modules():
         for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
             if not str(getattr(hook, "__module__", "")).startswith("transformers."):

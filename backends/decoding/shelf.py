@@ -13,7 +13,6 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from fxlathe.backends.decoding.calls import UnstorableError
 from fxlathe.backends.decoding.program import Program
 from fxlathe.compression.atomic import replacing
 
@@ -72,7 +71,7 @@ def keep(key: str, program: Program) -> None:
         header = {"program": text, "checksum": _checksum(key, text, constants)}
         with replacing(folder() / f"{key}.plan") as path:
             path.write_bytes(safetensors.torch.save(constants, header))
-    except (OSError, RuntimeError, UnstorableError) as error:
+    except (OSError, RuntimeError, ValueError) as error:
         warnings.warn(
             f"fxlathe cannot store its plan, so the next process will trace again: {error} "
             "(FXLATHE_CACHE chooses the folder.)",

@@ -1,10 +1,15 @@
 """`fxlathe.generate` against transformers' own loop and against the model with no cache."""
 
+import dataclasses
+import enum
+import functools
 import json
 import subprocess
 import sys
+import types
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -12,7 +17,7 @@ import transformers
 import fxlathe
 from fxlathe._cli import main
 from fxlathe._generate import decoder_of
-from fxlathe.backends.decoding import calls, shelf, tracing
+from fxlathe.backends.decoding import calls, fingerprint, shelf, tracing
 from fxlathe.backends.decoding.decoder import PlannedDecoder
 from fxlathe.backends.plan.segment import Segment
 from support.checkpoints import tiny_hf, word_tokenizer
@@ -199,16 +204,47 @@ def test_bad_calls_name_the_cause(llama, monkeypatch):
         fxlathe.generate(llama, IDS)
 
 
-@pytest.mark.parametrize("case", ["hook", "mamba", "dynamic rope"])
-def test_the_plain_loop_is_announced_and_right(case):
+@pytest.mark.parametrize("case", ["hook", "global hook", "mamba", "dynamic rope"])
+def test_the_plain_loop_is_announced_and_right(case, request):
     rope = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}
     settings = {"num_hidden_layers": 1} | (rope if case == "dynamic rope" else {})
     model = causal("mamba" if case == "mamba" else "llama", **settings)
     if case == "hook":
         model.model.norm.register_forward_hook(lambda module, inputs, y: -y)
+    if case == "global hook":
+        flip = lambda module, inputs, y: -y if module is model.model.norm else y  # noqa: E731
+        request.addfinalizer(torch.nn.modules.module.register_module_forward_hook(flip).remove)
     with pytest.warns(UserWarning, match="plain loop"):
         ids = fxlathe.generate(model, IDS, 6, attention_mask=MASK)
     assert torch.equal(ids, model.generate(IDS, attention_mask=MASK, max_new_tokens=6))
+
+
+@dataclasses.dataclass
+class Strength:
+    value: float
+
+
+PATCHES = {
+    "closure": lambda k: lambda x: x * k,
+    "default": lambda k: lambda x, k=k: x * k,
+    "global": lambda k: types.FunctionType((lambda x: x * IDS).__code__, {"IDS": k}),
+    "tensor": lambda k: functools.partial(torch.mul, other=torch.nn.Parameter(torch.tensor(k))),
+    "object": lambda k: functools.partial(lambda s, x: x * s.value, Strength(k)),
+    "numpy": lambda k: functools.partial(lambda s, x: x * s.item(), np.array(k)),
+    "enum": lambda k: functools.partial(lambda s, x: x * s.value, enum.Enum("K", {"k": k}).k),
+    "module": lambda k: torch.nn.LeakyReLU(k).forward,
+}
+
+
+@pytest.mark.parametrize("patch", PATCHES.values(), ids=PATCHES)
+def test_a_plans_key_sees_whatever_a_patched_forward_holds(patch):
+    model = torch.nn.Sequential(torch.nn.Identity())
+
+    def key(strength):
+        model[0].forward = patch(strength)
+        return fingerprint.digest(fingerprint.describe(model))
+
+    assert key(2.0) == key(2.0) != key(3.0)
 
 
 def test_stored_plans_are_reused_and_rebuilt_when_damaged(tmp_path, monkeypatch, traces):
@@ -233,6 +269,9 @@ def test_stored_plans_are_reused_and_rebuilt_when_damaged(tmp_path, monkeypatch,
     monkeypatch.setenv("FXLATHE_CACHE", str(path / "not a folder"))
     with pytest.warns(UserWarning, match="cannot store its plan"):
         shelf.keep(path.stem, program)
+    monkeypatch.setenv("FXLATHE_CACHE", str(tmp_path))
+    with pytest.warns(UserWarning, match="cannot store its plan"):
+        shelf.keep(path.stem, dataclasses.replace(program, constants={"t": torch.eye(2, 3).T}))
 
 
 @pytest.mark.parametrize("data", [{"op": "aten.from_file.default"}, {"enum": "load"}])
