@@ -59,6 +59,11 @@ def check_replaceable(folder: Path) -> Manifest | None:
     )
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise PermissionError(f"cannot write {folder}: {nearest} is not a writable folder.")
+    if folder.is_dir() and folder.samefile(os.curdir):
+        raise ValueError(
+            f"cannot write {folder}: it is the current folder, and a checkpoint replaces its "
+            "folder whole. Give a new name inside it, or run from outside it."
+        )
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return None
     advice = "so it is not overwritten. Choose another name, or remove it first."

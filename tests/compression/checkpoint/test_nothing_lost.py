@@ -69,6 +69,18 @@ def test_replacing_a_checkpoint_keeps_the_users_files_and_drops_its_own(tmp_path
     assert torch.equal(fxlathe.load(tmp_path, skeleton(), verify=True)(IDS), net(IDS))
 
 
+@pytest.mark.parametrize("holds_one", [False, True])
+def test_the_current_folder_is_not_swapped_away(tmp_path, saved, net, monkeypatch, holds_one):
+    folder = saved if holds_one else tmp_path / "empty"
+    folder.mkdir(exist_ok=True)
+    monkeypatch.chdir(folder)
+    for spelling in (".", "", folder, f"../{folder.name}"):
+        with one_line_error("is the current folder"):
+            fxlathe.save(net, spelling)
+    fxlathe.save(net, "inside")
+    assert folder.samefile(".") and (folder / "inside/fxlathe.json").exists()
+
+
 def test_models_that_cannot_be_saved_or_gain_nothing(tmp_path):
     with one_line_error("experts is on the meta device"):
         fxlathe.save(skeleton(), tmp_path / "out")
