@@ -8,6 +8,7 @@ import copy
 import subprocess
 import tempfile
 import wave
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,14 @@ from fxlathe.compression.modules import bits_per_weight
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RECOGNISER = "openai/whisper-tiny"
-SPOKEN = "The quick brown fox jumps over the lazy dog, and then it runs back into the forest."
+SPOKEN = (
+    "The quick brown fox jumps over the lazy dog, and then it runs back into the forest.",
+    "Please remember to close the window before you leave the house.",
+    "The train to London leaves at seven in the morning.",
+    "A small model can run on almost any computer.",
+    "She bought three apples and a bottle of water.",
+    "What is the weather going to be like tomorrow?",
+)
 SAMPLE_RATE = 16000
 
 
@@ -72,19 +80,35 @@ def speak(text: str) -> torch.Tensor:
     return torch.fft.irfft(torch.fft.rfft(samples, norm="forward"), length, norm="forward")
 
 
-def speech() -> None:
+def speech(calibration_text: str) -> None:
     processor = transformers.AutoProcessor.from_pretrained(RECOGNISER)
-    model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(RECOGNISER).eval()
-    heard = processor(speak(SPOKEN).numpy(), sampling_rate=SAMPLE_RATE, return_tensors="pt")
+    dense = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(RECOGNISER).eval()
+    processor.tokenizer.set_prefix_tokens(language="en", task="transcribe")
 
-    def transcript() -> str:
-        ids = model.generate(heard.input_features, language="en", max_new_tokens=40)
-        return processor.batch_decode(ids, skip_special_tokens=True)[0]
+    def heard(texts: Iterable[str]) -> torch.Tensor:
+        sounds = [speak(text).numpy() for text in texts]
+        return processor(sounds, sampling_rate=SAMPLE_RATE, return_tensors="pt").input_features
 
-    expected = transcript()
-    fxlathe.compress(model, weights="int8")
-    actual = transcript()
-    print(f"dense:{expected}\nint8: {actual}\n{'the same' if actual == expected else 'different'}")
+    def transcripts(model: Any) -> list[str]:
+        ids = model.generate(heard(SPOKEN), language="en", max_new_tokens=40)
+        return processor.batch_decode(ids, skip_special_tokens=True)
+
+    words = [word for word in read_text(calibration_text).split() if word.isalpha()]
+    passages = [" ".join(words[at : at + 50]) for at in range(0, len(words), len(words) // 4)][:4]
+    calibration = [
+        {"input_features": heard([text]), "decoder_input_ids": torch.tensor([ids])}
+        for text, ids in zip(passages, processor.tokenizer(passages).input_ids, strict=True)
+    ]
+    expected = transcripts(dense)
+    for given in (None, calibration):
+        actual = transcripts(fxlathe.compress(copy.deepcopy(dense), given, weights="int8"))
+        differing = [pair for pair in zip(expected, actual, strict=True) if pair[0] != pair[1]]
+        print(
+            f"int8, {'calibrated' if given else 'not calibrated'}: "
+            f"{len(SPOKEN) - len(differing)} of {len(SPOKEN)} transcripts are the dense model's"
+        )
+        for right, near in differing:
+            print(f"  dense:{right}\n  int8: {near}")
 
 
 def main() -> None:
@@ -93,7 +117,7 @@ def main() -> None:
     parser.add_argument("text")
     arguments = parser.parse_args()
     embeddings(arguments.calibration, arguments.text)
-    speech()
+    speech(arguments.calibration)
 
 
 if __name__ == "__main__":
