@@ -8,6 +8,7 @@
 """
 
 import random
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -66,8 +67,14 @@ def main() -> None:
     first_calls: dict[str, list[float]] = {}
 
     def warm(worker: workers.Worker, name: str) -> None:
-        seconds = generate(worker, CASES[name]._replace(steps=min(CASES[name].steps, 4)))
+        case = CASES[name]._replace(steps=min(CASES[name].steps, 4))
+        if worker.engine == "fxlathe":  # One trace serves every shape.
+            case = Case(1, 4, 0)
+        elif worker.engine in ("llama.cpp", "openvino") and not arguments.cold:
+            return  # The short call before each timing is enough.
+        seconds = generate(worker, case)
         first_calls.setdefault(worker.label, [sum(seconds)])
+        print(f"{worker.label}: first {name} in {sum(seconds):.1f} s", file=sys.stderr)
 
     with workers.warmed(MODULES, arguments, warm) as team:
         bandwidth = Bandwidth()

@@ -50,6 +50,7 @@ class Worker:
             text=True,
             env={**os.environ, **variables},
         )
+        self.call("ready")
 
     def call(self, method: str, *arguments: Any) -> Any:
         print(json.dumps([method, *arguments]), file=self._process.stdin, flush=True)

@@ -12,4 +12,5 @@ module, name, model, threads = sys.argv[1:]
 engine = importlib.import_module(f"engines.{module}").Engine(name, model, int(threads))
 for line in sys.stdin:
     method, *arguments = json.loads(line)
-    print(json.dumps(getattr(engine, method)(*arguments)), file=replies, flush=True)
+    result = True if method == "ready" else getattr(engine, method)(*arguments)
+    print(json.dumps(result), file=replies, flush=True)
