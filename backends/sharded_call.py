@@ -1,5 +1,6 @@
 """Runs a rank's part of a Dynamo graph: names its inputs, unwraps DTensors, checks the others."""
 
+import hashlib
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -131,6 +132,13 @@ def _magnitude(x: Tensor) -> float:
     return float(flat[:: max(len(flat) // _SAMPLES, 1)].abs().double().nan_to_num(0, 0).sum())
 
 
+def _exact_digest(x: Tensor) -> str | None:
+    """Of every value, since a sample of token ids can fall on each row's first. None for floats."""
+    if x.is_floating_point() or x.is_complex():
+        return None
+    return hashlib.sha256(x.cpu().numpy().tobytes()).hexdigest()
+
+
 class ShardedCall:
     """Takes the place of a rank's lowered graph."""
 
@@ -147,8 +155,8 @@ class ShardedCall:
     def __call__(self, *given: Any) -> Any:
         inputs = list(given)
         alike = [inputs[at] for at in self._sharded.alike]
-        exact = [(x.shape, None if x.is_floating_point() else _magnitude(x.long())) for x in alike]
-        floats = (_magnitude(x) for x in alike if x.is_floating_point())
+        exact = [(x.shape, _exact_digest(x)) for x in alike]
+        floats = (_magnitude(x) for x in alike if x.is_floating_point() or x.is_complex())
         facts = {
             "the plan": self._sharded.digest,
             "the weights": weight_samples(inputs[at] for at in self._unchecked),

@@ -256,6 +256,19 @@ def ranks_that_disagree_all_stop(mesh):
         fxlathe.compile(Mlp(), mesh=mesh)(x)
 
 
+@on("other 2")
+def any_difference_in_integer_inputs_is_noticed(mesh):
+    rank, model = mesh.get_local_rank(), nn.Embedding(9, 4)
+    sharded = compiled(model, mesh, placements={"weight": [Shard(0)]})
+    ids = torch.arange(128).view(64, 2) % 9
+    one_changed = ids.clone()
+    one_changed[7, 1] = rank
+    for different in (one_changed, ids.roll(rank, 0)):
+        with pytest.raises(ShardingError, match="disagree on the inputs"):
+            sharded(different)
+    torch.testing.assert_close(sharded(ids), model(ids))
+
+
 @on("2")
 def mistakes_are_named(mesh):
     model, x = Mlp(), torch.randn(4, 8)
