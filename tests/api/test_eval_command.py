@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers  # noqa: F401  Its logger keeps the stderr of its import, which capsys closes.
 
 import fxlathe
 from fxlathe._cli import main

@@ -44,6 +44,12 @@ def add_options(parser: argparse.ArgumentParser, *, weights: str | None) -> None
     parser.set_defaults(default_weights=weights)
 
 
+def add_calibration(parser: argparse.ArgumentParser, sources: str) -> None:
+    """Adds `--bits`, and `--calibration` with the help `sources`."""
+    parser.add_argument("--bits", type=float, help="bits per weight, in place of --weights")
+    parser.add_argument("--calibration", metavar="FILE", action="append", help=sources)
+
+
 def options_from(arguments: argparse.Namespace) -> dict[str, Any]:
     """The checked options of `compile` and `compress`, with `--bits` if the command has it."""
     from fxlathe.compression.options import Options

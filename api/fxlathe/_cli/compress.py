@@ -8,7 +8,7 @@ import argparse
 import json
 from typing import Any
 
-from fxlathe._cli.arguments import add_options, options_from
+from fxlathe._cli.arguments import add_calibration, add_options, options_from
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,12 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-o", "--output", metavar="FOLDER", required=True, help="the checkpoint to write or replace"
     )
     add_options(parser, weights="int8")
-    parser.add_argument("--bits", type=float, help="bits per weight, in place of --weights")
-    parser.add_argument(
-        "--calibration",
-        metavar="FILE",
-        action="append",
-        help="a text to calibrate on, self to sample one from the model, or none; may be repeated "
+    add_calibration(
+        parser,
+        "a text to calibrate on, self to sample one from the model, or none; may be repeated "
         "(default: self for a causal language model in an integer format, else none)",
     )
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")

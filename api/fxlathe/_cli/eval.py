@@ -10,7 +10,13 @@ import dataclasses
 import json
 from typing import TYPE_CHECKING, Any
 
-from fxlathe._cli.arguments import add_model, add_options, options_from, positive_int
+from fxlathe._cli.arguments import (
+    add_calibration,
+    add_model,
+    add_options,
+    options_from,
+    positive_int,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,12 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--dense", metavar="MODEL", help="the original, if MODEL is a checkpoint")
     add_options(parser, weights="int8")
-    parser.add_argument("--bits", type=float, help="a budget in bits per weight, for --weights")
-    parser.add_argument(
-        "--calibration",
-        metavar="FILE",
-        action="append",
-        help="a text to calibrate on, or self to sample one from the model; may be repeated",
+    add_calibration(
+        parser,
+        "a text to calibrate on, or self to sample one from the model; may be repeated",
     )
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
 
