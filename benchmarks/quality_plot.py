@@ -33,7 +33,8 @@ def main() -> None:
         panel.yaxis.set_major_formatter("{x:g}")
         panel.grid(alpha=0.3)
     panels[0].set_ylabel("KL divergence (lower is better)")
-    panels[0].legend()
+    panels[0].margins(y=0.1)
+    panels[1].legend(*panels[0].get_legend_handles_labels(), loc="lower left")
     figure.savefig(DOCS / "quality.svg", metadata={"Date": None})
 
 
