@@ -123,7 +123,7 @@ def _reader(name: str, transposed: bool) -> property:
         # In a graph, a linear of an unpacked weight is plain to see, and the backend joins them.
         if torch.compiler.is_compiling() or type(data) is not Tensor:
             return unpacked(data, layout, transposed, dtype)
-        shape = PackedWeight(_parse(layout), data, transposed).shape
+        shape = PackedWeight(Layout.parse(layout), data, transposed).shape
         return WeightProxy(PackedSource(name, data, layout, transposed), shape, dtype, data.device)
 
     return property(read)
@@ -140,9 +140,6 @@ def _forward(form: LinearForm, original: Callable[..., Tensor]) -> Callable[...,
         return y
 
     return forward
-
-
-_parse = functools.cache(Layout.parse)
 
 
 @functools.cache
@@ -196,7 +193,7 @@ def packed_weights(model: nn.Module) -> dict[str, PackedWeight]:
     """The packed weights by parameter name. Tied names share one `data`."""
     return {
         name: PackedWeight(
-            _parse(getattr(module, f"{local}_layout")),
+            Layout.parse(getattr(module, f"{local}_layout")),
             getattr(module, f"{local}_packed"),
             transposed,
         )

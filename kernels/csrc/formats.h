@@ -31,6 +31,18 @@ struct Shape {
   }
 };
 
+// The arguments of the kernels that read rows of a packed weight as floats.
+struct RowsArgs {
+  const int64_t* ids;  // Null for every row in order. An index out of range gives a row of NaN.
+  int64_t count;
+  void* y;
+  DType type;
+  const uint8_t* data;
+  int64_t rows;
+  Shape shape;
+};
+#define FXLATHE_ROWS_SIGNATURE "pipipiiiii"
+
 FXLATHE_INLINE U8 line(const uint8_t* step, int index) { return load<U8>(step + index * kLine); }
 
 // Each byte shifted right, then masked. The mask also drops what the 16-bit shift carries over.

@@ -1,20 +1,10 @@
-// `unpack_rows` for a NUQ weight, with the same arguments.
+// `unpack_rows` for a NUQ weight.
 #include "nuq.h"
 
 namespace fxlathe::FXLATHE_ISA {
 namespace {
 
-struct Args {
-  const int64_t* ids;  // Null for every row in order. An index out of range gives a row of NaN.
-  int64_t count;
-  void* y;
-  DType type;
-  const uint8_t* data;
-  int64_t rows;
-  Shape shape;
-};
-
-Needs needs(const Args& a, int) { return {a.count > 1 && a.count * a.shape.cols >= 1 << 15, 0}; }
+Needs needs(const RowsArgs& a, int) { return {a.count > 1 && a.count * a.shape.cols >= 1 << 15, 0}; }
 
 template <class T>
 void write_row(const NuqMatrix& matrix, int64_t id, T* y, int64_t cols) {
@@ -32,7 +22,7 @@ void write_row(const NuqMatrix& matrix, int64_t id, T* y, int64_t cols) {
   });
 }
 
-void run(const Args& a, Team& team) {
+void run(const RowsArgs& a, Team& team) {
   const NuqMatrix matrix{a.data, a.rows, a.shape.padded_cols()};
   const Range mine = team.share(a.count);
   with_type(a.type, a.y, [&](auto* y) {
@@ -43,6 +33,6 @@ void run(const Args& a, Team& team) {
 
 }  // namespace
 
-FXLATHE_KERNEL(nuq_rows, Args, "pipipiiiii");
+FXLATHE_KERNEL(nuq_rows, RowsArgs, FXLATHE_ROWS_SIGNATURE);
 
 }  // namespace fxlathe::FXLATHE_ISA

@@ -5,23 +5,13 @@
 namespace fxlathe::FXLATHE_ISA {
 namespace {
 
-struct Args {
-  const int64_t* ids;  // Null for every row in order. An index out of range gives a row of NaN.
-  int64_t count;
-  void* y;
-  DType type;
-  const uint8_t* data;
-  int64_t rows;
-  Shape shape;
-};
-
-Needs needs(const Args& a, int threads) {
+Needs needs(const RowsArgs& a, int threads) {
   return {a.count > 1 && a.count * a.shape.cols >= 1 << 13, threads * 4 * a.shape.padded_cols()};
 }
 
 // The decoders work on kLanes rows at once; these keep one lane of each result.
 template <class F>
-void integer_row(const Args& a, const uint8_t* codes, int64_t id, float* row) {
+void integer_row(const RowsArgs& a, const uint8_t* codes, int64_t id, float* row) {
   const int64_t cols = a.shape.padded_cols(), span = a.shape.group ? a.shape.group : cols;
   const BF16* const scales = static_cast<const BF16*>(a.shape.scales(a.data, a.rows)) +
                              id / kPanelRows * a.shape.groups() * kPanelRows + id % kPanelRows;
@@ -41,7 +31,7 @@ void integer_row(const Args& a, const uint8_t* codes, int64_t id, float* row) {
 }
 
 template <class F>
-void float_row(const Args& a, const uint8_t* codes, int64_t id, float* row) {
+void float_row(const RowsArgs& a, const uint8_t* codes, int64_t id, float* row) {
   const float scale = F::kUnit * load<float>(a.shape.scales(a.data, a.rows));
   for (int64_t k = 0; k < a.shape.cols; k += 4, codes += kStepBytes<F> / kQuads) {
     const Floats w = F::quad(codes, 0);
@@ -49,7 +39,7 @@ void float_row(const Args& a, const uint8_t* codes, int64_t id, float* row) {
   }
 }
 
-void run(const Args& a, Team& team) {
+void run(const RowsArgs& a, Team& team) {
   const int64_t cols = a.shape.cols;
   float* const row = reinterpret_cast<float*>(team.scratch) + team.rank * a.shape.padded_cols();
   const Range mine = team.share(a.count);
@@ -74,6 +64,6 @@ void run(const Args& a, Team& team) {
 
 }  // namespace
 
-FXLATHE_KERNEL(unpack_rows, Args, "pipipiiiii");
+FXLATHE_KERNEL(unpack_rows, RowsArgs, FXLATHE_ROWS_SIGNATURE);
 
 }  // namespace fxlathe::FXLATHE_ISA
