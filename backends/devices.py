@@ -15,12 +15,19 @@ from fxlathe.passes.values import tensor_of
 NATIVE_DEVICES = frozenset({"cpu", "meta"})
 
 
-def runnable(gm: fx.GraphModule, *, gradients: bool = True) -> Callable[..., Any]:
-    """The function to call in place of a lowered graph. Autograd cannot see into a native plan."""
+def native_graph(gm: fx.GraphModule, *, gradients: bool) -> fx.GraphModule | None:
+    """The graph that runs, unless on another device. Autograd cannot see into a native plan."""
     values = (tensor_of(node) for node in gm.graph.nodes)
-    if all(value is None or value.device.type in NATIVE_DEVICES for value in values):
-        packed = gm.graph.find_nodes(op="call_function", target=packed_linear, sort=False)
-        return (plan(gm) if packed and not gradients else gm).forward
+    if not all(value is None or value.device.type in NATIVE_DEVICES for value in values):
+        return None
+    packed = gm.graph.find_nodes(op="call_function", target=packed_linear, sort=False)
+    return plan(gm) if packed and not gradients else gm
+
+
+def runnable(gm: fx.GraphModule, *, gradients: bool = True) -> Callable[..., Any]:
+    """The function to call in place of a lowered graph."""
+    if (native := native_graph(gm, gradients=gradients)) is not None:
+        return native.forward
     plain = decompose(gm)
 
     @functools.cache

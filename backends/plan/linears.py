@@ -205,4 +205,13 @@ def step_for(linears: Linears) -> Step:
             if y is not result:
                 builder.pointwise(0, result, y)
 
-    return Step(present(source, *datas, *vectors, linears.residual), list(linears.results), emit)
+    does = {
+        "norm": norm is not None,
+        "siblings": len(linears.results) > 1,
+        "activation": linears.activation != patterns.NO_ACTIVATION,
+        "gate": linears.gated,
+        "residual": linears.residual is not None,
+    }
+    fused = {layer.name: tuple(filter(does.get, does)) for layer in layers}
+    operands = present(source, *datas, *vectors, linears.residual)
+    return Step(operands, list(linears.results), emit, fused=fused)

@@ -255,6 +255,7 @@ class _Planner:
                 else:
                     views[result] = _temporary(result, step.rounds)
             step.emit(builder, view)
+            self.planned.meta.setdefault("fused", {}).update(step.fused)
 
         data = builder.finish(*([views[n].buffer for n in nodes] for nodes in (inputs, outputs)))
         written = self._bases(step.writes for step in steps if step.writes is not None)

@@ -45,6 +45,8 @@ class Step:
     writes: fx.Node | None = None
     """The operand that is written in place. The result is then a view of it, made by `alias`."""
     alias: Callable[[Views], View] | None = None
+    fused: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
+    """For `explain`: by the name of each linear node inside, what else its kernel call does."""
 
 
 def present(*nodes: Any) -> list[fx.Node]:
