@@ -13,11 +13,12 @@ from fxlathe.compression.options import Options
 from fxlathe.kernels.layout import LEVELS, PANEL_ROWS, STEP_COLS, Layout
 from fxlathe.passes.attention import ATTENTION_RULES
 from fxlathe.passes.driver import Declined, Program, rewrite
+from fxlathe.passes.experts import find_stack_products
 from fxlathe.passes.graphs import history
 from fxlathe.passes.hadamard import rotate
 from fxlathe.passes.linears import Linear, find_linears
 from fxlathe.passes.normalise import normalised
-from fxlathe.passes.pack import UNPACK_RULES, ChooseFormat, pack_weights
+from fxlathe.passes.pack import ChooseFormat, pack_weights, read_packed
 from fxlathe.passes.split import split_rule
 from fxlathe.passes.values import tensor_of
 
@@ -57,7 +58,7 @@ def lower(
     """
     treatments = treatments or {}
     gm = normalised(program, recompile=False)
-    rewrite(gm, UNPACK_RULES, recompile=False)
+    read_packed(gm)
     observe("normalised", gm)
     choose = _chooser(gm.graph, treatments)
     rewrite(gm, ATTENTION_RULES, recompile=False)
@@ -107,6 +108,11 @@ def _rotate(gm: fx.GraphModule, options: Options) -> bool:
 def _check_every_ffn_seen(gm: fx.GraphModule, found: int) -> None:
     """A prerotated weight without its transform gives a wrong result."""
     hidden = next((each for each in history(gm).declines if each.rule == "normalise"), None)
+    if stacks := find_stack_products(gm.graph):
+        raise ValueError(
+            "hadamard='prerotated' puts no transform before stacked experts, such as "
+            f"{stacks[0].parameters[0]}. Store them unrotated, and leave the option out."
+        )
     if hidden or not found:
         cause = f"cannot see every FFN ({hidden})" if hidden else "found no FFN in a graph"
         raise ValueError(

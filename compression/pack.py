@@ -80,10 +80,11 @@ def _padded(weight: Tensor, layout: Layout) -> Tensor:
 
 def _check(weight: Tensor, text: str) -> Layout:
     layout = Layout.parse(text)
-    if not weight.is_floating_point() or weight.shape != (layout.rows, layout.cols):
+    matrix = weight.shape[1:] if weight.dim() == 3 else weight.shape
+    if not weight.is_floating_point() or matrix != (layout.rows, layout.cols):
         raise ValueError(
-            f"the layout {layout} takes a floating-point weight of {layout.rows} x {layout.cols}, "
-            f"not {weight.dtype} of shape {tuple(weight.shape)}."
+            f"the layout {layout} takes a floating-point weight of {layout.rows} x {layout.cols} "
+            f"or a stack of them, not {weight.dtype} of shape {tuple(weight.shape)}."
         )
     return layout
 
@@ -106,6 +107,11 @@ def _pack_floats(weight: Tensor, layout: Layout) -> Tensor:
 def _pack(weight: Tensor, text: str, rotate: Callable[..., Tensor], round: Rounder) -> Tensor:
     layout = _check(weight, text)
     weight = weight.detach()
+    if weight.dim() == 3:
+        data = weight.new_empty((len(weight), layout.nbytes), dtype=torch.uint8)
+        for index, matrix in enumerate(weight):
+            data[index] = _pack(matrix, text, rotate, round)
+        return data
     if not layout.is_integer:
         return _pack_floats(weight, layout)
     channels = sign_channels(layout, weight.device)
@@ -127,7 +133,7 @@ def _pack_cpu(weight: Tensor, layout: str) -> Tensor:
 
 
 def _pack_fake(weight: Tensor, layout: str) -> Tensor:
-    return weight.new_empty(_check(weight, layout).nbytes, dtype=torch.uint8)
+    return weight.new_empty((*weight.shape[:-2], _check(weight, layout).nbytes), dtype=torch.uint8)
 
 
 pack = define(

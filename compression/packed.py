@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxlathe.compression.proxy import View, take
+from fxlathe.kernels.experts import packed_experts, unpack_stack
 from fxlathe.kernels.layout import Layout
 from fxlathe.kernels.linear import packed_embedding, packed_linear, unpack
 
@@ -37,10 +38,8 @@ class PackedWeight:
 
 def unpacked(data: Tensor, layout: str, transposed: bool, dtype: torch.dtype) -> Tensor:
     """The dense values, in the parameter's shape."""
-    if data.dim() == 2:
-        return torch.stack([unpacked(part, layout, transposed, dtype) for part in data.unbind()])
-    weight: Tensor = unpack(data, layout, dtype)
-    return weight.t() if transposed else weight
+    weight: Tensor = (unpack_stack if data.dim() == 2 else unpack)(data, layout, dtype)
+    return weight.transpose(-2, -1) if transposed else weight
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -60,6 +59,14 @@ class PackedSource:
             return y
         y = y[..., view.rows.start : view.rows.stop]
         return y.contiguous() if bias is None else y + bias
+
+    def routed(self, x: Tensor, view: View, experts: Tensor) -> Tensor | None:
+        """`linear` with an expert for each index of the first axis, if a kernel has a way to."""
+        if view.transposed != self.transposed or view.rows:
+            return None
+        experts = experts[:, None] if x.dim() == 3 else experts
+        y: Tensor = packed_experts(x, self.data, experts, self.layout)
+        return y
 
     def lookup(self, ids: Tensor, view: View, dtype: torch.dtype) -> Tensor:
         if view.transposed != self.transposed or view.rows:

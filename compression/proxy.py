@@ -6,13 +6,14 @@ lookup reaches the `Source` as one call. Any other op gets the dense values.
 
 import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeGuard
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxlathe.compression.stacks import batched_product, grouped_product
 from fxlathe.kernels.torch_private import tree_map_only
 
 aten = torch.ops.aten
@@ -27,6 +28,8 @@ class View:
     transposed: bool = False
     repeated: bool = False
     """Whether a matrix is broadcast over leading axes, as matmul does. Sources ignore it."""
+    picks: tuple[int, ...] | None = None
+    """The matrices that a stack was gathered from, before one of them is its `index`."""
 
 
 class Source(Protocol):
@@ -48,6 +51,8 @@ class Source(Protocol):
 def take(weight: Tensor, view: View) -> Tensor:
     if view.index is not None:
         weight = weight[view.index]
+    elif view.picks is not None:
+        weight = weight[list(view.picks)]
     if view.rows is not None:
         weight = weight[..., view.rows.start : view.rows.stop, :]
     return weight.mT if view.transposed else weight
@@ -203,7 +208,11 @@ def _select(weight: WeightProxy, dim: int, index: int) -> Tensor | None:
         return None
     if weight.part.repeated:
         return weight.viewed(weight.shape[1:], repeated=False)
-    return weight.viewed(weight.shape[1:], index=range(len(weight))[index])
+    return weight.viewed(weight.shape[1:], index=_matrices(weight)[index], picks=None)
+
+
+def _matrices(stack: WeightProxy) -> Sequence[int]:
+    return stack.part.picks or range(len(stack))
 
 
 def _slice(
@@ -262,22 +271,20 @@ def _addmm(bias: Tensor, left: Tensor, right: Tensor, **factors: float) -> Tenso
 
 
 def _bmm(left: Tensor, right: Tensor) -> Tensor:
-    if isinstance(right, WeightProxy) and right.part.repeated:
-        return _mm(left, right[0])
-    return torch.stack([_mm(left[at], right[at]) for at in range(len(left))])
+    if not isinstance(right, WeightProxy):
+        return _bmm(right.mT, left.mT).mT.contiguous()
+    x = left.values() if isinstance(left, WeightProxy) else left
+    return _mm(x, right[0]) if right.part.repeated else batched_product(x, right)
 
 
 def _grouped_mm(
     x: Tensor, weight: Tensor, offs: Tensor | None = None, bias: Any = None, out_dtype: Any = None
 ) -> Tensor | None:
-    if offs is None or bias is not None or x.dim() != 2 or weight.dim() != 3:
+    if offs is None or bias is not None or (x.dim(), weight.dim()) != (2, 3):
         return None
-    y = x.new_zeros(len(x), weight.shape[-1], dtype=out_dtype)
-    edges = [0, *offs.tolist()]
-    for at in range(len(offs)):
-        if edges[at] < edges[at + 1]:
-            y[edges[at] : edges[at + 1]] = _mm(x[edges[at] : edges[at + 1]], weight[at])
-    return y
+    if not isinstance(weight, WeightProxy) or weight.part.repeated:
+        return None
+    return grouped_product(x, weight, offs).to(out_dtype or x.dtype)
 
 
 def _embedding(weight: WeightProxy, ids: Tensor, *_for_training: Any) -> Tensor | None:
@@ -295,7 +302,12 @@ def _index(weight: Tensor, indices: list[Tensor | None]) -> Tensor | None:
     if ids.dtype not in (torch.int32, torch.int64):
         return None
     if weight.dim() == 3:
-        return _select(weight, 0, int(ids)) if ids.dim() == 0 else None
+        if ids.dim() == 0:
+            return _select(weight, 0, int(ids))
+        if ids.dim() > 1 or not len(ids) or weight.part.repeated:
+            return None
+        picks = tuple(map(_matrices(weight).__getitem__, ids.tolist()))
+        return weight.viewed((len(picks), *weight.shape[1:]), picks=picks)
     return _embedding(weight, torch.where(ids < 0, ids + len(weight), ids))
 
 

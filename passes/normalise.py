@@ -13,6 +13,7 @@ import torch
 from torch import fx, nn
 
 from fxlathe.kernels.cut import cut_packed
+from fxlathe.kernels.experts import packed_experts, unpack_stack
 from fxlathe.kernels.linear import packed_embedding, packed_linear, unpack
 from fxlathe.kernels.torch_private import OpOverload
 from fxlathe.passes import spellings
@@ -70,7 +71,7 @@ def out_of_place(node: fx.Node) -> fx.Node | None:
 
 def _mark_packed_weights(graph: fx.Graph) -> None:
     """A compressed module keeps its weight in a buffer, which is a parameter in all but type."""
-    for op in (packed_linear, packed_embedding, unpack, cut_packed):
+    for op in (packed_linear, packed_embedding, unpack, cut_packed, packed_experts, unpack_stack):
         for node in graph.find_nodes(op="call_function", target=op, sort=False):
             if (data := argument(node, "data")).op in ("placeholder", "get_attr"):
                 data.meta["is_parameter"] = True

@@ -11,21 +11,21 @@ import torch
 from torch import fx
 
 from fxlathe.compression.pack import pack
+from fxlathe.kernels.experts import packed_experts, unpack_stack
 from fxlathe.kernels.layout import Layout
 from fxlathe.kernels.linear import packed_embedding, packed_linear, unpack
 from fxlathe.passes.driver import Declined, Rule, rewrite, rule
 from fxlathe.passes.effects import name_of
+from fxlathe.passes.experts import StackProduct, as_stack_product, stack_readers
 from fxlathe.passes.linears import NOT_A_LAYER, as_linear
 from fxlathe.passes.values import argument, expression, shape_of, strides_of, tensor_of
-from fxlathe.passes.weights import parameters_of
+from fxlathe.passes.weights import FLOATS, before_casts, parameters_of, untransposed
 
 aten = torch.ops.aten
 
 ChooseFormat = Callable[[tuple[str, ...]], str | Declined | None]
 """The format for a weight made from the named parameters. None keeps it dense, with no record."""
 
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_CASTS = (aten.to.dtype, aten.to.dtype_layout, aten.to.device, aten._to_copy.default)
 _VIEWS = frozenset(
     {"t", "transpose", "permute", "numpy_T", "mT", "detach", "alias"}
     | {"slice", "narrow", "split", "split_with_sizes", "chunk", "getitem"}
@@ -33,25 +33,10 @@ _VIEWS = frozenset(
 
 
 def pack_weights(gm: fx.GraphModule, choose: ChooseFormat, *, rotate: bool = True) -> None:
-    """Packs the linear layers of a normalised graph in place. The caller recompiles it."""
+    """Packs a normalised graph's linear layers and stacks in place. The caller recompiles it."""
+    rewrite(gm, [_pack_stack(choose, rotate, gm.graph)], recompile=False)
     rewrite(gm, [_pack_linear(choose, rotate)], recompile=False)
     rewrite(gm, [share_tied_embedding], recompile=False)
-
-
-def _is_cast(node: fx.Node) -> bool:
-    if node.target not in _CASTS:
-        return False
-    new, old = tensor_of(node), tensor_of(node.args[0])
-    if new is None or old is None:
-        return False
-    return new.dtype in _FLOATS and old.dtype in _FLOATS and new.device == old.device
-
-
-def _before_casts(weight: Any) -> Any:
-    """So that a weight has one packed copy with and without autocast."""
-    while _is_cast(weight):
-        weight = weight.args[0]
-    return weight
 
 
 def _packed_product(node: fx.Node, data: fx.Node, layout: str, rows: range) -> fx.Node:
@@ -68,6 +53,18 @@ def _packed_product(node: fx.Node, data: fx.Node, layout: str, rows: range) -> f
     return y if bias is None else call(aten.add.Tensor, (y, bias))
 
 
+def _layout_for(
+    weight: fx.Node, rows: int, cols: int, choose: ChooseFormat, rotate: bool
+) -> str | Declined | None:
+    if not isinstance(format := choose(parameters_of(weight)), str):
+        return format
+    if (dtype := weight.meta["val"].dtype) not in FLOATS:
+        return Declined(f"no format holds a weight of {dtype}")
+    if 0 in shape_of(weight.meta["val"]):
+        return Declined("the weight is empty")
+    return str(Layout.choose(format, rows, cols, rotate))
+
+
 def _pack_linear(choose: ChooseFormat, rotate: bool) -> Rule:
     @rule(aten.linear.default, name="pack")
     def pack_linear(node: fx.Node) -> fx.Node | Declined | None:
@@ -76,17 +73,34 @@ def _pack_linear(choose: ChooseFormat, rotate: bool) -> Rule:
             if argument(node, "weight").meta.get("written"):
                 return Declined("the model writes to the weight as it runs")
             return NOT_A_LAYER
-        if not isinstance(format := choose(linear.parameters), str):
-            return format
-        if (dtype := linear.weight.meta["val"].dtype) not in _FLOATS:
-            return Declined(f"no format holds a weight of {dtype}")
-        if not linear.in_features or not linear.out_features:
-            return Declined("the weight is empty")
-        layout = str(Layout.choose(format, linear.out_features, linear.in_features, rotate))
-        data = node.graph.call_function(pack, (_before_casts(linear.weight), layout))
+        layout = _layout_for(linear.weight, linear.out_features, linear.in_features, choose, rotate)
+        if not isinstance(layout, str):
+            return layout
+        data = node.graph.call_function(pack, (before_casts(linear.weight), layout))
         return _packed_product(node, data, layout, range(linear.out_features))
 
     return pack_linear
+
+
+def _routed(product: StackProduct, data: fx.Node, layout: str) -> fx.Node:
+    call = product.node.graph.call_function
+    return product.rebuild(lambda x, experts: call(packed_experts, (x, data, experts, layout)))
+
+
+def _pack_stack(choose: ChooseFormat, rotate: bool, graph: fx.Graph) -> Rule:
+    @rule(*stack_readers(graph), name="pack")
+    def pack_stack(node: fx.Node) -> fx.Node | Declined | None:
+        if (product := as_stack_product(node)) is None or product.stack.target is unpack_stack:
+            return None
+        stack, (_, *matrix) = product.stack, shape_of(product.stack.meta["val"])
+        rows, cols = matrix[::-1] if product.transposed else matrix
+        if not isinstance(layout := _layout_for(stack, rows, cols, choose, rotate), str):
+            return layout
+        if product.transposed:
+            stack = graph.call_function(aten.transpose.int, (stack, 1, 2))
+        return _routed(product, graph.call_function(pack, (stack, layout)), layout)
+
+    return pack_stack
 
 
 @rule(aten.embedding.default)
@@ -104,7 +118,7 @@ def share_tied_embedding(node: fx.Node) -> fx.Node | None:
 
 def _unpacked_rows(weight: Any) -> tuple[fx.Node, range] | None:
     """The `unpack` node of which `weight` is a view of whole rows, and those rows."""
-    weight = source = _before_casts(weight)
+    weight = source = before_casts(weight)
     while source.target is not unpack:
         if source.op != "call_function" or name_of(source) not in _VIEWS:
             return None
@@ -140,4 +154,28 @@ def embedding_of_unpacked(node: fx.Node) -> fx.Node | None:
     return node.graph.call_function(packed_embedding, (argument(node, "indices"), *arguments))
 
 
-UNPACK_RULES = (linear_of_unpacked, embedding_of_unpacked)
+@rule(aten.select.int)
+def unpack_one_matrix(node: fx.Node) -> fx.Node | None:
+    """`stack[3]` unpacks that matrix alone, and a linear layer then not even that."""
+    stack, transposed = untransposed(argument(node, "self"))
+    if stack.target is not unpack_stack or argument(node, "dim") % 3 or node.meta.get("written"):
+        return None
+    call = node.graph.call_function
+    data = call(aten.select.int, (argument(stack, "data"), 0, argument(node, "index")))
+    matrix = call(unpack, (data, argument(stack, "layout"), node.meta["val"].dtype))
+    return call(aten.t.default, (matrix,)) if transposed else matrix
+
+
+def product_of_unpacked(node: fx.Node) -> fx.Node | None:
+    product = as_stack_product(node)
+    if product is None or product.stack.target is not unpack_stack or product.transposed:
+        return None
+    return _routed(product, argument(product.stack, "data"), argument(product.stack, "layout"))
+
+
+def read_packed(gm: fx.GraphModule) -> None:
+    """Moves the code that reads a compressed module's weights itself onto the packed kernels."""
+    rules = [linear_of_unpacked, embedding_of_unpacked]
+    if gm.graph.find_nodes(op="call_function", target=unpack_stack, sort=False):
+        rules += [unpack_one_matrix, rule(*stack_readers(gm.graph))(product_of_unpacked)]
+    rewrite(gm, rules, recompile=False)

@@ -6,9 +6,10 @@ from typing import Any, cast
 import torch
 from torch import fx
 
+from fxlathe.kernels.experts import unpack_stack
 from fxlathe.passes.driver import Declined, rule
 from fxlathe.passes.values import argument, shape_of, tensor_of
-from fxlathe.passes.weights import is_weight
+from fxlathe.passes.weights import is_weight, swaps_last_axes, untransposed
 
 aten = torch.ops.aten
 
@@ -29,16 +30,8 @@ def _shape(node: fx.Node) -> tuple[Any, ...]:
     return shape_of(node.meta["val"])
 
 
-def _swaps_axes(matrix: fx.Node) -> bool:
-    if matrix.target in (aten.transpose.int, aten.swapaxes.default, aten.swapdims.default):
-        return bool((matrix.args[1] - matrix.args[2]) % 2)  # type: ignore[operator]
-    if matrix.target is aten.permute.default:
-        return bool(argument(matrix, "dims")[0] % 2)
-    return matrix.target in (aten.t.default, aten.numpy_T.default, aten.mT.default)
-
-
 def transposed(matrix: fx.Node) -> Any:
-    return matrix.args[0] if _swaps_axes(matrix) else _call(matrix, aten.t.default, matrix)
+    return matrix.args[0] if swaps_last_axes(matrix, 2) else _call(matrix, aten.t.default, matrix)
 
 
 def _is_matrix_weight(node: Any) -> bool:
@@ -149,7 +142,7 @@ def cast_weight(node: fx.Node) -> fx.Node | None:
     return _call(node, aten.to.dtype, node.args[0], result.dtype) if is_cast_weight else None
 
 
-def _permuted(node: fx.Node, letters: list[str], order: list[str]) -> fx.Node:
+def permuted(node: fx.Node, letters: list[str], order: list[str]) -> fx.Node:
     if letters == order:
         return node
     return _call(node, aten.permute.default, node, [letters.index(letter) for letter in order])
@@ -164,7 +157,11 @@ def _contraction(
     made = [axis for axis in weight_axes if axis not in summed]
     if not summed or not made:
         return None
-    if set(summed) & set(out_axes):
+    batched = set(summed) & set(out_axes)
+    is_stack = untransposed(weight)[0].target is unpack_stack
+    if is_stack or (len(weight_axes) == 3 and batched == {weight_axes[0]}):
+        return None  # A product with a stack, which is packed as one.
+    if batched:
         return Declined("the weight has a batch axis, so this is many small products")
     size = dict(zip(weight_axes, _shape(weight), strict=True))
     x_size = dict(zip(x_axes, _shape(x), strict=True)) if _rank(x) else size
@@ -175,21 +172,21 @@ def _contraction(
         or any(x_size[axis] != size[axis] for axis in summed)
     ):
         return Declined("it also sums, broadcasts or takes a diagonal")
-    x = _permuted(x, x_axes, kept + summed)
+    x = permuted(x, x_axes, kept + summed)
     if len(summed) > 1:
         x = _call(x, aten.flatten.using_ints, x, -len(summed), -1)
     if len(weight_axes) == 2:
         weight = weight if weight_axes == made + summed else transposed(weight)
     else:
         shape = [math.prod(size[axis] for axis in axes) for axes in (made, summed)]
-        weight = _permuted(weight, weight_axes, made + summed)
+        weight = permuted(weight, weight_axes, made + summed)
         weight = _call(x, aten.reshape.default, weight, shape)
     y = _call(x, aten.linear.default, x, weight, None)
     if len(made) > 1:
         y = _call(x, aten.unflatten.int, y, -1, [size[axis] for axis in made])
     if "..." in out_axes and kept + made != out_axes:
         return Declined("the graph has no shapes, so the axes behind '...' are unknown")
-    return _permuted(y, kept + made, out_axes)
+    return permuted(y, kept + made, out_axes)
 
 
 def einsum_terms(equation: str) -> list[str]:

@@ -1,12 +1,19 @@
 """Tells weights from activations: a weight is whatever depends on parameters alone."""
 
 import operator
+from typing import Any
 
 import torch
 from torch import fx
 
 from fxlathe.kernels.torch_private import OpOverload
 from fxlathe.passes.effects import is_random
+from fxlathe.passes.values import argument, tensor_of
+
+aten = torch.ops.aten
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_CASTS = (aten.to.dtype, aten.to.dtype_layout, aten.to.device, aten._to_copy.default)
 
 # A weight is a few ops away from its parameters. The limit keeps the question cheap for an
 # activation, behind which lies the whole graph.
@@ -46,3 +53,37 @@ def is_fixed(node: fx.Node) -> bool:
 def is_weight(node: object) -> bool:
     """Whether a node depends on parameters alone, none of which the graph writes to."""
     return bool(parameters_of(node))
+
+
+def _is_cast(node: fx.Node) -> bool:
+    if node.target not in _CASTS:
+        return False
+    new, old = tensor_of(node), tensor_of(node.args[0])
+    if new is None or old is None:
+        return False
+    return new.dtype in FLOATS and old.dtype in FLOATS and new.device == old.device
+
+
+def before_casts(weight: Any) -> Any:
+    """So that a weight has one packed copy with and without autocast."""
+    while _is_cast(weight):
+        weight = weight.args[0]
+    return weight
+
+
+def swaps_last_axes(node: fx.Node, rank: int) -> bool:
+    if node.target in (aten.transpose.int, aten.swapaxes.default, aten.swapdims.default):
+        return {axis % rank for axis in node.args[1:]} == {rank - 2, rank - 1}  # type: ignore[operator]
+    if node.target is aten.permute.default:
+        order = [axis % rank for axis in argument(node, "dims")]
+        return order == [*range(rank - 2), rank - 1, rank - 2]
+    whole = rank == 2 and node.target in (aten.t.default, aten.numpy_T.default)
+    return whole or node.target is aten.mT.default
+
+
+def untransposed(weight: Any) -> tuple[Any, bool]:
+    """What lies behind the casts and transposes of matrices, and whether it is transposed."""
+    swapped, rank = False, getattr(tensor_of(weight), "ndim", 0)
+    while rank > 1 and swaps_last_axes(weight := before_casts(weight), rank):
+        weight, swapped = weight.args[0], not swapped
+    return weight, swapped

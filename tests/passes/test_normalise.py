@@ -100,7 +100,7 @@ def test_snapshot():
     def forward(m, x):
         hidden = conv1d(m, x)
         hidden += 1
-        return torch.einsum("hsk,hkd->hsd", hidden.relu_() @ m.w, m.heads)
+        return torch.einsum("hsk,khd->hsd", hidden.relu_() @ m.w, m.heads.transpose(0, 1))
 
     gm = fxlathe.trace(holder(forward).float(), torch.randn(2, 3, 4))
     assert_expected_inline(
@@ -112,7 +112,8 @@ add: f32[2, 3, 6] = aten.add(linear, 1)
 relu: f32[2, 3, 6] = aten.relu(add)
 t_1: f32[4, 6] = aten.t(w)
 linear_1: f32[2, 3, 4] = aten.linear(relu, t_1, None)
-einsum: f32[2, 3, 5] = aten.einsum('hsk,hkd->hsd', [linear_1, heads])
+transpose: f32[4, 2, 5] = aten.transpose(heads, 0, 1)
+einsum: f32[2, 3, 5] = aten.einsum('hsk,khd->hsd', [linear_1, transpose])
 # einsum_as_linear declined einsum: the weight has a batch axis, so this is many small products
 """,
     )

@@ -1,0 +1,133 @@
+"""Stacked weights in every spelling, through the option, through `compress`, and through both."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fxlathe
+from fxlathe.compression.modules import packed_weights
+from fxlathe.kernels.experts import packed_experts
+from support.backend import compressed
+from support.checkpoints import tiny_hf
+
+EXPERTS, INPUTS, OUTPUTS = 3, 32, 48
+
+
+def grouped(x, stack, picks):
+    ends = (picks[:, :1] <= torch.arange(EXPERTS)).sum(0).int()
+    return F.grouped_mm(x.bfloat16(), stack.bfloat16().mT, offs=ends).float()
+
+
+def batches(x):
+    return x.view(EXPERTS, -1, INPUTS)
+
+
+# Each takes [tokens, inputs], [experts, outputs, inputs] and [tokens, 2].
+SPELLINGS = {
+    "grouped": grouped,
+    "bmm": lambda x, w, picks: torch.bmm(batches(x), w.transpose(1, 2)),
+    "weight first": lambda x, w, picks: w @ batches(x).mT,
+    "gathered": lambda x, w, picks: torch.bmm(w[picks[:, 0]], x[..., None]),
+    "gathered, transposed": lambda x, w, picks: x[:, None] @ w[picks[:, 0] - EXPERTS].mT,
+    "einsum": lambda x, w, picks: torch.einsum("eti,eoi->eto", batches(x), w),
+    "einsum, every expert": lambda x, w, picks: torch.einsum("ti,eoi->teo", x, w),
+}
+ONLY_IN_GRAPHS = {
+    "broadcast": lambda x, w, picks: x @ w.permute(0, 2, 1),
+    "two for each token": lambda x, w, picks: torch.einsum("ti,taoi->tao", x, w[picks]),
+    "summed": lambda x, w, picks: torch.einsum("ti,taoi->to", x, w[picks]),
+    "index_select": lambda x, w, picks: w.index_select(0, picks[:, 1]) @ x[..., None],
+}
+
+
+class Mixture(nn.Module):
+    def __init__(self, function, transposed=False):
+        super().__init__()
+        self.function, self.transposed = function, transposed
+        values = (torch.randn(EXPERTS, OUTPUTS, INPUTS) / 6).bfloat16().float()
+        self.stack = nn.Parameter(values.mT.contiguous() if transposed else values)
+
+    def forward(self, x, picks):
+        return self.function(x, self.stack.mT if self.transposed else self.stack, picks)
+
+
+def example(tokens=6):
+    return torch.randn(tokens, INPUTS), torch.randint(EXPERTS, (tokens, 2))
+
+
+def assert_runs_packed(spy, model, dense, inputs):
+    expected = dense(*inputs)
+    spy.kernels.clear()
+    actual = model(*inputs)
+    assert (spy.kernels or spy.linears) and not spy.kernels["unpack_rows"]
+    tolerance = {"atol": 1e-2, "rtol": 1e-2} if dense.function is grouped else {}
+    torch.testing.assert_close(actual, expected, **tolerance)
+
+
+@pytest.mark.parametrize("name", SPELLINGS | ONLY_IN_GRAPHS)
+def test_the_option_packs_a_stack(name, spy):
+    model = Mixture((SPELLINGS | ONLY_IN_GRAPHS)[name], transposed=len(name) % 2)
+    compiled = torch.compile(model, backend="fxlathe", options={"weights": "bf16"}, dynamic=True)
+    for tokens in (6, 12):
+        assert_runs_packed(spy, compiled, model, example(tokens))
+    assert spy.runs == 2 and len(spy.graphs) == 1
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_a_compressed_stack_is_never_unpacked(name, transposed, spy):
+    model, inputs = Mixture(SPELLINGS[name], transposed), example()
+    packed = compressed(model, example_inputs=inputs, weights="bf16")
+    assert_runs_packed(spy, packed, model, inputs)
+    assert_runs_packed(spy, fxlathe.compile(packed), model, inputs)
+    assert [node.target for node in spy.graphs[0].graph.nodes].count(packed_experts) == 1
+
+
+def test_one_matrix_of_a_compressed_stack_is_a_linear_layer(spy):
+    model, inputs = Mixture(lambda x, w, picks: F.linear(x, w[1]), transposed=True), example()
+    packed = fxlathe.compile(compressed(model, example_inputs=inputs, weights="bf16"))
+    torch.testing.assert_close(spy.call(packed, *inputs, linears=1), model(*inputs))
+
+
+def test_an_expert_out_of_range_is_an_error(spy):
+    model, (x, picks) = Mixture(SPELLINGS["gathered"]), example()
+    for each in (
+        compressed(model, example_inputs=(x, picks)),
+        fxlathe.compile(model, weights="int8"),
+    ):
+        with pytest.raises(IndexError):
+            each(x, picks + EXPERTS)
+    assert spy.runs
+
+
+def test_a_batch_that_is_computed_from_a_weight_is_no_stack(spy):
+    model = Mixture(lambda x, w, picks: w[0].expand(EXPERTS, -1, -1).tanh() @ batches(x).mT)
+    with pytest.warns(UserWarning, match="uncompressed"):
+        spy.call(fxlathe.compile(model, weights="int8"), *example())
+    assert not spy.kernels
+
+
+def test_prerotated_refuses_stacks(spy):
+    model = fxlathe.compile(Mixture(SPELLINGS["bmm"]), hadamard="prerotated")
+    with pytest.raises(Exception, match="no transform before stacked experts"):
+        model(*example())
+
+
+def test_explain_counts_a_stack_whole():
+    model, inputs = Mixture(grouped), example()
+    reports = (
+        fxlathe.explain(model, *inputs, options={"weights": "int8"}).to_dict(),
+        fxlathe.explain(compressed(model, example_inputs=inputs), *inputs).to_dict(),
+    )
+    for data in reports:
+        (layer,) = data["layers"]
+        assert (layer["kind"], layer["shape"]) == ("experts", [EXPERTS, OUTPUTS, INPUTS])
+        assert data["flop_share"] == data["weight_byte_share"] == 1
+    dense = fxlathe.explain(model, *inputs).to_dict()
+    assert dense["flops"] == reports[0]["flops"] == 2 * 6 * INPUTS * OUTPUTS
+
+
+def test_compress_finds_a_causal_models_experts_with_no_example():
+    model = fxlathe.compress(tiny_hf("mixtral", num_local_experts=2, num_hidden_layers=1))
+    assert sum(len(weight.shape) == 3 for weight in packed_weights(model).values()) == 2
