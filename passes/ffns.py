@@ -2,6 +2,8 @@
 
 An FFN ends in a linear layer whose input is an elementwise function, with an activation in it, of
 linear layers that all read one tensor. A lone tanh or sigmoid, as in a pooler, is no activation.
+A norm may stand among those steps if the last layer returns to the input's width, which tells an
+FFN from a prediction head.
 """
 
 import dataclasses
@@ -15,7 +17,8 @@ from fxlathe.passes.effects import is_number, is_plain_call, name_of
 from fxlathe.passes.graphs import attribute
 from fxlathe.passes.linears import Linear, as_linear
 from fxlathe.passes.normalise import as_normalised
-from fxlathe.passes.pieces import first_piece, path_to_input
+from fxlathe.passes.pieces import JOIN, first_piece, path_to_input, whole_width
+from fxlathe.passes.values import shape_of, tensor_of
 from fxlathe.passes.weights import is_fixed
 
 # Ops by `_kind`, which is the same for an aten op, a function, a method and a module.
@@ -25,6 +28,7 @@ _ACTIVATIONS = frozenset(
 )
 _ELEMENTWISE = frozenset(
     {"mul", "add", "sub", "div", "truediv", "neg", "pow", "exp", "erf", "tanh", "sigmoid"}
+    | {"sqrt", "rsqrt"}
     | {"clamp", "hardtanh", "hardsigmoid", "where", "gt", "lt", "ge", "le", "maximum", "minimum"}
 )
 _KEEP_VALUES = frozenset(
@@ -35,6 +39,8 @@ _SELECT = frozenset(
     {"getitem", "chunk", "split", "splitwithsizes", "tensorsplit", "unbind", "slice", "narrow"}
     | {"select", "nativedropout", "detach"}
 )
+_NORMS = frozenset({"layernorm", "nativelayernorm", "rmsnorm", "fusedrmsnorm"})
+_STATISTICS = frozenset({"mean", "var", "std", "norm", "linalgvectornorm"})
 _LARGEST_ACTIVATION = 64  # Nodes. Bounds the search behind a layer that ends no FFN.
 
 
@@ -50,7 +56,7 @@ class Ffn:
     gate: Linear | None
     up: Linear
     hidden: fx.Node
-    """The result of the activation and the gate."""
+    """The result of the activation, the gate and any norm."""
     down: Linear
 
     @property
@@ -112,34 +118,58 @@ def _combined(kind: str, operands: list[_Branch]) -> _Branch:
     return dataclasses.replace(branch, activated=True, bent=True)
 
 
-def _branch(node: fx.Node, seen: dict[fx.Node, _Branch | None]) -> _Branch | None:
-    """None unless `node` is an elementwise function of linear layers and fixed values."""
-    if node not in seen and len(seen) < _LARGEST_ACTIVATION:
-        seen[node] = None
-        seen[node] = _work_out(node, seen)
-    return seen.get(node)
+class _Search:
+    """Walks back from the input of `down`."""
+
+    def __init__(self, down: Linear) -> None:
+        self._down, self._normed = down, False
+        self._seen: dict[fx.Node, _Branch | None] = {}
+
+    def branch(self, node: fx.Node) -> _Branch | None:
+        """None unless `node` is an elementwise function of linear layers and fixed values."""
+        if node not in self._seen and len(self._seen) < _LARGEST_ACTIVATION:
+            self._seen[node] = None
+            self._seen[node] = self._work_out(node)
+        return self._seen.get(node)
+
+    def _work_out(self, node: fx.Node) -> _Branch | None:
+        if is_number(node):
+            return _Branch()
+        if (layer := as_linear(first_piece(node))) is not None:
+            # This also ends the search soon where a norm leads down the residual stream.
+            misfit = self._normed and whole_width(layer.input, layer.in_features) != _whole_outputs(
+                self._down
+            )
+            return None if misfit else _Branch((layer,), frozenset({node}))
+        kind = _kind(node)
+        if kind in _NORMS or kind in _STATISTICS:
+            self._normed = True
+            inner = self.branch(node.all_input_nodes[0])
+            # A row's statistic scales it as a fixed value would.
+            return _Branch() if inner and kind in _STATISTICS else inner
+        if kind in _KEEP_VALUES or kind in _SELECT:
+            inner = self.branch(node.all_input_nodes[0])
+            if inner and len(inner.parts) == 1 and _is_selection(node):
+                return dataclasses.replace(inner, parts=frozenset({node}))
+            return inner
+        pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+        if not (pointwise or kind in _ACTIVATIONS or kind in _ELEMENTWISE):
+            return _Branch() if is_fixed(node) else None
+        # The latest operand first, so that a norm is met before the layers behind it.
+        sources = [n for n in (*node.args, *node.kwargs.values()) if isinstance(n, fx.Node)]
+        if any(self.branch(source) is None for source in sorted(sources, reverse=True)):
+            return None
+        operands = [found for source in sources if (found := self._seen[source]) and found.layers]
+        return _combined(kind, operands) if operands else _Branch()
 
 
-def _work_out(node: fx.Node, seen: dict[fx.Node, _Branch | None]) -> _Branch | None:
-    if is_number(node):
-        return _Branch()
-    if (layer := as_linear(first_piece(node))) is not None:
-        return _Branch((layer,), frozenset({node}))
-    kind = _kind(node)
-    if kind in _KEEP_VALUES or kind in _SELECT:
-        inner = _branch(node.all_input_nodes[0], seen)
-        if inner and len(inner.parts) == 1 and _is_selection(node):
-            return dataclasses.replace(inner, parts=frozenset({node}))
-        return inner
-    pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
-    if not (pointwise or kind in _ACTIVATIONS or kind in _ELEMENTWISE):
-        return _Branch() if is_fixed(node) else None
-    # The latest operand first: a norm then ends the search before it runs down the residual stream.
-    sources = [n for n in (*node.args, *node.kwargs.values()) if isinstance(n, fx.Node)]
-    if any(_branch(source, seen) is None for source in sorted(sources, reverse=True)):
-        return None
-    operands = [branch for source in sources if (branch := seen[source]) and branch.layers]
-    return _combined(kind, operands) if operands else _Branch()
+def _whole_outputs(piece: Linear) -> Any:
+    """The output features of the layer that `piece` is a piece of."""
+    node = piece.node
+    while joins := [user for user in node.users if user.meta.get(JOIN)]:
+        node = joins[0]
+    value = tensor_of(node)
+    return piece.out_features if value is None else shape_of(value)[-1]
 
 
 def _root_input(layer: Linear, x: fx.Node) -> fx.Node:
@@ -152,7 +182,7 @@ def _root_input(layer: Linear, x: fx.Node) -> fx.Node:
 def ffn_ending_in(down: Linear) -> Ffn | None:
     """The FFN whose last layer is `down`, or a layer of which `down` is a piece."""
     hidden = path_to_input(down.input)[-1]
-    branch = _branch(hidden, {})
+    branch = _Search(down).branch(hidden)
     if branch is None or not branch.activated:
         return None
     x = min(_origin(layer.input) for layer in branch.layers)

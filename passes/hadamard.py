@@ -1,7 +1,6 @@
 """Puts a Hadamard transform in front of linear layers."""
 
 import warnings
-from typing import Any
 
 from torch import fx
 
@@ -17,6 +16,7 @@ from fxlathe.passes.pieces import (
     path_to_input,
     share_prefix,
     transforms_before,
+    whole_width,
 )
 from fxlathe.passes.values import tensor_of
 
@@ -74,11 +74,6 @@ def _with_operands(linear: Linear, x: fx.Node, weight: fx.Node) -> fx.Node:
     return x.graph.call_function(linear.node.target, (x, weight, *linear.node.args[2:]))  # type: ignore[arg-type]
 
 
-def _whole_width(linear: Linear, path: list[fx.Node]) -> Any:
-    """The input features of the layer that `linear` is a piece of."""
-    return next((n.meta["width"] for n in reversed(path) if "width" in n.meta), linear.in_features)
-
-
 def _folded(linear: Linear, group_size: int | None) -> fx.Node | Declined | None:
     if transforms_before(linear.input):
         return None
@@ -102,7 +97,7 @@ def _folded(linear: Linear, group_size: int | None) -> fx.Node | Declined | None
 
 
 def _prerotated(linear: Linear, group_size: int | None) -> fx.Node | None:
-    *prefix, x = path = path_to_input(linear.input)
+    *prefix, x = path_to_input(linear.input)
     if False in transforms_before(linear.input):
         return None
     if transforms_before(x):
@@ -110,7 +105,7 @@ def _prerotated(linear: Linear, group_size: int | None) -> fx.Node | None:
             f"{linear.module or linear.name} has a folded rotation that can no longer be moved. "
             "Call insert_hadamard with fold=False before any other pass."
         )
-    width = _whole_width(linear, path)
+    width = whole_width(linear.input, linear.in_features)
     if group_size is None and width & (width - 1):
         raise ValueError(
             f"{linear.module or linear.name} has {width} input features, and only a power of two "

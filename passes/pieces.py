@@ -35,6 +35,11 @@ def path_to_input(x: Any) -> list[fx.Node]:
     return path
 
 
+def whole_width(x: fx.Node, width: int) -> Any:
+    """The input features of the layer whose piece reads `width` of them, in `x`."""
+    return next((n.meta["width"] for n in reversed(path_to_input(x)) if "width" in n.meta), width)
+
+
 def transforms_before(x: Any) -> set[bool]:
     """Whether each transform that `x` comes from is signed. Needs no marks, which export drops."""
     found: set[bool] = set()

@@ -21,6 +21,7 @@ MODELS = {
     "LlamaForCausalLM": ({**DECODER, "mlp_bias": True, "attention_bias": True}, GATED),
     "Qwen2ForCausalLM": (DECODER, GATED),
     "Gemma2ForCausalLM": (DECODER, GATED),
+    "BitNetForCausalLM": (DECODER, GATED),
     "Phi3ForCausalLM": (DECODER, ("mlp.gate_up_proj", "mlp.gate_up_proj", "mlp.down_proj")),
     "GPT2LMHeadModel": ({"n_embd": 16, "n_head": 2}, (None, "mlp.c_fc", "mlp.c_proj")),
     "BertForPreTraining": (ENCODER, BERT),
@@ -105,6 +106,10 @@ def interleaved(m, x):
     return ((up + 1) * (gate * torch.sigmoid(gate * 1.7))) @ m.down
 
 
+def rms_norm(x):
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6)
+
+
 FFNS = {
     "relu in place": (lambda m, x: m.relu(x @ m.up) @ m.down, None, "up"),
     "squared relu": (lambda m, x: F.relu(x @ m.up).square() @ m.down, None, "up"),
@@ -116,11 +121,21 @@ FFNS = {
     "halves": (halves, "both", "both"),
     "interleaved": (interleaved, "both", "both"),
     "adapter": (lambda m, x: F.relu(x @ m.up + x @ m.square @ m.gate) @ m.down, None, "up"),
+    "inner norm": (lambda m, x: F.layer_norm(F.gelu(x @ m.up), (6,)) @ m.down, None, "up"),
+    "norm first": (lambda m, x: F.relu(F.rms_norm(x @ m.up, (6,))) @ m.down, None, "up"),
+    "norm written out": (
+        lambda m, x: rms_norm(F.silu(x @ m.gate) * (x @ m.up)) @ m.down,
+        "gate",
+        "up",
+    ),
 }
 OTHERS = {
     "no activation": lambda m, x: (x @ m.up * 2) @ m.down,
     "pooler": lambda m, x: torch.tanh(x @ m.up) @ m.down,
-    "norm between": lambda m, x: F.layer_norm(F.gelu(x @ m.up), (6,)) @ m.down,
+    "prediction head": lambda m, x: F.layer_norm(F.gelu(x @ m.square), (4,)) @ m.up,
+    "head with its norm written out": lambda m, x: rms_norm(F.gelu(x @ m.square)) @ m.up,
+    "low rank with a norm": lambda m, x: rms_norm(x @ m.up) @ m.down,
+    "pooled": lambda m, x: F.gelu(x @ m.up).mean(1) @ m.down,
     "softmax": lambda m, x: (x @ m.up).softmax(-1) @ m.down,
     "no first layer": lambda m, x: F.relu(x) @ m.up,
     "residual": lambda m, x: (F.relu(x @ m.square) + x) @ m.up,
