@@ -33,23 +33,26 @@ def test_the_table_groups_repeated_layers(llama_report):
         """\
 LlamaForCausalLM: weights='int4', overrides={'*.1.mlp.up_proj.weight': None}, on ISA
 
-layer                                       count  matched    shape  format    bits  rotation     sharding  kernel
-model.layers.{0-2}.self_attn.q_proj.weight      3  linear     32x32  int4      5.00  hadamard 32  -         int_linear
-model.layers.{0-2}.self_attn.k_proj.weight      3  linear     16x32  int4      6.00  hadamard 32  -         int_linear
-model.layers.{0-2}.self_attn.v_proj.weight      3  linear     16x32  int4      6.00  hadamard 32  -         int_linear
-model.layers.{0-2}.self_attn                    3  attention  -      -            -  -            -         attention
-model.layers.{0-2}.self_attn.o_proj.weight      3  linear     32x32  int4      5.00  hadamard 32  -         int_linear
-model.layers.{0-2}.mlp.gate_proj.weight         3  ffn gate   64x32  int4      4.75  hadamard 32  -         int_linear
-model.layers.{0,2}.mlp.up_proj.weight           2  ffn up     64x32  int4      4.75  hadamard 32  -         int_linear
-model.layers.{0-2}.mlp.down_proj.weight         3  ffn down   32x64  int4      4.75  hadamard 64  -         int_linear
-model.layers.1.mlp.up_proj.weight               1  ffn up     64x32  float32  32.00  -            -         torch
+layer                                       count  matched    shape  format    bits  rotation     sharding  fused                   kernel
+model.layers.{0-2}.self_attn.q_proj.weight      3  linear     32x32  int4      5.00  hadamard 32  -         norm, siblings          int_linear
+model.layers.{0-2}.self_attn.k_proj.weight      3  linear     16x32  int4      6.00  hadamard 32  -         norm, siblings          int_linear
+model.layers.{0-2}.self_attn.v_proj.weight      3  linear     16x32  int4      6.00  hadamard 32  -         norm, siblings          int_linear
+model.layers.{0-2}.self_attn                    3  attention  -      -            -  -            -         -                       attention
+model.layers.{0-2}.self_attn.o_proj.weight      3  linear     32x32  int4      5.00  hadamard 32  -         residual                int_linear
+model.layers.{0,2}.mlp.gate_proj.weight         2  ffn gate   64x32  int4      4.75  hadamard 32  -         norm, activation, gate  int_linear
+model.layers.{0,2}.mlp.up_proj.weight           2  ffn up     64x32  int4      4.75  hadamard 32  -         norm, activation, gate  int_linear
+model.layers.{0-2}.mlp.down_proj.weight         3  ffn down   32x64  int4      4.75  hadamard 64  -         residual                int_linear
+model.layers.1.mlp.gate_proj.weight             1  ffn gate   64x32  int4      4.75  hadamard 32  -         activation              int_linear
+model.layers.1.mlp.up_proj.weight               1  ffn up     64x32  float32  32.00  -            -         -                       torch
     the override '*.1.mlp.up_proj.weight' keeps it dense
-model.embed_tokens.weight                       1  tied head  96x32  int8      8.67  hadamard 32  -         int_linear
+model.embed_tokens.weight                       1  tied head  96x32  int8      8.67  hadamard 32  -         norm                    int_linear
 
 FLOPs on fxlathe's kernels: 93.7%
 Weight bytes on fxlathe's kernels: 93.3%
 Dense weights: 122.9 kB
 Weights as they are read: 27.4 kB
+Native plans: 2
+Ops left to torch: 1
 Graphs: 1
 Graph breaks: 0""",  # noqa: E501
     )

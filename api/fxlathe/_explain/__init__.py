@@ -41,6 +41,8 @@ def explain(
         flops=flops.total,
         flops_on_kernels=flops.ours,
         block=survey.block,
+        native_plans=survey.plans,
+        torch_ops=dict(survey.torch_ops.most_common()),
     )
 
 

@@ -2,7 +2,7 @@
 
 import collections
 
-from torch import fx
+from torch import Tensor, fx
 
 from fxlathe._explain.facts import Block, Step
 from fxlathe._explain.reading import Names
@@ -19,6 +19,14 @@ _ONLY_MOVE_DATA = frozenset(
     | {"t", "transpose", "permute", "slice", "select", "split", "chunk", "unbind", "getitem"}
     | {"to", "_to_copy", "type_as", "contiguous", "clone", "alias", "detach", "dropout"}
 )
+
+
+def left_to_torch(graph: fx.Graph) -> list[str]:
+    """The name of each op that torch computes, views and casts apart."""
+    calls = (node for node in graph.nodes if node.op.startswith("call"))
+    tensors = (node for node in calls if isinstance(node.meta.get("val"), Tensor | tuple | list))
+    theirs = (node for node in tensors if getattr(node.target, "namespace", None) != "fxlathe")
+    return [name for name in map(name_of, theirs) if name not in _ONLY_MOVE_DATA]
 
 
 def _modules(node: fx.Node) -> list[str]:

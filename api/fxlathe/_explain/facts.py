@@ -10,7 +10,7 @@ class Layer:
     name: str
     kind: str
     """`linear`, `ffn gate`, `ffn up`, `ffn gate+up`, `ffn down`, `tied head`, `embedding`,
-    `attention` or `unmatched`."""
+    `experts`, `attention` or `unmatched`."""
     shape: tuple[int, ...] | None = None
     format: str | None = None
     bits: float | None = None
@@ -22,6 +22,8 @@ class Layer:
     """Why a pass declined, or why the weight is not packed although others may be."""
     dense_bytes: int = 0
     stored_bytes: int = 0
+    fused: tuple[str, ...] = ()
+    """What else the layer's kernel call does in a native plan."""
 
     @property
     def on_kernels(self) -> bool:

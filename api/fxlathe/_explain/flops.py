@@ -9,8 +9,10 @@ from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
 from fxlathe.kernels.attention import attention
+from fxlathe.kernels.experts import packed_experts
 from fxlathe.kernels.linear import packed_linear
 from fxlathe.kernels.torch_private import FakeTensor, TorchDispatchMode
+from fxlathe.passes.experts import GROUPED_MATMULS
 
 aten = torch.ops.aten
 
@@ -26,6 +28,7 @@ def _attention(result: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> int:
 # Ours, and what torch's own table lacks.
 _FORMULAS: dict[Any, Callable[..., int]] = {
     packed_linear: _product,
+    packed_experts: _product,
     attention: _attention,
     aten.mv.default: _product,
     aten._scaled_dot_product_flash_attention_for_cpu.default: _attention,
@@ -50,6 +53,8 @@ class FlopCounter(TorchDispatchMode):
             return result
         if op in _FORMULAS:
             flops = _FORMULAS[op](result, *args)
+        elif str(op) in GROUPED_MATMULS:
+            flops = _product(result, *args)
         elif formula := flop_registry.get(getattr(op, "overloadpacket", None)):
             flops = formula(*args, **kwargs, out_val=result)
         else:

@@ -10,10 +10,12 @@ from torch import Tensor, fx
 
 from fxlathe._explain.facts import Layer
 from fxlathe.kernels.attention import attention
+from fxlathe.kernels.experts import packed_experts
 from fxlathe.kernels.hadamard import hadamard
 from fxlathe.kernels.layout import Layout
 from fxlathe.kernels.linear import kernel_name, packed_embedding
 from fxlathe.passes.effects import aliased_by, name_of
+from fxlathe.passes.experts import find_stack_products
 from fxlathe.passes.ffns import find_ffns
 from fxlathe.passes.graphs import history, module_of
 from fxlathe.passes.linears import Linear, as_linear
@@ -61,8 +63,13 @@ def ffn_roles(gm: fx.GraphModule) -> dict[str, str]:
     return roles
 
 
-def read_layers(gm: fx.GraphModule, names: Names, roles: Mapping[str, str]) -> list[Layer]:
-    """One layer for each weight, attention and declined node, in the order of the graph."""
+def read_layers(
+    gm: fx.GraphModule, names: Names, roles: Mapping[str, str]
+) -> list[tuple[str | None, Layer]]:
+    """One layer for each weight, attention and declined node, in the order of the graph.
+
+    Each comes after the name of its node, if it has one.
+    """
     order = {node.name: index for index, node in enumerate(gm.graph.nodes)}
     found: dict[str, tuple[int, Layer]] = {}
     at_node: dict[str, str] = {}
@@ -81,7 +88,9 @@ def read_layers(gm: fx.GraphModule, names: Names, roles: Mapping[str, str]) -> l
         if earlier:
             reason = earlier if reason in earlier else f"{earlier}; {reason}"
         found[name] = at, dataclasses.replace(layer, reason=reason)
-    return [layer for _, layer in sorted(found.values(), key=lambda pair: pair[0])]
+    nodes = {name: node for node, name in at_node.items()}
+    layers = (layer for _, layer in sorted(found.values(), key=lambda pair: pair[0]))
+    return [(nodes.get(layer.name), layer) for layer in layers]
 
 
 def _attentions(graph: fx.Graph, names: Names) -> Iterator[tuple[fx.Node, Layer]]:
@@ -95,12 +104,15 @@ def _weights(
 ) -> Iterator[tuple[fx.Node, Layer]]:
     linears: dict[str, list[Linear]] = collections.defaultdict(list)
     lookups: dict[str, fx.Node] = {}
+    stacks = {name: each.node for each in find_stack_products(graph) for name in each.parameters}
     for node in graph.nodes:
         if (linear := as_linear(node)) and (source := names.largest(linear.parameters)):
             linears[source].append(linear)
         elif node.op == "call_function" and node.target in _LOOKUPS:
             table = argument(node, _LOOKUPS[node.target])
             lookups.update(dict.fromkeys(parameters_of(table), node))
+        elif node.target is packed_experts:
+            stacks.update(dict.fromkeys(parameters_of(argument(node, "data")), node))
     factors = {name for uses in linears.values() for use in uses for name in use.parameters}
     for node in graph.find_nodes(op="placeholder"):
         source = node.meta["source"]
@@ -111,6 +123,8 @@ def _weights(
         if uses := linears.get(source):
             kind = "tied head" if source in lookups else roles.get(source, "linear")
             yield uses[0].node, _linear(dense, kind, uses)
+        elif source in stacks:
+            yield stacks[source], _experts(dense, stacks[source])
         elif source in lookups:
             yield lookups[source], _embedding(dense, lookups[source])
         elif names.tensors[source].dim() > 1 and source not in factors and node.users:
@@ -156,6 +170,18 @@ def _embedding(dense: Layer, node: fx.Node) -> Layer:
         return layer
     layer = packed_layer(layer, [Layout.parse(argument(node, "layout"))], argument(node, "dtype"))
     return dataclasses.replace(layer, kernel="unpack_rows")
+
+
+def _experts(dense: Layer, node: fx.Node) -> Layer:
+    layer = dataclasses.replace(dense, kind="experts")
+    if node.target is not packed_experts:
+        reads_packed = dense.format == "uint8"
+        reason = "each call unpacks it: the product sums over its outputs" if reads_packed else None
+        return dataclasses.replace(layer, reason=reason)
+    layout, count = Layout.parse(argument(node, "layout")), len(argument(node, "data").meta["val"])
+    layer = packed_layer(layer, [layout] * count, node.meta["val"].dtype)
+    shape = layer.shape or (count, layout.rows, layout.cols)
+    return dataclasses.replace(layer, shape=shape, kernel=kernel_name(layout))
 
 
 def _piece(node: Any) -> Any:

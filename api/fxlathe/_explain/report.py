@@ -30,6 +30,8 @@ class Report:
     flops: int
     flops_on_kernels: int
     block: Block | None
+    native_plans: int = 0
+    torch_ops: dict[str, int] = dataclasses.field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain data for JSON, with one entry for each layer."""
@@ -42,11 +44,14 @@ class Report:
             "options": dataclasses.asdict(self.options),
             "instruction_set": self.instruction_set,
             "layers": [
-                {**dataclasses.asdict(layer), "shape": layer.shape and list(layer.shape)}
+                dataclasses.asdict(layer)
+                | {"shape": layer.shape and list(layer.shape), "fused": list(layer.fused)}
                 for layer in self.layers
             ],
             "graphs": self.graphs,
             "graph_breaks": [dataclasses.asdict(each) for each in self.graph_breaks],
+            "native_plans": self.native_plans,
+            "torch_ops": dict(self.torch_ops),
             "flops": self.flops,
             "flop_share": self.flops_on_kernels / max(self.flops, 1),
             "weight_byte_share": ours / max(total, 1),
@@ -96,6 +101,8 @@ class Report:
             ("Weight bytes on fxlathe's kernels", f"{data['weight_byte_share']:.1%}"),
             ("Dense weights", _size(data["dense_bytes"])),
             ("Weights as they are read", _size(data["stored_bytes"])),
+            ("Native plans", str(self.native_plans)),
+            ("Ops left to torch", str(sum(self.torch_ops.values()))),
             ("Graphs", str(self.graphs)),
             ("Graph breaks", str(len(self.graph_breaks))),
         ]

@@ -1,5 +1,6 @@
 """A backend that lowers as the real one does, and notes what became of each layer."""
 
+import collections
 import dataclasses
 import weakref
 from collections.abc import Callable, Sequence
@@ -8,11 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from fxlathe._explain.blocks import BlockSketch
+from fxlathe._explain.blocks import BlockSketch, left_to_torch
 from fxlathe._explain.facts import Block, Layer
 from fxlathe._explain.reading import Names, dense_layer, ffn_roles, packed_layer, read_layers
 from fxlathe.backends import pipeline
+from fxlathe.backends.devices import native_graph
 from fxlathe.backends.dynamo import CompiledGraph
+from fxlathe.backends.plan.segment import Segment
 from fxlathe.compression.modules import PackedWeight, packed_weights
 from fxlathe.compression.options import Options
 from fxlathe.kernels.linear import kernel_name
@@ -21,7 +24,8 @@ from fxlathe.kernels.linear import kernel_name
 class Survey:
     def __init__(self, model: nn.Module, options: Options) -> None:
         self.model, self.options = model, options
-        self.graphs = 0
+        self.graphs = self.plans = 0
+        self.torch_ops = collections.Counter[str]()
         self._sketches: list[BlockSketch] = []
         self._layers: dict[str, Layer] = {}
         self._aliases: dict[int, list[str]] = {}
@@ -51,6 +55,7 @@ class Survey:
 
     def _lower(self, graph: CompiledGraph, inputs: Sequence[Any]) -> Callable[..., Any]:
         call, sketch, roles = graph.describe(inputs), BlockSketch(), dict[str, str]()
+        layers: list[tuple[str | None, Layer]] = []
 
         def observe(stage: str, gm: fx.GraphModule) -> None:
             names = Names(gm.graph, inputs, self._aliases)
@@ -58,12 +63,19 @@ class Survey:
             if stage == "normalised":
                 roles.update(ffn_roles(gm))
             else:
-                for layer in read_layers(gm, names, roles):
-                    self._note(layer)
+                layers.extend(read_layers(gm, names, roles))
 
         lowered = pipeline.lower(graph.gm, self.options, call.treatments, observe=observe)
         self._sketches.append(sketch)
-        # Past the store, so that no packed copy outlives the report.
+        planned = native_graph(lowered.graph, gradients=False) or lowered.graph
+        self.plans += sum(isinstance(node.target, Segment) for node in planned.graph.nodes)
+        self.torch_ops.update(left_to_torch(planned.graph))
+        for node, layer in layers:
+            self._note(
+                dataclasses.replace(layer, fused=planned.meta.get("fused", {}).get(node, ()))
+            )
+        # Past the store, so that no packed copy outlives the report; unplanned, so that the FLOP
+        # counter sees each op.
         folded = [recipe.evaluate(*call.operands(recipe)) for recipe in lowered.recipes]
         return lambda *inputs: lowered.graph.forward(*inputs, *folded)
 

@@ -15,6 +15,7 @@ HEADINGS = (
     "bits",
     "rotation",
     "sharding",
+    "fused",
     "kernel",
 )
 NUMERIC = ("count", "bits")
@@ -50,6 +51,7 @@ def _cells(layers: Sequence[Layer]) -> tuple[str, ...]:
         None if first.bits is None else f"{first.bits:.2f}",
         first.rotation,
         first.sharding,
+        ", ".join(first.fused),
         first.kernel,
     )
     return tuple(cell or "-" for cell in cells)
