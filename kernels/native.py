@@ -22,6 +22,9 @@ Argument = torch.Tensor | int | float | None
 
 _forced: str | None = None
 
+# A child has none of its parent's threads, and GNU OpenMP would wait for them for ever.
+os.register_at_fork(before=_native.release_threads)
+
 
 def available_isas() -> list[str]:
     """The instruction sets that this CPU can run, slowest first."""

@@ -16,6 +16,16 @@ namespace {
 
 constexpr size_t kMaxArguments = 64;
 
+// Meta, fake and freed tensors have a shape and no memory.
+void* address_of(nb::handle tensor) {
+  const uintptr_t address = nb::cast<uintptr_t>(tensor.attr("data_ptr")());
+  if (!address && nb::cast<int64_t>(tensor.attr("numel")()))
+    throw std::invalid_argument(
+        "a kernel was given a tensor without values: it is fake, on the meta device, or its "
+        "storage was freed. Give it a tensor on the CPU.");
+  return reinterpret_cast<void*>(address);
+}
+
 void call(const Kernel& kernel, const nb::args& values) {
   const size_t count = std::strlen(kernel.signature);
   if (values.size() != count || count > kMaxArguments)
@@ -30,7 +40,7 @@ void call(const Kernel& kernel, const nb::args& values) {
     else if (value.is_none())
       arguments[i].pointer = nullptr;
     else
-      arguments[i].pointer = reinterpret_cast<void*>(nb::cast<uintptr_t>(value.attr("data_ptr")()));
+      arguments[i].pointer = address_of(value);
   }
   const Call only{&kernel, arguments};
   nb::gil_scoped_release released;
@@ -47,6 +57,7 @@ NB_MODULE(_native, module) {
       .def("evaluate", &Plan::evaluate)
       .def("run", &Plan::run, nb::call_guard<nb::gil_scoped_release>());
   module.def("set_largest_team", set_largest_team);
+  module.def("release_threads", release_threads);
   module.def("available_isas", available_isas);
   module.def("find_kernel", find_kernel, nb::rv_policy::copy);
   nb::set_leak_warnings(false);

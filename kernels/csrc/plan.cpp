@@ -20,6 +20,13 @@ int64_t floor_divide(int64_t a, int64_t b) {
   return a / b - (a % b != 0 && (a < 0) != (b < 0));
 }
 
+int64_t at_most(int64_t a, int64_t b) {
+  if (a <= b) return a;
+  throw std::out_of_range("the sizes " + std::to_string(a) + " and " + std::to_string(b) +
+                          " of an attention's operands or cache do not fit each other. Call the "
+                          "model uncompiled to see which they are.");
+}
+
 int64_t apply(int64_t operation, int64_t a, int64_t b) {
   switch (operation) {
     case Plan::kAdd: return a + b;
@@ -27,7 +34,8 @@ int64_t apply(int64_t operation, int64_t a, int64_t b) {
     case Plan::kFloorDivide: return floor_divide(a, b);
     case Plan::kModulo: return a - floor_divide(a, b) * b;
     case Plan::kMax: return std::max(a, b);
-    default: return std::min(a, b);
+    case Plan::kMin: return std::min(a, b);
+    default: return at_most(a, b);
   }
 }
 
@@ -38,7 +46,7 @@ Plan::Plan(const std::string& isa, std::vector<Term> terms, const std::vector<St
     : terms_(std::move(terms)), temporaries_(std::move(temporaries)), address_count_(address_count) {
   for (size_t i = 0; i < terms_.size(); ++i) {
     const auto [operation, a, b] = terms_[i];
-    require(within(operation, kMin + 1), "an unknown operation");
+    require(within(operation, kAtMost + 1), "an unknown operation");
     require(operation <= kSymbol || (within(a, i) && within(b, i)), "a number used too early");
   }
   for (const int64_t size : temporaries_) require(within(size, terms_.size()), "an unknown size");

@@ -12,9 +12,10 @@ namespace fxlathe {
 class Plan {
  public:
   // A number: (operation, a, b), where a and b are the places of earlier numbers. For kConstant,
-  // a is the number itself; for kSymbol, the symbol's place.
+  // a is the number itself; for kSymbol, the symbol's place. kAtMost throws std::out_of_range if
+  // the first is the larger.
   using Term = std::tuple<int64_t, int64_t, int64_t>;
-  enum Operation { kConstant, kSymbol, kAdd, kMultiply, kFloorDivide, kModulo, kMax, kMin };
+  enum Operation { kConstant, kSymbol, kAdd, kMultiply, kFloorDivide, kModulo, kMax, kMin, kAtMost };
 
   // An argument: (base, value). With kPlain, its bits are `value`. Otherwise `value` is a number's
   // place: the argument is that number, or that many bytes past a base. Bases are the addresses

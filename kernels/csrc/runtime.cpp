@@ -63,6 +63,9 @@ void relax() {
 }  // namespace
 
 char* Workspace::reserve(int64_t bytes) {
+#ifdef __SANITIZE_ADDRESS__
+  trim(0);  // A larger block from an earlier call would hide an overrun.
+#endif
   if (bytes <= capacity_) return memory_;
   trim(0);
   constexpr int64_t kLargePage = 2 << 20;
@@ -119,6 +122,8 @@ const Kernel& find_kernel(const std::string& isa, const std::string& name) {
 }
 
 void set_largest_team(int threads) { largest_team = std::max(threads, 1); }
+
+void release_threads() { omp_pause_resource_all(omp_pause_soft); }
 
 void run(const Call* calls, int64_t count) {
   const int threads = omp_in_parallel() ? 1 : std::min<int>(omp_get_max_threads(), largest_team);

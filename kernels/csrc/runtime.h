@@ -36,6 +36,9 @@ class Workspace {
 // Teams are no larger than this, which is at first the number of CPUs that the process may use.
 void set_largest_team(int threads);
 
+// Ends the calling thread's OpenMP threads. The next parallel region starts new ones.
+void release_threads();
+
 // Runs the calls in order in one parallel region, each seeing what the earlier ones wrote.
 void run(const Call* calls, int64_t count);
 
