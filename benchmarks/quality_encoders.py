@@ -80,18 +80,40 @@ def speak(text: str) -> torch.Tensor:
     return torch.fft.irfft(torch.fft.rfft(samples, norm="forward"), length, norm="forward")
 
 
+@torch.no_grad()
 def speech(calibration_text: str) -> None:
     processor = transformers.AutoProcessor.from_pretrained(RECOGNISER)
     dense = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(RECOGNISER).eval()
     processor.tokenizer.set_prefix_tokens(language="en", task="transcribe")
 
-    def heard(texts: Iterable[str]) -> torch.Tensor:
-        sounds = [speak(text).numpy() for text in texts]
+    def heard(texts: Iterable[str], noise: float = 0.0) -> torch.Tensor:
+        sounds = [(s + noise * torch.randn_like(s)).numpy() for s in map(speak, texts)]
         return processor(sounds, sampling_rate=SAMPLE_RATE, return_tensors="pt").input_features
 
-    def transcripts(model: Any) -> list[str]:
-        ids = model.generate(heard(SPOKEN), language="en", max_new_tokens=40)
-        return processor.batch_decode(ids, skip_special_tokens=True)
+    def transcribe(model: Any, features: torch.Tensor) -> torch.Tensor:
+        options = {"language": "en", "max_new_tokens": 40, "return_dict_in_generate": True}
+        return model.generate(features, **options).sequences
+
+    def predict(model: Any, features: torch.Tensor) -> torch.Tensor:
+        return model(features, decoder_input_ids=expected[:, :-1]).logits.log_softmax(-1)
+
+    def report(label: str, model: Any, features: torch.Tensor) -> None:
+        scored = expected[:, :-1] != dense.config.eos_token_id
+        scored[:, : len(processor.tokenizer.prefix_tokens) - 1] = False
+        kl = (reference.exp() * (reference - predict(model, features))).sum(-1)[scored].mean()
+        lines = []
+        for right, near, chances in zip(
+            expected, transcribe(model, features), reference, strict=True
+        ):
+            pairs = enumerate(zip(right, near, strict=False))
+            if at := next((at for at, (a, b) in pairs if a != b), None):
+                mine, other = chances[at - 1, [right[at], near[at]]].exp()
+                texts = [processor.decode(ids, skip_special_tokens=True) for ids in (right, near)]
+                lines.append(
+                    f"  {texts[0]} ({mine:.1%} where they part)\n  {texts[1]} ({other:.1%})"
+                )
+        same = f"{len(SPOKEN) - len(lines)} of {len(SPOKEN)} transcripts are the dense model's"
+        print(f"{label}: {bits_per_weight(model):.2f} bits, KL {kl:.5f}, {same}", *lines, sep="\n")
 
     words = [word for word in read_text(calibration_text).split() if word.isalpha()]
     passages = [" ".join(words[at : at + 50]) for at in range(0, len(words), len(words) // 4)][:4]
@@ -99,16 +121,17 @@ def speech(calibration_text: str) -> None:
         {"input_features": heard([text]), "decoder_input_ids": torch.tensor([ids])}
         for text, ids in zip(passages, processor.tokenizer(passages).input_ids, strict=True)
     ]
-    expected = transcripts(dense)
-    for given in (None, calibration):
-        actual = transcripts(fxlathe.compress(copy.deepcopy(dense), given, weights="int8"))
-        differing = [pair for pair in zip(expected, actual, strict=True) if pair[0] != pair[1]]
-        print(
-            f"int8, {'calibrated' if given else 'not calibrated'}: "
-            f"{len(SPOKEN) - len(differing)} of {len(SPOKEN)} transcripts are the dense model's"
-        )
-        for right, near in differing:
-            print(f"  dense:{right}\n  int8: {near}")
+    torch.manual_seed(0)
+    features = heard(SPOKEN)
+    expected = transcribe(dense, features)
+    reference = predict(dense, features)
+    report("dense, with noise of one 16-bit step", dense, heard(SPOKEN, noise=1 / 32768))
+    for label, given, overrides in (
+        ("int8, position tables too", None, {"*.embed_positions.weight": "int8"}),
+        ("int8", None, {}),
+        ("int8, calibrated", calibration, {}),
+    ):
+        report(label, fxlathe.compress(copy.deepcopy(dense), given, overrides=overrides), features)
 
 
 def main() -> None:

@@ -3,9 +3,12 @@
 import torch
 
 from fxlathe.compression.discover import Weight
+from fxlathe.compression.options import Options
 from fxlathe.compression.pack import pack
 from fxlathe.compression.packed import PackedWeight
 from fxlathe.kernels.layout import Layout
+
+_SIDE_TABLES_SHARE = 0.03
 
 
 def check_weight(weight: Weight) -> None:
@@ -25,6 +28,26 @@ def check_weight(weight: Weight) -> None:
 def default_layout(weight: Weight, format: str, rotate: bool) -> Layout:
     rows, cols = weight.matrices()[0].shape
     return Layout.choose(format, rows, cols, rotate=rotate)
+
+
+def chosen_layouts(weights: list[Weight], options: Options) -> dict[Weight, Layout]:
+    """The layouts that `weights=` and `overrides=` ask for."""
+    formats = {w: options.format_for(w.names, vocabulary=w.vocabulary) for w in weights}
+    for table in _side_tables(weights):
+        if formats[table] and options.override_for(table.names) is None:
+            formats[table] = "bf16"
+    return {w: default_layout(w, format, options.rotate) for w, format in formats.items() if format}
+
+
+def _side_tables(weights: list[Weight]) -> list[Weight]:
+    """The tables beside the largest, such as of positions, if together they are small.
+
+    Their error can drown the features that they are added to, and narrowing them saves no time.
+    """
+    tables = sorted((w for w in weights if w.looked_up), key=lambda w: w.parameter.numel())
+    side = [table for table in tables[:-1] if not table.multiplied]
+    size, total = (sum(w.parameter.numel() for w in some) for some in (side, weights))
+    return side if size <= _SIDE_TABLES_SHARE * total else []
 
 
 def joined(weight: Weight, layout: Layout, parts: list[torch.Tensor]) -> PackedWeight:

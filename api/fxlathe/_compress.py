@@ -21,7 +21,7 @@ from fxlathe.compression.calibration.sampling import (
 from fxlathe.compression.discover import Weight, find_weights, owned_parameters
 from fxlathe.compression.inputs import Batch, items_of
 from fxlathe.compression.modules import install_all, packed_weights
-from fxlathe.compression.nearest import check_weight, default_layout, pack_nearest
+from fxlathe.compression.nearest import check_weight, chosen_layouts, pack_nearest
 from fxlathe.compression.options import Options
 from fxlathe.kernels.layout import Layout
 
@@ -70,6 +70,12 @@ def compress(
             weights = [*calibrated, *(budget.weights if budget else ())]
             batches += sample_text(model, weights, TOKENS // 2 if batches else TOKENS)
         packed = calibrate(model, batches, calibrated, budget, Recipe())
+    elif calibration is not None and layouts:
+        warnings.warn(
+            "calibration applies to int8, int6, int5 and int4, and these options use none of "
+            "them, so it changes nothing. Leave it out, or choose one of those formats.",
+            stacklevel=2,
+        )
     elif any(layout.format == "int4" for layout in layouts.values()):
         _note_coarse_int4()
     packed |= {w.name: pack_nearest(w, layouts[w]) for w in layouts if w.name not in packed}
@@ -99,11 +105,7 @@ def _plan(
     model: nn.Module, found: list[Weight], options: Options
 ) -> tuple[dict[Weight, Layout], Budget | None]:
     """The layouts that the options settle, and the budget for the rest."""
-    layouts = {
-        weight: default_layout(weight, format, options.rotate)
-        for weight in found
-        if (format := options.format_for(weight.names, vocabulary=weight.vocabulary))
-    }
+    layouts = chosen_layouts(found, options)
     free = [w for w in found if options.bits and options.override_for(w.names) is None]
     for weight in (*layouts, *free):
         check_weight(weight)

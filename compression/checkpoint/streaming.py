@@ -16,7 +16,7 @@ from fxlathe.compression.discover import Weight, find_weights
 from fxlathe.compression.hf_folder import HfFolder
 from fxlathe.compression.inputs import progress
 from fxlathe.compression.modules import PackedWeight, install_all
-from fxlathe.compression.nearest import check_weight, default_layout, pack_nearest
+from fxlathe.compression.nearest import check_weight, chosen_layouts, pack_nearest
 from fxlathe.compression.options import Options
 from fxlathe.compression.skeleton import compute_buffers, import_transformers
 
@@ -36,12 +36,10 @@ def stream_checkpoint(source: HfFolder, folder: Path, options: Options, on_packe
     _check_all_found(model, list(weights.values()))
     options.check_overrides([name for name, _ in model.named_parameters(remove_duplicate=False)])
     planned = {}
-    for name, weight in weights.items():
-        if format := options.format_for(weight.names, vocabulary=weight.vocabulary):
-            layout = default_layout(weight, format, options.rotate)
-            shape = (*weight.parameter.shape[:-2], layout.nbytes)
-            data = torch.empty(shape, dtype=torch.uint8, device="meta")
-            planned[name] = PackedWeight(layout, data, weight.transposed)
+    for weight, layout in chosen_layouts(list(weights.values()), options).items():
+        shape = (*weight.parameter.shape[:-2], layout.nbytes)
+        data = torch.empty(shape, dtype=torch.uint8, device="meta")
+        planned[weight.name] = PackedWeight(layout, data, weight.transposed)
     install_all(model, planned)
     places = places_of(model)
     total = sum(weights[name].parameter.numel() for name in planned)

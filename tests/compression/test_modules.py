@@ -122,6 +122,24 @@ def test_an_untied_head_stays_wide():
     assert [w.layout.format for w in packed.values()] == ["int8", "int4", "int8"]
 
 
+@pytest.mark.parametrize(
+    ("positions", "options", "expected"),
+    [
+        (16, {}, "bf16"),
+        (16, {"weights": "int4"}, "bf16"),
+        (16, {"weights": "sfp"}, "bf16"),
+        (16, {"overrides": {"1.*": "int8"}}, "int8"),
+        (16, {"weights": None, "overrides": {"0.*": "int8"}}, None),
+        (64, {}, "int8"),
+    ],
+)
+def test_small_tables_beside_the_largest_stay_wide(positions, options, expected):
+    model = nn.ModuleList([nn.Embedding(100, 64), nn.Embedding(positions, 64), nn.Linear(256, 256)])
+    packed = modules.packed_weights(fxlathe.compress(model, **options))
+    formats = {name: weight.layout.format for name, weight in packed.items()}
+    assert formats.get("1.weight") == expected and formats["0.weight"] != "bf16"
+
+
 def test_overrides_answer_to_each_name_of_a_tie():
     model = fxlathe.compress(Tied(), overrides={"head.*": "int6", "fc.weight": None})
     packed = modules.packed_weights(model)
