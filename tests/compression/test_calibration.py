@@ -1,5 +1,7 @@
 import copy
+import sys
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -226,6 +228,27 @@ def test_it_leaves_no_other_trace():
     assert model[1].training and model[1].num_batches_tracked == 0
     assert all(parameter.grad is None for parameter in model.parameters())
     assert threading.active_count() == threads and torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+def test_a_waiting_batch_holds_one_thread_however_many_cores_there_are():
+    model, batches, counts = Gated(hidden=512), inputs(16, tokens=256), []
+    model.down.register_forward_pre_hook(
+        lambda *_: counts.append(len([*Path("/proc/self/task").iterdir()]))
+    )
+    threads = torch.get_num_threads()
+    torch.set_num_threads(4)
+    try:
+        fxlathe.compress(model, batches)
+    finally:
+        torch.set_num_threads(threads)
+    assert max(counts) - counts[0] < 2 * len(batches)
+
+
+@pytest.mark.parametrize("format", ["bf16", "sfp", "nuq"])
+def test_calibration_that_cannot_apply_is_reported(format):
+    with pytest.warns(UserWarning, match="changes nothing"):
+        compressed(Gated(), inputs(), weights=format)
 
 
 @pytest.mark.parametrize("fault", [KeyError, KeyboardInterrupt])
