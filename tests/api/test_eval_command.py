@@ -38,7 +38,7 @@ def evaluate(capsys, *flags):
 @torch.no_grad()
 def test_the_figures_follow_the_protocol(capsys):
     save_dense()
-    figures = evaluate(capsys, "dense", "--weights", "int4")
+    figures = evaluate(capsys, "dense", "--weights", "int4", "--calibration", "none")
     models = (load_model("dense"), fxlathe.compress(load_model("dense"), weights="int4"))
     right, near = (
         torch.distributions.Categorical(logits=model(IDS).logits[:, 256:511].double())
@@ -73,6 +73,13 @@ def test_a_checkpoint_scores_as_its_options_do(capsys):
     assert "--dense" in capsys.readouterr().err
 
 
+def test_another_models_checkpoint_is_refused(capsys):
+    save_dense()
+    fxlathe.save(fxlathe.compress(tiny_hf("llama", vocab_size=333)), "out")
+    assert main(["eval", "out", "--dense", "dense", "--text", "text.txt"]) == 1
+    assert "not the original of out" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("mark", ["", "\ufeff"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
@@ -89,11 +96,13 @@ def test_text_reads_the_same_however_it_was_saved(encoding, mark, newline):
         (b"", [], "0 tokens"),
         ("café ".encode("latin-1") * 600, [], "Save it as UTF-8"),
         (bytes(range(128)) + bytes(64), [], "Save it as UTF-8"),
+        (b"a b\nc\0" + b" d" * 600, [], "Line 2 holds a NUL"),
         (None, [], "No such file"),
         (b"a " * 600, ["--bits", "5"], "needs --calibration"),
         (b"a " * 600, ["--dense", "dense", "--weights", "int4"], "Leave out"),
+        (b"a " * 600, ["--dense", "dense", "--hadamard", "none"], "Leave out"),
     ],
-    ids=["short", "empty", "latin-1", "binary", "missing", "bits", "dense"],
+    ids=["short", "empty", "latin-1", "binary", "nul", "missing", "bits", "dense", "hadamard"],
 )
 def test_bad_input_gets_one_line(capsys, content, flags, message):
     save_dense()

@@ -50,6 +50,17 @@ def add_calibration(parser: argparse.ArgumentParser, sources: str) -> None:
     parser.add_argument("--calibration", metavar="FILE", action="append", help=sources)
 
 
+def calibration_from(arguments: argparse.Namespace) -> list[str] | None:
+    """The sources of `--calibration`: an empty list for none, and None if it was not given."""
+    sources: list[str] | None = arguments.calibration
+    if not sources or "none" not in sources:
+        return sources
+    if len(sources) > 1 or arguments.bits:
+        other = "--bits, which measures each layer" if arguments.bits else "another calibration"
+        raise ValueError(f"--calibration none cannot go with {other}.")
+    return []
+
+
 def options_from(arguments: argparse.Namespace) -> dict[str, Any]:
     """The checked options of `compile` and `compress`, with `--bits` if the command has it."""
     from fxlathe.compression.options import Options

@@ -8,7 +8,7 @@ import argparse
 import json
 from typing import Any
 
-from fxlathe._cli.arguments import add_calibration, add_options, options_from
+from fxlathe._cli.arguments import add_calibration, add_options, calibration_from, options_from
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,12 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    options, calibration = options_from(arguments), arguments.calibration
-    if calibration and "none" in calibration:
-        if len(calibration) > 1 or arguments.bits:
-            other = "--bits, which measures each layer" if arguments.bits else "another calibration"
-            raise ValueError(f"--calibration none cannot go with {other}.")
-        calibration = []
+    options, calibration = options_from(arguments), calibration_from(arguments)
 
     from fxlathe._cli.compressing import compress_to_folder
 

@@ -14,6 +14,7 @@ from fxlathe._cli.arguments import (
     add_calibration,
     add_model,
     add_options,
+    calibration_from,
     options_from,
     positive_int,
 )
@@ -32,15 +33,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_options(parser, weights="int8")
     add_calibration(
         parser,
-        "a text to calibrate on, or self to sample one from the model; may be repeated",
+        "a text to calibrate on, self to sample one from the model, or none; may be repeated "
+        "(default: none)",
     )
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    options = options_from(arguments)
-    compressing = arguments.weights or arguments.override or arguments.calibration
-    if arguments.dense and (compressing or arguments.bits):
+    options, sources = options_from(arguments), calibration_from(arguments)
+    compressing = arguments.weights or arguments.override or sources or arguments.bits
+    if arguments.dense and (compressing or arguments.hadamard != "auto"):
         raise ValueError(
             "with --dense, MODEL is scored as it is. Leave out the compression options."
         )
@@ -54,15 +56,24 @@ def run(arguments: argparse.Namespace) -> None:
     from fxlathe.compression.inputs import progress
     from fxlathe.compression.modules import bits_per_weight
 
-    tokenizer = load_tokenizer(arguments.dense or arguments.model)
+    original = arguments.dense or arguments.model
+    tokenizer = load_tokenizer(original)
     chunks = read_chunks(arguments.text, tokenizer, arguments.chunks)
-    calibration = read_calibration(arguments.calibration, tokenizer)
-    dense = _load_dense(arguments.dense or arguments.model, chunks)
-    if arguments.dense:
-        model = load_model(arguments.model, "auto")
-    else:
-        # In its stored type, so that what stays dense counts as it would in a checkpoint.
-        model = compress(load_model(arguments.model, "auto"), calibration, **options)
+    calibration = read_calibration(sources, tokenizer)
+    # In its stored type, so that what stays dense counts as it would in a checkpoint.
+    model = load_model(arguments.model, "auto")
+    _check_can_score(model, arguments.model, chunks)
+    if not arguments.dense:
+        _check_is_dense(model, original)
+        compress(model, calibration, **options)
+    dense = load_model(original)  # Only now, so that it does not add to calibration's memory.
+    _check_is_dense(dense, original)
+    _check_can_score(dense, original, chunks)
+    if len(sizes := {one.config.get_text_config().vocab_size for one in (dense, model)}) > 1:
+        raise ValueError(
+            f"{original} is not the original of {arguments.model}: their vocabularies have "
+            f"{min(sizes)} and {max(sizes)} tokens. Give --dense the model that was compressed."
+        )
     bits = bits_per_weight(model)
     model.float()  # bfloat16 activations would add an error of their own, as large as int8's.
     scored = (
@@ -74,14 +85,16 @@ def run(arguments: argparse.Namespace) -> None:
     print(json.dumps(figures) if arguments.json else _REPORT.format(**figures))
 
 
-def _load_dense(source: str, chunks: "Tensor") -> Any:
-    from fxlathe._cli.loading import load_model
-    from fxlathe.compression.calibration.sampling import is_causal
+def _check_is_dense(model: Any, source: str) -> None:
     from fxlathe.compression.modules import packed_weights
 
-    model = load_model(source)
     if packed_weights(model):
         raise ValueError(f"{source} is compressed. Name its original with --dense MODEL.")
+
+
+def _check_can_score(model: Any, source: str, chunks: "Tensor") -> None:
+    from fxlathe.compression.calibration.sampling import is_causal
+
     if not is_causal(model):
         raise ValueError(
             f"{source} is a {type(model).__name__}, not a causal language model. "
@@ -93,7 +106,6 @@ def _load_dense(source: str, chunks: "Tensor") -> Any:
             f"{source} takes {limit} tokens, fewer than a chunk's {chunks.shape[1]}. "
             "Measure it with fxlathe.compare."
         )
-    return model
 
 
 _REPORT = """\

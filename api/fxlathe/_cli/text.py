@@ -39,7 +39,8 @@ def read_text(path: str | Path) -> str:
     except UnicodeDecodeError as error:
         raise ValueError(f"{advice} (Byte {error.start}: {error.reason}.)") from None
     if "\0" in text:
-        raise ValueError(advice)
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise ValueError(f"{advice} (Line {line} holds a NUL character.)")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
