@@ -5,6 +5,7 @@
 set -euo pipefail
 [ $# -ge 4 ] || { sed -n '2,4s/^# \?//p' "$0" >&2; exit 2; }
 prefix=$1 text=$2 chunks=$3
+PATH=$(realpath -m "$(dirname "$0")/../build/peers/llama.cpp/bin"):$PATH
 logits=$(mktemp)
 trap 'rm -f "$logits"' EXIT
 

@@ -3,12 +3,13 @@
 #
 #   benchmarks/make_gguf.sh MODEL_FOLDER CALIBRATION_TEXT OUT_PREFIX
 #
-# Needs llama.cpp's programs on PATH (`micromamba install -c conda-forge llama.cpp`), and in
-# LLAMA_CPP its source, for convert_hf_to_gguf.py: a checkout, or vendor/llama.cpp in the sdist of
-# llama-cpp-python. Files that exist are kept.
+# Run `benchmarks/peers/setup.sh llama.cpp` first: conda-forge's build is several times slower.
+# Without it, the programs come from PATH and the source from LLAMA_CPP. Files that exist are kept.
 set -euo pipefail
-[ $# = 3 ] || { sed -n '2,8s/^# \?//p' "$0" >&2; exit 2; }
+[ $# = 3 ] || { sed -n '2,7s/^# \?//p' "$0" >&2; exit 2; }
 model=$1 text=$2 prefix=$(realpath -m "$3") threads=${THREADS:-2}
+built=$(realpath -m "$(dirname "$0")/../build/peers/llama.cpp")
+PATH=$built/bin:$PATH
 
 make_file() {  # Runs a command whose last argument is the file, so that no half-made file remains.
     local file=$1; shift
@@ -16,7 +17,7 @@ make_file() {  # Runs a command whose last argument is the file, so that no half
 }
 quantize() { llama-quantize "${@:2:$#-2}" "$prefix-F16.gguf" "${!#}" "$1" "$threads"; }
 
-make_file "$prefix-F16.gguf" python "${LLAMA_CPP:?set it to the source of llama.cpp}/convert_hf_to_gguf.py" \
+make_file "$prefix-F16.gguf" python "${LLAMA_CPP:-$built/source}/convert_hf_to_gguf.py" \
     "$model" --outtype f16 --outfile
 make_file "$prefix-Q8_0.gguf" quantize Q8_0
 make_file "$prefix-Q4_0.gguf" quantize Q4_0
