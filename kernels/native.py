@@ -66,6 +66,7 @@ _find_kernel: Callable[[str, str], Callable[..., None]] = functools.cache(_nativ
 
 
 Plan = _native.Plan
+DictWalk = _native.DictWalk
 LIBRARY = Path(_native.__file__)
 
 

@@ -6,6 +6,7 @@
 
 #include <stdexcept>
 
+#include "dict_walk.h"
 #include "plan.h"
 #include "runtime.h"
 
@@ -56,6 +57,9 @@ NB_MODULE(_native, module) {
                     std::vector<int64_t>, int64_t>())
       .def("evaluate", &Plan::evaluate)
       .def("run", &Plan::run, nb::call_guard<nb::gil_scoped_release>());
+  nb::class_<DictWalk>(module, "DictWalk")
+      .def(nb::init<const std::vector<DictWalk::Step>&>())
+      .def("__call__", &DictWalk::operator());
   module.def("set_largest_team", set_largest_team);
   module.def("release_threads", release_threads);
   module.def("available_isas", available_isas);

@@ -1,0 +1,97 @@
+// Looks up a tree of values in nested Python dicts, and checks them. See backends/guards.py.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <algorithm>
+#include <stdexcept>
+#include <tuple>
+#include <vector>
+
+namespace fxlathe {
+
+class DictWalk {
+ public:
+  // (parent, key, type, constant, wanted). Values are numbered from 1, after the root, and come
+  // after their parents. With a key of None the value is its parent's `__dict__`. With a type of
+  // None it must be missing. `constant` is empty, or holds what the value must equal.
+  using Step = std::tuple<size_t, nanobind::object, nanobind::object, nanobind::tuple, bool>;
+
+  explicit DictWalk(const std::vector<Step>& steps) {
+    for (const auto& [parent, key, type, constant, wanted] : steps) {
+      const bool known = parent == 0 || (parent <= entries_.size() && entries_[parent - 1].type);
+      if (!known || (!key.is_none() && !PyUnicode_CheckExact(key.ptr())))
+        throw std::invalid_argument("a step needs an earlier parent, and a string or None for key");
+      entries_.push_back({parent, keep(key), keep(type), nullptr, wanted && !type.is_none()});
+      if (constant.size()) {
+        entries_.back().constant = constant[0].ptr();
+        kept_.push_back(constant);
+      }
+    }
+  }
+
+  // The wanted values in order, or None if any check fails.
+  nanobind::object operator()(nanobind::handle root) const {
+    // Borrowed: nothing below runs Python code or drops a reference, so all stay alive.
+    std::vector<PyObject*> found(entries_.size() + 1);
+    found[0] = root.ptr();
+    for (size_t begin = 0, end = 0; begin < entries_.size(); begin = end) {
+      while (end < std::min(entries_.size(), begin + kBatch) && entries_[end].parent <= begin) ++end;
+      for (size_t i = begin; i < end; ++i) prefetch_table(found[entries_[i].parent]);
+      for (size_t i = begin; i < end; ++i) {
+        found[i + 1] = look_up(found[entries_[i].parent], entries_[i].key);
+        __builtin_prefetch(found[i + 1]);
+      }
+      for (size_t i = begin; i < end; ++i)
+        if (!holds(entries_[i], found[i + 1])) return nanobind::none();
+    }
+    nanobind::list wanted;
+    for (size_t i = 0; i < entries_.size(); ++i)
+      if (entries_[i].wanted) wanted.append(nanobind::handle(found[i + 1]));
+    return wanted;
+  }
+
+ private:
+  static constexpr size_t kBatch = 64;  // Lookups whose cache misses overlap.
+
+  struct Entry {
+    size_t parent;
+    PyObject *key, *type, *constant;
+    bool wanted;
+  };
+
+  PyObject* keep(const nanobind::object& value) {
+    return value.is_none() ? nullptr : kept_.emplace_back(value).ptr();
+  }
+
+  static void prefetch_table(PyObject* parent) {
+    const char* const at = reinterpret_cast<const char*>(parent);
+    if (!PyDict_CheckExact(parent)) return __builtin_prefetch(at - 24);  // Where `__dict__` is kept.
+    const auto* const dict = reinterpret_cast<PyDictObject*>(parent);
+    const char* const table = reinterpret_cast<const char*>(dict->ma_keys);
+    for (int offset = 0; offset < 64 + 20 * std::min<int>(dict->ma_used, 32); offset += 64)
+      __builtin_prefetch(table + offset);
+    if (dict->ma_values) __builtin_prefetch(dict->ma_values);
+  }
+
+  static PyObject* look_up(PyObject* parent, PyObject* key) {
+    if (key) return PyDict_CheckExact(parent) ? PyDict_GetItem(parent, key) : nullptr;
+    PyObject* const dict = PyObject_GenericGetDict(parent, nullptr);
+    if (!dict) PyErr_Clear();
+    Py_XDECREF(dict);  // Its owner still holds it.
+    return dict;
+  }
+
+  static bool holds(const Entry& entry, PyObject* value) {
+    if (!value || !entry.type) return !value && !entry.type;
+    if (reinterpret_cast<PyObject*>(Py_TYPE(value)) != entry.type) return false;
+    const int equal = entry.constant ? PyObject_RichCompareBool(value, entry.constant, Py_EQ) : 1;
+    if (equal < 0) PyErr_Clear();
+    return equal > 0;
+  }
+
+  std::vector<Entry> entries_;
+  std::vector<nanobind::object> kept_;
+};
+
+}  // namespace fxlathe
