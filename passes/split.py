@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxlathe.kernels.cut import can_cut, cut_layout, cut_packed
+from fxlathe.kernels.cut import column_step, cut_layout, cut_packed
 from fxlathe.kernels.hadamard import hadamard
 from fxlathe.kernels.layout import PANEL_ROWS, Layout
 from fxlathe.kernels.linear import packed_linear
@@ -70,8 +70,6 @@ def split_rule(
             return NOT_A_LAYER
         if len(cuts.rows(linear.out_features)) * len(cuts.columns(linear.in_features)) == 1:
             return None
-        if linear.layout is not None and not can_cut(Layout.parse(linear.layout)):
-            return Declined(f"the groups of {linear.layout} run across rows: split before packing")
         row_unit, column_unit = _units(linear, units)
         rows = cuts.rows(linear.out_features, row_unit)
         columns = cuts.columns(linear.in_features, column_unit)
@@ -87,7 +85,7 @@ def split_rule(
 
 def _units(linear: Linear, units: Units | None) -> tuple[int, int]:
     if linear.layout is not None:
-        row_unit, column_unit = PANEL_ROWS, Layout.parse(linear.layout).column_unit
+        row_unit, column_unit = PANEL_ROWS, column_step(Layout.parse(linear.layout))
     else:
         row_unit, column_unit = units(linear) if units else (1, 1)
     x: Any = linear.input

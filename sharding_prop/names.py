@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from fxlathe.kernels.cut import can_cut
-from fxlathe.sharding_prop.placements import PARTIALS, WHOLE, ShardingError, from_torch
+from fxlathe.kernels.cut import column_step
+from fxlathe.sharding_prop.placements import PARTIALS, ShardingError, from_torch
 from fxlathe.sharding_prop.problem import Problem
 
 
@@ -42,8 +42,10 @@ def apply_names(problem: Problem, placements: Mapping[str, Any]) -> None:
             if (value.layout or value.mutable) and set(op.named).intersection(PARTIALS):
                 what = "a packed weight" if value.layout else "written to"
                 raise ShardingError(f"{name} is {what}, so it cannot be Partial.")
-            if value.layout and not can_cut(value.layout) and set(op.named) != {WHOLE}:
+            layout = value.layout
+            one_piece = layout and layout.format == "nuq" and column_step(layout) >= layout.cols
+            if one_piece and 1 in op.named:
                 raise ShardingError(
-                    f"{name} is packed as {value.layout}, whose groups run across rows, so it "
-                    "cannot be cut. Compress it to another format, or leave it replicated."
+                    f"{name} is packed as {layout}, whose groups leave no place for a cut between "
+                    "columns. Cut its rows, compress it to another format, or leave it replicated."
                 )

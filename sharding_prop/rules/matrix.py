@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import fx
 
-from fxlathe.kernels.cut import can_cut
+from fxlathe.kernels.cut import column_step
 from fxlathe.kernels.hadamard import hadamard
 from fxlathe.kernels.layout import PANEL_ROWS, Layout
 from fxlathe.kernels.linear import packed_linear, unpack
@@ -32,9 +32,7 @@ def local_layer(local: Local) -> fx.Node:
 def packed(rule: Rule, node: fx.Node) -> Rule:
     """`rule` for a packed weight "nk", which is cut between panels, groups and blocks."""
     layout = Layout.parse(argument(node, "layout"))
-    if not can_cut(layout):
-        return dataclasses.replace(rule, whole="nk")
-    return dataclasses.replace(rule, units={"n": PANEL_ROWS, "k": layout.column_unit})
+    return dataclasses.replace(rule, units={"n": PANEL_ROWS, "k": column_step(layout)})
 
 
 _LINEAR = Rule("...k,nk,...n->...n", summed="k", linear=EITHER, added=(2,), local=local_layer)

@@ -225,7 +225,7 @@ def test_snapshot_of_declines():
         declines(gm),
         """\
 split_linear declined linear: the weight is not a matrix computed from parameters alone
-split_linear declined nuq: the groups of nuq:3x64 run across rows: split before packing
+split_linear declined nuq: 3 x 64 features leave no room for a cut on multiples of 16 x 64
 split_linear declined small: 3 x 64 features leave no room for a cut on multiples of 16 x 64
 """,
     )

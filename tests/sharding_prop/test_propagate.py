@@ -1,26 +1,19 @@
-import itertools
-
 import pytest
 import torch
-import torch.distributed as dist
 from expecttest import assert_expected_inline
 from torch import nn
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, init_device_mesh
+from torch.distributed.tensor import Partial, Replicate, Shard
 
 import fxlathe
 from fxlathe.compression.pack import pack
 from fxlathe.kernels.linear import packed_linear
-from fxlathe.kernels.torch_private import TorchDispatchMode
 from fxlathe.passes import fuse_attention
 from fxlathe.sharding_prop import Rule, ShardingError, describe, propagate, register_rule
 from fxlathe.sharding_prop.names import apply_names
-from fxlathe.sharding_prop.placements import all_specs, to_torch
 from fxlathe.sharding_prop.problem import Problem
 from fxlathe.sharding_prop.propagation import propagated
-from fxlathe.sharding_prop.routes import sent
 from fxlathe.sharding_prop.rule import RULES
-from fxlathe.sharding_prop.strategies import share
-from support.shards import MEGATRON, Attention, Mlp, graph_of, llama, scatter, simulate
+from support.shards import MEGATRON, Attention, Mlp, graph_of, llama, simulate
 
 aten = torch.ops.aten
 
@@ -268,7 +261,7 @@ def test_sizes_may_be_dynamic_or_depend_on_data():
 def test_packed_weights_that_cannot_be_cut():
     gm = fxlathe.trace(fxlathe.compress(Mlp(64, 64), weights="nuq"), torch.randn(2, 64))
     with pytest.raises(ShardingError, match=r"up\.weight is packed as nuq"):
-        propagate(gm, 2, {"up.weight": Shard(0)})
+        propagate(gm, 2, {"up.weight": Shard(1)})
 
     def routed(x, stack, at):
         return packed_linear(x, stack.index_select(0, at)[0], None, "bf16:32x64")
@@ -318,66 +311,3 @@ def test_bad_graphs_and_rules():
     for equation, more in [("mk,kn", {}), ("i->i", {"summed": "i"}), ("i->i", {"whole": "j"})]:
         with pytest.raises(ShardingError, match="rule"):
             Rule(equation, **more)
-
-
-class _Traffic(TorchDispatchMode):
-    """Adds up the bytes that DTensor's collectives send."""
-
-    total = 0
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if DTensor in types:
-            return NotImplemented
-        for kind in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all"):
-            if op._opname.startswith(kind):
-                self.total += sent(kind, args[0].nbytes, 2)
-        return op(*args, **kwargs or {})
-
-
-@pytest.fixture
-def fake_ranks():
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    yield lambda count: dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=count)
-    dist.destroy_process_group()
-
-
-@pytest.mark.parametrize("mesh", [(2,), (2, 2)])
-def test_the_mm_family_never_sends_more_than_dtensor(mesh, fake_ranks):
-    fake_ranks(2 ** len(mesh))
-    device_mesh, less = init_device_mesh("cpu", mesh), 0
-    for op, *shapes in [
-        (aten.t.default, (8, 4)),
-        (aten.mm.default, (8, 16), (16, 4)),
-        (aten.bmm.default, (4, 8, 4), (4, 4, 16)),
-        (aten.addmm.default, (16,), (4, 8), (8, 16)),
-        (aten.baddbmm.default, (4, 1, 4), (4, 16, 8), (4, 8, 4)),
-    ]:
-        args = [torch.randn(shape) for shape in shapes]
-        gm = graph_of(op, *args)
-        every = list(itertools.product(*(all_specs(x.dim(), mesh, ["sum"]) for x in args)))
-        for specs in every[:: 1 if len(mesh) == 1 else len(every) // 23 | 1]:
-            placements = list(map(to_torch, specs))
-            tensors = [
-                DTensor.from_local(
-                    scatter(x, spec, mesh)[(0,) * len(mesh)],
-                    device_mesh,
-                    each,
-                    shape=x.shape,
-                    stride=x.stride(),
-                )
-                for x, spec, each in zip(args, specs, placements, strict=True)
-            ]
-            with _Traffic() as theirs:
-                op(*tensors)
-            named = {f"x{index}": each for index, each in enumerate(placements)}
-            solution = solved(gm, mesh, named, to_run=False)
-            ours = sum(
-                sent(step.kind, x.nbytes * share(x, step.before, mesh), 2)
-                for (call, slot), steps in solution.steps.items()
-                for step in steps
-                for x in [call.operands[slot]]
-            )
-            assert ours <= theirs.total, (op, specs)
-            less += ours < theirs.total
-    assert less

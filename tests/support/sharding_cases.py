@@ -74,6 +74,7 @@ OTHERS = {
         r(3, 64).float(),
         weight("nuq:32x64"),
     ),
+    "unpack, nuq": (call(unpack, "nuq:20x760", torch.float64), weight("nuq:20x760")),
     "unpack": (call(unpack, "int4:40x160:g32:h64", torch.float64), weight("int4:40x160:g32:h64")),
     "packed_embedding": (
         call(packed_embedding, "int8:40x96:h32", torch.float32),

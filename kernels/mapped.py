@@ -1,0 +1,67 @@
+"""Reads parts of a tensor that may be mapped from a file, and neither loads nor keeps the rest.
+
+A page fault reads far around itself, and mapped pages count towards a process's memory until the
+system runs short. Only Linux is told better. None of this changes any byte.
+"""
+
+import contextlib
+import ctypes
+import functools
+import mmap
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+# One request loads no more than the device's read-ahead, which is seldom less than this.
+_REQUEST = 1 << 17
+# The top three bits of an entry of /proc/self/pagemap: present, swapped, and a file's page.
+_FLAGS_SHIFT, _ABSENT, _OF_A_FILE = 61, 0b000, 0b101
+
+
+@functools.cache
+def _madvise() -> Any:
+    function = ctypes.CDLL(None).madvise
+    function.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    return function
+
+
+def _pages(start: int, stop: int) -> tuple[int, int]:
+    return start - start % mmap.PAGESIZE, stop + -stop % mmap.PAGESIZE
+
+
+def _load(address: int, runs: Iterable[range]) -> None:
+    merged: list[list[int]] = []
+    for run in runs:
+        start, stop = _pages(address + run.start, address + run.stop)
+        if merged and merged[-1][0] <= start <= merged[-1][1]:
+            merged[-1][1] = max(merged[-1][1], stop)
+        else:
+            merged.append([start, stop])
+    for start, stop in merged:
+        for at in range(start, stop, _REQUEST):
+            _madvise()(at, min(_REQUEST, stop - at), mmap.MADV_WILLNEED)
+
+
+def _let_go(start: int, stop: int) -> None:
+    """Only if all pages are a file's. Any that was written to, or has no file, would be lost."""
+    with contextlib.suppress(OSError), Path("/proc/self/pagemap").open("rb") as file:
+        file.seek(start // mmap.PAGESIZE * 8)
+        count = (stop - start) // mmap.PAGESIZE
+        flags = np.frombuffer(file.read(count * 8), np.uint64) >> np.uint64(_FLAGS_SHIFT)
+        if len(flags) == count and set(flags.tolist()) - {_ABSENT} == {_OF_A_FILE}:
+            _madvise()(start, stop - start, mmap.MADV_DONTNEED)
+
+
+@contextlib.contextmanager
+def reading(data: Tensor, runs: Iterable[range]) -> Iterator[None]:
+    """For code that copies these runs out of a CPU tensor of bytes, and then needs it no more."""
+    if sys.platform != "linux" or not data.is_contiguous():
+        yield
+        return
+    _load(data.data_ptr(), runs)
+    yield
+    _let_go(*_pages(data.data_ptr(), data.data_ptr() + data.nbytes))
