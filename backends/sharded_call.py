@@ -1,24 +1,22 @@
 """Runs a rank's part of a Dynamo graph: names its inputs, unwraps DTensors, checks the others."""
 
-import hashlib
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import fx, nn
 
+from fxlathe.backends.shard_checks import Checks
 from fxlathe.backends.sharding import Sharded, rank_in
 from fxlathe.compression.options import Options
 from fxlathe.kernels.torch_private import tree_leaves
 from fxlathe.passes.effects import name_of
 from fxlathe.passes.graphs import dotted
-from fxlathe.sharding_prop.collectives import agree
 from fxlathe.sharding_prop.names import check_keys
 from fxlathe.sharding_prop.placements import ShardingError
 
-_SAMPLES = 64
 _DTENSOR_CALLS = ("to_local", "from_local", "redistribute", "full_tensor")
 
 
@@ -65,6 +63,7 @@ def prepare(
         if name.startswith("args.") and name[5:].isdigit():
             name = positional.get(int(name[5:]), name)
         node.meta["names"] = names.get(id(example), [name])
+        node.meta["is_held"] = id(example) in names
         known += node.meta["names"]
         if _is_dtensor(example):
             if example.device_mesh != options.mesh:
@@ -121,50 +120,21 @@ def accept_dtensors(model: nn.Module) -> None:
     model._compiled_call_impl = call
 
 
-def weight_samples(weights: Iterable[Tensor]) -> list[Any]:
-    """The first bytes of each, which tell apart models that were initialised differently."""
-    rows = (w.detach()[(0,) * (w.dim() - 1)] for w in weights if w.numel() and not _is_dtensor(w))
-    return [row.reshape(-1)[:_SAMPLES].contiguous().view(torch.uint8).tolist() for row in rows]
-
-
-def _magnitude(x: Tensor) -> float:
-    flat = x.detach().reshape(-1)
-    return float(flat[:: max(len(flat) // _SAMPLES, 1)].abs().double().nan_to_num(0, 0).sum())
-
-
-def _exact_digest(x: Tensor) -> str | None:
-    """Of every value, since a sample of token ids can fall on each row's first. None for floats."""
-    if x.is_floating_point() or x.is_complex():
-        return None
-    return hashlib.sha256(x.cpu().numpy().tobytes()).hexdigest()
-
-
 class ShardedCall:
     """Takes the place of a rank's lowered graph."""
 
     def __init__(
         self, run: Callable[..., Any], sharded: Sharded, graph: fx.Graph, mesh: Any
     ) -> None:
-        self._run, self._sharded, self._mesh = run, sharded, mesh
-        self._groups = rank_in(mesh).groups
-        inputs = list(enumerate(graph.find_nodes(op="placeholder")))
+        self._run, self._mesh = run, mesh
+        self._check = Checks(sharded, graph, rank_in(mesh).groups)
+        inputs = enumerate(graph.find_nodes(op="placeholder"))
         self._distributed = [at for at, node in inputs if "placements" in node.meta]
-        self._unchecked = [at for at, node in inputs if node.meta.get("is_parameter")]
         self._outputs = graph.output_node().meta
 
     def __call__(self, *given: Any) -> Any:
+        self._check(given)
         inputs = list(given)
-        alike = [inputs[at] for at in self._sharded.alike]
-        exact = [(x.shape, _exact_digest(x)) for x in alike]
-        floats = (_magnitude(x) for x in alike if x.is_floating_point() or x.is_complex())
-        facts = {
-            "the plan": self._sharded.digest,
-            "the weights": weight_samples(inputs[at] for at in self._unchecked),
-            "the inputs": exact,
-            "the inputs' values": float(sum(floats)),
-        }
-        agree(self._groups, facts)
-        self._unchecked = []
         for at in self._distributed:
             inputs[at] = inputs[at].to_local()
         results = self._run(*inputs)

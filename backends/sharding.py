@@ -14,9 +14,9 @@ from torch import fx
 
 from fxlathe.compression.options import Options
 from fxlathe.passes.driver import decline_record
-from fxlathe.passes.effects import name_of
+from fxlathe.passes.effects import is_number, name_of
 from fxlathe.passes.graphs import history
-from fxlathe.sharding_prop import collectives
+from fxlathe.sharding_prop import groups
 from fxlathe.sharding_prop.choices import Choices
 from fxlathe.sharding_prop.costs import Machine
 from fxlathe.sharding_prop.names import apply_names
@@ -26,6 +26,7 @@ from fxlathe.sharding_prop.planner import planned
 from fxlathe.sharding_prop.problem import Problem
 from fxlathe.sharding_prop.propagation import propagated
 from fxlathe.sharding_prop.solution import Solution
+from fxlathe.sharding_prop.unfusing import unfuse
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,15 +36,15 @@ class Sharded:
     digest: str
     """Equal on all ranks, if they are to run together."""
     alike: tuple[int, ...]
-    """The positions of the inputs, other than weights, that hold the same values on every rank."""
+    """The positions of the inputs that are equal on every rank, other than weights and state."""
 
 
 def rank_in(mesh: Any) -> Rank:
     """This process's place in a `DeviceMesh`."""
     if (coordinates := mesh.get_coordinate()) is None:
         raise ShardingError(f"rank {mesh.get_rank()} is not in {mesh}. Run no sharded model on it.")
-    groups = (collectives.register(mesh.get_group(axis)) for axis in range(mesh.ndim))
-    return Rank(tuple(coordinates), tuple(groups))
+    names = (groups.register(mesh.get_group(axis)) for axis in range(mesh.ndim))
+    return Rank(tuple(coordinates), tuple(names))
 
 
 def shard(gm: fx.GraphModule, options: Options) -> tuple[fx.GraphModule, Sharded]:
@@ -52,7 +53,8 @@ def shard(gm: fx.GraphModule, options: Options) -> tuple[fx.GraphModule, Sharded
     local, problem = partition(solution, rank_in(options.mesh)), solution.problem
     for old, new in zip(*(g.graph.find_nodes(op="placeholder") for g in (gm, local)), strict=True):
         if old in problem.value_of:
-            spec = solution.spec(problem.value_of[old])
+            stands_for = next((user for user in old.users if "is_part" in user.meta), old)
+            spec = solution.spec(problem.value_of[stands_for])
             new.meta["placed"] = None if spec == replicated(problem.mesh) else spell(spec)
     record = history(local)
     record.hits.update({f"shard: {kind}": n for kind, n in solution.collectives().items()})
@@ -65,7 +67,8 @@ def shard(gm: fx.GraphModule, options: Options) -> tuple[fx.GraphModule, Sharded
     alike = (
         position
         for position, op in enumerate(inputs)
-        if op.results and not (op.is_weight or op.holds_share or op.named)
+        if is_number(op.node)
+        or (op.results and not (op.is_weight or op.holds_share or op.results[0].mutable))
     )
     return local, Sharded(solution.digest(), tuple(alike))
 
@@ -73,6 +76,8 @@ def shard(gm: fx.GraphModule, options: Options) -> tuple[fx.GraphModule, Sharded
 def solve(gm: fx.GraphModule, mesh_shape: Any, placements: Any) -> Solution:
     problem = _problem(gm, mesh_shape, placements)
     if _fix_sharded_sizes(problem):
+        problem = _problem(gm, mesh_shape, placements)
+    if math.prod(problem.mesh) > 1 and unfuse(problem):
         problem = _problem(gm, mesh_shape, placements)
     if isinstance(placements, Mapping):
         return propagated(problem, to_run=True)
@@ -87,14 +92,14 @@ def solve(gm: fx.GraphModule, mesh_shape: Any, placements: Any) -> Solution:
 
 def _warn_if_mostly_whole(solution: Solution) -> None:
     problem = solution.problem
-    weights = [op.results[0] for op in problem.sources if op.is_weight]
+    weights = [op.results[0] for op in problem.sources if op.is_weight and op.names]
     whole = [each for each in weights if solution.spec(each) == replicated(problem.mesh)]
     sizes = [sum(each.nbytes for each in some) for some in (whole, weights)]
     if math.prod(problem.mesh) > 1 and 2 * sizes[0] > sizes[1]:
         largest = max(whole, key=lambda each: each.nbytes).producer.names[0]
         warnings.warn(
             f"fxlathe cannot cut most of this model's weights, such as {largest}, so every rank "
-            "holds them whole. Weights in nuq, and experts that a router picks, are not sharded.",
+            "holds them whole. Experts that a router picks are not sharded.",
             stacklevel=2,
         )
 

@@ -9,11 +9,8 @@ import argparse
 import functools
 import statistics
 import sys
-from pathlib import Path
-from unittest import mock
 
 import torch
-import torch.distributed as dist
 from timing import Bandwidth, interleaved, machine
 
 from fxlathe._cli import ranks
@@ -21,13 +18,12 @@ from fxlathe._cli.arguments import add_decoding
 from fxlathe._cli.decoding import open_model
 from fxlathe._cli.loading import load_model, load_tokenizer
 from fxlathe._cli.text import read_chunks
-from fxlathe.backends import store
 from fxlathe.backends.decoding.cache import Past
 from fxlathe.backends.sharding import rank_in
-from fxlathe.compression.checkpoint.reading import Checkpoint
 from fxlathe.compression.divergence import divergence, predictions
-from fxlathe.kernels.torch_private import TorchDispatchMode
 from fxlathe.sharding_prop import collectives
+from fxlathe.sharding_prop.agreement import agree
+from fxlathe.sharding_prop.groups import Group
 
 PROMPT, CONTEXT, STEPS = 512, 32, 8
 
@@ -66,22 +62,25 @@ def report_quality(arguments, sharded, whole):
 
 def replay_of(call):
     """A function that runs the all-reduces of `call` again, with nothing between them."""
-    calls = []
+    calls, reduce = [], collectives.DIRECT[collectives.all_reduce]
 
-    class Recorder(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            calls.extend([args] * (op is collectives.all_reduce))
-            return op(*args, **kwargs or {})
+    def record(frame, event, _):
+        if event == "call" and frame.f_code is reduce.__code__:
+            calls.append([frame.f_locals[name] for name in ("x", "op", "group")])
 
-    with Recorder():
-        call()
-    return len(calls), lambda: [collectives.all_reduce(*args) for args in calls]
+    sys.setprofile(record)
+    call()
+    sys.setprofile(None)
+    return len(calls), lambda: [reduce(*args) for args in calls]
 
 
 def without_collectives(call):
     """The result is wrong, and the time is that of compute alone, on all ranks at once."""
-    with mock.patch.object(collectives, "_run", lambda *_, **__: None):
+    real, Group.swap = Group.swap, lambda group, x, *_, **__: [x] * group.size
+    try:
         call()
+    finally:
+        Group.swap = real
 
 
 def report_speed(arguments, sharded, whole, groups):
@@ -99,7 +98,7 @@ def report_speed(arguments, sharded, whole, groups):
         # The other ranks wait in `agree` while the first runs alone, so all start together.
         turns = {}
         for name, case in timed.items():
-            turns |= {name: case, f"after {name}": lambda: collectives.agree(groups, {})}
+            turns |= {name: case, f"after {name}": lambda: agree(groups, {})}
         seconds = interleaved(turns, rounds, repeats)
         return [statistics.median(seconds[name]) for name in timed]
 
@@ -119,19 +118,6 @@ def report_speed(arguments, sharded, whole, groups):
     print(f"  speed-up {first / second:.2f}")
 
 
-def report_bytes(arguments, sharded, shares):
-    tensors = Checkpoint(arguments.model).tensors
-    total = sum({id(tensor): tensor.nbytes for tensor in tensors.values()}.values())
-    names = (name.removeprefix("model.") for name in sharded.program.tensors)
-    kept = (tensors.get(name.removesuffix("_packed")) for name in names)
-    held = sum(each.nbytes for each in (*shares, *kept) if each is not None)
-    most = torch.tensor(held)
-    dist.all_reduce(most, dist.ReduceOp.MAX)
-    print(f"weights: {int(most) / 1e6:.1f} of {total / 1e6:.1f} MB a rank, {most / total:.1%}")
-    status = Path("/proc/self/status").read_text().splitlines() if sys.platform == "linux" else []
-    print(*(" ".join(line.split()) for line in status if line.startswith("Rss")), sep=", ")
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     add_decoding(parser)
@@ -144,11 +130,8 @@ def main():
     with ranks.joined() as mesh:
         if mesh is None:
             parser.error("start it with torchrun --nproc-per-node 2")
-        shares, fetch = [], store.fetch
-        with mock.patch.object(store, "fetch", lambda *a: shares.append(fetch(*a)) or shares[-1]):
-            sharded = open_model(arguments, mesh).decoder
+        sharded = open_model(arguments, mesh).decoder
         print(machine())
-        report_bytes(arguments, sharded, shares)
         whole = open_model(arguments).decoder if ranks.is_first(mesh) else None
         with torch.inference_mode():
             if arguments.text:

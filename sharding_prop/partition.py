@@ -255,11 +255,18 @@ class Partitioner:
             bounds = [end for part in parts for end in (part.start, part.stop)]
             if tuple(map(len, parts)) == value.shape:
                 return node
-            return self._call(cut_packed, node, str(value.layout), *bounds) if all(parts) else None
+            return self._cut_packed(node, str(value.layout), *bounds) if all(parts) else None
         for dim in sorted({place for place in spec if isinstance(place, int)}):
             node = self._call(aten.slice.Tensor, node, dim, parts[dim].start, parts[dim].stop)
         counted = not any(self.rank.coordinates[axis] for axis in axes_of(spec, "sum"))
         return node if counted else self._zeros_like(node)
+
+    def _cut_packed(self, data: Any, layout: str, *corners: int) -> fx.Node:
+        """A cut of a cut is made at once, so that the rest of the first is never read."""
+        if data.target is cut_packed:
+            data, layout, top, _, left, _ = data.args
+            corners = tuple(map(operator.add, corners, (top, top, left, left)))
+        return self._call(cut_packed, data, layout, *corners)
 
     def _zeros_like(self, node: fx.Node) -> fx.Node:
         zeros = self._call(aten.zeros_like.default, node)

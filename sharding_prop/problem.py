@@ -66,7 +66,7 @@ class Op:
 
     @property
     def is_source(self) -> bool:
-        return self.node.op in ("placeholder", "get_attr")
+        return self.node.op in ("placeholder", "get_attr") or "is_part" in self.node.meta
 
     @property
     def reads_shape_only(self) -> bool:
@@ -151,8 +151,8 @@ class Problem:
 
     def _name(self, op: Op) -> None:
         node = op.node
-        names = [node.meta.get("source", node.target)]
-        op.is_weight = node.op == "get_attr" or bool(node.meta.get("is_parameter"))
+        names = [node.meta.get("source", str(node.target))]
+        op.is_weight = node.op != "placeholder" or bool(node.meta.get("is_parameter"))
         if node.op == "get_attr" and op.results:
             key = id(attribute(self.gm, node.target))
             self._attributes[key] = op.results[0]

@@ -5,6 +5,9 @@ import dataclasses
 import hashlib
 import math
 from collections.abc import Mapping
+from typing import Any
+
+from torch import fx
 
 from fxlathe.sharding_prop.placements import ShardingError, Spec, spell
 from fxlathe.sharding_prop.problem import Op, Problem, Value
@@ -76,15 +79,28 @@ class Solution:
     def digest(self) -> str:
         """Equal on two ranks if they shard the same graph in the same way."""
         parts: list[object] = [self.problem.mesh]
+        numbers = {node: at for at, node in enumerate(self.problem.op_of)}
         for op, strategy in self.strategies.items():
             values = [
                 (v.fake.dtype, v.units, v.layout, [s or n for s, n in _sizes(v)])
                 for v in op.results
             ]
             name = getattr(op.node.target, "__name__", op.node.op)
-            parts.append((name, values, strategy.operands, strategy.results))
+            arguments = _arguments(op.node, numbers) if op.results and not op.is_source else None
+            parts.append((name, arguments, values, strategy.operands, strategy.results))
         parts += self.steps.values()
         return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def _arguments(node: fx.Node, numbers: Mapping[fx.Node, int]) -> object:
+    """A number that a call was given is a constant of its graph. Devices may differ by rank."""
+
+    def plain(leaf: Any) -> Any:
+        if isinstance(leaf, fx.Node):
+            return f"%{numbers[leaf]}"
+        return leaf if isinstance(leaf, (int, float, complex, str)) else None
+
+    return fx.node.map_aggregate((node.args, node.kwargs), plain)
 
 
 def _sizes(value: Value) -> list[tuple[bool, int]]:

@@ -75,7 +75,7 @@ class Strategies:
 
     def of(self, op: Op) -> list[Strategy]:
         tensors = tuple(map(_describe, (*op.operands, *op.results)))
-        kind = op.node.op, op.reads_shape_only, op.named, bool(op.aliased)
+        kind = op.node.op, op.is_source, op.reads_shape_only, op.named, bool(op.aliased)
         key = kind, tuple(map(id, op.factors)), len(op.operands), tensors
         if key not in self._lists:
             self._lists[key] = list(self._list(op))

@@ -55,12 +55,13 @@ class PlannedDecoder:
     def __init__(self, program: Program, tensors: Mapping[str, Tensor], owner: Any) -> None:
         self.program, self.owner, self._weights = program, owner, program.weights(tensors)
         self._bound: tuple[Any, Any] = None, None
-        self._peers = None
+        self._peers, self._bind = None, program.bind
         if "groups" in program.facts:
-            from fxlathe.backends.decoding.peers import Peers  # Slow to import.
+            from fxlathe.backends.decoding.peers import Peers, without_dispatch  # Slow to import.
 
             self._peers = Peers(program.facts, tensors)
-            self._peers.probe(program.bind(self._weights))
+            self._bind = without_dispatch(program).bind
+            self._peers.probe(self._bind(self._weights))
 
     def rewind(self, past: Past, keep: int, length: int) -> int:
         if past.state is None or past.state[0].shape[2] < length:
@@ -79,10 +80,10 @@ class PlannedDecoder:
         if limit is not None and length > limit:
             raise ValueError(f"this model takes at most {limit} positions. Give it fewer tokens.")
         if self._peers is not None:
-            self._peers.check(*map(_tensor, (ids, positions, mask)))
+            self._peers.check(ids, positions, mask)
         self.rewind(past, start, length)
         if self._bound[0] is not past.state:
-            self._bound = past.state, self.program.bind([*past.state, *self._weights])
+            self._bound = past.state, self._bind([*past.state, *self._weights])
         run, inputs = self._bound[1], map(_tensor, (ids[:, start:], positions, mask))
         # The program was traced without autocast, and holds every cast that it needs.
         with torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else _AS_IS:

@@ -1,6 +1,6 @@
 """Generation on a mesh: what the step graph tells the sharding step, and keeping ranks in step."""
 
-import hashlib
+import dataclasses
 import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,12 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from fxlathe.backends.decoding.cache import allocate
-from fxlathe.backends.sharded_call import tensor_names, weight_samples
+from fxlathe.backends.decoding.cache import Array, allocate
+from fxlathe.backends.decoding.program import Program
+from fxlathe.backends.shard_checks import sample_digest
+from fxlathe.backends.sharded_call import tensor_names
 from fxlathe.backends.sharding import Sharded, rank_in
 from fxlathe.compression.options import Options
 from fxlathe.passes.graphs import attribute
-from fxlathe.sharding_prop.collectives import agree, announce
+from fxlathe.sharding_prop.agreement import agree, announce
+from fxlathe.sharding_prop.collectives import DIRECT
 from fxlathe.sharding_prop.names import check_keys
 from fxlathe.sharding_prop.placements import ShardingError
 
@@ -53,8 +56,10 @@ def common_seed(mesh: Any, given: int | None) -> int:
     return int(announce(rank_in(mesh).groups, str(drawn).encode()))
 
 
-def _digest(*tensors: Tensor) -> list[str]:
-    return [hashlib.sha256(each.contiguous().numpy().data).hexdigest() for each in tensors]
+def without_dispatch(program: Program) -> Program:
+    """Streaming weights leaves the caches cold, and the dispatcher then takes 40 us a call."""
+    calls = [(DIRECT.get(function, function), *rest) for function, *rest in program.calls]
+    return dataclasses.replace(program, calls=calls)  # type: ignore[arg-type]
 
 
 class Peers:
@@ -66,11 +71,11 @@ class Peers:
         matrices = (
             tensors[name] for name in sorted(tensors) if name.endswith(("weight", "_packed"))
         )
-        agree(self._groups, {"the plan": facts["digest"], "the weights": weight_samples(matrices)})
+        agree(self._groups, {"the plan": facts["digest"], "the weights": sample_digest(matrices)})
 
-    def check(self, ids: Tensor, positions: Tensor, mask: Tensor) -> None:
-        facts = {"the plan": self._facts["digest"], "the tokens": _digest(ids, positions, mask)}
-        agree(self._groups, facts)
+    def check(self, ids: Array, positions: Array, mask: Array) -> None:
+        tokens = b"".join(b"%a%b" % (each.shape, each.tobytes()) for each in (ids, positions, mask))
+        agree(self._groups, {"the plan": self._facts["digest"], "the tokens": tokens})
 
     def probe(self, run: Callable[..., Tensor]) -> None:
         """Decoding must give what prefill gives. No rank could run the whole model to compare."""

@@ -13,7 +13,7 @@ from torch import nn
 
 import fxlathe
 from fxlathe._cli import main
-from fxlathe.sharding_prop import ShardingError, collectives
+from fxlathe.sharding_prop import ShardingError, groups
 from support.checkpoints import word_tokenizer
 from support.rank_cases import CASES
 from support.ranks import MESHES
@@ -86,4 +86,4 @@ def test_options_without_a_real_mesh_are_refused():
 def test_a_bad_timeout_is_refused(monkeypatch, text):
     monkeypatch.setenv("FXLATHE_TIMEOUT", text)
     with pytest.raises(ShardingError, match="positive number of seconds"):
-        collectives.timeout()
+        groups.timeout()

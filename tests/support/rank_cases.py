@@ -23,7 +23,9 @@ from fxlathe.kernels.cut import cut_layout, cut_packed
 from fxlathe.kernels.layout import Layout
 from fxlathe.kernels.linear import packed_linear, unpack
 from fxlathe.sharding_prop import ShardingError, collectives
+from fxlathe.sharding_prop.agreement import agree, announce
 from fxlathe.sharding_prop.costs import Machine
+from fxlathe.sharding_prop.groups import SMALL_BYTES, Group
 from support.shards import MEGATRON, Block, Mlp, llama, scatter
 
 CASES = {}
@@ -45,9 +47,12 @@ def warm_up():
 
 def counted(function, *args, **kwargs):
     """A call's result, and the number of collectives that carried tensors of the model."""
-    with mock.patch.object(collectives, "_run", wraps=collectives._run) as run:
+    with (
+        mock.patch.object(Group, "run", autospec=True, side_effect=Group.run) as run,
+        mock.patch.object(Group, "swap", autospec=True, side_effect=Group.swap) as swap,
+    ):
         result = function(*args, **kwargs)
-    return result, sum(call.args[3][0].dtype != torch.float64 for call in run.call_args_list)
+    return result, run.call_count + sum(c.args[1].dtype != torch.uint8 for c in swap.call_args_list)
 
 
 def compiled(model, mesh, **options):
@@ -77,6 +82,26 @@ def collectives_take_uneven_and_empty_shards(mesh):
         assert torch.equal(mine, before)
         with mock.patch.object(collectives, "_MOST_EXTRA_BYTES", 0):
             torch.testing.assert_close(collectives.all_reduce(mine, op, group), x)
+
+
+@on("2", "3")
+def collectives_of_all_sizes_follow_each_other(mesh):
+    """Small ones land in buffers that are used again, and larger ones take other routes."""
+    (group,), (rank,), ranks = sharding.rank_in(mesh).groups, mesh.get_coordinate(), mesh.size()
+    results, limit = [], SMALL_BYTES // 4
+    for shape in [(3,), (), (limit,), (2, 3), (limit + 1,), (0,), (3,), (3,), (3,), (limit // 2,)]:
+        for dtype in (torch.float32, torch.bfloat16, torch.int64):
+            parts = torch.randint(9, (ranks, *shape)).to(dtype)
+            results += [
+                (collectives.all_reduce(parts[rank], "sum", group), parts.sum(0)),
+                (collectives.all_gather(parts[rank, None], 0, [1] * ranks, group), parts),
+            ]
+        # A user's own traffic on the group goes on beside ours.
+        mine = torch.tensor([rank + 1])
+        if rank < 2:
+            (dist.recv if rank else dist.send)(mine, 1 - rank, mesh.get_group())
+            assert mine == 1
+    assert all(torch.equal(*pair) for pair in results)
 
 
 @on("2", "3", "4", "2x2")
@@ -218,7 +243,7 @@ def generation_shards_9_and_3_heads_and_an_odd_vocabulary(mesh):
     assert heads == [2 - mesh.get_local_rank()] * 2
     torch.manual_seed(dist.get_rank())
     drawn = fxlathe.generate(model, ids, 8, do_sample=True, kv_dtype="f32")
-    collectives.agree(sharding.rank_in(mesh).groups, {"the samples": drawn.tolist()})
+    agree(sharding.rank_in(mesh).groups, {"the samples": drawn.tolist()})
     with pytest.raises(ShardingError, match="disagree on the tokens"):
         fxlathe.generate(model, ids[:, mesh.get_local_rank() :], 2, kv_dtype="f32")
 
@@ -267,6 +292,45 @@ def any_difference_in_integer_inputs_is_noticed(mesh):
         with pytest.raises(ShardingError, match="disagree on the inputs"):
             sharded(different)
     torch.testing.assert_close(sharded(ids), model(ids))
+
+
+@on("2x2")
+def any_difference_in_float_inputs_beyond_rounding_is_noticed(mesh):
+    odd, x = dist.get_rank() == 3, torch.randn(40, 8)
+    x[0, :3] = torch.tensor([0, -torch.inf, torch.finfo().min])
+    sharded = compiled(lambda x: x[1:].relu(), mesh, placements={"x": [Shard(0), Replicate()]})
+
+    def changed(value, at=(17, 5)):
+        return x.index_put(tuple(torch.tensor(at)), torch.as_tensor(value))
+
+    others = [changed(x[17, 5] + 0.1), changed(torch.nan), changed(torch.inf, (0, 1))]
+    for other in (*others, changed(torch.inf, (0, 0)), -x, x.roll(1, 0), x * 0.95):
+        with pytest.raises(ShardingError, match="disagree on the inputs' values"):
+            sharded(other if odd else x)
+    for rounded in (x, x.nextafter(torch.tensor(-torch.inf)).maximum(x - 1), changed(1e-7, (0, 0))):
+        torch.testing.assert_close(sharded(rounded if odd else x), x[1:].relu())
+
+
+@on("other 2")
+def numbers_buffers_and_later_weights_are_compared(mesh):
+    rank, x = mesh.get_local_rank(), torch.randn(4, 8)
+    scaled = torch.compile(lambda x, n: x * n, backend="fxlathe", options={"mesh": mesh})
+    with pytest.raises(ShardingError, match="disagree on the plan"):
+        scaled(x, 2 + rank)
+    with pytest.raises(ShardingError, match="disagree on the inputs"):
+        scaled(x, 5 + rank)  # By now the number is an input of the graph.
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)).eval()
+    sharded = fxlathe.compile(model, mesh=mesh)
+    sharded(x)
+    model[1].running_mean[5] = rank
+    with pytest.raises(ShardingError, match="disagree on the inputs' values"):
+        sharded(x)
+    model[0].weight.mul_(1 + rank)
+    with pytest.raises(ShardingError, match="disagree on the weights"):
+        sharded(x)
+    groups = sharding.rank_in(mesh).groups
+    with pytest.raises(ShardingError, match="order of their calls"):
+        agree(groups, {}) if rank else announce(groups, b"a seed")
 
 
 @on("2")

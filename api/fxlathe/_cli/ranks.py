@@ -25,7 +25,7 @@ def joined() -> Iterator[Any]:
     import torch.distributed as dist
     from torch.distributed.device_mesh import init_device_mesh
 
-    from fxlathe.sharding_prop.collectives import timeout
+    from fxlathe.sharding_prop.groups import timeout
 
     _keep_to_own_cores(torch.get_num_threads())
     try:
@@ -53,7 +53,7 @@ def from_first(mesh: Any, lines: Iterator[str]) -> Iterator[str]:
         yield from lines
         return
     from fxlathe.backends.sharding import rank_in
-    from fxlathe.sharding_prop.collectives import announce
+    from fxlathe.sharding_prop.agreement import announce
 
     groups = rank_in(mesh).groups
     while True:
