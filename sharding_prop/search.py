@@ -22,7 +22,6 @@ Allowed = dict[int, Array]
 
 IMPOSSIBLE = 1e30
 _LARGEST_TABLE = 4_000_000
-_MEMORY_FIRST = 1e3
 # Counted in table entries and not in seconds, so that every rank stops at the same point.
 _BUDGET = 600_000_000
 _ENTRIES_PER_NODE = 20_000
@@ -46,9 +45,12 @@ class Search:
         self.exact = True
         """False once a table was too large, or the search too long, to prove its result best."""
         self._spent = 0
+        tables = [each[-1] for each in (*graph.nodes(data="time"), *graph.edges(data="time"))]
+        # A price at which one byte outweighs all time.
+        self._memory_first = 1 + sum(t.max(where=t < IMPOSSIBLE, initial=0) for t in tables)
 
     def smallest(self) -> Labelling:
-        return self._solve(_MEMORY_FIRST, {})
+        return self._solve(self._memory_first, {})
 
     def fastest(self, limit: float = math.inf) -> Labelling | None:
         best: Labelling | None = None
@@ -76,7 +78,7 @@ class Search:
         large = self._solve(0, allowed)
         if large.memory <= limit or large.time >= IMPOSSIBLE:
             return (large if large.time < IMPOSSIBLE else None), None, large.time
-        small = self._solve(_MEMORY_FIRST, allowed)
+        small = self._solve(self._memory_first, allowed)
         if small.memory > limit or small.time >= IMPOSSIBLE:
             return None, None, math.inf
         while True:

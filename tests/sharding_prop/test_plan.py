@@ -1,5 +1,4 @@
 # ruff: noqa: E501
-import itertools
 import math
 import random
 
@@ -18,6 +17,7 @@ from fxlathe.sharding_prop.costs import Costs, Machine
 from fxlathe.sharding_prop.names import apply_names
 from fxlathe.sharding_prop.problem import Problem
 from fxlathe.sharding_prop.propagation import propagated
+from support.brute_force import RandomNet, every_plan
 from support.checkpoints import tiny_hf
 from support.shards import MEGATRON, Block, Mlp, llama, simulate
 
@@ -84,6 +84,7 @@ def test_an_impossible_limit_says_what_would_fit():
     with pytest.raises(ShardingError, match=f"The least is {least:,}.*at least 14 ranks"):
         plan(gm, 2, 10_000)
     assert plan(gm, 2, least).memory == least
+    assert plan(gm, 2, least, latency=1e9).memory == least  # However slow that plan is.
 
 
 @pytest.mark.parametrize("wrong", [{"memory_limit": "8GB"}, {"bandwidth": 0}, {"flops": math.nan}])
@@ -92,72 +93,16 @@ def test_bad_arguments(wrong):
         plan(on_meta(Mlp, 4, 8), 2, **wrong)
 
 
-class RandomNet(nn.Module):
-    def __init__(self, generator, steps):
-        super().__init__()
-        self.widths, self.steps, self.weights = (
-            [generator.choice([6, 64, 256])],
-            [],
-            nn.ParameterList(),
-        )
-        for step in range(steps):
-            kind = generator.choice(["linear", "linear", "relu", "softmax", "add"])
-            one = generator.choice([step, step, generator.randrange(step + 1)])
-            other = generator.choice(
-                [i for i, w in enumerate(self.widths) if w == self.widths[one]]
-            )
-            self.widths.append(self.widths[one])
-            if kind == "linear" and len(self.weights) < 2:
-                self.widths[-1], other = generator.choice([5, 64, 256]), len(self.weights)
-                self.weights.append(torch.randn(self.widths[-1], self.widths[one]))
-            elif kind == "linear":
-                kind = "relu"
-            self.steps.append((kind, one, other))
-
-    def forward(self, x):
-        made = [x]
-        for kind, one, other in self.steps:
-            if kind == "linear":
-                made.append(nn.functional.linear(made[one], self.weights[other]))
-            elif kind == "add":
-                made.append(made[one] + made[other])
-            else:
-                made.append(made[one].relu() if kind == "relu" else made[one].softmax(-1))
-        return made[-1], made[-2]
-
-
-def brute_force(gm, mesh, machine):
-    """The time and memory of every combination of strategies. Inputs come whole."""
-    choices = Choices(Problem(gm, mesh), machine, static_only=False)
-    ops, costs = choices.problem.ops, Costs(choices.problem, machine)
-    options = [choices.options[op][: 1 if op.node.op == "placeholder" else None] for op in ops]
-    compute = {(op, id(s)): costs.compute(op, s) for op in ops for s in choices.options[op]}
-    for strategies in itertools.product(*options):
-        taken = dict(zip(ops, strategies, strict=True))
-        time, memory = sum(compute[op, id(strategy)] for op, strategy in taken.items()), 0
-        for op in (op for op in ops if op.results):
-            (value,), (spec,) = op.results, taken[op].results
-            routes = choices.router.of(value)
-            uses = (taken[user].operands[slot] for user, slot in value.uses)
-            wanted = [routes.index[each] for each in uses if each]
-            time += (
-                routes.costs[routes.index[spec]] + routes.costs[:, list(set(wanted))].sum(1)
-            ).min()
-            memory += round(costs.nbytes(value, spec)) if op.node.op == "get_attr" else 0
-        if time < math.inf:
-            yield time, memory
-
-
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(40))
 def test_equals_brute_force_on_small_random_graphs(seed):
     generator = random.Random(seed)
-    mesh, steps = generator.choice([((2,), 4), ((3,), 4), ((2, 2), 2)])
+    mesh, steps = generator.choice([((2,), 5), ((3,), 4), ((2, 2), 3)])
     model = RandomNet(generator, steps)
     x = torch.randn(generator.choice([1, 7, 64]), model.widths[0])
     gm = fxlathe.trace(model, x)
     speeds = {"latency": generator.choice([1e-6, 1e-4]), "flops": generator.choice([1e6, 1e8])}
     speeds |= {"bandwidth": generator.choice([1e7, 1e9]), "memory_bandwidth": 1e8}
-    every = list(brute_force(gm, mesh, Machine(**speeds)))
+    every = list(every_plan(model, len(x), mesh, **speeds))
     for limit in sorted({memory for _, memory in every}):
         found = plan(gm, mesh, limit, **speeds)
         best = min(time for time, memory in every if memory <= limit)
