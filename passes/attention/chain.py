@@ -1,6 +1,7 @@
 """Walks back from a product with the values, through softmax, to that of queries and keys."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -92,31 +93,36 @@ def _readings(node: fx.Node) -> Iterator[Step]:
         yield Step("unknown", node, node.all_input_nodes[0])
 
 
-def _path(node: Any, weights: bool, unknown: int, length: int) -> list[Step] | None:
-    """The steps to `node`, from the product before it, or from the softmax if these are weights."""
-    if tensor_of(node) is None or length == 0:
+def _path(end: fx.Node, weights: bool, most_unknown: int) -> list[Step] | None:
+    """The steps to `end`, from the product before it, or from the softmax if these are weights."""
+
+    @functools.cache  # Each sum or product of two tensors doubles the ways back.
+    def walk(node: Any, unknown: int, length: int) -> list[Step] | None:
+        if tensor_of(node) is None or length == 0:
+            return None
+        if as_product(node) is not None:
+            return None if weights else []
+        for step in _readings(node):
+            if step.kind == "softmax":
+                return [step] if weights else None
+            if weights and step.kind not in ("copy", "reshape"):
+                step = Step("unknown", node, step.source)
+            left = unknown - (step.kind == "unknown")
+            if left >= 0 and (before := walk(step.source, left, length - 1)) is not None:
+                return [*before, step]
         return None
-    if as_product(node) is not None:
-        return None if weights else []
-    for step in _readings(node):
-        if step.kind == "softmax":
-            return [step] if weights else None
-        if weights and step.kind not in ("copy", "reshape"):
-            step = Step("unknown", node, step.source)
-        left = unknown - (step.kind == "unknown")
-        if left >= 0 and (before := _path(step.source, weights, left, length - 1)) is not None:
-            return [*before, step]
-    return None
+
+    return walk(end, most_unknown, _LONGEST_CHAIN)
 
 
 def _best_path(node: fx.Node, weights: bool) -> list[Step] | None:
-    known = _path(node, weights, 0, _LONGEST_CHAIN)
-    return known if known is not None else _path(node, weights, _MOST_UNKNOWN, _LONGEST_CHAIN)
+    known = _path(node, weights, 0)
+    return known if known is not None else _path(node, weights, _MOST_UNKNOWN)
 
 
 def comes_from_product(node: fx.Node) -> bool:
     """Whether a node could be the scores of an attention."""
-    return _path(node, False, 0, _LONGEST_CHAIN) is not None
+    return _path(node, False, 0) is not None
 
 
 def chain_to(weights: fx.Node, user: fx.Node) -> list[Step] | None:

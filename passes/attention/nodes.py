@@ -92,6 +92,8 @@ def constant(node: Any) -> float | None:
         number = constant(node.args[0])
     if number is None or (tensor := tensor_of(node)) is None:
         return None
+    if tensor.dtype == torch.bool:
+        return float(number != 0)
     return number if tensor.is_floating_point() or number.is_integer() else None
 
 

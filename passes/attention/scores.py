@@ -17,6 +17,7 @@ aten = torch.ops.aten
 
 # Added to any score in f32, a value this low comes out unchanged, as if it had overwritten it.
 _ABSORBING = -1e30
+_LOWEST_FLOAT32 = torch.finfo(torch.float32).min
 
 
 @dataclasses.dataclass
@@ -91,8 +92,12 @@ class Scores:
         )
 
     def _add_as_bias(self, fill: Fill) -> None:
-        amounts = (fill.amount, 0.0) if fill.true_hides else (0.0, fill.amount)
-        self.addends.append(self.build.call(aten.where.Scalar, fill.mask, *amounts))
+        if isinstance(fill.amount, float) and -torch.inf < fill.amount < _LOWEST_FLOAT32:
+            hidden = self.build.cast(self._hidden(fill), torch.float64)
+            self.addends.append(self.build.call(aten.mul.Tensor, hidden, fill.amount))
+        else:
+            amounts = (fill.amount, 0.0) if fill.true_hides else (0.0, fill.amount)
+            self.addends.append(self.build.call(aten.where.Scalar, fill.mask, *amounts))
 
     def options(self) -> dict[str, Any]:
         """The operator's arguments, but for q, k and v."""

@@ -9,6 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fxlathe
 from fxlathe.passes import fuse_attention
+from fxlathe.passes.attention import chain
 from fxlathe.passes.graphs import history
 from fxlathe.passes.render import render
 from support.attention import Fusing, assert_all_fused, assert_matches, calls, fused_nodes
@@ -111,6 +112,7 @@ SPELLINGS = {
     "scale by width": lambda q, k, v, hide, bias: (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v,
     "scale per head": of_scores(lambda s, hide, bias: s * bias[:, :1, :1] + bias),
     "scale as a tensor": of_scores(lambda s, hide, bias: s / torch.tensor(8.0).sqrt()),
+    "scale as a bool": of_scores(lambda s, hide, bias: s * torch.full((), 2, dtype=torch.bool)),
     "masked_fill, -inf": of_scores(lambda s, hide, _: s.masked_fill(some_shown(hide), -math.inf)),
     "where, keeping": of_scores(lambda s, hide, _: torch.where(~hide, s, torch.tensor(LOWEST))),
     "where, hiding": of_scores(lambda s, hide, _: torch.where(hide, torch.full_like(s, -9), s)),
@@ -319,3 +321,32 @@ attention: f32[2, 4, 5, 8] = fxlathe.attention(q, k, v, 0.25, hide, None, None, 
 contiguous: f32[2, 4, 5, 8] = aten.contiguous(attention)
 """,
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda s, low, hide, bias: s.masked_fill(hide, low) + bias,
+        lambda s, low, hide, bias: s.where(~hide, low).masked_fill(bias > 1, -5),
+        lambda s, low, hide, bias: s.masked_fill(bias > 1, -5).masked_fill(hide, low),
+    ],
+)
+def test_a_fill_with_the_lowest_value_of_each_type(change, dtype):
+    function = of_scores(lambda s, *rest: change(s, torch.finfo(dtype).min, *rest))
+    tensors = [x.to(dtype) if x.is_floating_point() else x for x in inputs()]
+    gm = fuse_attention(fxlathe.trace(function, *tensors))
+    assert_all_fused(gm, 1)
+    assert_matches(gm(*tensors), function(*doubles(tensors)))
+
+
+def test_the_search_for_scores_does_not_grow_exponentially(monkeypatch):
+    def squares(x):
+        for _ in range(16):
+            x = x * x
+        return torch.ones_like(x), x.softmax(-1) @ x
+
+    visits, readings = [], chain._readings
+    monkeypatch.setattr(chain, "_readings", lambda node: visits.append(node) or readings(node))
+    fuse_attention(fxlathe.trace(squares, torch.rand(3, 3)))
+    assert 16 <= len(visits) < 200
