@@ -40,11 +40,16 @@ def _is_ours(call: Any) -> bool:
 
 
 def _entries(model: nn.Module) -> list[nn.Module]:
-    """`generate` runs an encoder on its own, before it first calls the model."""
-    if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
-        encoder = getattr(model, "get_encoder", lambda: model)()
-        return list({id(module): module for module in (model, encoder)}.values())
-    return [model]
+    """The modules that get called from outside the model's own forward.
+
+    A wrapper, such as PEFT's, hands `generate` on to the model inside, and that runs an encoder on
+    its own before it first calls the model.
+    """
+    entries = [model, *(module for module in model.modules() if hasattr(type(module), "generate"))]
+    for module in tuple(entries):
+        if getattr(getattr(module, "config", None), "is_encoder_decoder", False):
+            entries.append(module.get_encoder() if hasattr(module, "get_encoder") else module)  # type: ignore[operator]
+    return list({id(module): module for module in entries}.values())
 
 
 def compile_in_place(model: nn.Module, backend: Callable[..., Any], **settings: Any) -> None:

@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 import fxlathe
-from support.backend import Broken, Mlp, compressed, stored, tiny_llama
+from support.backend import Broken, Mlp, compressed, error, stored, tiny_llama
+from support.checkpoints import tiny_hf
 
 pytestmark = [
     pytest.mark.filterwarnings("error:fxlathe"),
@@ -58,6 +59,20 @@ def test_generate_runs_the_encoder_compiled(spy):
     config = transformers.T5Config(**sizes, num_layers=1, decoder_start_token_id=0)
     model = fxlathe.compile(transformers.T5ForConditionalGeneration(config).eval(), weights="int8")
     spy.call(model.generate, torch.randint(40, (1, 5)), max_new_tokens=1, linears=6 + 11)
+
+
+@pytest.mark.parametrize(("kind", "linears"), [("llama", 7 + 4 + 1), ("t5", 6 + 11 + 12)])
+def test_generate_through_a_wrapper_runs_compiled(spy, kind, linears):
+    peft = pytest.importorskip("peft")
+    auto, task = ("Seq2SeqLM", "SEQ_2_SEQ_LM") if kind == "t5" else ("CausalLM", "CAUSAL_LM")
+    layers = {"num_decoder_layers": 1} if kind == "t5" else {}
+    base = tiny_hf(kind, f"AutoModelFor{auto}", num_hidden_layers=1, **layers)
+    model = peft.get_peft_model(base, peft.LoraConfig(task_type=task, init_lora_weights=False))
+    settings = {"input_ids": torch.randint(2, 64, (1, 5)), "max_new_tokens": 1}
+    settings |= {"output_logits": True, "return_dict_in_generate": True}
+    expected = model.eval().generate(**settings).logits[0]
+    fxlathe.compile(model, weights="bf16")
+    assert error(spy.call(model.generate, **settings, linears=linears).logits[0], expected) < 0.01
 
 
 def test_a_compiled_model_can_be_saved_and_nested(spy):
