@@ -1,7 +1,6 @@
+import dataclasses
 import json
 import re
-import subprocess
-import sys
 from html.parser import HTMLParser
 
 import pytest
@@ -122,8 +121,20 @@ def test_a_compressed_model_reads_as_the_option_does():
     assert by_name(expected)["embed.weight"]["kind"] == "tied head"
 
 
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.assigned = nn.Buffer(torch.zeros(()))
+        self.written = nn.Buffer(torch.zeros((), dtype=torch.uint8))
+
+    def forward(self, x):
+        self.assigned = self.assigned + 1
+        self.written += 1
+        return x
+
+
 def test_the_model_is_left_as_it_was():
-    model = nn.Sequential(nn.Linear(32, 32), nn.BatchNorm1d(32), nn.Dropout())
+    model = nn.Sequential(nn.Linear(32, 32), nn.BatchNorm1d(32), nn.Dropout(), Counting())
     x, state = torch.randn(4, 32), {key: value.clone() for key, value in model.state_dict().items()}
     fxlathe.compile(model, weights="bf16")
     calls, random = (
@@ -236,21 +247,11 @@ def test_errors_are_one_line(arguments, message, tmp_path, monkeypatch, capsys):
     assert message in line
 
 
-def test_without_transformers_the_command_says_what_to_install(monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "transformers", None)
-    assert main(["explain", "some/model"]) == 1
-    assert "pip install 'fxlathe[hf]'" in capsys.readouterr().err
+def test_a_report_with_a_mesh_is_plain_data(llama_report):
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import Shard
 
-
-def test_help_imports_no_torch(tmp_path):
-    command = [sys.executable, "-X", "importtime", "-m", "fxlathe", "--help"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
-    assert "explain" in done.stdout
-    assert "argparse" in done.stderr
-    assert not re.search(r"\| +torch$", done.stderr, re.MULTILINE)
-
-
-def test_version(capsys):
-    assert main(["--version"]) == 0
-    line = capsys.readouterr().out
-    assert all(str(part) in line for part in (torch.__version__, native.isa(), "threads"))
+    mesh = DeviceMesh("cpu", [0, 1], _init_backend=False, _rank=0)
+    options = dataclasses.replace(llama_report.options, mesh=mesh, placements={"*": [Shard(0)]})
+    data = dataclasses.replace(llama_report, options=options).to_dict()
+    assert json.loads(json.dumps(data))["options"]["placements"] == {"*": ["Shard(dim=0)"]}

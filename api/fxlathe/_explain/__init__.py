@@ -14,6 +14,7 @@ from fxlathe._explain.survey import Survey
 from fxlathe.backends.capture import checked_root, compiled_for_now
 from fxlathe.backends.dynamo import backend_options
 from fxlathe.backends.parameters import Roots
+from fxlathe.compression.modules import packed_weights
 from fxlathe.kernels import native, torch_private
 
 
@@ -49,12 +50,15 @@ def explain(
 @contextlib.contextmanager
 def _without_traces(model: nn.Module) -> Iterator[None]:
     """Puts back the random state, and buffers such as running statistics."""
-    # Packed weights are the large buffers, and no call writes to those.
-    saved = [(b, b.clone()) for b in model.buffers() if b.dtype != torch.uint8 and not b.is_meta]
+    packed = {id(weight.data) for weight in packed_weights(model).values()}  # No call writes these.
+    saved = [(b, b.clone()) for b in model.buffers() if id(b) not in packed and not b.is_meta]
+    held = [(module._buffers, dict(module._buffers)) for module in model.modules()]
     try:
         with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.no_grad():
             yield
     finally:
+        for buffers, earlier in held:
+            buffers.update(earlier)
         with torch.no_grad():
             for buffer, before in saved:
                 if not torch.equal(buffer, before) and not buffer.is_inference():

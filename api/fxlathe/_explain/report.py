@@ -41,7 +41,7 @@ class Report:
         ours = sum(layer.dense_bytes for layer in weights if layer.on_kernels)
         return {
             "model": self.model,
-            "options": dataclasses.asdict(self.options),
+            "options": json.loads(json.dumps(vars(self.options), default=repr)),  # Of a mesh.
             "instruction_set": self.instruction_set,
             "layers": [
                 dataclasses.asdict(layer)
