@@ -14,7 +14,9 @@ from fxlathe.compression.discover import owned_parameters
 def import_transformers() -> Any:
     """The `transformers` module, or an error that says what to install."""
     if importlib.util.find_spec("transformers") is None:
-        raise ImportError("this needs transformers: pip install 'fxlathe[hf]'")
+        raise ImportError(
+            "this needs transformers: pip install transformers, or fxlathe with its hf extra."
+        )
     return importlib.import_module("transformers")
 
 

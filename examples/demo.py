@@ -9,6 +9,7 @@ import time
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
 
+from fxlathe._cli.loading import locate
 from fxlathe.backends import store
 from fxlathe.kernels import native
 
@@ -34,9 +35,10 @@ def main():
     arguments = parser.parse_args()
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-        model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
-    except OSError as error:
+        source = locate(arguments.model)  # Without a network, this fails at once.
+        tokenizer = AutoTokenizer.from_pretrained(source)
+        model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    except (OSError, ValueError) as error:
         sys.exit(f"cannot load {arguments.model}: {str(error).splitlines()[0]}")
     messages = [{"role": "user", "content": arguments.prompt}]
     inputs = tokenizer.apply_chat_template(

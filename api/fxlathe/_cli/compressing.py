@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxlathe._cli.loading import load_model, load_tokenizer, local_folder
+from fxlathe._cli.loading import load_model, load_tokenizer, local_folder, locate
 from fxlathe._cli.text import read_calibration
 from fxlathe._compress import _checked_options, compress
 from fxlathe.compression.calibration.sampling import is_causal
@@ -80,7 +80,7 @@ def _load_whole(source: str, path: Path) -> Any:
         return load_model(source, "auto")
     library = sentence_models.import_library()
     with one_line_errors(f"cannot load the model {source!r}"):
-        return library.SentenceTransformer(source, device="cpu").eval()
+        return library.SentenceTransformer(locate(source), device="cpu").eval()
 
 
 def _batches(model: Any, path: Path, calibration: list[str]) -> list[Any] | None:

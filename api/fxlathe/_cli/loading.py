@@ -25,14 +25,13 @@ def load_model(source: str, dtype: torch.dtype | str = torch.float32) -> Any:
     if is_checkpoint(path) or _is_sbs(path):
         model = load(path) if path.is_dir() else to_hf(path, _config_beside(path))
         return model.to(dtype) if isinstance(dtype, torch.dtype) else model
-    _check_path(source)
-    transformers = import_transformers()
+    place, transformers = locate(source), import_transformers()
     with one_line_errors(f"cannot load the model {source!r}"):
-        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(place, trust_remote_code=False)
         named = (getattr(transformers, name, None) for name in config.architectures or ())
         model_class = next(filter(None, named), transformers.AutoModel)
         model, loading = model_class.from_pretrained(
-            source, config=config, dtype=dtype, output_loading_info=True
+            place, config=config, dtype=dtype, output_loading_info=True
         )
     # They would be random. Encoders are often saved without the pooler, which few outputs use.
     if missing := sorted(key for key in loading["missing_keys"] if "pooler." not in key):
@@ -43,28 +42,53 @@ def load_model(source: str, dtype: torch.dtype | str = torch.float32) -> Any:
 def load_tokenizer(source: str) -> Any:
     """The tokenizer that goes with `load_model(source)`."""
     path = Path(source)
-    if not _is_sbs(path):
-        _check_path(source)
-    transformers = import_transformers()
+    place = source if _is_sbs(path) else locate(source)
+    transformers, path = import_transformers(), Path(place)
     with one_line_errors(f"cannot load a tokenizer from {source!r}"):
         if path.is_file():
             return _tokenizer.load_tokenizer(path)
         # Without any file, transformers would build a tokenizer that knows no words.
         if path.is_dir() and not any(any(path.glob(pattern)) for pattern in TOKENIZER_FILES):
             raise ValueError("it has no tokenizer files. Copy the model's into it.")
-        return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        return transformers.AutoTokenizer.from_pretrained(place, trust_remote_code=False)
 
 
 def local_folder(source: str) -> Path:
     """The folder itself, or the hub's files in the local cache."""
-    _check_path(source)
-    if Path(source).is_dir():
-        return Path(source)
-    import_transformers()
+    if (path := Path(locate(source))).is_dir():
+        return path
     from huggingface_hub import snapshot_download
 
     with one_line_errors(f"cannot load the model {source!r}"):
         return Path(snapshot_download(source, allow_patterns=[*_MODEL_FILES, *TOKENIZER_FILES]))
+
+
+def locate(source: str) -> str:
+    """`source`, or the folder of its cached files if it is a hub name and the hub is out of reach.
+
+    Left to itself, the hub's client tries each file six times, and logs every try.
+    """
+    _check_path(source)
+    if Path(source).is_dir():
+        return source
+    import_transformers()
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+
+    try:
+        get_hf_file_metadata(hf_hub_url(source, "config.json"))
+    except (errors.HfHubHTTPError, errors.HFValidationError):
+        pass  # The hub answered, or this is no name. Loading says what is wrong.
+    except Exception as error:  # Which ones depends on the client's HTTP library.
+        cached = try_to_load_from_cache(source, "config.json")
+        if isinstance(cached, str):
+            return str(Path(cached).parent)
+        offline = isinstance(error, errors.OfflineModeIsEnabled)
+        cause = "HF_HUB_OFFLINE is set" if offline else str(error) or type(error).__name__
+        raise ConnectionError(
+            f"{source!r} is neither a folder nor in the local cache, and the Hugging Face hub "
+            f"cannot be reached ({cause}). Connect to it, or give the model's folder."
+        ) from error
+    return source
 
 
 def _is_sbs(path: Path) -> bool:
