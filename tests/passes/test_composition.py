@@ -2,10 +2,8 @@
 
 import copy
 import functools
-import runpy
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -219,8 +217,3 @@ def test_every_packed_format_decomposes(format):
     assert [linear.layout.split(":")[0] for linear in find_linears(gm)] == [format]
     # One activation that rounds the other way moves a result by about a thousandth of their size.
     assert (decompose(gm)(ids) - model(ids)).norm() < 2e-3 * model(ids).norm()
-
-
-def test_the_example_runs(capsys):
-    runpy.run_path(str(Path(__file__).parents[2] / "examples/custom_pass.py"), run_name="__main__")
-    assert "declined" in capsys.readouterr().out

@@ -1,0 +1,1 @@
+from support.backend import spy  # noqa: F401
