@@ -17,11 +17,12 @@ NATIVE_DEVICES = frozenset({"cpu", "meta"})
 
 def native_graph(gm: fx.GraphModule, *, gradients: bool) -> fx.GraphModule | None:
     """The graph that runs, unless on another device. Autograd cannot see into a native plan."""
-    values = (tensor_of(node) for node in gm.graph.nodes)
-    if not all(value is None or value.device.type in NATIVE_DEVICES for value in values):
+    values = [value for node in gm.graph.nodes if (value := tensor_of(node)) is not None]
+    if not all(value.device.type in NATIVE_DEVICES for value in values):
         return None
     packed = gm.graph.find_nodes(op="call_function", target=packed_linear, sort=False)
-    return plan(gm) if packed and not gradients else gm
+    negated = any(value.is_neg() for value in values)  # Lazily: its memory holds the opposite.
+    return plan(gm) if packed and not (gradients or negated) else gm
 
 
 def runnable(gm: fx.GraphModule, *, gradients: bool = True) -> Callable[..., Any]:

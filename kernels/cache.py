@@ -15,7 +15,32 @@ from fxlathe.kernels.hadamard import hadamard
 from fxlathe.kernels.library import define
 
 
+def _check_types(cache: Tensor, scales: Tensor | None, new: Tensor) -> None:
+    plain = scales is None and cache.is_floating_point()
+    scaled = scales is not None and (cache.dtype, scales.dtype) == (torch.int8, torch.float32)
+    if not (new.is_floating_point() and (plain or scaled)):
+        raise TypeError(
+            "floating-point entries go into a floating-point cache, or an int8 one with float32 "
+            f"scales, not {new.dtype} into {cache.dtype} with {getattr(scales, 'dtype', 'none')}."
+        )
+    if not (cache.dim() == new.dim() == 4 and (scales is None or scales.dim() == 3)):
+        raise _misfit(cache, scales, new)
+
+
+def _misfit(cache: Tensor, scales: Tensor | None, new: Tensor) -> ValueError:
+    given = ", ".join(str(tuple(x.shape)) for x in (cache, new, scales) if x is not None)
+    return ValueError(
+        "a cache of [batch, heads, slots, width] takes entries of [batch, heads, tokens, width], "
+        f"and any scales are [batch, heads, slots], not {given}."
+    )
+
+
 def _extend(cache: Tensor, scales: Tensor | None, new: Tensor, length: int, is_key: bool) -> Tensor:
+    _check_types(cache, scales, new)
+    if (*cache.shape[:2], cache.shape[3]) != (*new.shape[:2], new.shape[3]) or (
+        scales is not None and scales.shape != cache.shape[:3]
+    ):
+        raise _misfit(cache, scales, new)
     start, width = length - new.shape[2], new.shape[3]
     if not 0 <= start <= length <= cache.shape[2]:
         raise IndexError(
@@ -32,6 +57,7 @@ def _extend(cache: Tensor, scales: Tensor | None, new: Tensor, length: int, is_k
 
 
 def _fake(cache: Tensor, scales: Tensor | None, new: Tensor, length: int, is_key: bool) -> Tensor:
+    _check_types(cache, scales, new)  # Comparing sizes would tie a trace to one capacity.
     return new.new_empty((*new.shape[:2], length, new.shape[3]))
 
 

@@ -13,7 +13,7 @@ from fxlathe.backends.plan.views import Size, View, dense_strides, same
 from fxlathe.kernels import native
 
 # Numbered as in plan.h.
-_CONSTANT, _SYMBOL, _ADD, _MULTIPLY, _FLOOR_DIVIDE, _MODULO, _MAX, _MIN = range(8)
+_CONSTANT, _SYMBOL, _ADD, _MULTIPLY, _FLOOR_DIVIDE, _MODULO, _MAX, _MIN, _AT_MOST = range(9)
 _PLAIN, _NUMBER = -2, -1
 _OPERATIONS = {
     "Add": _ADD,
@@ -141,6 +141,16 @@ class Builder:
 
     def check_indices(self, indices: View, limit: Size, message: str) -> None:
         self.call("check_indices", [indices, indices.numel(), limit, FAULT, self.fault(message)])
+
+    def check_at_most(self, size: Size, limit: Size) -> None:
+        """Makes each call compare two sizes before any kernel runs, unless they are the same."""
+        if not same(size, limit):
+            self._term(_AT_MOST, self.number(size), self.number(limit))
+
+    def check_equal(self, some: Sequence[Size], others: Sequence[Size]) -> None:
+        for one, other in zip(some, others, strict=True):
+            self.check_at_most(one, other)
+            self.check_at_most(other, one)
 
     def number(self, size: Size) -> int:
         """The place of a size among the numbers that the plan computes on each call."""

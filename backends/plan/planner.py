@@ -15,11 +15,12 @@ import torch
 from torch import fx
 
 from fxlathe.backends.plan import linears
+from fxlathe.backends.plan.attention import ATTENTION_MATCHERS
 from fxlathe.backends.plan.builder import Buffer, Builder, symbols_in
 from fxlathe.backends.plan.generic import generic_step
 from fxlathe.backends.plan.segment import Segment
 from fxlathe.backends.plan.steps import MATCHERS, Step, Views, present
-from fxlathe.backends.plan.views import View, aten_name, derive, is_view, source_of
+from fxlathe.backends.plan.views import View, aten_name, derive, is_copy, is_view, source_of
 from fxlathe.passes import effects
 from fxlathe.passes.driver import remove_dead_code
 from fxlathe.passes.graphs import empty_like
@@ -27,8 +28,9 @@ from fxlathe.passes.sizes import Sizes
 from fxlathe.passes.values import UnknownValueError, expression, shape_of, tensor_of
 
 _INPUTS = ("placeholder", "get_attr")
+_DETACH = torch.ops.aten.detach.default
 _SIZE_READERS = ("sym_size", "sym_stride", "sym_numel")
-_MATCHERS = (*MATCHERS, generic_step)
+_MATCHERS = (*ATTENTION_MATCHERS, *MATCHERS, generic_step)
 
 
 def plan(gm: fx.GraphModule) -> fx.GraphModule:
@@ -50,6 +52,7 @@ class _Planner:
         self.planned = empty_like(gm)
         self._graph = self.planned.graph
         self._copies: dict[fx.Node, fx.Node] = {}
+        self._views: set[fx.Node] = set()
         self._release_tensors(gm.graph)
         self._symbols: dict[Any, tuple[fx.Node, int | None]] = {}
         for node in gm.graph.nodes:
@@ -225,7 +228,10 @@ class _Planner:
     def _outside(self, node: fx.Node) -> fx.Node:
         """The node of the planned graph with this one's value."""
         if node not in self._copies:
-            self._copies[node] = self._graph.node_copy(node, self._outside)
+            self._copies[node] = copy = self._graph.node_copy(node, self._outside)
+            # Made this late, a parameter's copy may be past the end of a `no_grad` block.
+            if node in self._views and is_copy(node) and self._base(node).op in _INPUTS:
+                self._copies[node] = self._graph.call_function(_DETACH, (copy,))
         return self._copies[node]
 
     def _emit(self, steps: list[Step]) -> None:

@@ -1,4 +1,4 @@
-"""The kernel calls that stand for a node, except for linear layers."""
+"""The kernel calls that stand for a node, except for linear layers and attention."""
 
 import dataclasses
 from collections.abc import Callable
@@ -18,12 +18,9 @@ from fxlathe.backends.plan.views import (
     dense_strides,
     is_float,
     is_plain,
-    size_argument,
     source_of,
 )
 from fxlathe.kernels import native
-from fxlathe.kernels.attention import attention, kernel_arguments
-from fxlathe.kernels.cache import extend_cache
 from fxlathe.kernels.layout import Layout
 from fxlathe.kernels.linear import packed_embedding, rows_kernel_name, shape_arguments
 from fxlathe.passes.values import argument, shape_of, tensor_of
@@ -214,94 +211,5 @@ def _embedding(node: fx.Node) -> Step | None:
     return Step([ids, data], [node], emit)
 
 
-_MASK_TYPES = (torch.bool, *native.DTYPES)
-
-
-def _attention_fits(node: fx.Node) -> bool:
-    if node.target is not attention or not is_float(node) or argument(node, "k_scales") is not None:
-        return False
-    if present(*(argument(node, name) for name in ("scale", "softcap", "fill"))):
-        return False
-    q, k, v, mask, bias = (argument(node, name) for name in ("q", "k", "v", "mask", "bias"))
-    return walkable(q, k, v) and all(
-        is_plain(each)
-        and each.meta["val"].dtype in _MASK_TYPES
-        and View.of(each).dense_rows
-        and shape_of(each.meta["val"])[-1:] == shape_of(k.meta["val"])[2:3]
-        for each in present(mask, bias)
-    )
-
-
-def _read_in_place(node: fx.Node) -> bool:
-    """Whether attention, which alone knows how, is all that reads this cache and its twin."""
-
-    def reads_caches(user: fx.Node) -> bool:
-        return _attention_fits(user) and all(
-            each.target is extend_cache and set(each.users) == set(node.users)
-            for each in (argument(user, "k"), argument(user, "v"))
-        )
-
-    return (
-        node.target is extend_cache
-        and walkable(argument(node, "new"))
-        and all(map(reads_caches, node.users))
-    )
-
-
-def _scales_of(node: fx.Node) -> fx.Node | None:
-    return argument(node, "scales") if _read_in_place(node) else None
-
-
-def _extend_cache(node: fx.Node) -> Step | None:
-    if not _read_in_place(node):
-        return None
-    cache, scales, new = (argument(node, name) for name in ("cache", "scales", "new"))
-    length, tokens = size_argument(node, "length"), shape_of(new.meta["val"])[2]
-    rotary = patterns.rotary_at(new) if scales is None and len(new.users) == 1 else None
-    inputs = rotary if rotary and walkable(*rotary) else (new,)
-
-    def emit(builder: Builder, view: Views) -> None:
-        slots = view(cache).narrow(2, length - tokens, tokens)
-        if scales is None:
-            op = ops.ROTARY if inputs is rotary else ops.ACTIVATE
-            return builder.pointwise(op, slots, *map(view, inputs))
-        factors, width = view(scales).narrow(2, length - tokens, tokens), slots.shape[3]
-        operands = [*strided(slots), *strided(factors), *strided(view(new))]
-        block = width & -width if argument(node, "is_key") else 1
-        builder.call("store_int8", [*operands, *slots.shape, block], slots, factors)
-
-    def held(view: Views) -> View:
-        return view(cache).narrow(2, 0, length)
-
-    return Step(present(cache, scales, *inputs), [node], emit, writes=cache, alias=held)
-
-
-def _attention(node: fx.Node) -> Step | None:
-    if not _attention_fits(node):
-        return None
-    q, k, v, mask, bias = (argument(node, name) for name in ("q", "k", "v", "mask", "bias"))
-    scales = [_scales_of(k), _scales_of(v)]
-    scale, softcap, fill = (argument(node, name) for name in ("scale", "softcap", "fill"))
-
-    def emit(builder: Builder, view: Views) -> None:
-        y, tensors = view(node), [view(q), view(k), view(v)]
-        if tensors[0].dtype != y.dtype:
-            tensors[0] = builder.copied(tensors[0], y.dtype)
-        if tensors[1].dtype != tensors[2].dtype:
-            wide = torch.float32
-            tensors[1:] = [x if x.dtype == wide else builder.copied(x, wide) for x in tensors[1:]]
-        arguments: list[Any] = [
-            *(y, *tensors, float(scale), mask and view(mask), bias and view(bias)),
-            *(size_argument(node, "diagonal"), float(softcap), fill and float(fill)),
-            *(argument(node, "true_hides"), *(each and view(each) for each in scales)),
-        ]
-        builder.call("attention", kernel_arguments(*arguments), y)
-
-    return Step(present(q, k, v, mask, bias, *scales), [node], emit)
-
-
-MATCHERS = (
-    *(_attention, _extend_cache, _embedding, _norm, _rotary, _activation),
-    *(_arithmetic, _copy, _cat, _index_copy),
-)
+MATCHERS = (_embedding, _norm, _rotary, _activation, _arithmetic, _copy, _cat, _index_copy)
 """The larger patterns come first."""

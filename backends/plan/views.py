@@ -210,6 +210,15 @@ def derive(node: fx.Node, source: View) -> View | None:
     return _RULES[name_of(node)](node, source, shape_of(node.meta["val"]))
 
 
+def is_copy(node: fx.Node) -> bool:
+    """Whether a node that has a `source_of` gets memory of its own, whatever the strides."""
+    name, source = name_of(node), tensor_of(source_of(node))
+    if name == "to" and (argument(node, "copy") or argument(node, "memory_format")):
+        return True
+    recast = source is not None and source.dtype != node.meta["val"].dtype
+    return recast or name in ("clone", "_to_copy")
+
+
 def is_view(node: fx.Node) -> bool:
     """Whether kernels can read a node in its source's memory, with no work done for it."""
     source = source_of(node)
@@ -219,10 +228,7 @@ def is_view(node: fx.Node) -> bool:
     wanted = View.of(node)
     if not all(map(same, derived.strides, wanted.strides)):
         return False
-    copies = name_of(node) in ("clone", "_to_copy") or (
-        name_of(node) == "to" and (argument(node, "copy") or argument(node, "memory_format"))
-    )
-    if derived.dtype == wanted.dtype and not copies:
+    if not is_copy(node):
         return True
     # A copy can be skipped if it loses no bits, and nobody could tell the two apart by a write.
     exact = wanted.dtype in (derived.dtype, torch.float32)

@@ -19,7 +19,12 @@ def kernels_of(gm):
     return [" ".join(step[0] for step in each.data["steps"]) for each in segments_of(gm)]
 
 
-_OPERATIONS = (operator.add, operator.mul, operator.floordiv, operator.mod, max, min)
+def _at_most(size, limit):
+    assert size <= limit
+    return size
+
+
+_OPERATIONS = (operator.add, operator.mul, operator.floordiv, operator.mod, max, min, _at_most)
 
 
 class CallByCall:

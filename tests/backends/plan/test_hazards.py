@@ -8,6 +8,8 @@ from torch.testing import assert_close
 
 import fxlathe
 from fxlathe.backends import devices
+from fxlathe.kernels.attention import attention
+from fxlathe.kernels.cache import extend_cache
 from fxlathe.kernels.linear import packed_linear
 from support.backend import TinyLm, compressed
 from support.plans import segments_of
@@ -96,7 +98,6 @@ def test_a_write_under_another_type_keeps_its_place(check):
 
 
 OPERANDS = {
-    "negated lazily": lambda x: torch.complex(x, x).conj().imag * 2,
     "rounded by a cast": lambda x: x * (torch.arange(8) + 1001).bfloat16(),
     "0-dim": lambda x: x * x[0, 0] + x[0, 1].double() - (x[1, 1] > 0) * 0.5,
 }
@@ -135,3 +136,60 @@ def test_a_packed_embedding_of_any_type(spy, dtype):
     expected = compressed(model, weights="bf16")(ids)
     actual = spy.call(fxlathe.compile(model, weights="bf16"), ids, linears=3)
     assert_close(actual, expected, rtol=0.02, atol=0.1)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_copy_of_a_trainable_tensor_made_without_gradients_has_none(check, mode):
+    weight, results = nn.Parameter(torch.randn(8).half()), []
+
+    def function(layer, x):
+        with mode():
+            copies = weight.clone(), weight[:4].clone()[1:], weight.float(), weight.to(copy=True)
+            y = layer(x)
+        results.extend((y, *copies, copies[0].exp()))
+        return y
+
+    with torch.enable_grad():
+        check(function, torch.randn(3, 8))
+    assert [x.requires_grad for x in results] == [False] * 12
+
+
+@pytest.mark.parametrize("as_input", [True, False])
+def test_a_tensor_that_is_negated_lazily(spy, as_input):
+    def function(layer, x):
+        x = x if as_input else x.conj().imag
+        return layer(x * 2) + x
+
+    model, x = fxlathe.compile(Around(function)), torch.randn(3, 8, dtype=torch.complex64)
+    x = x.conj().imag if as_input else x
+    assert_close(spy.call(model, x, linears=1), model.forward(x))
+
+
+MISFITS = {
+    "none": {},
+    "a short cache": {"keys": (2, 2, 4, 8)},
+    "a cache of another batch": {"keys": (1, 2, 9, 8)},
+    "a narrow cache": {"values": (2, 2, 9, 4)},
+    "few scales": {"scales": (2, 2, 3)},
+    "more queries than keys have batches": {"q": (3, 2, 2, 8)},
+    "heads that do not divide": {"q": (2, 3, 2, 8)},
+    "a mask of too few queries": {"q": (2, 2, 5, 8), "mask": (2, 5)},
+}
+
+
+def test_a_plan_compares_the_sizes_that_tracing_does_not(spy):
+    def function(layer, q, new, keys, values, scales, mask):
+        k = extend_cache(keys, scales, layer(new), 5, True)
+        return attention(q, k, extend_cache(values, scales + 0, new, 5, False), 1.0, mask)
+
+    model = fxlathe.compile(Around(function), fullgraph=True, dynamic=False)
+    for change in MISFITS.values():
+        shapes = {"q": (2, 2, 2, 8), "new": (2, 2, 2, 8), "keys": (2, 2, 9, 8)}
+        shapes |= {"values": (2, 2, 9, 8), "scales": (2, 2, 9), "mask": (1, 5)} | change
+        q, new, keys, values, scales, mask = map(torch.rand, shapes.values())
+        inputs = (q, new, keys.to(torch.int8), values.to(torch.int8), scales, mask)
+        if change:
+            with pytest.raises(IndexError, match="do not fit"):
+                model(*inputs)
+        else:
+            assert_close(spy.call(model, *inputs, linears=1), model.forward(*inputs))
