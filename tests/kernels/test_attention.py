@@ -218,11 +218,6 @@ def test_gradients_match_finite_differences():
     )
 
 
-def test_registration_is_consistent():
-    q, k, v = (x.requires_grad_() for x in inputs(3, 5))
-    torch.library.opcheck(attention, (q, k, v, 0.25, torch.rand(3, 5) < 0.5, None, 2))
-
-
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [

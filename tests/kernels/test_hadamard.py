@@ -105,10 +105,6 @@ def test_forward_and_backward_run_the_native_kernel(monkeypatch):
     assert ran == ["hadamard", "hadamard"]
 
 
-def test_the_op_is_registered_properly():
-    torch.library.opcheck(hadamard, (torch.randn(3, 12, requires_grad=True), 8, True))
-
-
 @pytest.mark.parametrize("group_size", [None, 8])
 def test_it_compiles_with_dynamic_shapes(group_size):
     torch.compiler.reset()

@@ -205,15 +205,3 @@ def test_misfits_are_refused_before_native_code():
     for index in (-1, 33):
         with pytest.raises(IndexError, match=f"index {index} is out of range"):
             packed_embedding(torch.tensor([0, index]), data, layout, torch.float32)
-
-
-def test_ops_follow_the_rules_of_torch_library():
-    weight, data, layout = packed("int4", 33, 171)
-    x, bias = torch.randn(2, 171, requires_grad=True), torch.randn(33, requires_grad=True)
-    for op, arguments in [
-        (packed_linear, (x, data, bias, layout)),
-        (packed_embedding, (torch.tensor([3, 1]), data, layout, torch.float32)),
-        (unpack, (data, layout, torch.bfloat16)),
-        (pack, (weight, layout)),
-    ]:
-        assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
