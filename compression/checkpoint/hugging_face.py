@@ -4,6 +4,7 @@ import contextlib
 import copy
 import shutil
 import sys
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from fxlathe.compression.checkpoint.places import places_of
 from fxlathe.compression.checkpoint.reading import Checkpoint
 from fxlathe.compression.checkpoint.restoring import restore
 from fxlathe.compression.files import check_file
+from fxlathe.compression.gemma_cpp._tokenizer import NoTokenizerError, load_tokenizer
 from fxlathe.compression.skeleton import compute_buffers, hf_skeleton, import_transformers
 
 TOKENIZER_FILES = (
@@ -55,10 +57,12 @@ def describe(model: Any, folder: str | Path) -> dict[str, Any]:
 
 
 def copy_tokenizer(model: Any, folder: Path) -> None:
-    """From where the model was loaded, if that is a folder or is in the hub's local cache."""
+    """From where the model was loaded, if that is a folder, an .sbs file or the hub's cache."""
     from huggingface_hub import try_to_load_from_cache
 
     name = str(model.config.name_or_path)
+    if Path(name).is_file() or name.endswith(".sbs"):
+        return _copy_sbs_tokenizer(Path(name), folder)
     source = Path(name) if name and Path(name).is_dir() else None
     if source is None:
         with contextlib.suppress(ValueError):  # It is no hub name.
@@ -72,6 +76,17 @@ def copy_tokenizer(model: Any, folder: Path) -> None:
             target = folder / path.relative_to(source)
             target.parent.mkdir(exist_ok=True)
             shutil.copyfile(path, target)
+
+
+def _copy_sbs_tokenizer(path: Path, folder: Path) -> None:
+    try:
+        with one_line_errors(f"cannot load the tokenizer of {path}"):
+            tokenizer = load_tokenizer(path)
+    except OSError as error:
+        if not isinstance(error.__cause__, NoTokenizerError):
+            warnings.warn(f"the checkpoint gets no tokenizer: {error}", stacklevel=2)
+    else:
+        tokenizer.save_pretrained(folder)
 
 
 @contextlib.contextmanager

@@ -154,6 +154,11 @@ class _Encoder:
             try:
                 encoded = _encode(sfp.scaled(piece, scale, clamp=self._has_toc), kind)
             except ValueError as error:
+                if not piece.isfinite().all():
+                    raise ValueError(
+                        f"cannot convert {self._source.label(slot)}: it holds NaN or infinity, "
+                        "which no scale brings into range. Repair the weights."
+                    ) from None
                 ways = "--container v2 or " if self.model.family == "gemma2" else ""
                 raise ValueError(
                     f"cannot convert {self._source.label(slot)}: {error} A v1 Gemma file has no "

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -34,9 +35,11 @@ def to_hf(path: str | os.PathLike[str], model: ModelChoice | None = None) -> Any
             raise ValueError(file._model)
         # Checked first, so that a corrupt config cannot ask for more than the file holds.
         parts = {slot: _parts(file, file._model, slot) for slot in file._model.slots()}
-        return _build(file, file._model, parts)
+        built = _build(file, file._model, parts)
     except ValueError as error:
         raise ValueError(f"cannot build a model from {path}: {str(error).rstrip('.')}.") from None
+    built.config.name_or_path = Path(path).absolute()  # Where `save` looks for the tokenizer.
+    return built
 
 
 def _build(file: SbsFile, model: Model, parts: dict[Slot, list[SbsTensor]]) -> Any:

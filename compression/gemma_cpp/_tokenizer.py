@@ -21,6 +21,10 @@ _CHAT_TEMPLATE = (
 )
 
 
+class NoTokenizerError(ValueError):
+    """Neither the file nor its folder has one."""
+
+
 def load_tokenizer(path: Path) -> Any:
     """From the file itself, or else from a tokenizer in the same folder."""
     transformers, file = import_transformers(), read(path)
@@ -30,7 +34,7 @@ def load_tokenizer(path: Path) -> Any:
     if pieces is None:
         beside = next((p for name in _BESIDE if (p := path.with_name(name)).exists()), None)
         if beside is None:
-            raise ValueError(
+            raise NoTokenizerError(
                 f"it holds none. Put {', '.join(_BESIDE)} or tokenizer.json beside it."
             )
         check_file(beside, "a SentencePiece model")

@@ -3,6 +3,7 @@ import json
 import pytest
 import torch
 
+import fxlathe
 from fxlathe._cli import main
 from fxlathe._cli.loading import load_model, load_tokenizer
 from fxlathe.compression import gemma_cpp
@@ -123,3 +124,13 @@ def test_a_v2_file_brings_its_tokenizer_and_chat_format(folder):
     )
     turn = "<start_of_turn>user\nhello<end_of_turn>\n<start_of_turn>model\n"
     assert chat["input_ids"] == [2, *pieces.encode(turn)]
+
+    model = gemma_cpp.to_hf("a/b.sbs")
+    fxlathe.save(model, "saved")
+    saved = load_tokenizer("saved")
+    assert saved("hello the world").input_ids == tokenizer("hello the world").input_ids
+    assert saved.chat_template == tokenizer.chat_template
+    assert "b.sbs" not in (folder / "saved/config.json").read_text()
+    (folder / "a/b.sbs").unlink()
+    with pytest.warns(UserWarning, match="gets no tokenizer.*b.sbs"):
+        fxlathe.save(model, "again")

@@ -136,7 +136,8 @@ def test_a_value_that_upstream_loses_names_its_tensor_and_keeps_the_earlier_file
     tensors["linear_w_2"][3, 5] = bad
     rewrite_raw(raw, tensors)
     out.write_bytes(b"earlier")
-    with one_line_error(f"linear_w_2: the value {bad:g} is outside.*bf16"):
+    advice = f"the value {bad:g} is outside.*bf16" if math.isfinite(bad) else "it holds NaN.*Repair"
+    with one_line_error(f"linear_w_2: {advice}"):
         gemma_cpp.convert(raw, out, CONFIGS["mqa"])
     assert (sorted(out.parent.iterdir()), out.read_bytes()) == ([raw, out], b"earlier")
 
