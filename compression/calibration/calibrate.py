@@ -61,6 +61,7 @@ def _survey(model: nn.Module, weights: list[Weight], batches: list[Batch]) -> Su
                 survey.batch = at
                 trace_gradients(model, weights, batches[at], survey, seed=at)
                 bar.update(max(min(survey.tokens[at], wanted), 0))
+        bar.total = bar.n  # The batches may hold fewer tokens than were wanted.
     return survey
 
 
