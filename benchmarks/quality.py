@@ -4,8 +4,9 @@
         --calibration calibration.txt self --run bits=4.7 weights=int8 bits=4.7,smoothing=0
 
 A run is a list of options of `compress`, of fields of the calibration `Recipe`, and perhaps its own
-`calibration=FILE+self` or `calibration=none`. Each prints one line of JSON. The protocol is that of
-`fxlathe eval`; this only keeps the dense predictions and the sampled text between runs.
+`calibration=FILE+self`, `calibration=random` (256 random token ids) or `calibration=none`. Each
+prints one line of JSON. The protocol is that of `fxlathe eval`; this only keeps the dense
+predictions and the sampled text between runs.
 """
 
 import argparse
@@ -65,14 +66,19 @@ def parse_run(text: str) -> dict[str, Any]:
     return settings
 
 
+def batches_of(sources: str, tokenizer: Any) -> list[Any] | None:
+    if sources == "random":
+        return [torch.randint(len(tokenizer), (4, 64), generator=torch.Generator().manual_seed(0))]
+    return None if sources == "none" else read_calibration(sources.split("+"), tokenizer)
+
+
 def compressed(arguments: argparse.Namespace, run: str, tokenizer: Any) -> tuple[Any, dict]:
     options = parse_run(run)
     if "load" in options:
         return load_model(options["load"], "auto"), {}
     fields = {field.name for field in dataclasses.fields(Recipe)}
     recipe = Recipe(**{key: options.pop(key) for key in fields & options.keys()})
-    sources = options.pop("calibration", "+".join(arguments.calibration))
-    calibration = None if sources == "none" else read_calibration(sources.split("+"), tokenizer)
+    calibration = batches_of(options.pop("calibration", "+".join(arguments.calibration)), tokenizer)
     folder, costs = options.pop("save", None), {}
 
     def sample_text(model: Any, weights: Any, tokens: int) -> list[Batch]:
