@@ -19,17 +19,12 @@ from fxlathe.passes.effects import name_of
 from fxlathe.passes.experts import StackProduct, as_stack_product, stack_readers
 from fxlathe.passes.linears import NOT_A_LAYER, as_linear
 from fxlathe.passes.values import argument, expression, shape_of, strides_of, tensor_of
-from fxlathe.passes.weights import FLOATS, before_casts, parameters_of, untransposed
+from fxlathe.passes.weights import FLOATS, VIEWS, before_casts, parameters_of, untransposed
 
 aten = torch.ops.aten
 
 ChooseFormat = Callable[[tuple[str, ...]], str | Declined | None]
 """The format for a weight made from the named parameters. None keeps it dense, with no record."""
-
-_VIEWS = frozenset(
-    {"t", "transpose", "permute", "numpy_T", "mT", "detach", "alias"}
-    | {"slice", "narrow", "split", "split_with_sizes", "chunk", "getitem"}
-)
 
 
 def pack_weights(gm: fx.GraphModule, choose: ChooseFormat, *, rotate: bool = True) -> None:
@@ -120,7 +115,7 @@ def _unpacked_rows(weight: Any) -> tuple[fx.Node, range] | None:
     """The `unpack` node of which `weight` is a view of whole rows, and those rows."""
     weight = source = before_casts(weight)
     while source.target is not unpack:
-        if source.op != "call_function" or name_of(source) not in _VIEWS:
+        if source.op != "call_function" or name_of(source) not in VIEWS:
             return None
         source = source.args[0]
     view, whole = tensor_of(weight), tensor_of(source)

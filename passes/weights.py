@@ -13,6 +13,10 @@ from fxlathe.passes.values import argument, tensor_of
 aten = torch.ops.aten
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+VIEWS = frozenset(
+    {"t", "transpose", "permute", "numpy_T", "mT", "detach", "alias"}
+    | {"slice", "select", "narrow", "split", "split_with_sizes", "chunk", "getitem"}
+)
 _CASTS = (aten.to.dtype, aten.to.dtype_layout, aten.to.device, aten._to_copy.default)
 
 # A weight is a few ops away from its parameters. The limit keeps the question cheap for an

@@ -1,5 +1,6 @@
 """`fxlathe.compress`."""
 
+import contextlib
 import dataclasses
 import functools
 import warnings
@@ -16,6 +17,7 @@ from fxlathe.compression.calibration.sampling import (
     TOKENS,
     check_can_sample,
     first_token,
+    is_causal,
     sample_text,
 )
 from fxlathe.compression.discover import Weight, find_weights, owned_parameters
@@ -42,7 +44,8 @@ def compress(
             the outputs. For a causal language model, `"self"` samples text from the model; it may
             also be one of the iterable's items.
         example_inputs: One call's inputs (a tensor, a tuple or a dict), to find the weights that
-            the model's own code multiplies by. Calibration finds them too.
+            the model's own code multiplies by. Calibration finds them too, and a causal language
+            model needs neither.
         **options: `weights` (int8 by default) or `bits`, `overrides` and `hadamard`.
 
     Returns:
@@ -56,7 +59,7 @@ def compress(
     batches, sampled = _read_calibration(calibration, model)
     examples = [] if example_inputs is None else [Batch.of(example_inputs, "example_inputs")]
     examples += batches[:1] or ([first_token()] if sampled else [])
-    found = find_weights(model, examples)
+    found = find_weights(model, examples) if examples else _find_without_examples(model)
     if not found and packed_weights(model):
         raise ValueError(
             "the model is compressed already, and its dense weights are gone. "
@@ -82,6 +85,14 @@ def compress(
     _warn_if_mostly_missed(model, found, looked=bool(examples))
     install_all(model, packed)
     return model
+
+
+def _find_without_examples(model: nn.Module) -> list[Weight]:
+    if is_causal(model) and all(parameter.is_cpu for parameter in model.parameters()):
+        # The input is a guess. If much is missed without it, a warning asks for a real one.
+        with contextlib.suppress(Exception):
+            return find_weights(model, [first_token()])
+    return find_weights(model)
 
 
 def _read_calibration(calibration: object, model: nn.Module) -> tuple[list[Batch], bool]:

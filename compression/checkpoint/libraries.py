@@ -6,12 +6,15 @@ from typing import Any
 from torch import nn
 
 from fxlathe.compression.checkpoint import hugging_face, sentence_models
+from fxlathe.compression.checkpoint.flags import flags_of
 from fxlathe.compression.checkpoint.reading import Checkpoint
 
 
 def describe(model: nn.Module, folder: Path, tokenizer: Any) -> dict[str, Any]:
     """Writes the model's config and tokenizer, and returns the manifest's `model`."""
-    description = {"class": type(model).__name__, "library": None}
+    description: dict[str, Any] = {"class": type(model).__name__, "library": None}
+    if flags := flags_of(model):
+        description["flags"] = flags
     if sentence_models.is_one(model):
         description |= sentence_models.describe(model, folder)
     elif hugging_face.is_one(model):

@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from fxlathe.compression.checkpoint.flags import set_flags
 from fxlathe.compression.checkpoint.manifest import Entry
 from fxlathe.compression.checkpoint.places import Place, places_of, with_extra_state
 from fxlathe.compression.checkpoint.reading import Checkpoint
@@ -27,6 +28,7 @@ def restore(model: nn.Module, checkpoint: Checkpoint) -> None:
     install_all(model, packed)
     for name in packed:
         setattr(places[name].module, f"{places[name].local}_dtype", checkpoint.entries[name].dtype)
+    set_flags(model, checkpoint.manifest.model.get("flags"))
     for name, module in with_extra_state(model).items():
         if name in checkpoint.manifest.extra_state:
             module.set_extra_state(checkpoint.manifest.extra_state[name])

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxlathe.compression.calibration.sampling import is_causal
 from fxlathe.compression.checkpoint import hugging_face
 from fxlathe.compression.checkpoint.manifest import Entry
 from fxlathe.compression.checkpoint.places import places_of
@@ -104,5 +105,8 @@ def _stored_names(model: Any, source: HfFolder) -> dict[str, str]:
 
 def _check_all_found(model: Any, weights: list[Weight]) -> None:
     found = sum(weight.parameter.numel() for weight in weights)
-    if found < 0.9 * sum(parameter.numel() for parameter in model.parameters()):
+    matrices = sum(each.numel() for each in model.parameters() if each.dim() in (2, 3))
+    # `compress` would run such a causal model, which may also change its weights as it first runs.
+    runs = found < matrices and is_causal(model)
+    if runs or found < 0.9 * sum(parameter.numel() for parameter in model.parameters()):
         raise NotStreamable("only running it can show which of its weights are linear layers")
