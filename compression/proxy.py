@@ -264,17 +264,18 @@ def _matmul(left: Tensor, right: Tensor) -> Tensor | None:
     return _bmm(left, right) if left.dim() == right.dim() == 3 and len(left) == len(right) else None
 
 
-def _addmm(bias: Tensor, left: Tensor, right: Tensor, **factors: float) -> Tensor | None:
-    if isinstance(bias, WeightProxy) or any(factor != 1 for factor in factors.values()):
-        return None
-    return _mm(left, right) + bias
-
-
 def _bmm(left: Tensor, right: Tensor) -> Tensor:
     if not isinstance(right, WeightProxy):
         return _bmm(right.mT, left.mT).mT.contiguous()
     x = left.values() if isinstance(left, WeightProxy) else left
     return _mm(x, right[0]) if right.part.repeated else batched_product(x, right)
+
+
+def _addmm(bias: Tensor, left: Tensor, right: Tensor, **factors: float) -> Tensor | None:
+    """Or `baddbmm`."""
+    if isinstance(bias, WeightProxy) or any(factor != 1 for factor in factors.values()):
+        return None
+    return (_bmm if left.dim() == 3 else _mm)(left, right) + bias
 
 
 def _grouped_mm(
@@ -316,6 +317,7 @@ _PRODUCTS: dict[Any, Callable[..., Any]] = {
     F.linear: _linear,
     F.embedding: _functional_embedding,
     torch.addmm: _addmm,
+    torch.baddbmm: _addmm,
     torch.einsum: _einsum,
     torch._grouped_mm: _grouped_mm,
     **dict.fromkeys((torch.matmul, torch.mm, torch.bmm), _matmul),
@@ -338,6 +340,7 @@ _LAZY: dict[Any, Callable[..., Any]] = {
     aten._to_copy.default: _cast,
     aten.mm.default: _mm,
     aten.addmm.default: _addmm,
+    aten.baddbmm.default: _addmm,
     aten.bmm.default: _bmm,
     aten._grouped_mm.default: _grouped_mm,
     aten.embedding.default: _embedding,

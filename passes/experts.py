@@ -22,7 +22,8 @@ aten = torch.ops.aten
 Routed = Callable[[fx.Node, fx.Node], fx.Node]
 """Builds the product of some rows and the index of each row's expert."""
 
-_MATMULS = (aten.bmm.default, aten.matmul.default, aten.linalg_matmul.default)
+_MATMULS = (aten.bmm.default, aten.baddbmm.default, aten.matmul.default, aten.linalg_matmul.default)
+_ADDED: dict[Any, str] = {aten.linear.default: "bias", aten.baddbmm.default: "self"}
 # transformers traces its own op wherever torch's takes only bfloat16.
 GROUPED_MATMULS = ("aten._grouped_mm.default", "transformers.grouped_mm_fallback.default")
 _RESHAPES = frozenset({"view", "reshape", "unflatten", "permute", "transpose", "detach", "slice"})
@@ -112,6 +113,9 @@ def _grouped(node: fx.Node) -> StackProduct | None:
 def _labelled(node: fx.Node) -> tuple[list[tuple[fx.Node, list[str]]], list[str]] | None:
     """The two operands of a product, each with a label for each axis, and the result's labels."""
     operands: Any = node.args[1] if node.target is aten.einsum.default else node.args[:2]
+    if node.target is aten.baddbmm.default:
+        unscaled = argument(node, "alpha") == argument(node, "beta") == 1
+        operands = node.args[1:3] if unscaled else ()
     ranks = [value.dim() for value in map(tensor_of, (*operands, node)) if value is not None]
     if len(operands) != 2 or len(ranks) != 3:
         return None
@@ -160,7 +164,7 @@ def _contraction(
         if dropped := [place for place, axis in enumerate(rows) if axis not in out]:
             y = call(aten.sum.dim_IntList, (y, dropped))
         y = permuted(y, [*(axis for axis in rows if axis in out), made], out)
-        bias = argument(node, "bias") if node.target is aten.linear.default else None
+        bias = argument(node, _ADDED[node.target]) if node.target in _ADDED else None
         return y if bias is None else call(aten.add.Tensor, (y, bias))
 
     return StackProduct(node, stack, swapped != flipped, rebuild)

@@ -27,6 +27,7 @@ def batches(x):
 SPELLINGS = {
     "grouped": grouped,
     "bmm": lambda x, w, picks: torch.bmm(batches(x), w.transpose(1, 2)),
+    "baddbmm": lambda x, w, picks: torch.baddbmm(x[:EXPERTS, None, :1], batches(x), w.mT),
     "weight first": lambda x, w, picks: w @ batches(x).mT,
     "gathered": lambda x, w, picks: torch.bmm(w[picks[:, 0]], x[..., None]),
     "gathered, transposed": lambda x, w, picks: x[:, None] @ w[picks[:, 0] - EXPERTS].mT,
