@@ -1,0 +1,35 @@
+"""A fixed dozen of the zoo. `python benchmarks/zoo.py` runs all of it."""
+
+import pytest
+
+from support.zoo.architectures import ZOO
+from support.zoo.checks import CHECKS
+
+# FFNs, stacks of experts, attentions, and the loop of `fxlathe.generate`.
+DOZEN = {
+    "llama": (1, 0, 1, "plan"),
+    "gemma2": (2, 0, 2, "plan"),
+    "bloom": (1, 0, 1, "plan"),
+    "gpt_neox": (1, 0, 1, "plan"),
+    "mixtral": (0, 2, 1, "plan"),
+    "mamba": (0, 0, 0, "plain"),
+    "bert": (1, 0, 1, None),
+    "t5": (2, 0, 3, None),
+    "vit": (1, 0, 1, None),
+    "whisper": (2, 0, 3, None),
+    "nn.Transformer": (2, 0, 3, None),
+    "plain_gpt": (1, 0, 1, None),
+}
+
+
+@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize("name", DOZEN)
+def test_architecture(name, check):
+    ffns, stacks, attentions, loop = DOZEN[name]
+    expected = {
+        "lowered": {"share": 1, "ffns": ffns, "stacks": stacks, "attentions": [attentions] * 2},
+        "compress": {"share": 1},
+        "lean": {"loop": loop},
+    }.get(check, {})
+    result = CHECKS[check](*ZOO[name].build())
+    assert {key: result.get(key) for key in expected} == expected
