@@ -15,7 +15,7 @@ struct Args {
   const float* feedback;    // [j][i]: how much of column i's error column j takes on, for i > j.
   const float* costs;       // [columns]: the loss for a unit miss of each column's target.
   const float* candidates;  // [count][rows], where count is a multiple of kTogether or is 1.
-  const float* levels;      // Ascending; more than 16 must be consecutive integers.
+  const float* levels;      // Ascending; consecutive integers, unless there are 16.
   uint8_t* codes;           // [columns][rows]
   float* scales;            // [rows]
   float* errors;            // [columns][rows]: weight minus rounded weight.
@@ -27,22 +27,22 @@ Needs needs(const Args& a, int) { return {a.rows * a.count >= 256, 0}; }
 struct Grid {
   const float* levels;
   int count;
-  float midpoints[15];
+  float midpoints[15] = {};
 
   Grid(const float* levels, int count) : levels(levels), count(count) {
-    for (int i = 0; i < 15; ++i) midpoints[i] = (levels[i] + levels[i + 1]) / 2;
+    for (int i = 0; count == 16 && i < 15; ++i) midpoints[i] = (levels[i] + levels[i + 1]) / 2;
   }
 
   FXLATHE_INLINE F32 nearest(F32 x) const {
     F32 level = splat(levels[0]);
-    if (count > 16) return to_float(round_to_int(min(max(x, level), splat(levels[count - 1]))));
+    if (count != 16) return to_float(round_to_int(min(max(x, level), splat(levels[count - 1]))));
     FXLATHE_UNROLL
     for (int i = 0; i < 15; ++i) level = x > midpoints[i] ? splat(levels[i + 1]) : level;
     return level;
   }
 
   I32 code_of(F32 level) const {
-    if (count > 16) return round_to_int(level - levels[0]);
+    if (count != 16) return round_to_int(level - levels[0]);
     I32 code = {};
     for (const float midpoint : midpoints) code -= level > midpoint;
     return code;

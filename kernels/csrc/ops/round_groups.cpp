@@ -26,10 +26,13 @@ struct Thresholds {
 constexpr Thresholds kThresholds;
 
 template <class F>
+constexpr bool kConsecutive = !std::is_same_v<F, Int4>;
+
+template <class F>
 FXLATHE_INLINE I32 nearest_code(F32 ratio) {
   const F32 top = splat(2.f * F::kCentre - 1);
   const F32 level = min(max(ratio + float(F::kCentre), F32{}), top);  // NaN becomes 0.
-  if constexpr (F::kBits > 4) return round_to_int(level);
+  if constexpr (kConsecutive<F>) return round_to_int(level);
   const I32 doubled = __builtin_convertvector(level + level, I32);
   I32 code = {};
   for (const int bit : {8, 4, 2, 1})
@@ -40,7 +43,7 @@ FXLATHE_INLINE I32 nearest_code(F32 ratio) {
 template <class F>
 FXLATHE_INLINE F32 level_of(I32 code) {
   static_assert(Int4::kLevels[0] == 0, "a lane's upper bytes must look up zero");
-  return to_float((F::kBits > 4 ? code : (I32)lookup(Int4::kLevels, (U8)code)) - F::kCentre);
+  return to_float((kConsecutive<F> ? code : (I32)lookup(Int4::kLevels, (U8)code)) - F::kCentre);
 }
 
 template <class F>
