@@ -6,9 +6,7 @@ Every call goes through torch's dispatcher, as in a graph. `FXLATHE_ISA` picks t
 import argparse
 import functools
 import itertools
-import resource
 import statistics
-import sys
 from collections.abc import Callable, Iterable
 
 import torch
@@ -17,6 +15,7 @@ from timing import Bandwidth, interleaved, machine, medians
 from torch import Tensor
 
 from fxlathe.kernels.attention import attention, to_int8
+from fxlathe.kernels.machine import peak_bytes
 
 WIDTH = 64
 SCALE = WIDTH**-0.5
@@ -120,17 +119,12 @@ def slots() -> None:
 
 
 def memory() -> None:
-    def peak() -> int:
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-            1 if sys.platform == "darwin" else 1024
-        )
-
     length = 16384
     q, k, v = (torch.randn(1, heads, length, WIDTH) for heads in (3, 1, 1))
-    before = peak()
+    before = peak_bytes()
     result = attention(q, k, v, SCALE, diagonal=0)
     table("Causal prefill", "Peak memory grew, MB", "The result", "The scores of one head would be")
-    sizes = (peak() - before, result.nbytes, 4 * length**2)
+    sizes = (peak_bytes() - before, result.nbytes, 4 * length**2)
     row(f"{length} tokens, 3/1 heads", *(f"{size / 1e6:.1f}" for size in sizes))
 
 

@@ -4,16 +4,9 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 
-import torch
-
-from fxlathe.kernels import native
-from fxlathe.kernels.machine import Bandwidth, cpu_name
+from fxlathe.kernels.machine import Bandwidth, machine
 
 __all__ = ["Bandwidth", "interleaved", "machine", "medians"]
-
-
-def machine() -> str:
-    return f"{cpu_name()}, {torch.get_num_threads()} threads, {native.isa()}"
 
 
 def interleaved(

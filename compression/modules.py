@@ -22,8 +22,6 @@ from fxlathe.kernels.linear import packed_embedding, packed_linear
 __all__ = [
     "PackedWeight",
     "bits_per_weight",
-    "dense_state",
-    "install",
     "install_all",
     "packed_weights",
     "stored_size",
@@ -233,17 +231,6 @@ def _refuse_save_pretrained(*_args: Any, **_kwargs: Any) -> NoReturn:
         "from_pretrained cannot read packed weights, and would put random ones in their place. "
         "Save a compressed model with fxlathe.save(model, folder)."
     )
-
-
-def install(model: nn.Module, names: str | Iterable[str], weight: PackedWeight) -> None:
-    """Replaces one weight, under all the given names and those tied to them."""
-    install_all(model, dict.fromkeys([names] if isinstance(names, str) else names, weight))
-
-
-def dense_state(model: nn.Module) -> dict[str, Tensor]:
-    """The state dict without the packed weights."""
-    ours = {f"{name}_{part}" for name in packed_weights(model) for part in ("packed", "layout")}
-    return {key: value for key, value in model.state_dict().items() if key not in ours}
 
 
 def stored_size(model: nn.Module) -> tuple[int, int]:

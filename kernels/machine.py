@@ -1,7 +1,9 @@
-"""The machine's name and its read bandwidth, which bounds decoding."""
+"""What benchmarks report of the machine: its name, the memory used, and the read bandwidth."""
 
 import platform
+import resource
 import statistics
+import sys
 import time
 from pathlib import Path
 
@@ -16,6 +18,16 @@ def cpu_name() -> str:
     lines = info.read_text().splitlines() if info.exists() else []
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     return next(names, platform.machine())
+
+
+def machine() -> str:
+    return f"{cpu_name()}, {torch.get_num_threads()} threads, {native.isa()}"
+
+
+def peak_bytes() -> int:
+    """The most memory that this process has had resident."""
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 class Bandwidth:

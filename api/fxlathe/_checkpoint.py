@@ -13,6 +13,7 @@ from fxlathe.compression.checkpoint.reading import Checkpoint
 from fxlathe.compression.checkpoint.restoring import restore
 from fxlathe.compression.checkpoint.writing import write_checkpoint
 from fxlathe.compression.modules import packed_weights
+from fxlathe.kernels.torch_private import original_module
 
 
 def save(model: nn.Module, folder: str | os.PathLike[str], *, tokenizer: Any = None) -> None:
@@ -56,5 +57,4 @@ def load(
 def _unwrapped(model: nn.Module, caller: str) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise TypeError(f"{caller} takes an nn.Module as its model, not {type(model).__name__}.")
-    wrapped = model._modules.get("_orig_mod")  # By torch.compile.
-    return model if wrapped is None else wrapped
+    return original_module(model)

@@ -16,6 +16,7 @@ from fxlathe.compression.inputs import Batch, evaluating, float_outputs, items_o
 from fxlathe.compression.modules import bits_per_weight, packed_weights
 from fxlathe.compression.packed import PackedSource, PackedWeight
 from fxlathe.compression.proxy import View, take
+from fxlathe.kernels.torch_private import original_module
 
 _LAYERS_SHOWN = 10
 
@@ -79,8 +80,7 @@ def compare(dense: nn.Module, compressed: nn.Module, batches: Iterable[Any]) -> 
     inputs = [Batch.of(item, "each item of batches") for item in items_of(batches, "batches")]
     with evaluating(dense), evaluating(compressed):
         rows = torch.cat([_row_errors(dense, compressed, batch) for batch in inputs], 1).double()
-        # torch.compile wraps a model, and its names would gain a prefix.
-        layers = _LayerErrors(dense, getattr(compressed, "_orig_mod", compressed))
+        layers = _LayerErrors(dense, original_module(compressed))
         for seed, batch in enumerate(inputs if layers.packed else ()):
             trace_gradients(dense, list(layers.packed), batch, layers, seed)
     if not rows.numel():

@@ -10,6 +10,7 @@ from fxlathe.compression import gemma_cpp
 from support.checkpoints import word_tokenizer
 from support.faults import command_error, disk_full_after, one_line_error
 from support.gemma import CONFIGS, logits, write_raw
+from support.stand_ins import train_sentencepiece
 
 FILES = ("--weights", "in.bin", "--compressed_weights", "out.sbs")
 
@@ -95,23 +96,7 @@ def test_generate_takes_a_file(folder, capsys):
 
 def test_a_v2_file_brings_its_tokenizer_and_chat_format(folder):
     sentencepiece = pytest.importorskip("sentencepiece")
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(["the user asks\nand the model answers", "hello there world"] * 9),
-        model_prefix="tokenizer",
-        model_type="bpe",
-        vocab_size=50,
-        pad_id=0,
-        eos_id=1,
-        bos_id=2,
-        unk_id=3,
-        pad_piece="<pad>",
-        eos_piece="<eos>",
-        bos_piece="<bos>",
-        user_defined_symbols=["<start_of_turn>", "<end_of_turn>", "\n"],
-        normalization_rule_name="identity",
-        add_dummy_prefix=False,
-        minloglevel=2,
-    )
+    train_sentencepiece("tokenizer")
     pieces = sentencepiece.SentencePieceProcessor(model_file="tokenizer.model")
     write_raw(folder / "in.bin", CONFIGS["gemma2"])
     gemma_cpp.convert(

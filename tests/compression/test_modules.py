@@ -346,12 +346,12 @@ def test_packed_weights_install_on_a_skeleton():
     model = fxlathe.compress(Tied(), weights="int5")
     with torch.device("meta"):
         skeleton = Tied()
-    for name, weight in modules.packed_weights(model).items():
-        modules.install(skeleton, name, weight)
-    skeleton.load_state_dict(modules.dense_state(model), strict=False, assign=True)
+    packed = modules.packed_weights(model)
+    modules.install_all(skeleton, packed)
+    skeleton.load_state_dict(dict(model.named_parameters()), strict=False, assign=True)
     assert torch.equal(skeleton(IDS), model(IDS))
     with pytest.raises(ValueError, match="same architecture"):
-        modules.install(skeleton, "fc.weight", modules.packed_weights(model)["head.weight"])
+        modules.install_all(skeleton, {"fc.weight": packed["head.weight"]})
 
 
 def test_bits_per_weight_counts_a_tie_once():

@@ -6,9 +6,7 @@ Cases take turns for several rounds, with the machine's read bandwidth measured 
 import argparse
 import functools
 import json
-import resource
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -52,31 +50,24 @@ def _decode_rate(model: Any, ids: Any, cache: Any, count: int) -> float:
     return sum(map(len, tokens)) / (time.perf_counter() - start)
 
 
-def _peak_bytes() -> int:
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-
-
 def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
-    import torch
     from tqdm import tqdm
 
     from fxlathe._cli.decoding import open_model
     from fxlathe.backends.decoding.cache import KVCache
-    from fxlathe.kernels import native
-    from fxlathe.kernels.machine import Bandwidth, cpu_name
+    from fxlathe.kernels.machine import Bandwidth, machine, peak_bytes
 
     start = time.perf_counter()
     model = open_model(arguments)
     _prefill_rate(model, 16)
     report: dict[str, Any] = {
-        "machine": f"{cpu_name()}, {torch.get_num_threads()} threads, {native.isa()}",
+        "machine": machine(),
         "model_bytes": model.nbytes,
         "start_seconds": time.perf_counter() - start,
     }
     _prefill_rate(model, arguments.prefill)
     _decode_rate(model, _prompt(1, 1), None, arguments.decode)
-    report["peak_bytes"] = _peak_bytes()  # Before the bandwidth's buffer and the deep caches.
+    report["peak_bytes"] = peak_bytes()  # Before the bandwidth's buffer and the deep caches.
 
     cases: dict[tuple[str, int, int], Callable[[], float]] = {
         ("prefill", 1, 0): functools.partial(_prefill_rate, model, arguments.prefill)
