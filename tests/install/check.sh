@@ -22,6 +22,7 @@ package() {  # Prints the path of the wheel or the sdist, which is built once.
   echo "$scratch/$1"/*
 }
 
+unset PYTHONDONTWRITEBYTECODE  # Modules are compiled as they are used, which is quicker in all.
 add() { pip install --quiet --no-compile "$@"; }
 
 check() (
