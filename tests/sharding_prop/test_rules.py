@@ -1,12 +1,19 @@
-"""Every rule, run shard by shard against the unsharded op.
+"""Every rule under every combination of input placements, shard by shard against the whole op.
 
-From any placements an op runs as some reshardings and then one strategy. So all strategies and all
-reshardings are run, on one mesh axis and on two. Combinations of the two are run up to a number,
-and sampled beyond it. FXLATHE_EXHAUSTIVE=1 raises that number, and adds larger meshes.
+Attention alone has tens of millions of combinations on two mesh axes. But each runs as some steps
+of resharding and then one strategy, and a strategy sees only the local steps after an operand's
+last collective: those give it strided slices, and zeros that it may leave out. So these run, once:
+
+- every step from every placement, on every operand's shape and in every choice of units;
+- every strategy, after every combination of its operands' local steps.
+
+That covers whichever strategy `propagate` picks. Combinations are also run from end to end, and
+must consist of those very pieces. FXLATHE_EXHAUSTIVE=1 runs more of them, and larger meshes.
 """
 
 import functools
 import itertools
+import math
 import os
 import random
 
@@ -14,16 +21,16 @@ import pytest
 import torch
 
 from fxlathe.passes.effects import name_of
-from fxlathe.sharding_prop.placements import all_specs
+from fxlathe.sharding_prop.placements import ShardingError, all_specs
 from fxlathe.sharding_prop.problem import Problem
 from fxlathe.sharding_prop.propagation import propagated
-from fxlathe.sharding_prop.routes import Router, by_bytes
+from fxlathe.sharding_prop.routes import LOCAL_KINDS, Router, by_bytes
 from fxlathe.sharding_prop.rule import RULES
 from fxlathe.sharding_prop.solution import Solution
 from fxlathe.sharding_prop.strategies import Strategies, Strategy
 from fxlathe.sharding_prop.units import choose_units
-from support.sharding_cases import CASES, MATRIX, r
-from support.shards import graph_of, leaves, simulate
+from support.sharding_cases import CASES, r
+from support.shards import coordinates, graph_of, leaves, scatter, shard_shape, simulate
 
 EXHAUSTIVE = bool(os.environ.get("FXLATHE_EXHAUSTIVE"))
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4}
@@ -48,17 +55,22 @@ def the_call(problem):
     return op
 
 
+_scattered = functools.lru_cache(4096)(scatter)
+
+
 def check(name, solution):
-    _, args, expected, written = traced(name)
-    results, after = simulate(solution, args)
-    for actual, wanted in zip(results + after, expected + written, strict=True):
+    _, args, expected, after = traced(name)
+    writes = any(op.results[0].mutable for op in solution.problem.sources)
+    results, written = simulate(solution, args, scatter if writes else _scattered)
+    pairs = [*zip(results, expected, strict=True), *((x, after[at]) for at, x in written.items())]
+    for actual, wanted in pairs:
         assert (actual.dtype, actual.shape) == (wanted.dtype, wanted.shape)
         close = torch.allclose(actual, wanted, rtol=0, atol=TOLERANCES.get(wanted.dtype, 0))
         assert close, solution.strategies[the_call(solution.problem)][:2]
 
 
-def by_hand(problem, specs, strategies, output=None):
-    solution = Solution(problem, Router(problem, by_bytes, static_only=False))
+def by_hand(problem, specs, strategies, output=None, router=None):
+    solution = Solution(problem, router or Router(problem, by_bytes, static_only=False))
     for op in problem.ops:
         if op.is_source:
             solution.take(op, Strategy((), (specs[op.results[0]],)))
@@ -72,50 +84,153 @@ def test_every_op_with_a_rule_has_a_case():
     assert {op._opname for op in RULES} <= covered
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_every_strategy(name):
-    for mesh in [(3,), (2, 2), *([(2, 3), (2, 2, 2)] if EXHAUSTIVE or name == "addmm" else [])]:
-        problem = problem_of(traced(name)[0], mesh)
-        choose_units(problem)
-        op = the_call(problem)
-        assert op.factors, "no rule applies"
-        lister = Strategies(problem, static_only=False, averages=name in MATRIX or EXHAUSTIVE)
-        for strategy in lister.of(op):
-            specs = {source.results[0]: ("R",) * len(mesh) for source in problem.sources}
-            specs |= {v: s for v, s in zip(op.operands, strategy.operands, strict=True) if s}
-            check(name, by_hand(problem, specs, {op: strategy}))
+def placements_of(value, mesh):
+    partials = ("sum", "avg") if value.fake.is_floating_point() else ()
+    partials = ("sum",) if value.fake.dtype == torch.int64 else partials
+    return all_specs(len(value.shape), mesh, () if value.mutable else partials)
 
 
-def combinations(gm, mesh):
-    def specs(value):
-        partial = value.fake.dtype == torch.float64 and not value.mutable
-        return all_specs(len(value.shape), mesh, ("sum", "avg") if partial else ())
-
-    return [specs(op.results[0]) for op in Problem(gm, mesh).sources]
+def units_of(problem):
+    return tuple(value.units for op in problem.ops for value in op.results)
 
 
-def check_placements(name, mesh, specs):
-    problem = problem_of(traced(name)[0], mesh, specs)
+def every_choice_of_units(gm, mesh):
+    """An input that arrives cut as torch cuts it may rule out a coarser unit."""
+    problem = problem_of(gm, mesh)
+    found = {None: [("R",) * len(mesh)] * len(problem.sources)}
+    for at, source in enumerate(problem.sources):
+        every = all_specs(len(source.results[0].shape), mesh)
+        earlier, found = list(found.values()), {}
+        for specs in ([*old[:at], new, *old[at + 1 :]] for old in earlier for new in every):
+            for op, spec in zip(problem.sources, specs, strict=True):
+                op.named = spec
+            choose_units(problem)
+            found.setdefault(units_of(problem), specs)
+    for specs in found.values():
+        choose_units(problem := problem_of(gm, mesh, specs))
+        yield problem
+
+
+@functools.cache
+def run_every_step(shape, dtype, units, mesh):
+    """The steps that were run: all that a route from any placements can take."""
+    x = (r(*shape) * 9).to(dtype) if dtype != torch.bool else r(*shape) > 0
+    graph = torch.fx.Graph()
+    node = graph.placeholder("x")
+    node.meta["val"], output = x, graph.output(node)
+    gm, steps = torch.fx.GraphModule({}, graph), {}
+    (value,) = (problem := problem_of(gm, mesh)).sources[0].results
+    value.units, router = units, Router(problem, by_bytes, static_only=False)
+    routes, specs = router.of(value), placements_of(value, mesh)
+    for before, after in itertools.product(specs, specs):
+        steps.setdefault(before, {}).update(dict.fromkeys(routes.steps(before, after)[:1]))
+    for step in itertools.chain(*steps.values()):
+        solution = by_hand(problem, {value: step.before}, {}, step.after, router)
+        assert solution.steps == {(problem.op_of[output], 0): [step]}
+        (actual,), _ = simulate(solution, [x], _scattered)
+        assert torch.allclose(actual, x, rtol=0, atol=TOLERANCES.get(dtype, 0)), step
+    return set(itertools.chain(*steps.values()))
+
+
+def steps_for(value, mesh):
+    return run_every_step(value.shape, value.fake.dtype, value.units, mesh)
+
+
+@functools.cache
+def looks(shape, units, spec, wanted, mesh):
+    """What tells apart the operands that are made locally from `spec`: zeros, and strides."""
+    if wanted is None or any(old != new == "sum" for old, new in zip(spec, wanted, strict=True)):
+        return spec
+    strides = []
+    for at in coordinates(mesh):
+        before, after = (shard_shape(shape, each, mesh, units, at) for each in (spec, wanted))
+        strides += [math.prod(before[dim + 1 :]) for dim, size in enumerate(after) if size > 1]
+    return tuple(strides)
+
+
+def arrivals(value, wanted, routes, mesh):
+    """The placements from which an operand needs no collective. A weight is cut from the whole."""
+    if wanted is None:
+        return placements_of(value, mesh)
+    if value.layout or value.mutable:
+        return [wanted]
+    nearby = itertools.product(*((place, "R") for place in wanted))
+    local = (m for m in nearby if all(s.kind in LOCAL_KINDS for s in routes.steps(m, wanted)))
+    return {looks(value.shape, value.units, m, wanted, mesh): m for m in local}.values()
+
+
+def piece(problem, strategy, specs):
     op = the_call(problem)
-    try:
-        solution = propagated(problem, to_run=False)
-    except ValueError as error:
-        assert "cannot be copied" in str(error) and op.results[0].mutable
-    else:
-        check(name, solution)
+    forms = (
+        looks(x.shape, x.units, spec, strategy.operands[op.operands.index(x)], problem.mesh)
+        for x, spec in specs.items()
+    )
+    return units_of(problem), strategy, *forms
+
+
+def run_every_strategy(name, mesh, arrivals=arrivals):
+    """The pieces that were run."""
+    done = set()
+    for problem in every_choice_of_units(traced(name)[0], mesh):
+        op, router = the_call(problem), Router(problem, by_bytes, static_only=False)
+        assert op.factors, "no rule applies"
+        values = [source.results[0] for source in problem.sources]
+        for strategy in Strategies(problem, static_only=False, averages=True).of(op):
+            wanted = dict(zip(op.operands[::-1], strategy.operands[::-1], strict=True))
+            options = (arrivals(v, wanted[v], router.of(v), mesh) for v in values)
+            for specs in itertools.product(*options):
+                given = dict(zip(values, specs, strict=True))
+                check(name, by_hand(problem, given, {op: strategy}, router=router))
+                done.add(piece(problem, strategy, given))
+    return done
+
+
+def piece_of(solution):
+    """A solution as `run_every_strategy` lists it. Checks that its other steps have been run."""
+    problem, op = solution.problem, the_call(solution.problem)
+    strategy, specs = solution.strategies[op], {}
+    for value in (source.results[0] for source in problem.sources):
+        slot = op.operands.index(value)
+        spec, steps = solution.spec(value), solution.steps.get((op, slot), [])
+        if value.layout:
+            spec = strategy.operands[slot]
+        elif steps:
+            assert set(steps) <= steps_for(value, problem.mesh)
+            spec = [spec, *(step.after for step in steps if step.kind not in LOCAL_KINDS)][-1]
+        specs[value] = spec
+    return piece(problem, strategy, specs)
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_every_combination_of_input_placements(name):
-    generator = random.Random(name)
-    for mesh, most in [((3,), 4000 if EXHAUSTIVE else 216), ((2, 2), 2000 if EXHAUSTIVE else 4)]:
-        options = combinations(traced(name)[0], mesh)
-        if functools.reduce(lambda n, each: n * len(each), options, 1) <= most:
-            chosen = itertools.product(*options)
+@pytest.mark.parametrize(("mesh", "most"), [((3,), 36), ((2, 2), 8)], ids=["3", "2x2"])
+def test_every_combination_of_input_placements(name, mesh, most):
+    for problem in every_choice_of_units(traced(name)[0], mesh):
+        for value in (op.results[0] for op in problem.sources):
+            assert value.layout or value.mutable or steps_for(value, mesh)
+    done, gm, generator = run_every_strategy(name, mesh), traced(name)[0], random.Random(name)
+    options = [placements_of(op.results[0], mesh) for op in Problem(gm, mesh).sources]
+    most = 1000 if EXHAUSTIVE else most
+    chosen = itertools.product(*options)
+    if math.prod(map(len, options)) > most:
+        chosen = [list(map(generator.choice, options)) for _ in range(most // 2)]
+    for specs in chosen:
+        problem = problem_of(gm, mesh, specs)
+        try:
+            solution = propagated(problem, to_run=False)
+        except ShardingError as error:
+            assert "cannot be copied" in str(error) and the_call(problem).results[0].mutable
         else:
-            chosen = [list(map(generator.choice, options)) for _ in range(most // 2)]
-        for specs in chosen:
-            check_placements(name, mesh, specs)
+            assert piece_of(solution) in done
+            check(name, solution)
+
+
+@pytest.mark.parametrize("name", CASES if EXHAUSTIVE else ["addmm"])
+@pytest.mark.parametrize("mesh", [(2, 3), (2, 2, 2)], ids=["2x3", "2x2x2"])
+def test_every_strategy_on_larger_meshes(name, mesh):
+    def as_wanted(value, wanted, *_):
+        return [wanted or ("R",) * len(mesh)]
+
+    assert run_every_strategy(name, mesh, as_wanted)
 
 
 @pytest.mark.parametrize("mesh", [(4,), (2, 3)])

@@ -1,5 +1,6 @@
 """The oracle: runs every rank's graph in one process, with collectives in plain tensor code."""
 
+import functools
 import itertools
 import math
 
@@ -26,21 +27,34 @@ def coordinates(mesh):
     return list(itertools.product(*map(range, mesh)))
 
 
-def _piece(x, dim, unit, parts, index):
+@functools.cache
+def _extent(size, unit, parts, index):
     """Written apart from the product's arithmetic: `torch.chunk` of the units."""
-    units = torch.arange(math.ceil(x.shape[dim] / unit)).chunk(parts)
+    units = torch.arange(math.ceil(size / unit)).chunk(parts)
     mine = units[index].tolist() if index < len(units) else []
     if not mine:
-        return x.narrow(dim, 0, 0)
-    start = mine[0] * unit
-    return x.narrow(dim, start, min((mine[-1] + 1) * unit, x.shape[dim]) - start)
+        return 0, 0
+    return mine[0] * unit, min((mine[-1] + 1) * unit, size) - mine[0] * unit
 
 
-def _partials(x, kind, count):
+def _piece(x, dim, unit, parts, index):
+    return x.narrow(dim, *_extent(x.shape[dim], unit, parts, index))
+
+
+def shard_shape(shape, spec, mesh, units, at):
+    shape = list(shape)
+    for place, parts, index in zip(spec, mesh, at, strict=True):
+        if isinstance(place, int):
+            shape[place] = _extent(shape[place], units[place], parts, index)[1]
+    return tuple(shape)
+
+
+def _partials(x, kind, count, seed):
     """Unequal terms that combine to `x`."""
-    noise = torch.randint(1, 4, (count, *x.shape)).to(x.dtype)
+    generator = torch.Generator().manual_seed(seed)
+    noise = torch.randint(1, 4, (count, *x.shape), generator=generator).to(x.dtype)
     if kind in ("max", "min"):
-        owner = torch.randint(count, x.shape)
+        owner = torch.randint(count, x.shape, generator=generator)
         noise = noise * (torch.arange(count).view(-1, *[1] * x.dim()) != owner)
         return list(x - noise if kind == "max" else x + noise)
     noise[0] = x * (count if kind == "avg" else 1) - noise[1:].sum(0)
@@ -60,9 +74,7 @@ def scatter(x, spec, mesh, units=None):
                 pieces = [shard] * count
             else:
                 # Replicas along earlier axes need the same terms.
-                with torch.random.fork_rng(devices=[]):
-                    torch.manual_seed(len(at))
-                    pieces = _partials(shard, place, count)
+                pieces = _partials(shard, place, count, seed=len(at))
             following |= {(*at, i): piece for i, piece in enumerate(pieces)}
         shards = following
     return {at: shard.clone(memory_format=torch.contiguous_format) for at, shard in shards.items()}
@@ -79,7 +91,8 @@ def gather(shards, spec, mesh, at=()):
     if place != "R":
         return COMBINE[place](torch.stack(parts), 0).to(parts[0].dtype)
     for part in parts[1:]:
-        assert part.shape == parts[0].shape and torch.allclose(part, parts[0], atol=1e-6)
+        assert part.shape == parts[0].shape
+        assert torch.equal(part, parts[0]) or torch.allclose(part, parts[0], atol=1e-6)
     return parts[0]
 
 
@@ -140,8 +153,8 @@ def rank_at(at):
     return Rank(at, tuple(map(str, range(len(at)))))
 
 
-def simulate(solution, args):
-    """The outputs of a solution, and then its inputs as they are afterwards, all made whole."""
+def simulate(solution, args, scatter=scatter):
+    """The outputs of a solution, and the inputs that it writes by position, all made whole."""
     problem = solution.problem
     mesh, gm = problem.mesh, problem.gm
     sources = [problem.op_of[node] for node in gm.graph.find_nodes(op="placeholder")]
@@ -166,11 +179,10 @@ def simulate(solution, args):
         parts = {at: leaves(env["output"])[index] for at, env in envs.items()}
         spec = wanted[value] or solution.spec(value)
         results.append(gather(parts, spec, mesh))
-        promised = scatter(
-            results[-1], [p if type(p) is int else "R" for p in spec], mesh, value.units
-        )
-        assert all(parts[at].shape == promised[at].shape for at in parts)
-    return results, [s and gather(s, spec, mesh) for s, spec in zip(shards, placed, strict=True)]
+        for at, part in parts.items():
+            assert part.shape == shard_shape(results[-1].shape, spec, mesh, value.units, at)
+    written = (at for at, op in enumerate(sources) if op.results and op.results[0].mutable)
+    return results, {at: gather(shards[at], placed[at], mesh) for at in written}
 
 
 def leaves(tree):
