@@ -19,7 +19,7 @@ from fxlathe.kernels.torch_private import OpOverload
 from fxlathe.passes import spellings
 from fxlathe.passes.aten import to_aten
 from fxlathe.passes.attention import composites
-from fxlathe.passes.driver import Declined, Program, Rule, rewrite, rule
+from fxlathe.passes.driver import Declined, Program, rewrite, rule
 from fxlathe.passes.effects import SHAPE_CHECK, is_plain_call, name_of, written_by
 from fxlathe.passes.graphs import attribute
 from fxlathe.passes.hazards import is_private
@@ -27,9 +27,6 @@ from fxlathe.passes.values import argument, tensor_of
 from fxlathe.passes.weights import VIEWS, is_weight
 
 aten = torch.ops.aten
-
-COMPOSITE_RULES: list[Rule] = [*composites.RULES]
-"""Rules that open up ops with linear layers inside."""
 
 _normalised: weakref.WeakSet[fx.Graph] = weakref.WeakSet()
 
@@ -116,7 +113,7 @@ def normalise(gm: fx.GraphModule, *, recompile: bool = True) -> fx.GraphModule:
     _mark_packed_weights(gm.graph)
     _refuse_writes(gm.graph)
     in_place = {node.target for node in gm.graph.nodes if _out_of_place(node.target)}
-    rules = [*COMPOSITE_RULES, *spellings.RULES]
+    rules = [*composites.RULES, *spellings.RULES]
     if in_place:
         rules.append(rule(*in_place)(out_of_place))
     if opaque := {node.target for node in gm.graph.nodes if _is_opaque(node)}:
