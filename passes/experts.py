@@ -22,6 +22,9 @@ aten = torch.ops.aten
 Routed = Callable[[fx.Node, fx.Node], fx.Node]
 """Builds the product of some rows and the index of each row's expert."""
 
+IN_ORDER = "experts_in_order"
+"""In the `meta` of a node that gives each row of a matrix its expert, in ascending order."""
+
 _MATMULS = (aten.bmm.default, aten.baddbmm.default, aten.matmul.default, aten.linalg_matmul.default)
 _ADDED: dict[Any, str] = {aten.linear.default: "bias", aten.baddbmm.default: "self"}
 # transformers traces its own op wherever torch's takes only bfloat16.
@@ -95,7 +98,8 @@ def _arange(node: fx.Node, end: Any, dtype: torch.dtype) -> fx.Node:
 
 def _grouped(node: fx.Node) -> StackProduct | None:
     """Rows in order of their experts, and where each expert's rows end."""
-    x, weight, ends = *node.args[:2], argument(node, "offs")
+    x: Any = node.args[0]
+    weight, ends = node.args[1], argument(node, "offs")
     found, rows = _stack_behind(weight), tensor_of(x)
     extras = (*node.args[3:], node.kwargs.get("bias"), node.kwargs.get("out_dtype"))
     if not found or found[2] or rows is None or rows.dim() != 2 or not ends or any(extras):
@@ -103,9 +107,14 @@ def _grouped(node: fx.Node) -> StackProduct | None:
 
     def rebuild(routed: Routed) -> fx.Node:
         call, count = node.graph.call_function, shape_of(rows)[0]
-        count = count if isinstance(count, int) else call(aten.sym_size.int, (x, 0))
-        places = _arange(node, count, ends.meta["val"].dtype)
-        return routed(x, call(aten.searchsorted.Tensor, (ends, places), {"right": True}))  # type: ignore[arg-type]
+        known = (user for user in ends.users if user.meta.get(IN_ORDER) and user < node)
+        experts = next((each for each in known if shape_of(each.meta["val"]) == (count,)), None)
+        if experts is None:
+            count = count if isinstance(count, int) else call(aten.sym_size.int, (x, 0))
+            places = _arange(node, count, ends.meta["val"].dtype)
+            experts = call(aten.searchsorted.Tensor, (ends, places), {"right": True})
+            experts.meta[IN_ORDER] = True
+        return routed(x, experts)
 
     return StackProduct(node, found[0], not found[1], rebuild)
 

@@ -17,6 +17,7 @@ from torch import fx
 from fxlathe.backends.plan import linears
 from fxlathe.backends.plan.attention import ATTENTION_MATCHERS
 from fxlathe.backends.plan.builder import Buffer, Builder, symbols_in
+from fxlathe.backends.plan.experts import experts_step
 from fxlathe.backends.plan.generic import generic_step
 from fxlathe.backends.plan.segment import Segment
 from fxlathe.backends.plan.steps import MATCHERS, Step, Views, present
@@ -30,7 +31,7 @@ from fxlathe.passes.values import UnknownValueError, expression, shape_of, tenso
 _INPUTS = ("placeholder", "get_attr")
 _DETACH = torch.ops.aten.detach.default
 _SIZE_READERS = ("sym_size", "sym_stride", "sym_numel")
-_MATCHERS = (*ATTENTION_MATCHERS, *MATCHERS, generic_step)
+_MATCHERS = (*ATTENTION_MATCHERS, *MATCHERS, experts_step, generic_step)
 
 
 def plan(gm: fx.GraphModule) -> fx.GraphModule:

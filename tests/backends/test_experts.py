@@ -8,7 +8,8 @@ from torch import nn
 import fxlathe
 from fxlathe.compression.modules import packed_weights
 from fxlathe.kernels.experts import packed_experts
-from support.backend import compressed
+from fxlathe.passes.effects import name_of
+from support.backend import compressed, error
 from support.checkpoints import tiny_hf
 
 EXPERTS, INPUTS, OUTPUTS = 3, 32, 48
@@ -83,6 +84,14 @@ def test_a_compressed_stack_is_never_unpacked(name, transposed, spy):
     assert_runs_packed(spy, packed, model, inputs)
     assert_runs_packed(spy, fxlathe.compile(packed), model, inputs)
     assert [node.target for node in spy.graphs[0].graph.nodes].count(packed_experts) == 1
+
+
+def test_a_grouped_ffn_runs_in_a_native_plan(spy):
+    model = tiny_hf("mixtral", num_local_experts=3, num_hidden_layers=1).bfloat16()
+    ids, packed = torch.randint(64, (2, 5)), compressed(model, weights="bf16")
+    assert error(spy.call(fxlathe.compile(packed), ids, linears=6).logits, model(ids).logits) < 0.01
+    assert not spy.kernels["experts"] and not spy.kernels["unpack_rows"]
+    assert sum(name_of(node) == "searchsorted" for node in spy.graphs[0].graph.nodes) == 1
 
 
 def test_one_matrix_of_a_compressed_stack_is_a_linear_layer(spy):

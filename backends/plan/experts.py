@@ -1,0 +1,36 @@
+"""A product with packed experts as a step, so that a mixture's FFN is one native call."""
+
+import torch
+from torch import fx
+
+from fxlathe.backends.plan.builder import Builder
+from fxlathe.backends.plan.steps import Step, Views, walkable
+from fxlathe.backends.plan.views import View, is_plain
+from fxlathe.kernels import native
+from fxlathe.kernels.experts import packed_experts
+from fxlathe.kernels.layout import Layout
+from fxlathe.kernels.linear import shape_arguments
+from fxlathe.passes.experts import IN_ORDER
+from fxlathe.passes.values import argument
+
+
+def experts_step(node: fx.Node) -> Step | None:
+    if node.target is not packed_experts:
+        return None
+    x, data, experts = (argument(node, name) for name in ("x", "data", "experts"))
+    # Other rows are better off with the op itself, which sorts them by expert first.
+    if not (experts.meta.get(IN_ORDER) and walkable(node, x) and is_plain(data)):
+        return None
+    if View.of(experts).dtype != torch.int64 or not View.of(data).contiguous:
+        return None
+    layout = Layout.parse(argument(node, "layout"))
+
+    def emit(builder: Builder, view: Views) -> None:
+        rows, y = view(x), view(node)
+        if rows.dtype != y.dtype or not rows.contiguous:
+            rows = builder.copied(rows, y.dtype)
+        inputs = [rows, rows.shape[0], native.DTYPES[y.dtype], *shape_arguments(layout)]
+        stack = [view(data), layout.rows, view(data).shape[0], layout.nbytes]
+        builder.call("experts", [*inputs, *stack, view(experts), y], y)
+
+    return Step([x, data, experts], [node], emit)
