@@ -16,6 +16,7 @@ from fxlathe.backends import pipeline, store
 from fxlathe.backends.coverage import MOSTLY_DENSE, TRAINABLE, warn_once
 from fxlathe.backends.devices import runnable
 from fxlathe.backends.fold import Recipe
+from fxlathe.backends.guards import flatten_guards
 from fxlathe.backends.parameters import (
     NEEDS_GRADIENT,
     Roots,
@@ -69,6 +70,7 @@ def compile_graph(
     compiled = CompiledGraph(gm, example_inputs, options, root)
     # Now, while Dynamo still collects guards, and so that a bad override fails here.
     variant = compiled.variant(compiled.describe(example_inputs).treatments)
+    flatten_guards()
     return compiled if options.compresses or variant.recipes else variant.run
 
 

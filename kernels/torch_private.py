@@ -2,7 +2,8 @@
 
 import inspect
 import sys
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
@@ -80,3 +81,62 @@ def graph_break_after(gm: torch.fx.GraphModule) -> str | None:
     """The reason for the graph break that ends one of Dynamo's graphs, if one does."""
     ending: Any = getattr(gm, "compile_subgraph_reason", None)
     return str(ending.reason).strip().partition("\n")[0] if ending and ending.graph_break else None
+
+
+def tensor_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A test that its arguments are distinct, and like `tensors` in all that Dynamo guards."""
+    check: Callable[..., bool] = torch._C._dynamo.guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    ).check
+    return check
+
+
+class PendingGuard(NamedTuple):
+    """A guard that Dynamo has collected and not yet built."""
+
+    source: str
+    kind: str
+    attribute: str | None
+    is_static: bool
+    """Whether it is on a tensor whose sizes and strides are all fixed."""
+    original: Any
+
+
+class PendingFrame:
+    """The frame for which Dynamo is calling a backend."""
+
+    def __init__(self, output: Any) -> None:
+        self._output = output
+        self.variables: dict[str, Any] = output.local_scope
+
+    @classmethod
+    def current(cls) -> "PendingFrame | None":
+        tracing = sys.modules.get("torch._dynamo.symbolic_convert")
+        translator = tracing and getattr(tracing.tls, "current_tx", None)
+        return cls(translator.output) if translator and not translator.output.export else None
+
+    def guards(self) -> list[PendingGuard]:
+        found = []
+        for guard in self._output.guards:
+            form = self._output.input_source_to_sizes_strides.get(guard.originating_source)
+            static = bool(form) and all(type(n) is int for n in (*form["size"], *form["stride"]))
+            attribute = getattr(guard.create_fn, "keywords", {}).get("attr")
+            found.append(PendingGuard(guard.name, guard.create_fn_name(), attribute, static, guard))
+        return found
+
+    def replace(
+        self,
+        guards: Sequence[PendingGuard],
+        variable: str,
+        build: Callable[[], Callable[[Any], bool]],
+        reason: str,
+    ) -> None:
+        """Drops `guards` for a test of a local variable. `reason` explains a recompile."""
+        from torch._dynamo.source import LocalSource
+
+        def flat_check(builder: Any, guard: Any) -> None:
+            builder.get_guard_manager(guard).add_lambda_guard(build(), [reason], None)
+
+        for guard in guards:
+            self._output.guards.inner.discard(guard.original)
+        self._output.guards.add(LocalSource(variable).make_guard(flat_check))
