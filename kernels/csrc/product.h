@@ -2,7 +2,7 @@
 //
 // A `Product` supplies the arithmetic:
 //   row_bytes(shape)                 the size of one prepared input row
-//   prepare(args, floats, row)       turns a padded row of floats into that
+//   prepare(args, x, spare, row)     turns a padded row of floats into that; `spare` may be `x`
 //   output_scale(args, weight, row)  what the sums of that row are to be multiplied by
 //   tile<F, kV, kM, kStream>(...)    sums kV vectors of outputs for kM rows, over a chunk of columns
 //   Decoded, decode<F>(from, to)     the format that a chunk is unpacked to, for many rows to share
@@ -63,8 +63,7 @@ struct Tile {
 
 // The start of something that is about to be read; the hardware follows from there.
 FXLATHE_INLINE void prefetch(const void* data, int64_t bytes) {
-  for (int64_t at = 0; at < min<int64_t>(bytes, kPrefetchBytes); at += kLine)
-    __builtin_prefetch(static_cast<const char*>(data) + at);
+  prefetch_lines(data, min<int64_t>(bytes, kPrefetchBytes));
 }
 
 template <class Product>
@@ -106,7 +105,12 @@ class Linear {
       const int64_t rows = min(block_rows_, a_.rows - first_row_);
       if (first_row_) team.barrier();
       const Range mine = team.share(rows);
-      for (int64_t m = mine.begin; m < mine.end; ++m) prepare(first_row_ + m, m);
+      const int64_t size = size_of(a_.x_type);
+      for (int64_t m = mine.begin; m < mine.end; ++m) {
+        const char* const x = static_cast<const char*>(a_.x);
+        if (m + 1 < mine.end) prefetch(x + (first_row_ + m + 1) * a_.x_stride * size, cols_ * size);
+        prepare(first_row_ + m, m);
+      }
       team.barrier();
       if (a_.rows <= kStreamRows) stream<F>(team);
       else blocked<F>(team, rows);
@@ -131,9 +135,16 @@ class Linear {
   }
 
   void prepare(int64_t row, int64_t slot) {
-    read_row(a_.x_type, a_.x, row * a_.x_stride, a_.shape.cols, cols_, floats_);
-    normalise_row(a_.norm, a_.parameter_type, floats_, a_.shape.cols);
-    Product::prepare(a_, floats_, prepared_ + slot * row_bytes_);
+    const float* x = floats_;
+    if (a_.x_type == DType::kF32 && a_.shape.cols == cols_)
+      x = static_cast<const float*>(a_.x) + row * a_.x_stride;
+    else
+      read_row(a_.x_type, a_.x, row * a_.x_stride, a_.shape.cols, cols_, floats_);
+    if (a_.norm.kind != Norm::Kind::kNone) {
+      normalise_row(a_.norm, a_.parameter_type, x, a_.shape.cols, floats_);
+      x = floats_;
+    }
+    Product::prepare(a_, x, floats_, prepared_ + slot * row_bytes_);
   }
 
   // Panels are numbered through all the weights; when gated, the two weights' alternate.
@@ -265,17 +276,18 @@ class Linear {
       for (int lane = 0; lane < kPanelRows; lane += kLanes) {
         const int64_t n = set.first_output[p] + lane, count = weight.rows - n;
         const float* const from = sums + p * kPanelRows + lane;
-        if (count >= kLanes && a_.y_type == DType::kF32)
-          finish_vector<float>(weight, from, begin, end, n, kLanes);
+        if (count >= kLanes && a_.y_type == DType::kF32 && end - begin == kTileRows)
+          finish_vector<float, kTileRows>(weight, from, begin, end, n, kLanes);
         else if (count > 0)
           with_type(a_.y_type, weight.y, [&](auto* y) {
-            finish_vector<std::remove_pointer_t<decltype(y)>>(weight, from, begin, end, n, count);
+            finish_vector<std::remove_pointer_t<decltype(y)>, 1>(weight, from, begin, end, n, count);
           });
       }
     }
   }
 
-  template <class T>
+  // Takes kM rows at a time, so that their long chains of arithmetic overlap.
+  template <class T, int kM>
   FXLATHE_INLINE void finish_vector(const Weight& weight, const float* sums, int64_t begin,
                                     int64_t end, int64_t n, int64_t count) const {
     const Weight* const second = a_.gated ? &weight + 1 : nullptr;
@@ -287,21 +299,24 @@ class Linear {
     const T* const residual = &weight == a_.weights ? static_cast<const T*>(a_.residual) : nullptr;
     T* const y = static_cast<T*>(weight.y);
     const int64_t width = weight.rows;
-    const char* row = prepared_ + begin * row_bytes_;
-    for (int64_t at = (first_row_ + begin) * width + n; begin < end; ++begin) {
-      F32 value = mul_add(load<F32>(sums), splat(Product::output_scale(a_, weight, row)), bias);
-      if (activation != Activation::kNone) value = activate(activation, value);
+    for (; begin < end; begin += kM, sums += kM * kSetRows) {
+      const int64_t at = (first_row_ + begin) * width + n;
+      const auto biased = [&](const Weight& w, int m, int offset, F32 added) {
+        const float scale = Product::output_scale(a_, w, prepared_ + (begin + m) * row_bytes_);
+        return mul_add(load<F32>(sums + m * kSetRows + offset), splat(scale), added);
+      };
+      F32 values[kM];
+      FXLATHE_UNROLL for (int m = 0; m < kM; ++m) values[m] = biased(weight, m, 0, bias);
+      activate(activation, values);
       if (second)
-        value *= mul_add(load<F32>(sums + kPanelRows),
-                         splat(Product::output_scale(a_, *second, row)), second_bias);
-      if (residual) {
-        const F32 other = load_floats(residual + at, count);
-        value = residual_multiplies_ ? value * other : value + other;
-      }
-      store_floats(y + at, value, count);
-      at += width;
-      sums += kSetRows;
-      row += row_bytes_;
+        FXLATHE_UNROLL for (int m = 0; m < kM; ++m)
+          values[m] *= biased(*second, m, kPanelRows, second_bias);
+      if (residual)
+        FXLATHE_UNROLL for (int m = 0; m < kM; ++m) {
+          const F32 other = load_floats(residual + at + m * width, count);
+          values[m] = residual_multiplies_ ? values[m] * other : values[m] + other;
+        }
+      FXLATHE_UNROLL for (int m = 0; m < kM; ++m) store_floats(y + at + m * width, values[m], count);
     }
   }
 

@@ -57,16 +57,21 @@ inline void walsh_rest(float* x, int64_t count, int64_t block) {
   if (block == 2 * done) walsh_pass<2>(x, count, done);
 }
 
-// Transforms each `block` floats in place. `block` is a power of two, and `count` a multiple of
-// both it and kLanes.
-inline void walsh(float* x, int64_t count, int64_t block) {
-  const auto read = [=](int64_t k) { return load<F32>(x + k); };
+// Transforms each `block` floats that `read` gives, into x. `block` is a power of two, and `count`
+// a multiple of both it and kLanes.
+template <class Read>
+void walsh(float* x, int64_t count, int64_t block, Read read) {
   if (block >= kWalshFirstBlock) walsh_first<8>(x, count, read);
   else if (block == 4 * kLanes) walsh_first<4>(x, count, read);
   else if (block == 2 * kLanes) walsh_first<2>(x, count, read);
   else
     for (int64_t k = 0; k < count; k += kLanes) store(x + k, walsh_lanes(read(k), block));
   walsh_rest(x, count, block);
+}
+
+// The same in place.
+inline void walsh(float* x, int64_t count, int64_t block) {
+  walsh(x, count, block, [=](int64_t k) { return load<F32>(x + k); });
 }
 
 }  // namespace fxlathe::FXLATHE_ISA

@@ -24,7 +24,7 @@ struct FloatProduct {
     return unit * load<float>(a.shape.scales(weight.data, weight.rows));
   }
 
-  static void prepare(const LinearArgs& a, const float* x, char* row) {
+  static void prepare(const LinearArgs& a, const float* x, float*, char* row) {
     __builtin_memcpy(row, x, 4 * a.shape.padded_cols());
   }
 

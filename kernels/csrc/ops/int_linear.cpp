@@ -39,12 +39,11 @@ struct IntProduct {
     return load<float>(row);
   }
 
-  static void prepare(const LinearArgs& a, float* x, char* row) {
+  static void prepare(const LinearArgs& a, const float* input, float* x, char* row) {
     const int64_t cols = a.shape.padded_cols(), span = a.shape.group ? a.shape.group : kChunk;
     const BF16* const channels = a.shape.channels(a.weights[0].data, a.weights[0].rows);
-    for (int64_t k = 0; k < cols; k += kLanes)
-      store(x + k, load<F32>(x + k) * load_floats(channels + k));
-    if (a.shape.block > 1) walsh(x, cols, a.shape.block);
+    walsh(x, cols, a.shape.block,
+          [=](int64_t k) { return load<F32>(input + k) * load_floats(channels + k); });
 
     const float peak = largest_magnitude(x, cols), inverse = 127 / peak;
     const bool finite = peak == peak;
@@ -55,11 +54,12 @@ struct IntProduct {
     char* offset = row + kLine + cols;
     for (int64_t first = 0; first < cols; first += span, offset += 4) {
       I32 sum = {};
-      for (int64_t k = first; k < min(first + span, cols); k += kLanes) {
-        const I32 rounded = finite ? round_to_int(load<F32>(x + k) * inverse) : I32{};
-        store_bytes(row + kLine + k, rounded);
-        sum += rounded;
-      }
+      for (int64_t step = first; step < min(first + span, cols); step += kStep)
+        FXLATHE_UNROLL for (int i = 0; i < kStep; i += kLanes) {
+          const I32 rounded = finite ? round_to_int(load<F32>(x + step + i) * inverse) : I32{};
+          store_bytes(row + kLine + step + i, rounded);
+          sum += rounded;
+        }
       store<int32_t>(offset, -centre * reduce_sum(sum));
     }
   }
