@@ -32,7 +32,12 @@ class Case(NamedTuple):
     """After the first token."""
 
 
-CASES = {"decode": Case(1, 4, 64), "prefill": Case(1, 512, 0), "batch8": Case(8, 4, 64)}
+CASES = {
+    "decode": Case(1, 4, 64),
+    "prefill": Case(1, 512, 0),
+    "batch8": Case(8, 4, 64),
+    "depth2048": Case(1, 2048, 64),
+}
 
 
 def generate(worker: workers.Worker, case: Case) -> list[float]:
@@ -52,7 +57,8 @@ def rate(worker: workers.Worker, name: str) -> float:
 
 def stored_bytes(model: str) -> int:
     path = Path(model)
-    return sum(f.stat().st_size for f in ([path] if path.is_file() else path.glob("*.safetensors")))
+    files = [path] if path.is_file() else [*path.glob("*.safetensors"), *path.glob("*_model.bin")]
+    return sum(file.stat().st_size for file in files)
 
 
 def main() -> None:
@@ -71,7 +77,7 @@ def main() -> None:
         if worker.engine == "fxlathe":  # One trace serves every shape.
             case = Case(1, 4, 0)
         elif worker.engine in ("llama.cpp", "openvino") and not arguments.cold:
-            return  # The short call before each timing is enough.
+            case = Case(1, 4, 0)  # Only loads: the short call before each timing is enough.
         seconds = generate(worker, case)
         first_calls.setdefault(worker.label, [sum(seconds)])
         print(f"{worker.label}: first {name} in {sum(seconds):.1f} s", file=sys.stderr)

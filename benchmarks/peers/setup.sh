@@ -36,7 +36,8 @@ build_llama_cpp() {
 for peer in "$@"; do
     case $peer in
     llama.cpp) build_llama_cpp ;;
-    openvino) install 'openvino==2026.4.*' 'openvino-genai==2026.4.*' 'openvino-tokenizers==2026.4.*' ;;
+    openvino) install 'openvino==2026.4.*' 'openvino-genai==2026.4.*' 'openvino-tokenizers==2026.4.*' \
+        'nncf==3.4.*' pydot pyparsing tabulate ;;
     onnxruntime) install 'onnxruntime==1.32.*' flatbuffers ;;
     torchao) install 'torchao==0.18.*' ;;
     *) sed -n '2,7s/^# \?//p' "$0" >&2; exit 2 ;;

@@ -1,5 +1,7 @@
 """OpenVINO GenAI on a GGUF file or an exported folder, timed by its own counters."""
 
+import functools
+
 import numpy as np
 import openvino
 import openvino_genai
@@ -7,7 +9,25 @@ import openvino_genai
 
 class Engine:
     def __init__(self, _: str, path: str, threads: int) -> None:
-        self.pipeline = openvino_genai.LLMPipeline(path, "CPU", INFERENCE_NUM_THREADS=threads)
+        self.path, self.settings = path, {"INFERENCE_NUM_THREADS": threads}
+
+    @functools.cached_property
+    def pipeline(self) -> openvino_genai.LLMPipeline:
+        return openvino_genai.LLMPipeline(self.path, "CPU", **self.settings)
+
+    @functools.cached_property
+    def model(self) -> openvino.CompiledModel:
+        """The pipeline gives no logits, so these come from the saved model that it would run."""
+        return openvino.compile_model(f"{self.path}/openvino_model.xml", "CPU", self.settings)
+
+    def save_logits(self, ids: list[int], path: str) -> None:
+        inputs = {
+            "input_ids": np.array([ids]),
+            "attention_mask": np.ones((1, len(ids)), np.int64),
+            "position_ids": np.arange(len(ids))[None],
+            "beam_idx": np.zeros(1, np.int32),
+        }
+        np.save(path, self.model.create_infer_request().infer(inputs)[0][0])
 
     def generate(self, prompts: list[list[int]], count: int) -> tuple[float, float]:
         ids = openvino.Tensor(np.array(prompts, dtype=np.int64))

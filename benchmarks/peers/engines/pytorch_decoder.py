@@ -2,6 +2,7 @@
 
 import time
 
+import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -26,6 +27,10 @@ class Engine:
         self.is_stock = name != "fxlathe"
         self.model = prepare(name, source, threads, AutoModelForCausalLM)
         self.model.generation_config.eos_token_id = None
+
+    @torch.compiler.set_stance("force_eager")  # The same arithmetic, and no minutes of compiling.
+    def save_logits(self, ids: list[int], path: str) -> None:
+        np.save(path, self.model(torch.tensor([ids])).logits[0].float().numpy())
 
     def generate(self, prompts: list[list[int]], count: int) -> tuple[float, float]:
         ids, clock = torch.tensor(prompts), Clock()
