@@ -20,7 +20,7 @@ from fxlathe.kernels import native, torch_private
 from fxlathe.kernels.torch_private import PendingGuard
 
 _Path = tuple[str | None, ...]
-"""From a local variable to a value: None takes a module's `__dict__`, and a string takes an item."""
+"""From a variable to a value: None takes a module's `__dict__`, and a string takes an item."""
 
 _FEWEST = 100  # Fewer guards than this are as quick in Dynamo's tree.
 _SOURCE = re.compile(r"L\['(\w+)'\]((?:\.\w+|\['[\w.-]+'\])+)")
@@ -39,7 +39,7 @@ class _Facts:
     guards: list[PendingGuard] = dataclasses.field(default_factory=list)
 
     def take(self, guard: PendingGuard, trail: dict[_Path, Any]) -> None:
-        """Adds `guard`, if it is of a known kind. `trail` holds each value on the way to its own."""
+        """Adds `guard`, if it is of a known kind. `trail` has the values on the way to its own."""
         path, value = next(reversed(trail.items()))
         if guard.kind == "NOT_PRESENT_IN_GENERIC_DICT" and isinstance(value, nn.Module):
             if guard.attribute is None or guard.attribute in vars(value):
