@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import warnings
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -83,6 +83,7 @@ def compress(
         _note_coarse_int4()
     packed |= {w.name: pack_nearest(w, layouts[w]) for w in layouts if w.name not in packed}
     _warn_if_mostly_missed(model, found, looked=bool(examples))
+    _warn_if_adapters_freeze(model, found, packed.keys())
     install_all(model, packed)
     return model
 
@@ -168,5 +169,20 @@ def _warn_if_mostly_missed(model: nn.Module, found: list[Weight], *, looked: boo
         warnings.warn(
             f"most of the model stays uncompressed: {sum(missed.values()):,} weights belong to no "
             f"linear layer or embedding{largest}.{advice}",
+            stacklevel=3,
+        )
+
+
+def _warn_if_adapters_freeze(model: nn.Module, found: list[Weight], packed: Container[str]) -> None:
+    """A few trainable matrices among frozen ones are there to be trained, as LoRA's are."""
+    layers = [weight for weight in found if weight.multiplied]
+    trained = [w for w in layers if w.parameter.requires_grad and w.name in packed]
+    frozen = sum(w.parameter.numel() for w in layers if not w.parameter.requires_grad)
+    frozen += sum(w.layout.rows * w.layout.cols for w in packed_weights(model).values())
+    if 0 < sum(weight.parameter.numel() for weight in trained) < frozen:
+        warnings.warn(
+            "compress also packs, and so freezes, this mostly frozen model's trainable weights, "
+            f"such as {trained[0].name}. To go on training, compress before adding an adapter, or "
+            "set those weights to None in overrides.",
             stacklevel=3,
         )

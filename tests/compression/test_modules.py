@@ -191,6 +191,18 @@ def test_a_mostly_missed_model_is_reported():
         fxlathe.compress(Raw("linear"))
 
 
+@pytest.mark.filterwarnings("error:compress also")
+@pytest.mark.parametrize("freeze", [fxlathe.compress, lambda base: base.requires_grad_(False)])
+def test_packing_an_adapter_is_reported(freeze):
+    def adapted():
+        return nn.Sequential(freeze(nn.Linear(64, 64)), nn.Linear(64, 4))
+
+    with pytest.warns(UserWarning, match=r"trainable weights, such as 1\.weight"):
+        fxlathe.compress(adapted())
+    assert fxlathe.compress(adapted(), overrides={"1.weight": None})[1].weight.requires_grad
+    fxlathe.compress(nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 4)))
+
+
 @pytest.mark.parametrize("build", [Clamped, RawLinear])
 def test_a_forward_that_does_more_than_a_linear_is_kept(build):
     model, x = build(64, 32), torch.randn(3, 5, 64)

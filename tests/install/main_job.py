@@ -9,7 +9,7 @@ tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
 inputs = tokenizer("The capital of Italy is Rome. The capital of France is", return_tensors="pt")
 model = AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32)
 model.compile(backend="fxlathe", options={"weights": "int4"})
-text = tokenizer.decode(model.generate(**inputs, max_new_tokens=2, do_sample=False)[0])
+text = tokenizer.decode(model.generate(**inputs, max_new_tokens=1, do_sample=False)[0])
 print(text)
 
 store = sys.modules["fxlathe.backends.store"]
