@@ -57,7 +57,9 @@ def stream(
     if cache is not None and not isinstance(cache, KVCache):
         raise TypeError(f"cache must be an fxlathe.KVCache(), not {type(cache).__name__}.")
     extra = logits_processor or ()
-    seed = decoders.seed_on(decoders.compiled_options(model).mesh, seed)
+    with decoders.model_lock:
+        mesh = decoders.compiled_options(model).mesh
+    seed = decoders.seed_on(mesh, seed)
     sampler = Sampler(chosen, mask, extra if isinstance(extra, Sequence) else [extra], seed)
     return decode(decoder_of(model, kv_dtype), ids, mask, chosen, sampler, cache)
 
@@ -74,10 +76,12 @@ def generation_config(model: Any) -> dict[str, Any]:
 
 def decoder_of(model: Any, kv_dtype: torch.dtype | str | None) -> decoders.Decoder:
     root: Any = checked_root(model, "generate")
-    dtype: Any = KV_DTYPES.get(str(kv_dtype), kv_dtype or decoders.default_kv_dtype(root.dtype))
-    if dtype not in KV_DTYPES.values():
+    dtype: Any = KV_DTYPES.get(str(kv_dtype), kv_dtype)
+    if dtype and dtype not in KV_DTYPES.values():
         raise ValueError(f"kv_dtype must be one of {', '.join(KV_DTYPES)}, not {kv_dtype!r}.")
-    return decoders.decoder_for(root, decoders.compiled_options(model), dtype)
+    with decoders.model_lock:
+        dtype = dtype or decoders.default_kv_dtype(root.dtype)
+        return decoders.decoder_for(root, decoders.compiled_options(model), dtype)
 
 
 def _prompt(given: Any, mask: Any) -> tuple[Tensor, Tensor]:
@@ -86,7 +90,9 @@ def _prompt(given: Any, mask: Any) -> tuple[Tensor, Tensor]:
     if isinstance(given, str):
         raise TypeError("input_ids is text. Pass tokenizer(text, return_tensors='pt').")
     ids = torch.atleast_2d(torch.as_tensor(given))
-    if ids.dim() != 2 or ids.numel() == 0 or ids.is_floating_point():
+    if ids.is_meta:
+        raise ValueError("input_ids is on the meta device, so it holds no tokens.")
+    if ids.dim() != 2 or ids.numel() == 0 or ids.is_floating_point() or ids.is_complex():
         raise ValueError(
             "input_ids must be integers of shape [batch, length], with at least one token, "
             f"not {ids.dtype} of shape {tuple(ids.shape)}."
@@ -110,6 +116,15 @@ def _resume(decoder: decoders.Decoder, cache: KVCache, ids: Array, mask: Array) 
     shared = decoder.rewind(past, shared, ids.shape[1])
     past.ids, past.mask, cache._past = ids[:, :shared], mask[:, :shared], past
     return past
+
+
+def _step(decoder: decoders.Decoder, past: Past, ids: Array, places: Array, mask: Array) -> Tensor:
+    try:
+        return decoder.step(past, ids, places, mask)
+    except (IndexError, RuntimeError) as error:
+        if decoder.context is None or ids.shape[1] <= decoder.context:
+            raise
+        raise decoders.TooLongError(decoder.context, ids.shape[1]) from error
 
 
 def decode(
@@ -140,9 +155,9 @@ def decode(
             raise RuntimeError("another call has taken over this stream's cache. Use one each.")
         while positions.shape[1] > chunk:
             read += chunk
-            decoder.step(past, ids[:, :read], positions[:, :chunk], mask[:, :read])
+            _step(decoder, past, ids[:, :read], positions[:, :chunk], mask[:, :read])
             positions = positions[:, chunk:]
-        logits = decoder.step(past, ids, positions, mask)
+        logits = _step(decoder, past, ids, positions, mask)
         past.ids, past.mask = ids, mask
         chosen = [pad if row in finished else t for row, t in enumerate(sampler(ids, logits))]
         tokens = np.array(chosen, np.int64)

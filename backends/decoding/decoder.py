@@ -25,8 +25,27 @@ from fxlathe.kernels import native, torch_private
 _SPARE_SLOTS = 256
 _AS_IS = contextlib.nullcontext()
 _STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")
-_tracing = threading.Lock()  # torch.export is not safe on several threads.
+_CONTEXT_NAMES = ("max_position_embeddings", "max_target_positions", "max_seq_len")
 _untraceable: dict[str, str] = {}
+
+model_lock = threading.RLock()
+"""To be held while a model is looked at: a trace swaps its tensors for fake ones for a while."""
+
+
+class TooLongError(ValueError, IndexError):
+    """An IndexError too, which is what a model raises past the end of its table of positions."""
+
+    def __str__(self) -> str:
+        return (
+            f"this model takes at most {self.args[0]} positions, and the text has reached "
+            f"{self.args[1]}. Shorten the prompt, or ask for fewer new tokens."
+        )
+
+
+def context_of(model: Any) -> int | None:
+    config = model.config.get_text_config(decoder=True)
+    limits = (getattr(config, name, None) for name in _CONTEXT_NAMES)
+    return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
 
 
 class Decoder(Protocol):
@@ -34,6 +53,8 @@ class Decoder(Protocol):
     """Equal for two decoders if one can go on from the other's state."""
     chunk: int
     """The most tokens, over the batch, to read at once."""
+    context: int | None
+    """The positions that the model was made for. One without a table of them may take more."""
 
     def rewind(self, past: Past, keep: int, length: int) -> int:
         """Readies `past` to go on after its first `keep` positions, up to at least `length`.
@@ -54,6 +75,7 @@ class PlannedDecoder:
 
     def __init__(self, program: Program, tensors: Mapping[str, Tensor], owner: Any) -> None:
         self.program, self.owner, self._weights = program, owner, program.weights(tensors)
+        self.context = program.facts["context"]
         self._bound: tuple[Any, Any] = None, None
         self._peers, self._bind = None, program.bind
         if "groups" in program.facts:
@@ -78,7 +100,7 @@ class PlannedDecoder:
         length, limit = ids.shape[1], self.program.facts["limit"]
         start = length - positions.shape[1]
         if limit is not None and length > limit:
-            raise ValueError(f"this model takes at most {limit} positions. Give it fewer tokens.")
+            raise TooLongError(limit, length)
         if self._peers is not None:
             self._peers.check(ids, positions, mask)
         self.rewind(past, start, length)
@@ -116,7 +138,7 @@ class PlainDecoder:
     chunk = 2**62  # A recurrent model takes its prompt whole, and after it one token at a time.
 
     def __init__(self, model: nn.Module, owner: Any) -> None:
-        self._model, self.owner = model, owner
+        self._model, self.owner, self.context = model, owner, context_of(model)
 
     def rewind(self, past: Past, keep: int, length: int) -> int:
         # A state cannot be taken back, and only a cache of keys can take several tokens more.
@@ -189,25 +211,28 @@ def seed_on(mesh: Any, seed: int | None) -> int | None:
 
 
 def _program(key: str, model: nn.Module, options: Options, kv_dtype: torch.dtype) -> Program | None:
-    with _tracing:
-        program = shelf.find(key)
-        if program is None and key not in _untraceable:
-            from fxlathe.backends.decoding import tracing  # Slow to import.
+    program = shelf.find(key)
+    if program is None and key not in _untraceable:
+        from fxlathe.backends.decoding import tracing  # Slow to import.
 
-            try:
-                program = tracing.trace_step(model, options, kv_dtype)
-            except tracing.UntraceableError as error:
-                _untraceable[key] = str(error)
-            else:
-                shelf.keep(key, program)
-        return program
+        try:
+            program = tracing.trace_step(model, options, kv_dtype)
+        except tracing.UntraceableError as error:
+            _untraceable[key] = str(error)
+        else:
+            shelf.keep(key, program)
+    return program
 
 
 def decoder_for(model: nn.Module, options: Options, kv_dtype: torch.dtype) -> Decoder:
+    """The caller holds `model_lock`."""
     tensors = {
         **dict(model.named_parameters(remove_duplicate=False)),
         **dict(model.named_buffers(remove_duplicate=False)),
     }
+    offloaded = hasattr(model, "hf_device_map")  # Such weights are fetched as they are needed.
+    if not offloaded and (empty := next((n for n, t in tensors.items() if t.is_meta), None)):
+        raise ValueError(f"{empty} is on the meta device. Load the model's weights first.")
     key = fingerprint.digest(fingerprint.describe(model), options, kv_dtype, _rank(options.mesh))
     # The same object for as long as the weights are alive and unchanged.
     owner = key, store.bindings.get("decoder", list(tensors.values()), object)

@@ -10,7 +10,7 @@ from transformers.cache_utils import Cache, DynamicLayer
 from fxlathe.backends import pipeline
 from fxlathe.backends.capture import uncompiled
 from fxlathe.backends.decoding.cache import Slots, allocate
-from fxlathe.backends.decoding.decoder import forward
+from fxlathe.backends.decoding.decoder import context_of, forward
 from fxlathe.backends.decoding.program import Program
 from fxlathe.backends.parameters import Roots, why_live
 from fxlathe.backends.plan.planner import plan
@@ -23,6 +23,7 @@ from fxlathe.passes.graphs import attribute
 
 # Rounding activations to int8 turns a last-bit difference into about a hundredth.
 _MOST_PROBE_ERROR = 0.1
+_OTHER_STATE = "its state is not one key and value cache per layer"
 
 
 class UntraceableError(Exception):
@@ -63,10 +64,13 @@ class _Step(nn.Module):
 
 def _slots_of(model: nn.Module) -> Slots:
     cache = Cache(layer_class_to_replicate=DynamicLayer)
-    forward(model, *_inputs(1, 0, 1), cache)
+    try:
+        forward(model, *_inputs(1, 0, 1), cache)
+    except (AttributeError, LookupError, TypeError) as error:  # It looks for a state of its own.
+        raise UntraceableError(_OTHER_STATE) from error
     states = [(layer.keys, layer.values) for layer in cache.layers]  # type: ignore[union-attr]
     if not states or any(x is None or x.dim() != 4 for pair in states for x in pair):
-        raise UntraceableError("its state is not one key and value cache per layer")
+        raise UntraceableError(_OTHER_STATE)
     return [[[x.shape[1], x.shape[3]] for x in pair if x is not None] for pair in states]
 
 
@@ -117,18 +121,18 @@ def _trace(
 ) -> tuple[fx.GraphModule, dict[str, Any]]:
     # A rank may not run the whole model: that would read all of a mapped checkpoint.
     with FakeTensorMode(allow_non_fake_inputs=True) if sharded else contextlib.nullcontext():
-        slots, limit = _slots_of(step.model), None
+        slots, limit, context = _slots_of(step.model), None, context_of(step.model)
     try:
         gm = _export(step, allocate(slots, 2, 11, kv_dtype), limit)
     except Exception as error:
         # A model that slices a table by position traces only up to that table's end.
-        limit = getattr(step.model.config, "max_position_embeddings", None)
+        limit = context
         if limit is None or "Constraints violated" not in str(error):
             raise
         gm = _export(step, allocate(slots, 2, 11, kv_dtype), limit)
     if not sharded:
         _probe(gm, step.model, allocate(slots, 1, 4, kv_dtype))
-    return gm, {"slots": slots, "limit": limit, "kv_dtype": kv_dtype}
+    return gm, {"slots": slots, "limit": limit, "context": context, "kv_dtype": kv_dtype}
 
 
 def trace_step(model: nn.Module, options: Options, kv_dtype: torch.dtype) -> Program:
