@@ -9,9 +9,11 @@ from torch import Tensor, fx
 
 from fxlathe.backends import store
 from fxlathe.backends.sharding import Sharded
+from fxlathe.kernels.mapped import reading
 from fxlathe.sharding_prop.agreement import differing, disagreement, nearly_equal
 
 _SAMPLES = 64
+_SMALL_BYTES = 1 << 17
 _FLOATS = "the inputs' values"
 
 
@@ -27,8 +29,15 @@ def _digest(tensors: Iterable[Tensor]) -> bytes:
 
 def sample_digest(weights: Iterable[Tensor]) -> bytes:
     """Of the first values of each. A rank may not read more: most of a weight is not its share."""
-    rows = (w.detach()[(0,) * (w.dim() - 1)] for w in weights if w.numel())
-    return _digest(row.reshape(-1)[:_SAMPLES] for row in rows)
+    return _digest(_sample(weight.detach()) for weight in weights if weight.numel())
+
+
+def _sample(weight: Tensor) -> Tensor:
+    sample = weight[(0,) * (weight.dim() - 1)].reshape(-1)[:_SAMPLES]
+    # A small weight is about to be read whole, and a page fault would load its neighbours too.
+    loaded = weight if weight.nbytes <= _SMALL_BYTES else sample
+    with reading(loaded, [range(loaded.nbytes)]):
+        return sample.clone()
 
 
 def _is_float(x: object) -> bool:

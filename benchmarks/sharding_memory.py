@@ -6,15 +6,13 @@ As on separate machines, each rank has a copy of its own, none of which is cache
 """
 
 import argparse
-import ctypes
-import mmap
+import gc
 import os
 import shutil
 import tempfile
 from pathlib import Path
 from unittest import mock
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -31,14 +29,9 @@ def evict(path):
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def cached_bytes(path):
-    """In the page cache, and so read since `evict`, the system's read-ahead included."""
-    mapped = np.memmap(path, mode="r")
-    pages = np.zeros(-(-mapped.size // mmap.PAGESIZE), np.uint8)
-    arguments = mapped.ctypes.data_as(ctypes.c_void_p), ctypes.c_size_t(mapped.size)
-    if ctypes.CDLL(None).mincore(*arguments, pages.ctypes.data_as(ctypes.c_void_p)):
-        raise OSError(f"mincore failed on {path}")
-    return int((pages & 1).sum()) * mmap.PAGESIZE
+def bytes_from_disk():
+    """So far, with the system's read-ahead."""
+    return int(Path("/proc/self/io").read_text().partition("read_bytes:")[2].split()[0])
 
 
 def mapped_bytes(path):
@@ -46,25 +39,32 @@ def mapped_bytes(path):
     return sum(1024 * int(each.partition("Rss:")[2].split()[0]) for each in mappings)
 
 
-def report(arguments, mesh, path):
+def generate(arguments, mesh):
+    opened = open_model(arguments, mesh)
+    list(opened.stream(torch.arange(32)[None], max_new_tokens=4))
+    return opened
+
+
+def report(arguments, mesh, copy):
+    path = Path(copy, TENSORS)
     evict(path)
-    if cached_bytes(path):
-        raise SystemExit(f"{path} stays in memory. Set TMPDIR to a folder on a disk.")
+    generate(arguments, mesh)  # Loads the libraries, and stores the plan.
+    gc.collect()
+    arguments.model = copy
+    before = bytes_from_disk()
     shares, fetch = [], store.fetch
     with mock.patch.object(store, "fetch", lambda *a: shares.append(fetch(*a)) or shares[-1]):
-        opened = open_model(arguments, mesh)
-    for _ in opened.stream(torch.arange(32)[None], max_new_tokens=4):
-        pass
+        _held = generate(arguments, mesh)
     copied = sum({each.data_ptr(): each.nbytes for each in shares}.values())
-    status = Path("/proc/self/status").read_text()
-    peak = 1024 * int(status.partition("VmHWM:")[2].split()[0])
+    if (read := bytes_from_disk() - before) < copied:
+        raise SystemExit(f"{path} stayed in memory. Set TMPDIR to a folder on a disk.")
     everyone, total = [None] * mesh.size(), path.stat().st_size
-    dist.all_gather_object(everyone, (cached_bytes(path), copied, mapped_bytes(path), peak))
-    for rank, (read, copied, mapped, peak) in enumerate(everyone):
+    dist.all_gather_object(everyone, (read, copied, mapped_bytes(path)))
+    for rank, (read, copied, mapped) in enumerate(everyone):
         print(
             f"rank {rank} of {total / 1e6:.0f} MB: read {read / 1e6:.0f} ({read / total:.1%}), "
             f"resident {copied / 1e6:.0f} copied + {mapped / 1e6:.0f} mapped "
-            f"({(copied + mapped) / total:.1%}); the process's peak {peak / 1e6:.0f}"
+            f"({(copied + mapped) / total:.1%})"
         )
 
 
@@ -75,8 +75,7 @@ def main():
     with ranks.joined() as mesh, tempfile.TemporaryDirectory() as folder:
         if mesh is None:
             parser.error("start it with torchrun --nproc-per-node 2")
-        arguments.model = shutil.copytree(arguments.model, f"{folder}/copy")
-        report(arguments, mesh, Path(arguments.model, TENSORS))
+        report(arguments, mesh, shutil.copytree(arguments.model, f"{folder}/copy"))
 
 
 if __name__ == "__main__":

@@ -58,8 +58,8 @@ def _let_go(start: int, stop: int) -> None:
 
 @contextlib.contextmanager
 def reading(data: Tensor, runs: Iterable[range]) -> Iterator[None]:
-    """For code that copies these runs out of a CPU tensor of bytes, and then needs it no more."""
-    if sys.platform != "linux" or not data.is_contiguous():
+    """For code that copies these runs of bytes out of a tensor, and then needs it no more."""
+    if sys.platform != "linux" or not (data.is_cpu and data.is_contiguous()):
         yield
         return
     _load(data.data_ptr(), runs)

@@ -1,5 +1,7 @@
 """Opens a checkpoint and maps its tensors. It builds no model, and imports no model library."""
 
+import contextlib
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -55,7 +57,21 @@ class Checkpoint:
         if (size := path.stat().st_size) != expected:
             state = "truncated" if size < expected else "corrupt"
             raise ValueError(f"{path} is {state}: it has {size} bytes, and should have {expected}.")
-        return open_safetensors(path)
+        file = open_safetensors(path)
+        _load_first_pages(path)
+        return file
+
+
+def _load_first_pages(path: Path) -> None:
+    """The library touches each tensor that it maps, and a page fault would read far around that."""
+    if not hasattr(os, "posix_fadvise"):
+        return
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        header.pop("__metadata__", None)
+        for tensor in header.values():
+            start = file.tell() + tensor["data_offsets"][0]
+            os.posix_fadvise(file.fileno(), start, 1, os.POSIX_FADV_WILLNEED)
 
 
 def _fits(entry: Entry, tensor: Tensor) -> bool:
