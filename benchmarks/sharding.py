@@ -10,6 +10,7 @@ import functools
 import statistics
 import sys
 
+import numpy as np
 import torch
 from timing import Bandwidth, interleaved, machine
 
@@ -30,13 +31,14 @@ PROMPT, CONTEXT, STEPS = 512, 32, 8
 
 def reader(decoder, ids):
     """A function that reads ids[:, start:stop] after what came before."""
+    ids = ids.numpy()
     past = Past(ids[:, :0], ids[:, :0], decoder.owner)
-    positions = torch.arange(ids.shape[1]).repeat(len(ids), 1)
+    positions = np.tile(np.arange(ids.shape[1]), (len(ids), 1))
     decoder.rewind(past, 0, ids.shape[1])
 
     def read(start, stop):
         seen = ids[:, :stop]
-        return decoder.step(past, seen, positions[:, start:stop], torch.ones_like(seen))
+        return decoder.step(past, seen, positions[:, start:stop], np.ones_like(seen))
 
     return read
 

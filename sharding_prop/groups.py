@@ -111,6 +111,8 @@ class Group:
         """
         limit, backend, inboxes = limit or timeout(), self._backend, self._inboxes
         posted, self._posted = self._posted, None
+        # If the socket thread has work, it would else get the core while a send holds its lock.
+        _yield()
         try:
             posted = posted or self._post()
             sends = [backend.send([x], peer, _TAG) for peer in self._peers]
