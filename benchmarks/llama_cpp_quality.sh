@@ -16,5 +16,5 @@ score() {
 
 score F16 -f "$text" >&2
 for type in "${@:4}"; do
-    score "$type" --kl-divergence | tee /dev/stderr | sed -n "s|^Mean *KLD: *|$(basename "$prefix") $type $(basename "$text") $chunks chunks: KL |p"
+    score "$type" --kl-divergence | tee -a /dev/stderr | sed -n "s|^Mean *KLD: *|$(basename "$prefix") $type $(basename "$text") $chunks chunks: KL |p"
 done
