@@ -22,6 +22,8 @@ from support.zoo.checks import CHECKS  # noqa: E402
 
 RESULTS, PAGE = ROOT / "build/zoo.json", ROOT / "docs/models.md"
 WELL_COVERED = 0.95
+HEADINGS = ("Model", "What it has", "Linears", "Stacks", "FFNs", "Attentions", "Bytes")
+HEADINGS += ("int8 error", "Generates")
 
 
 def run(name, check):
@@ -43,18 +45,25 @@ def some_of(done, total):
     return "-" if not total else str(done) if done == total else f"{done} of {total}"
 
 
+def percent(share):
+    return f"{share:.1%}".replace(".0%", "%")
+
+
 def row(name, results):
-    lowered = results["lowered"]
+    lowered, compressed = results["lowered"], results["compress"]
+    shares = percent(lowered["share"])
+    if compressed["share"] != lowered["share"]:
+        shares += f" ({percent(compressed['share'])})"
     loops = ["stock"] * results["planned"].get("generates", 0) + [results["lean"].get("loop")]
     cells = [
-        *(f"`{name}`", ZOO[name].trait),
-        *(
-            some_of(*lowered["linears"]),
-            str(lowered["ffns"] or "-"),
-            some_of(*lowered["attentions"]),
-        ),
-        f"{lowered['share']:.0%}",
-        f"{max(results[check]['error'] for check in ('int8', 'compress')):.1%}",
+        f"`{name}`",
+        ZOO[name].trait,
+        some_of(*lowered["linears"]),
+        str(lowered["stacks"] or "-"),
+        str(lowered["ffns"] or "-"),
+        some_of(*lowered["attentions"]),
+        shares,
+        f"{max(results['int8']['error'], compressed['error']):.1%}",
         ", ".join(filter(None, loops)) or "-",
     ]
     return f"| {' | '.join(cells)} |"
@@ -67,11 +76,12 @@ def table(results):
         f"All {len(ZOO)} pass. Of the {len(stock)} from transformers, {len(covered)} have at least "
         f"{WELL_COVERED:.0%} of their linear weight bytes on fxlathe's kernels.",
         "",
-        "| Model | What it has | Linears | FFNs | Attentions | Bytes | int8 error | Generates |",
-        "| --- " * 8 + "|",
+        f"| {' | '.join(HEADINGS)} |",
+        "| --- " * len(HEADINGS) + "|",
     ]
     for family, names in itertools.groupby(ZOO, lambda name: ZOO[name].family):
-        lines += [f"| **{family}** " + "| " * 7 + "|", *(row(n, results[n]) for n in names)]
+        lines.append(f"| **{family}** " + "| " * (len(HEADINGS) - 1) + "|")
+        lines += [row(name, results[name]) for name in names]
     return "\n".join(lines)
 
 

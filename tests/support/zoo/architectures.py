@@ -203,8 +203,10 @@ encoder("xlnet", "projections by `einsum`")
 
 translator = _family("Encoder-decoders", "ForSeq2SeqLM", with_targets(texts))
 translator("t5", "relative position bias, gated FFN", feed_forward_proj="gated-gelu")
-translator("bart", "learned positions")
-translator("marian", "sinusoidal positions", decoder_vocab_size=VOCABULARY)
+translator("bart", "learned positions", forced_eos_token_id=None)
+translator(
+    "marian", "sinusoidal positions", decoder_vocab_size=VOCABULARY, forced_eos_token_id=None
+)
 translator("switch_transformers", "a module for each expert", **_TWO, num_sparse_encoder_layers=1)
 
 vision = _family("Vision", "", images)

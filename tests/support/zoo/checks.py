@@ -1,6 +1,5 @@
 """What must hold for every architecture. A check returns its figures, or raises."""
 
-import collections
 import contextlib
 import copy
 import tempfile
@@ -21,6 +20,7 @@ INT8_ERROR = 0.05
 NEW_TOKENS = 4
 
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "_grouped_mm", "grouped_mm_fallback"}
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _COPIES = {"clone", "_to_copy", "index", "index_select"}
 
 
@@ -31,11 +31,11 @@ class Watch(TorchDispatchMode):
         super().__init__()
         matrices = [(name, p) for name, p in model.named_parameters() if p.dim() > 1]
         self.names = {p.untyped_storage(): name for name, p in matrices}
-        self.multiplied, self.ops = set(), collections.Counter()
+        self.multiplied, self.ops = set(), set()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result, name = op(*args, **(kwargs or {})), op.overloadpacket.__name__
-        self.ops[name] += 1
+        self.ops.add(name)
         tensors = [each for each in tree_leaves(args) if type(each) in _PLAIN]
         read = [self.names.get(tensor.untyped_storage()) for tensor in tensors]
         if name in _PRODUCTS:
@@ -45,9 +45,6 @@ class Watch(TorchDispatchMode):
         elif name in _COPIES and read and read[0] and result.dim() >= tensors[0].dim():
             self.names[result.untyped_storage()] = read[0]
         return result
-
-
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def error(actual, expected):
@@ -76,7 +73,7 @@ def _compressed(model, inputs, **options):
 
 
 def _linear_bytes(model, inputs):
-    """The size of each weight that the model multiplies by, or that a linear module holds."""
+    """The size of each weight that the model multiplies by."""
     # With gradients on, torch's own layers keep off their fused paths.
     with Watch(model) as watch, torch.enable_grad():
         model(**inputs)
@@ -119,17 +116,14 @@ def compress(model, inputs):
     with Watch(packed) as watch:
         outputs = packed(**inputs)
     found = _within(INT8_ERROR, outputs, model(**inputs))
+    assert not watch.ops & {"unpack", "unpack_stack"}, "a weight was unpacked"
     stock = isinstance(model, transformers.PreTrainedModel)
     with tempfile.TemporaryDirectory() as folder:
         fxlathe.save(packed, folder)
         loaded = fxlathe.load(folder, None if stock else copy.deepcopy(model).to("meta"))
         _within(0, loaded(**inputs), outputs)
     share = sum(sizes.get(name, 0) for name in packed_weights(packed)) / sum(sizes.values())
-    return {
-        "error": found,
-        "share": share,
-        "unpacked": watch.ops["unpack"] + watch.ops["unpack_stack"],
-    }
+    return {"error": found, "share": share}
 
 
 def _greedy(generate, inputs, **options):
