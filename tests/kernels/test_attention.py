@@ -82,6 +82,7 @@ def test_many_long_heads_are_claimed_by_threads(isa, threads):
     check(*inputs(1, 1100, batch=2, heads=16, kv_heads=16, width=4))
 
 
+@pytest.mark.heavy
 def test_memory_and_time_follow_the_keys_that_are_shown():
     """All the scores would take four terabytes."""
     q, k, v = inputs(2**20, 2**20, batch=1, heads=1, kv_heads=1, width=1)

@@ -1,15 +1,18 @@
 """Each kernel on drawn shapes, strides and extremes, on every instruction set."""
 
+import dataclasses
 import math
+import os
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from fxlathe.compression import nuq, sfp
-from fxlathe.compression.pack import pack
+from fxlathe.compression.pack import pack, sign_channels
 from fxlathe.kernels.attention import attention
 from fxlathe.kernels.hadamard import hadamard
 from fxlathe.kernels.layout import FORMATS, Layout
@@ -20,13 +23,21 @@ from support.op_samples import LAYOUTS
 
 EPSILON = torch.finfo(torch.float32).eps
 pytestmark = pytest.mark.filterwarnings("error")
-drawn = settings(max_examples=20, suppress_health_check=[HealthCheck.function_scoped_fixture])
+EXAMPLES = 300 if os.environ.get("FXLATHE_EXHAUSTIVE") else 20
+drawn = settings(max_examples=EXAMPLES, suppress_health_check=[HealthCheck.function_scoped_fixture])
+
+
+def seeded_size(unit, offset):
+    torch.manual_seed(unit + offset)  # So that an example has the same values when it is replayed.
+    return unit + offset
+
 
 # Most faults sit where a row ends: just short of a vector, a step or a group, or just past one.
-sizes = st.builds(lambda n, off: n + off, st.sampled_from([4, 16, 32, 64, 256]), st.integers(-3, 3))
+sizes = st.builds(seeded_size, st.sampled_from([4, 16, 32, 64, 256]), st.integers(-3, 3))
 formats, layouts = st.sampled_from(FORMATS), st.sampled_from([torch.clone, *LAYOUTS])
 dtypes = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
-powers = st.sampled_from([2.0**-60, 2.0**-20, 2.0**20, 2.0**100])
+# SFP has less room than float32 at the top: see docs/kernels.md.
+powers = st.sampled_from([2.0**-60, 2.0**-20, 2.0**20, 2.0**80])
 SHAPINGS = {
     "normal": lambda x: x,
     "one outlier a row": lambda x: x.scatter(-1, x.abs().argmax(-1, keepdim=True), 1e4),
@@ -48,16 +59,25 @@ def packed(format, weight):
     return data, layout, DEFINITIONS[unpack](data, layout, torch.float64)
 
 
+def worth_of_ties(x, data, layout):
+    """How far each output moves if the inputs that lie between two int8 steps go the other way."""
+    whole = dataclasses.replace(layout, cols=layout.padded_cols)  # The same bytes.
+    weight = DEFINITIONS[unpack](data, str(whole), torch.float64)
+    x = F.pad(x.double(), (0, whole.cols - layout.cols))
+    x, weight = (hadamard(each * sign_channels(layout), layout.block) for each in (x, weight))
+    step = x.abs().amax(1, keepdim=True) / 127
+    return (((x / step) % 1 - 0.5).abs() < 1e-3) * step @ weight.abs().T
+
+
 @drawn
 @given(formats, st.integers(1, 70), sizes, st.integers(1, 27), shapings, layouts, powers)
 def test_linear(isa, format, rows, cols, batch, shaping, moved, power):
     data, layout, dense = packed(format, torch.randn(rows, cols))
     x = values(shaping, batch, cols)
     y = packed_linear(x, data, None, layout)
-    # Rounding to int8 may break a few ties the other way, each worth a 127th of the row's peak.
-    ties = 3 / 127 * dense.abs().max() if Layout.parse(layout).is_integer else 0
-    peak = x.abs().amax(1, keepdim=True)
-    bound = ties * peak + 8 * EPSILON * x.norm(dim=1, keepdim=True) * dense.norm(dim=1)
+    bound = 8 * EPSILON * x.norm(dim=1, keepdim=True) * dense.norm(dim=1)
+    if Layout.parse(layout).is_integer:
+        bound = bound + worth_of_ties(x, data, Layout.parse(layout))
     expected = DEFINITIONS[packed_linear](x.double(), data, None, layout)
     assert ((y - expected).abs() <= bound).all()
     assert torch.equal(packed_linear(moved(x * power), moved(data), None, layout), y * power)
