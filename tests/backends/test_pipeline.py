@@ -1,5 +1,8 @@
 """The passes together, the folding of weights, and the route for other devices."""
 
+import copy
+import os
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,7 +15,7 @@ import fxlathe
 from fxlathe.backends import devices, pipeline
 from fxlathe.compression.options import Options
 from fxlathe.passes.render import render
-from support.backend import Broken, Mlp, Stack, TinyLm, compressed, error, stored
+from support.backend import Broken, Mlp, Stack, TinyLm, compressed, error, stored, tiny_llama
 
 pytestmark = pytest.mark.filterwarnings("error:fxlathe")
 
@@ -178,23 +181,48 @@ def test_a_weight_computed_by_a_linear_layer(spy):
     assert error(spy.call(compiled, x, linears=1), function(x)) < 0.03
 
 
-def test_other_devices_go_to_inductor(spy, monkeypatch):
-    from torch._inductor import compile_fx as inductor
-    from torch._inductor import config
+@pytest.fixture
+def inductor(monkeypatch):
+    """Forces the route of other devices, and gives the module whose `compile_fx` it ends in."""
+    from torch._inductor import compile_fx, config
 
-    model, x = nn.Linear(32, 16), torch.randn(3, 32)
-    expected = compressed(model)(x)
     monkeypatch.setattr(devices, "NATIVE_DEVICES", frozenset())
-    compiled, compile_fx = [], inductor.compile_fx
-
-    def spied(gm, *args, **kwargs):
-        compiled.append(gm.code)
-        return compile_fx(gm, *args, **kwargs)
-
-    monkeypatch.setattr(inductor, "compile_fx", spied)
     # Probing for vector instructions and precompiling headers would take most of a minute.
     with config.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}):
-        y = spy.call(fxlathe.compile(model, weights="int8"), x, linears=1)
-    assert len(compiled) == 1
-    assert "fxlathe" not in compiled[0]
+        yield compile_fx
+
+
+def graphs_given_to(inductor, monkeypatch, *, build):
+    codes, compile_fx = [], inductor.compile_fx
+
+    def spied(gm, *args, **kwargs):
+        codes.append(gm.code)
+        return compile_fx(gm, *args, **kwargs) if build else gm.forward
+
+    monkeypatch.setattr(inductor, "compile_fx", spied)
+    return codes
+
+
+def test_other_devices_go_to_inductor(spy, inductor, monkeypatch):
+    model, x = nn.Linear(32, 16), torch.randn(3, 32)
+    expected, codes = compressed(model)(x), graphs_given_to(inductor, monkeypatch, build=True)
+    y = spy.call(fxlathe.compile(model, weights="int8"), x, linears=1)
+    assert len(codes) == 1 and "fxlathe" not in codes[0]
     assert_close(y, expected, atol=1e-4, rtol=0)
+
+
+def test_a_whole_model_in_every_format_reaches_inductor_as_one_aten_graph(
+    spy, inductor, monkeypatch
+):
+    """Inductor takes minutes to build it, and does so only with FXLATHE_EXHAUSTIVE=1."""
+    formats = {"q": "int5", "k": "bf16", "v": "int6", "o": "int4", "up": "sfp", "down": "nuq"}
+    overrides = {f"*.{name}_proj.weight": format for name, format in formats.items()}
+    eager, ids = (
+        compressed(tiny_llama(use_cache=False), overrides=overrides),
+        torch.randint(96, (2, 5)),
+    )
+    codes = graphs_given_to(inductor, monkeypatch, build=bool(os.environ.get("FXLATHE_EXHAUSTIVE")))
+    kernels = spy.kernels.copy()
+    y = spy.call(fxlathe.compile(copy.deepcopy(eager)), ids, linears=8).logits
+    assert len(codes) == 1 and "fxlathe" not in codes[0] and spy.kernels == kernels
+    assert error(y, eager(ids).logits) < 1 / 127  # A tie in a rounding to int8 may fall either way.
