@@ -23,7 +23,7 @@ from fxlathe.sharding_prop.names import apply_names
 from fxlathe.sharding_prop.partition import Rank, partition
 from fxlathe.sharding_prop.placements import ShardingError, from_torch, replicated, spell
 from fxlathe.sharding_prop.planner import planned
-from fxlathe.sharding_prop.problem import Problem
+from fxlathe.sharding_prop.problem import Op, Problem
 from fxlathe.sharding_prop.propagation import propagated
 from fxlathe.sharding_prop.solution import Solution
 from fxlathe.sharding_prop.unfusing import unfuse
@@ -61,7 +61,7 @@ def shard(gm: fx.GraphModule, options: Options) -> tuple[fx.GraphModule, Sharded
     record.declines += [
         decline_record("shard", op.node, f"{name_of(op.node)} has no rule, so every rank runs it")
         for op in problem.ops
-        if op.lacks_rule and any(solution.steps.get((op, slot)) for slot in range(len(op.operands)))
+        if op.lacks_rule and _loses_a_cut(op, solution)
     ]
     inputs = (problem.op_of[node] for node in gm.graph.find_nodes(op="placeholder"))
     alike = (
@@ -71,6 +71,15 @@ def shard(gm: fx.GraphModule, options: Options) -> tuple[fx.GraphModule, Sharded
         or (op.results and not (op.is_weight or op.holds_share or op.results[0].mutable))
     )
     return local, Sharded(solution.digest(), tuple(alike))
+
+
+def _loses_a_cut(op: Op, solution: Solution) -> bool:
+    """Whether an op gathers an operand, or keeps a matrix or a stack of experts whole."""
+    return any(
+        solution.steps.get((op, slot)) or (value.producer.is_weight and len(value.shape) > 1)
+        for slot, value in enumerate(op.operands)
+        if value is not None
+    )
 
 
 def solve(gm: fx.GraphModule, mesh_shape: Any, placements: Any) -> Solution:

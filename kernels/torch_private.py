@@ -1,8 +1,9 @@
 """Everything that fxlathe takes from torch's private modules, so that an upgrade has one stop."""
 
+import contextlib
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -68,6 +69,18 @@ def compiled_backend(module: torch.nn.Module) -> tuple[Any, Any]:
 def has_global_forward_hooks() -> bool:
     modules = torch.nn.modules.module
     return bool(modules._global_forward_hooks or modules._global_forward_pre_hooks)
+
+
+@contextlib.contextmanager
+def shapes_only() -> Iterator[None]:
+    """Runs code on fake tensors, and has it take the paths that it would take for a compiler."""
+    compiler: Any = torch.compiler
+    before, compiler._is_compiling_flag = compiler._is_compiling_flag, True
+    try:
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            yield
+    finally:
+        compiler._is_compiling_flag = before
 
 
 def graph_break_log() -> list[Any]:

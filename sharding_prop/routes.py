@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fxlathe.sharding_prop.placements import PARTIALS, WHOLE, Mesh, Place, Spec, all_specs
-from fxlathe.sharding_prop.problem import Problem, Value
+from fxlathe.sharding_prop.problem import Op, Problem, Value
 from fxlathe.sharding_prop.strategies import share
 
 LOCAL_KINDS = ("slice", "count_once")
@@ -92,8 +92,9 @@ class Router:
         kinds = {"sum", *(producer.named or ()), *(f.rule.reduction for f in producer.factors)}
         partials = tuple(kind for kind in PARTIALS if kind in kinds or kind == "avg")
         # A weight that the user has not placed is stored where it is needed, and never sent.
-        stays = value.layout is not None or (producer.is_weight and producer.is_source)
-        stays &= producer.named is None
+        owner = _owner(producer)
+        stays = value.layout is not None or (owner.is_weight and owner.is_source)
+        stays &= owner.named is None
         key = value.shape, value.units, value.symbolic, value.nbytes, partials, stays
         if key not in self._routes:
             specs = [
@@ -109,6 +110,12 @@ class Router:
                         prices[step] = self._price(step.kind, held, self.mesh[step.axis])
             self._routes[key] = Routes(specs, prices)
         return self._routes[key]
+
+
+def _owner(op: Op) -> Op:
+    """For a view of a weight, such as its transpose, the op whose memory it is."""
+    viewed = op.operands[op.aliased[0]] if op.is_weight and op.aliased else None
+    return op if viewed is None else _owner(viewed.producer)
 
 
 def _dims(spec: Spec) -> list[int]:

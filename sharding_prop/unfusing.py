@@ -63,9 +63,9 @@ def _dimensions(op: Op, names: frozenset[str]) -> list[tuple[int, int]]:
 
 def _squeezes_one(op: Op) -> bool:
     """Any other squeeze could also remove the dimension of a piece."""
-    return op.node.target is aten.squeeze.dim and len(op.results[0].shape) < len(
-        op.operands[0].shape
-    )  # type: ignore[union-attr]
+    before, after = op.operands[0], op.results[0]
+    drops = before is not None and len(after.shape) < len(before.shape)
+    return drops and op.node.target is aten.squeeze.dim
 
 
 def _onward(result: Value) -> list[_Link]:

@@ -17,7 +17,7 @@ from fxlathe.backends.plan.planner import plan
 from fxlathe.compression.modules import packed_weights
 from fxlathe.compression.options import Options
 from fxlathe.kernels.cache import extend_cache
-from fxlathe.kernels.torch_private import FakeTensorMode
+from fxlathe.kernels.torch_private import shapes_only
 from fxlathe.passes.effects import SHAPE_CHECK
 from fxlathe.passes.graphs import attribute
 
@@ -120,7 +120,7 @@ def _trace(
     step: _Step, kv_dtype: torch.dtype, sharded: bool
 ) -> tuple[fx.GraphModule, dict[str, Any]]:
     # A rank may not run the whole model: that would read all of a mapped checkpoint.
-    with FakeTensorMode(allow_non_fake_inputs=True) if sharded else contextlib.nullcontext():
+    with shapes_only() if sharded else contextlib.nullcontext():
         slots, limit, context = _slots_of(step.model), None, context_of(step.model)
     try:
         gm = _export(step, allocate(slots, 2, 11, kv_dtype), limit)

@@ -87,6 +87,19 @@ def test_an_impossible_limit_says_what_would_fit():
     assert plan(gm, 2, least, latency=1e9).memory == least  # However slow that plan is.
 
 
+def test_a_weight_is_not_sent_through_a_view_of_it():
+    class Distances(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.points = nn.Parameter(torch.empty(8, 64))
+
+        def forward(self, x):
+            return torch.cdist(x, self.points.T)  # It has no rule.
+
+    with pytest.raises(ShardingError, match="The least is 2,048"):
+        plan(on_meta(Distances, 4, 8), 2, 1024)
+
+
 @pytest.mark.parametrize("wrong", [{"memory_limit": "8GB"}, {"bandwidth": 0}, {"flops": math.nan}])
 def test_bad_arguments(wrong):
     with pytest.raises(ShardingError, match=next(iter(wrong))):

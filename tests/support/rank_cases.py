@@ -5,6 +5,7 @@ import functools
 import itertools
 import os
 import time
+import warnings
 from unittest import mock
 
 import pytest
@@ -26,6 +27,7 @@ from fxlathe.sharding_prop import ShardingError, collectives
 from fxlathe.sharding_prop.agreement import agree, announce
 from fxlathe.sharding_prop.costs import Machine
 from fxlathe.sharding_prop.groups import SMALL_BYTES, Group
+from support.checkpoints import tiny_hf
 from support.shards import MEGATRON, Block, Mlp, llama, scatter
 
 CASES = {}
@@ -180,6 +182,39 @@ def a_compressed_model_is_cut_without_rounding_again(mesh):
     assert error(actual, exact) <= 1.1 * error(whole, exact)
 
 
+class _Mixture(nn.Module):
+    """A fused gate and up, then experts that a router picks."""
+
+    def __init__(self):
+        super().__init__()
+        self.both, self.down, self.router = (
+            nn.Linear(64, 1024),
+            nn.Linear(512, 64),
+            nn.Linear(64, 3),
+        )
+        self.experts = nn.Parameter(torch.randn(3, 32, 64) / 8)
+
+    def forward(self, x):
+        gate, up = self.both(x).chunk(2, -1)
+        x = self.down(F.silu(gate) * up)
+        return torch.bmm(self.experts[self.router(x).argmax(-1)], x[..., None])
+
+
+@on("other 2")
+def fused_nuq_layers_are_cut_and_experts_are_reported(mesh):
+    x, named = torch.randn(5, 64), {"both.weight": [Shard(0)]}
+    model = fxlathe.compress(_Mixture(), example_inputs=(x,), weights="nuq")
+    weights, expected = packed_weights(model), model(x)
+    report = fxlathe.explain(model, x, options={"mesh": mesh, "placements": named})
+    assert "packed_experts has no rule" in str(report)
+    actual, count = counted(fxlathe.compile(model, mesh=mesh, placements=named, dynamic=True), x)
+    torch.testing.assert_close(actual, expected)
+    assert count == 1
+    for data in (weights["both.weight"].data, weights["down.weight"].data):
+        held = sum(share.nbytes for share in store.folded.values([data]))
+        assert held / data.nbytes == pytest.approx(0.5, abs=0.01)
+
+
 @on("other 2")
 def dtensors_go_in_and_come_out(mesh):
     model, x = Mlp(), torch.randn(5, 8)
@@ -259,6 +294,14 @@ def generation_takes_placements_and_packed_weights(mesh):
     data = list({id(each.data): each.data for each in packed_weights(model).values()}.values())
     held = sum(share.nbytes for each in data for share in store.folded.values([each]))
     assert 0.4 < held / sum(each.nbytes for each in data) < 0.6
+
+
+@on("other 2")
+def generation_keeps_experts_whole_and_says_so(mesh):
+    model = tiny_hf("mixtral", num_local_experts=8, num_hidden_layers=1, vocab_size=101)
+    warnings.filterwarnings("ignore", "fxlathe cannot store its plan")
+    with pytest.warns(UserWarning, match="cannot cut most.*experts"):
+        _generates_alike(model, mesh)
 
 
 @on("4")
