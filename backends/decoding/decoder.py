@@ -76,7 +76,8 @@ class PlannedDecoder:
     def __init__(self, program: Program, tensors: Mapping[str, Tensor], owner: Any) -> None:
         self.program, self.owner, self._weights = program, owner, program.weights(tensors)
         self.context = program.facts["context"]
-        self._bound: tuple[Any, Any] = None, None
+        self._bound: tuple[Any, Any, int] = None, None, 0
+        self._sample = next(iter(tensors.values()))
         self._peers, self._bind = None, program.bind
         if "groups" in program.facts:
             from fxlathe.backends.decoding.peers import Peers, without_dispatch  # Slow to import.
@@ -104,8 +105,10 @@ class PlannedDecoder:
         if self._peers is not None:
             self._peers.check(ids, positions, mask)
         self.rewind(past, start, length)
-        if self._bound[0] is not past.state:
-            self._bound = past.state, self._bind([*past.state, *self._weights])
+        # A bound program holds addresses, and `model.share_memory()` moves every tensor.
+        address = self._sample.data_ptr()
+        if self._bound[0] is not past.state or self._bound[2] != address:
+            self._bound = past.state, self._bind([*past.state, *self._weights]), address
         run, inputs = self._bound[1], map(_tensor, (ids[:, start:], positions, mask))
         # The program was traced without autocast, and holds every cast that it needs.
         with torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else _AS_IS:

@@ -78,6 +78,15 @@ def test_a_worker_forked_after_the_first_call(llama):
     assert_survives_a_fork(lambda: fxlathe.generate(llama, PROMPT.repeat(1, 30), 3))
 
 
+def test_a_stream_follows_its_weights_into_shared_memory(llama):
+    model = copy.deepcopy(llama)
+    tokens = fxlathe.stream(model, PROMPT, 9)
+    first, tensors = next(tokens), [*model.parameters(), *model.buffers()]
+    model.share_memory()
+    _reused = [torch.full_like(tensor, 77) for tensor in tensors * 4]
+    assert torch.equal(torch.cat([first, *tokens]), fxlathe.generate(llama, PROMPT, 9)[0, -9:])
+
+
 def test_memory_is_flat_over_ten_thousand_decode_steps(llama):
     cache = fxlathe.KVCache()
     assert_memory_is_flat(lambda: fxlathe.generate(llama, PROMPT, 100, cache=cache))
