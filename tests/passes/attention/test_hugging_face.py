@@ -66,11 +66,12 @@ def assert_close(actual, expected):
     torch.testing.assert_close(actual.double(), expected.double(), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("implementation", ["eager", "sdpa"])
-@pytest.mark.parametrize("name", ATTENTIONS)
+# The zoo's tests cover the others with SDPA, which is their default.
+@pytest.mark.parametrize(
+    ("name", "implementation"),
+    [*((name, "eager") for name in ATTENTIONS), ("qwen2", "sdpa"), ("gpt2", "sdpa")],
+)
 def test_every_attention_is_fused(name, implementation):
-    if (name, implementation) == ("gemma2", "sdpa"):
-        pytest.skip("transformers offers no SDPA for Gemma 2, whose scores are soft-capped")
     given = {
         "vit": {"pixel_values": torch.randn(2, 3, 12, 12)},
         "whisper": {"input_features": torch.randn(2, 8, 20)},
