@@ -122,7 +122,7 @@ def _gather(guards: Sequence[PendingGuard], variables: Mapping[str, Any]) -> dic
 def flatten_guards() -> None:
     """Replaces the guards on modules, in the frame that Dynamo is compiling, if there is one."""
     frame = torch_private.PendingFrame.current()
-    if frame is None:
+    if frame is None or not frame.takes_other_guards():
         return
     for variable, facts in _gather(frame.guards(), frame.variables).items():
         if len(facts.guards) >= _FEWEST:

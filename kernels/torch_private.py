@@ -128,6 +128,12 @@ class PendingFrame:
         translator = tracing and getattr(tracing.tls, "current_tx", None)
         return cls(translator.output) if translator and not translator.output.export else None
 
+    def takes_other_guards(self) -> bool:
+        """Not if Dynamo is to pickle them, or to skip them while the dicts it knows are intact."""
+        config = torch._dynamo.config
+        pickled = config.caching_precompile or self._output.package is not None
+        return not (pickled or config.use_recursive_dict_tags_for_guards)
+
     def guards(self) -> list[PendingGuard]:
         found = []
         for guard in self._output.guards:

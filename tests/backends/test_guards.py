@@ -40,6 +40,15 @@ class Net(nn.Module):
         return x
 
 
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        return self.inner(x) * self.inner.factor
+
+
 def repack(block):
     block.linear = fxlathe.compress(nn.Linear(WIDTH, WIDTH), weights="bf16")
 
@@ -107,6 +116,16 @@ def test_a_change_is_seen(spy, checks, change):
     torch.testing.assert_close(after, reference(x))
     assert after.dtype != before.dtype or not torch.equal(after, before)
     assert len(spy.graphs) == 2
+
+
+@pytest.mark.parametrize("setting", ["use_recursive_dict_tags_for_guards", "caching_precompile"])
+def test_a_change_is_seen_under_dynamos_own_shortcuts(spy, checks, setting, monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    model, x = Scaled(), torch.randn(3, WIDTH)
+    with torch._dynamo.config.patch({setting: True}):
+        compiled = torch.compile(model, backend="fxlathe")
+        for model.inner.factor in (2, 2, 3):
+            torch.testing.assert_close(spy.call(compiled, x), model(x))
 
 
 def test_a_weight_that_starts_to_need_gradients(spy, checks):
