@@ -13,7 +13,7 @@ from torch import fx
 
 from fxlathe.kernels.experts import unpack_stack
 from fxlathe.passes.effects import name_of
-from fxlathe.passes.spellings import einsum_axes, einsum_terms, permuted
+from fxlathe.passes.spellings import einsum_axes, einsum_terms, in_type_of, permuted
 from fxlathe.passes.values import argument, shape_of, tensor_of
 from fxlathe.passes.weights import before_casts, parameters_of, untransposed
 
@@ -169,7 +169,10 @@ def _contraction(
         experts = _arange(node, len(stack.meta["val"]), torch.int64)
         if picks is not None:  # This also counts from the end, and refuses an index out of range.
             experts = call(aten.index.Tensor, (experts, [picks]))
-        y = routed(_aligned(x, x_axes, [*rows, summed]), _aligned(experts, leading, rows))
+            if picks.meta["val"].dim() < len(leading):  # `index_select` keeps an axis for a scalar.
+                experts = call(aten.unsqueeze.default, (experts, 0))
+        inputs = in_type_of(node, _aligned(x, x_axes, [*rows, summed]))
+        y = routed(inputs, _aligned(experts, leading, rows))
         if dropped := [place for place, axis in enumerate(rows) if axis not in out]:
             y = call(aten.sum.dim_IntList, (y, dropped))
         y = permuted(y, [*(axis for axis in rows if axis in out), made], out)

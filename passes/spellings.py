@@ -148,8 +148,21 @@ def permuted(node: fx.Node, letters: list[str], order: list[str]) -> fx.Node:
     return _call(node, aten.permute.default, node, [letters.index(letter) for letter in order])
 
 
+def in_type_of(product: fx.Node, operand: fx.Node) -> fx.Node:
+    """Autocast casts inside an `einsum` or a `tensordot`, where the graph does not show it."""
+    result = tensor_of(product)
+    if result is None or _types_agree(product, *product.all_input_nodes):
+        return operand
+    return _call(operand, aten.to.dtype, operand, result.dtype)
+
+
 def _contraction(
-    x: fx.Node, x_axes: list[str], weight: fx.Node, weight_axes: list[str], out_axes: list[str]
+    node: fx.Node,
+    x: fx.Node,
+    x_axes: list[str],
+    weight: fx.Node,
+    weight_axes: list[str],
+    out_axes: list[str],
 ) -> fx.Node | Declined | None:
     """A product over the axes that `x` and `weight` share, each axis given by a label."""
     summed = [axis for axis in x_axes if axis in weight_axes]
@@ -181,7 +194,7 @@ def _contraction(
         shape = [math.prod(size[axis] for axis in axes) for axes in (made, summed)]
         weight = permuted(weight, weight_axes, made + summed)
         weight = _call(x, aten.reshape.default, weight, shape)
-    y = _call(x, aten.linear.default, x, weight, None)
+    y = _call(x, aten.linear.default, in_type_of(node, x), in_type_of(node, weight), None)
     if len(made) > 1:
         y = _call(x, aten.unflatten.int, y, -1, [size[axis] for axis in made])
     if "..." in out_axes and kept + made != out_axes:
@@ -217,12 +230,12 @@ def einsum_as_linear(node: fx.Node) -> fx.Node | Declined | None:
     *terms, out = einsum_terms(equation)
     pairs = sorted(zip(operands, terms, strict=True), key=lambda p: is_weight(p[0]))
     (x, x_term), (weight, weight_term) = pairs
-    if _rank(weight) is None or not _types_agree(node, x, weight):
+    if _rank(weight) is None:
         return None
     x_axes, weight_axes = einsum_axes(x_term, _rank(x)), einsum_axes(weight_term, _rank(weight))
     if "..." in x_axes and "..." in x_axes[1:]:
         return Declined("the graph has no shapes, so the axes behind '...' are unknown")
-    return _contraction(x, x_axes, weight, weight_axes, einsum_axes(out, _rank(node)))
+    return _contraction(node, x, x_axes, weight, weight_axes, einsum_axes(out, _rank(node)))
 
 
 @rule(aten.tensordot.default)
@@ -238,7 +251,7 @@ def tensordot_as_linear(node: fx.Node) -> fx.Node | Declined | None:
     for x_dim, weight_dim in zip(x_dims, weight_dims, strict=True):
         weight_axes[weight_dim] = x_axes[x_dim]
     out_axes = [axis for axis in x_axes + weight_axes if (axis in x_axes) != (axis in weight_axes)]
-    return _contraction(x, x_axes, weight, weight_axes, out_axes)
+    return _contraction(node, x, x_axes, weight, weight_axes, out_axes)
 
 
 RULES = (

@@ -40,6 +40,7 @@ ONLY_IN_GRAPHS = {
     "two for each token": lambda x, w, picks: torch.einsum("ti,taoi->tao", x, w[picks]),
     "summed": lambda x, w, picks: torch.einsum("ti,taoi->to", x, w[picks]),
     "index_select": lambda x, w, picks: w.index_select(0, picks[:, 1]) @ x[..., None],
+    "index_select, one": lambda x, w, picks: x @ w.index_select(0, picks[0, 0]).mT,
 }
 
 
@@ -84,6 +85,16 @@ def test_a_compressed_stack_is_never_unpacked(name, transposed, spy):
     assert_runs_packed(spy, packed, model, inputs)
     assert_runs_packed(spy, fxlathe.compile(packed), model, inputs)
     assert [node.target for node in spy.graphs[0].graph.nodes].count(packed_experts) == 1
+
+
+@pytest.mark.parametrize("name", ["bmm", "baddbmm", "einsum", "summed"])
+def test_a_stack_follows_autocast(name, spy):
+    model, inputs = Mixture((SPELLINGS | ONLY_IN_GRAPHS)[name]), example()
+    compiled = torch.compile(model, backend="fxlathe", options={"weights": "bf16"})
+    with torch.autocast("cpu"):
+        actual, expected = spy.call(compiled, *inputs), model(*inputs)
+    assert spy.kernels["experts"] and actual.dtype == expected.dtype == torch.bfloat16
+    assert error(actual, expected) < 0.01
 
 
 def test_a_grouped_ffn_runs_in_a_native_plan(spy):

@@ -221,6 +221,31 @@ def test_autocast_shares_the_copy_and_keeps_its_type(spy):
     assert error(y, plain) < ERRORS["int8"]
 
 
+class Spelt(nn.Module):
+    def __init__(self, product):
+        super().__init__()
+        self.product, self.weight = product, nn.Parameter(torch.randn(32, 48))
+
+    def forward(self, x):
+        return self.product(x, self.weight)
+
+
+@pytest.mark.parametrize(
+    "product",
+    [lambda x, w: torch.einsum("ti,io->to", x, w), lambda x, w: torch.tensordot(x, w, 1)],
+    ids=["einsum", "tensordot"],
+)
+def test_a_product_that_autocast_narrows_from_within(spy, product):
+    model, x = Spelt(product), torch.randn(3, 32)
+    packed = torch.compile(model, backend="fxlathe", options={"weights": "bf16"})
+    plain = spy.call(packed, x, linears=1)
+    with torch.autocast("cpu"):
+        assert_close(spy.call(torch.compile(model, backend="fxlathe"), x), model(x))
+        y = spy.call(packed, x, linears=1)
+    assert (y.dtype, len(stored(model))) == (torch.bfloat16, 1)
+    assert error(y, plain) < ERRORS["bf16"]
+
+
 def test_dynamic_fullgraph_and_strided_inputs(spy):
     model = fxlathe.compile(Mlp(), weights="int8", dynamic=True, fullgraph=True)
     twin = compressed(model)
