@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fxlathe.compression.checkpoint.manifest import MANIFEST
 from fxlathe.compression.files import kind_of, open_safetensors, read_json
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -44,7 +45,7 @@ class HfFolder:
 
 def dense_config(path: Path) -> dict[str, Any]:
     """The config.json of a folder whose model is not quantised."""
-    if (path / "fxlathe.json").exists():
+    if (path / MANIFEST).exists():
         raise ValueError(f"{path} is an fxlathe checkpoint, so it {_QUANTISED}")
     check_has_config(path)
     config = read_json(path / "config.json")

@@ -56,9 +56,20 @@ class Batch:
 
     def run(self, model: nn.Module) -> Any:
         # A cache of every layer's keys and values would outweigh all else that a pass holds.
-        if "use_cache" in inspect.signature(model.forward).parameters:
-            return model(*self.args, **{"use_cache": False, **self.kwargs})
-        return model(*self.args, **self.kwargs)
+        caches = "use_cache" in inspect.signature(model.forward).parameters
+        try:
+            return model(*self.args, **({"use_cache": False} if caches else {}) | self.kwargs)
+        except Exception as error:
+            given = [*map(_form, self.args), *(f"{k}={_form(v)}" for k, v in self.kwargs.items())]
+            error.add_note(
+                f"fxlathe called model({', '.join(given)}). Each batch must be the inputs of one "
+                "call: tensors with a batch axis, as a tokenizer's return_tensors='pt' gives."
+            )
+            raise
+
+
+def _form(value: object) -> str:
+    return f"Tensor{list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
 
 
 def items_of(inputs: object, what: str) -> list[Any]:

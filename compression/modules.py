@@ -19,14 +19,6 @@ from fxlathe.compression.proxy import WeightProxy
 from fxlathe.kernels.layout import Layout
 from fxlathe.kernels.linear import packed_embedding, packed_linear
 
-__all__ = [
-    "PackedWeight",
-    "bits_per_weight",
-    "install_all",
-    "packed_weights",
-    "stored_size",
-]
-
 _Slots = tuple[tuple[str, bool], ...]
 """Each packed weight's name in its module, and whether it is transposed."""
 

@@ -97,7 +97,7 @@ class WeightProxy(Tensor):
         # Having this method also keeps nn.MultiheadAttention off its fused, dense path.
         if func in _NEED_STORAGE:
             return func(args[0].values(), *args[1:], **(kwargs or {}))
-        if func in _ASSIGNMENTS and isinstance(args[0], WeightProxy):
+        if func in _ASSIGNMENTS and isinstance(args[0], WeightProxy) and not _is_cast(func, *args):
             raise _unchangeable("an assignment", args[0])
         if func is F.multi_head_attention_forward:
             return torch.overrides.redispatch_function(func, types, args, kwargs or {})
@@ -123,11 +123,19 @@ class WeightProxy(Tensor):
 
 
 _NEED_STORAGE = (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__reduce_ex__)
-_ASSIGNMENTS = (Tensor.__setitem__, inspect.getattr_static(Tensor, "data").__set__)
+_SET_DATA = inspect.getattr_static(Tensor, "data").__set__
+_ASSIGNMENTS = (Tensor.__setitem__, _SET_DATA)
 
 
 def _is_matrix(value: object) -> TypeGuard[WeightProxy]:
     return isinstance(value, WeightProxy) and value.dim() == 2
+
+
+def _is_cast(func: Any, weight: WeightProxy, value: object, *_: Any) -> bool:
+    """`weight.data = weight.to(dtype)`, as in `Module.to`, which a model's forward may call."""
+    if func != _SET_DATA or not isinstance(value, WeightProxy):
+        return False
+    return value.source is weight.source and value.part == weight.part
 
 
 def _refuse_write(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

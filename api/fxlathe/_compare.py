@@ -69,7 +69,8 @@ def compare(dense: nn.Module, compressed: nn.Module, batches: Iterable[Any]) -> 
 
     Args:
         dense: The original. `compress` works in place, so compress a `copy.deepcopy` of it.
-        compressed: The model that `compress`, `load` or `compile` gave.
+        compressed: The model that `compress`, `load` or `compile` gave. `compile` keeps the dense
+            weights, so only its outputs are measured, and not its layers or its packed size.
         batches: An iterable of the models' inputs, as for calibration. Padding is left out.
     """
     if dense is compressed or packed_weights(dense):

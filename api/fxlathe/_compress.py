@@ -13,15 +13,10 @@ from torch import nn
 from fxlathe.compression.calibration.budget import Budget
 from fxlathe.compression.calibration.calibrate import calibrate
 from fxlathe.compression.calibration.recipe import Recipe
-from fxlathe.compression.calibration.sampling import (
-    TOKENS,
-    check_can_sample,
-    first_token,
-    is_causal,
-    sample_text,
-)
+from fxlathe.compression.calibration.sampling import TOKENS, check_can_sample, sample_text
 from fxlathe.compression.discover import Weight, find_weights, owned_parameters
 from fxlathe.compression.inputs import Batch, items_of
+from fxlathe.compression.language_models import first_token, is_causal
 from fxlathe.compression.modules import install_all, packed_weights
 from fxlathe.compression.nearest import check_weight, chosen_layouts, pack_nearest
 from fxlathe.compression.options import Options
@@ -53,7 +48,7 @@ def compress(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"compress takes an nn.Module, not {type(model).__name__}.")
-    chosen = _checked_options(options, calibrated=calibration is not None)
+    chosen = checked_options(options, calibrated=calibration is not None)
     names = [name for name, *_ in owned_parameters(model)]
     chosen.check_overrides([*names, *packed_weights(model)])
     batches, sampled = _read_calibration(calibration, model)
@@ -126,7 +121,7 @@ def _plan(
     return layouts, Budget.of(model, options.bits, free, layouts, options.rotate)
 
 
-def _checked_options(given: dict[str, Any], *, calibrated: bool) -> Options:
+def checked_options(given: dict[str, Any], *, calibrated: bool) -> Options:
     options = Options.parse(given)
     if options.mesh is not None:
         raise ValueError(

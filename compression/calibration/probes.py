@@ -18,8 +18,13 @@ def real_positions(model: nn.Module, batch: Batch) -> list[Tensor]:
         named = dict(inspect.signature(model.forward).bind_partial(*batch.args).arguments)
     except TypeError:  # The call itself will say what is wrong.
         named = {}
+    named |= batch.kwargs
+    # A SentenceTransformer takes its tokenizer's output as one argument.
+    inner = {
+        str(k): v for one in named.values() if isinstance(one, Mapping) for k, v in one.items()
+    }
     masks = []
-    for name, value in sorted({**named, **batch.kwargs}.items(), key=_decoder_first):
+    for name, value in sorted((inner | named).items(), key=_decoder_first):
         if isinstance(value, Tensor) and value.dim() == 2:
             if name.endswith("attention_mask") and bool((value >= 0).all()):
                 masks.append(value != 0)

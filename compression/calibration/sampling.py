@@ -1,7 +1,6 @@
 """Calibration text that a causal language model writes itself."""
 
 import contextlib
-import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from fxlathe.compression.calibration.arithmetic import QuickAttention
 from fxlathe.compression.discover import Weight, substituted
 from fxlathe.compression.inputs import Batch, evaluating, progress
+from fxlathe.compression.language_models import STATE_NAMES, context_of, is_causal
 from fxlathe.compression.nearest import default_layout, pack_nearest
 from fxlathe.compression.packed import PackedSource
 
@@ -20,18 +20,6 @@ TOKENS = 16384
 _PASSAGE = 128
 _JOINED = 4
 _CACHE_BYTES = 1 << 30
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
-
-
-def is_causal(model: Any) -> bool:
-    """Whether it is a transformers model that continues text."""
-    config = getattr(model, "config", None)
-    return (
-        hasattr(model, "generate")
-        and getattr(model, "main_input_name", None) == "input_ids"
-        and not getattr(config, "is_encoder_decoder", False)
-        and "use_cache" in inspect.signature(model.forward).parameters
-    )
 
 
 def check_can_sample(model: Any) -> None:
@@ -40,11 +28,6 @@ def check_can_sample(model: Any) -> None:
             'calibration="self" samples text from a causal language model of transformers, which '
             f"{type(model).__name__} is not. Pass an iterable of its inputs."
         )
-
-
-def first_token() -> Batch:
-    """An input that any causal language model takes."""
-    return Batch((torch.zeros(1, 1, dtype=torch.int64),), {})
 
 
 @contextlib.contextmanager
@@ -75,7 +58,7 @@ def _write(model: Any, ids: Tensor, length: int, random: torch.Generator, bar: A
         output = model(
             input_ids=columns[-1] if state else torch.cat(columns, 1), use_cache=True, **state
         )
-        name = next((name for name in _CACHE_NAMES if output.get(name) is not None), None)
+        name = next((name for name in STATE_NAMES if output.get(name) is not None), None)
         state = {} if name is None else {name: output[name]}
         columns.append(_draw(output.logits[:, -1], random))
         bar.update(len(ids))
@@ -86,7 +69,7 @@ def _write(model: Any, ids: Tensor, length: int, random: torch.Generator, bar: A
 def sample_text(model: Any, weights: list[Weight], tokens: int = TOKENS) -> list[Batch]:
     """The same text on every call. Each passage starts from a random token, for variety."""
     config = model.config.get_text_config()
-    context = getattr(config, "max_position_embeddings", None) or -1
+    context = context_of(model) or 0
     length = _PASSAGE if context < _JOINED else min(_PASSAGE, context // _JOINED)
     sequences = max(tokens // (_PASSAGE * _JOINED), 1) * _JOINED
     random = torch.Generator().manual_seed(0)

@@ -6,7 +6,8 @@ from fxlathe.compression.checkpoint.flags import set_flags
 from fxlathe.compression.checkpoint.manifest import Entry
 from fxlathe.compression.checkpoint.places import Place, places_of, with_extra_state
 from fxlathe.compression.checkpoint.reading import Checkpoint
-from fxlathe.compression.modules import PackedWeight, install_all
+from fxlathe.compression.modules import install_all
+from fxlathe.compression.packed import PackedWeight
 
 
 def restore(model: nn.Module, checkpoint: Checkpoint) -> None:

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxlathe.compression.calibration.sampling import is_causal
 from fxlathe.compression.checkpoint import hugging_face
 from fxlathe.compression.checkpoint.manifest import Entry
 from fxlathe.compression.checkpoint.places import places_of
@@ -16,9 +15,11 @@ from fxlathe.compression.checkpoint.writing import write_checkpoint
 from fxlathe.compression.discover import Weight, find_weights
 from fxlathe.compression.hf_folder import HfFolder
 from fxlathe.compression.inputs import progress
-from fxlathe.compression.modules import PackedWeight, install_all
+from fxlathe.compression.language_models import is_causal
+from fxlathe.compression.modules import install_all
 from fxlathe.compression.nearest import check_weight, chosen_layouts, pack_nearest
 from fxlathe.compression.options import Options
+from fxlathe.compression.packed import PackedWeight
 from fxlathe.compression.skeleton import compute_buffers, import_transformers
 
 OnPacked = Callable[[str, Tensor, PackedWeight], None]

@@ -15,7 +15,8 @@ from fxlathe.compression.gemma_cpp._hf_config import MODEL_TYPES, config_of
 from fxlathe.compression.gemma_cpp._hf_names import REARRANGED, hf_shapes, runs, to_hugging_face
 from fxlathe.compression.gemma_cpp._models import Model, ModelChoice, Slot
 from fxlathe.compression.gemma_cpp._read import SbsFile, SbsTensor, read
-from fxlathe.compression.modules import PackedWeight, install_all
+from fxlathe.compression.modules import install_all
+from fxlathe.compression.packed import PackedWeight
 from fxlathe.compression.skeleton import assign, compute_buffers, hf_skeleton, import_transformers
 from fxlathe.kernels.layout import STEP_COLS, Layout
 from fxlathe.kernels.nuq_groups import GROUP, GROUP_BYTES, assemble_stream, sfp_codes

@@ -58,6 +58,17 @@ def test_padding_is_left_out(pair):
     assert errors[0] == pytest.approx(errors[1], rel=1e-4)
 
 
+def test_a_mask_inside_a_dict_argument_counts(pair):
+    class Features(nn.Sequential):
+        def forward(self, features):
+            return self[0](features["x"])
+
+    x, mask = torch.randn(2, 8, 64), torch.arange(8) < torch.tensor([[8], [3]])
+    features = {"x": x.where(mask[..., None], 1e4), "attention_mask": mask}
+    padded = fxlathe.compare(*map(Features, pair), [(features,)])
+    assert padded.max_error == pytest.approx(fxlathe.compare(*pair, [x[mask]]).max_error)
+
+
 def test_equal_models_have_no_error(pair):
     report = fxlathe.compare(pair[0], copy.deepcopy(pair[0]), [torch.randn(3, 64)])
     assert (report.error, report.min_cosine, report.layers) == (0, 1, ())

@@ -3,6 +3,7 @@ import weakref
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 import fxlathe
 from fxlathe._cli import main
@@ -11,6 +12,7 @@ from fxlathe.compression.hf_folder import HfFolder
 from fxlathe.compression.modules import packed_weights
 from support.checkpoints import contents, tiny_hf, word_tokenizer
 from support.faults import WRONG_KINDS, command_error
+from support.zoo.architectures import ZOO
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(without calibration|fewer usable inputs)")
 
@@ -186,3 +188,10 @@ def test_a_missing_or_broken_weight_is_never_replaced_by_a_random_one(folder, ca
         capsys, "compress", "dense", "-o", "out", *STREAM
     )
     assert [path.name for path in folder.iterdir()] == ["dense"]
+
+
+def test_a_masked_model_with_a_causal_name_is_not_asked_for_text(capsys):
+    config = ZOO["xlnet"].build()[0].config
+    AutoModelForCausalLM.from_config(config).save_pretrained("dense")
+    report, errors = compress(capsys)
+    assert report["layers"] and "calibrating" not in errors

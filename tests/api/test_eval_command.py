@@ -1,4 +1,5 @@
 import json
+import os
 import random
 from pathlib import Path
 
@@ -67,8 +68,10 @@ def test_a_checkpoint_scores_as_its_options_do(capsys):
     options = ("--bits", "7", "--calibration", "text.txt")
     assert main(["compress", "dense", "-o", "out", *options]) == 0
     assert evaluate(capsys, "out", "--dense", "dense") == evaluate(capsys, "dense", *options)
-    assert main(["eval", "out", "--dense", "dense", "--text", "text.txt", "--chunks", "1"]) == 0
-    assert "255 tokens" in capsys.readouterr().out
+    flags = ("--chunks", "1", "--hadamard", "none")
+    assert main(["eval", "out", "--dense", "dense", "--text", "text.txt", *flags]) == 0
+    printed = capsys.readouterr()
+    assert "255 tokens" in printed.out and "--hadamard has no effect" in printed.err
     assert main(["eval", "out", "--text", "text.txt"]) == 1
     assert "--dense" in capsys.readouterr().err
 
@@ -100,9 +103,9 @@ def test_text_reads_the_same_however_it_was_saved(encoding, mark, newline):
         (None, [], "No such file"),
         (b"a " * 600, ["--bits", "5"], "needs --calibration"),
         (b"a " * 600, ["--dense", "dense", "--weights", "int4"], "Leave out"),
-        (b"a " * 600, ["--dense", "dense", "--hadamard", "none"], "Leave out"),
+        (b"a " * 600, ["--calibration", os.devnull], "0 tokens"),
     ],
-    ids=["short", "empty", "latin-1", "binary", "nul", "missing", "bits", "dense", "hadamard"],
+    ids=["short", "empty", "latin-1", "binary", "nul", "missing", "bits", "dense", "no data"],
 )
 def test_bad_input_gets_one_line(capsys, content, flags, message):
     save_dense()
@@ -133,3 +136,10 @@ def test_calibration_spans_the_whole_file():
     Path("long.txt").write_text("a " * 512 * 40 + "b " * 512 * 40)
     *batches, last = read_calibration(["long.txt", "self"], word_tokenizer())
     assert last == "self" and [int(batch[0, 0]) for batch in batches] == [2] * 8 + [3] * 8
+
+
+def test_a_short_calibration_text_is_used_with_a_warning(capsys):
+    save_dense()
+    Path("short.txt").write_text("a b c d e")
+    with pytest.warns(UserWarning, match="5 usable inputs"):
+        assert evaluate(capsys, "dense", "--calibration", "short.txt")["kl"] < 0.1

@@ -37,3 +37,15 @@ def test_a_graph_cannot_lose_a_write_to_a_compressed_weight(part):
     model = fxlathe.compile(fxlathe.compress(Writing()))
     with pytest.raises(RuntimeError, match=r"writes to \S*up.weight, which is compressed"):
         model(torch.randn(2, 32))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_layer_may_be_cast_on_each_call(dtype):
+    class Casting(Mlp):
+        def forward(self, x):
+            self.up.to(torch.float32)
+            return self.down(self.up(x.float()).to(x.dtype)).float()
+
+    dense, x = Casting().to(dtype), torch.randn(200, 32, dtype=dtype)
+    model = fxlathe.compress(copy.deepcopy(dense), [x])
+    assert 0 < fxlathe.compare(dense, model, [x]).error < 0.03

@@ -12,6 +12,7 @@ from fxlathe.compression.calibration.arithmetic import QuickAttention
 from fxlathe.compression.discover import find_weights
 from fxlathe.compression.modules import packed_weights
 from support.checkpoints import tiny_hf
+from support.zoo.architectures import ZOO
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*(without calibration|says little)", "error:cannot differentiate"
@@ -84,6 +85,24 @@ def test_self_calibrates_alone_or_beside_other_batches(monkeypatch):
         assert packed_weights(model).keys() == packed_weights(plain).keys()
         tuned, nearest = (fxlathe.compare(dense, m, [held_out]).error for m in (model, plain))
         assert tuned < nearest
+
+
+@pytest.mark.parametrize("name", ["mpt", "granitemoe", "rwkv", "mamba2"])
+def test_sampling_finds_the_cache_and_the_context_under_any_name(name, monkeypatch):
+    monkeypatch.setattr(sampling, "_PASSAGE", 16)
+    model, widths = ZOO[name].build()[0], set()
+    model.register_forward_pre_hook(
+        lambda _, args, kwargs: widths.add(kwargs["input_ids"].shape[1]), with_kwargs=True
+    )
+    sampling.check_can_sample(model)
+    (text,) = sampling.sample_text(model, [], tokens=1)
+    assert widths == {1} and text.args[0].shape == (1, 64 if name == "mamba2" else 48)
+
+
+@pytest.mark.parametrize("item", [{"input_ids": [3, 4]}, torch.arange(9)], ids=["list", "1-D"])
+def test_an_input_that_the_model_refuses_is_described(item):
+    with pytest.raises(Exception, match=r"model\((input_ids=list|Tensor\[9\])\).*batch axis"):
+        fxlathe.compress(tiny_hf("llama"), [item])
 
 
 @pytest.mark.parametrize("kind", ["t5", "bert"])

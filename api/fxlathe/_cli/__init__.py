@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 _COMMANDS: list[str] = [
-    # One name a line. A hyphen is an underscore in the module's name.
+    # A hyphen is an underscore in the module's name.
     "generate",
     "eval",
     "bench",

@@ -10,15 +10,17 @@ from torch import Tensor
 
 from fxlathe._cli.loading import load_model, load_tokenizer, local_folder, locate
 from fxlathe._cli.text import read_calibration
-from fxlathe._compress import _checked_options, compress
-from fxlathe.compression.calibration.sampling import is_causal
+from fxlathe._compress import checked_options, compress
 from fxlathe.compression.checkpoint import sentence_models
 from fxlathe.compression.checkpoint.hugging_face import one_line_errors
 from fxlathe.compression.checkpoint.manifest import TENSORS
 from fxlathe.compression.checkpoint.streaming import NotStreamable, stream_checkpoint
 from fxlathe.compression.checkpoint.writing import check_replaceable, write_checkpoint
 from fxlathe.compression.hf_folder import HfFolder, dense_config, has_safetensors
-from fxlathe.compression.modules import PackedWeight, bits_per_weight, packed_weights
+from fxlathe.compression.language_models import context_of, is_causal
+from fxlathe.compression.modules import bits_per_weight, packed_weights
+from fxlathe.compression.packed import PackedWeight
+from fxlathe.compression.skeleton import import_transformers
 from fxlathe.kernels.layout import LEVELS
 from fxlathe.kernels.linear import packed_embedding
 
@@ -36,7 +38,7 @@ def compress_to_folder(
     source = HfFolder(path) if has_safetensors(path) else None  # Finds a damaged file early.
     if calibration is None:
         calibration = _default_calibration(config, options)
-    chosen = _checked_options(options, calibrated=bool(calibration))
+    chosen = checked_options(options, calibrated=bool(calibration))
     if not chosen.compresses:
         raise ValueError("these options compress nothing. Give --weights a format, such as int8.")
 
@@ -52,7 +54,7 @@ def compress_to_folder(
     if written is None:
         written = _load_whole(model, path)
         dense = {name: parameter.detach() for name, parameter in written.named_parameters()}
-        compress(written, _batches(written, path, calibration), _example(written), **options)
+        compress(written, _batches(written, path, calibration), **options)
         for name, packed in packed_weights(written).items():
             if name in dense:
                 on_packed(name, dense.pop(name), packed)
@@ -63,16 +65,21 @@ def compress_to_folder(
 
 
 def _default_calibration(config: dict[str, Any], options: dict[str, Any]) -> list[str]:
-    causal = any(
-        str(name).endswith(("ForCausalLM", "LMHeadModel"))
-        for name in config.get("architectures") or ()
-    )
+    causal = any(map(_continues_text, map(str, config.get("architectures") or ())))
     if causal and (options["bits"] or options["weights"] in LEVELS):
         print("calibrating on the model's own text (--calibration none skips it)", file=sys.stderr)
         return ["self"]
     if options["bits"]:
         raise ValueError("--bits measures each layer, so it needs --calibration FILE.")
     return []
+
+
+def _continues_text(architecture: str) -> bool:
+    """The name alone would include XLNet, which predicts masked words."""
+    if not architecture.endswith(("ForCausalLM", "LMHeadModel")):
+        return False
+    model_class = getattr(import_transformers(), architecture, None)
+    return model_class is None or is_causal(model_class)
 
 
 def _load_whole(source: str, path: Path) -> Any:
@@ -89,9 +96,7 @@ def _batches(model: Any, path: Path, calibration: list[str]) -> list[Any] | None
     if batches is None or not texts:
         return batches
     sentences = sentence_models.is_one(model)
-    limit = (
-        model.max_seq_length if sentences else getattr(model.config, "max_position_embeddings", 0)
-    )
+    length = (model.max_seq_length if sentences else context_of(model)) or sys.maxsize
 
     def shaped(ids: Tensor) -> Any:
         if sentences:
@@ -100,16 +105,10 @@ def _batches(model: Any, path: Path, calibration: list[str]) -> list[Any] | None
             {"input_ids": ids, "decoder_input_ids": ids} if model.config.is_encoder_decoder else ids
         )
 
-    length = limit if limit and limit > 0 else sys.maxsize
     pieces = (
         b.split(min(length, b.shape[1]), 1) if isinstance(b, Tensor) else [b] for b in batches
     )
     return [shaped(p) if isinstance(p, Tensor) else p for split in pieces for p in split]
-
-
-def _example(model: Any) -> Tensor | None:
-    """An input that shows which of its own weights a model multiplies by, such as its experts."""
-    return torch.zeros(1, 2, dtype=torch.long) if is_causal(model) else None
 
 
 def _layer_figures(name: str, dense: Tensor, packed: PackedWeight) -> dict[str, Any]:

@@ -8,6 +8,7 @@ of each are scored, as `llama-perplexity -c 512 --kl-divergence` does.
 import argparse
 import dataclasses
 import json
+import sys
 from typing import TYPE_CHECKING, Any
 
 from fxlathe._cli.arguments import (
@@ -42,10 +43,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     options, sources = options_from(arguments), calibration_from(arguments)
     compressing = arguments.weights or arguments.override or sources or arguments.bits
-    if arguments.dense and (compressing or arguments.hadamard != "auto"):
+    if arguments.dense and compressing:
         raise ValueError(
             "with --dense, MODEL is scored as it is. Leave out the compression options."
         )
+    if arguments.dense and arguments.hadamard != "auto":
+        print("with --dense, MODEL is scored as it is: --hadamard has no effect", file=sys.stderr)
     if arguments.bits and not arguments.calibration:
         raise ValueError("--bits measures each layer, so it needs --calibration FILE or self.")
 
@@ -93,15 +96,14 @@ def _check_is_dense(model: Any, source: str) -> None:
 
 
 def _check_can_score(model: Any, source: str, chunks: "Tensor") -> None:
-    from fxlathe.compression.calibration.sampling import is_causal
+    from fxlathe.compression.language_models import context_of, is_causal
 
     if not is_causal(model):
         raise ValueError(
             f"{source} is a {type(model).__name__}, not a causal language model. "
             "Measure other models with fxlathe.compare."
         )
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    if limit and 0 < limit < chunks.shape[1]:
+    if (limit := context_of(model)) and limit < chunks.shape[1]:
         raise ValueError(
             f"{source} takes {limit} tokens, fewer than a chunk's {chunks.shape[1]}. "
             "Measure it with fxlathe.compare."

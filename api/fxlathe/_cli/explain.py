@@ -46,10 +46,11 @@ def _example_inputs(model: Any, tokens: int) -> dict[str, Any]:
 
     import torch
 
+    from fxlathe.compression.language_models import context_of
+
     config, main = model.config, model.main_input_name
     accepted = inspect.signature(model.forward).parameters
-    text = config.get_text_config()
-    if tokens > (longest := getattr(text, "max_position_embeddings", None) or tokens) > 0:
+    if (longest := context_of(model)) and tokens > longest:
         raise ValueError(f"--tokens is {tokens}, and this model takes at most {longest}.")
     ids = torch.ones(1, tokens, dtype=torch.long)
     inputs: dict[str, Any] = {}

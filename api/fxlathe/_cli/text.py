@@ -45,13 +45,17 @@ def read_text(path: str | Path) -> str:
 
 
 def read_chunks(
-    path: str | Path, tokenizer: Any, chunks: int = 32, length: int = CHUNK_TOKENS
+    path: str | Path, tokenizer: Any, chunks: int = 32, *, may_be_short: bool = False
 ) -> torch.Tensor:
-    """The first `chunks` whole chunks of the file, or all it has, as `[chunks, length]` ids."""
+    """The first `chunks` whole chunks of the file, or all it has, as `[chunks, length]` ids.
+
+    With `may_be_short`, a text of less than a chunk gives a shorter one.
+    """
     ids = tokenizer(read_text(path), add_special_tokens=False, verbose=False)["input_ids"]
     start = tokenizer.bos_token_id
     has_start = start is not None and tokenizer("a")["input_ids"][0] == start
     ids = [start] * has_start + ids
+    length = min(len(ids), CHUNK_TOKENS) if may_be_short and len(ids) > 1 else CHUNK_TOKENS
     if len(ids) < length:
         raise ValueError(
             f"{path} has {len(ids)} tokens, too few for one chunk of {length}. Give a longer text."
@@ -71,7 +75,7 @@ def read_calibration(sources: list[str] | None, tokenizer: Any) -> list[Any] | N
             batches.append(source)
         else:
             # From all over the file: its start alone may hold a single topic.
-            chunks = read_chunks(source, tokenizer, sys.maxsize)
+            chunks = read_chunks(source, tokenizer, sys.maxsize, may_be_short=True)
             picks = torch.linspace(0, len(chunks) - 1, min(len(chunks), share))
             batches += chunks[picks.round().long()].split(1)
     return batches or None

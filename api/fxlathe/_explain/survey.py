@@ -16,8 +16,9 @@ from fxlathe.backends import pipeline
 from fxlathe.backends.devices import native_graph
 from fxlathe.backends.dynamo import CompiledGraph
 from fxlathe.backends.plan.segment import Segment
-from fxlathe.compression.modules import PackedWeight, packed_weights
+from fxlathe.compression.modules import packed_weights
 from fxlathe.compression.options import Options
+from fxlathe.compression.packed import PackedWeight
 from fxlathe.kernels.linear import kernel_name
 
 
