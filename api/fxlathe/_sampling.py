@@ -59,12 +59,15 @@ class Settings:
         given = {name: value for name, value in given.items() if value is not None}
         merged = {name: value for name, value in config.items() if value is not None} | given
         for name, value in merged.items():
-            if name in known or name.startswith("_") or (name in _IRRELEVANT and name not in given):
+            if name == "max_length" and given.get(name):
+                raise ValueError("max_length counts the prompt too. Pass max_new_tokens instead.")
+            if name in known or name in _IRRELEVANT or name.startswith("_"):
                 continue
             if name in given and name not in config and name not in _NEUTRAL:
                 raise TypeError(f"unknown setting {name!r}. The settings are {', '.join(known)}.")
             off = _NEUTRAL.get(name, 0)
-            if value not in (off, [], {}):
+            # In a config, 0 is a token like any other. In a call, it turns the setting off.
+            if value not in (off, [], {}) or (name.endswith("_token_id") and name not in given):
                 source = "the call" if name in given else "the model's generation config"
                 raise ValueError(
                     f"{source} sets {name}={value!r}, which fxlathe cannot follow. "
@@ -119,7 +122,7 @@ class Sampler:
             self._processors.append(
                 _forbid(settings.stops, mask.shape[1] + settings.min_new_tokens)
             )
-        if settings.suppress_tokens:
+        if len(settings.suppress_tokens):
             self._processors.append(_forbid(settings.suppress_tokens, math.inf))
         self._processors += extra
 

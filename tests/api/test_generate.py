@@ -18,7 +18,7 @@ import fxlathe
 from fxlathe._cli import main
 from fxlathe._generate import decoder_of
 from fxlathe.backends.decoding import calls, fingerprint, shelf, tracing
-from fxlathe.backends.decoding.decoder import PlannedDecoder
+from fxlathe.backends.decoding.decoder import PlannedDecoder, TooLongError
 from fxlathe.backends.plan.segment import Segment
 from support.checkpoints import tiny_hf, word_tokenizer
 from support.rewriting import randomised
@@ -189,6 +189,7 @@ def test_bad_calls_name_the_cause(llama, monkeypatch):
         ({"attention_mask": MASK.flip(1)}, ValueError, "padding_side"),
         ({"num_beams": 3}, ValueError, "num_beams=3"),
         ({"temprature": 1}, TypeError, "temperature"),
+        ({"max_length": 20}, ValueError, "max_new_tokens"),
         ({"top_p": 2}, ValueError, "top_p"),
         ({"kv_dtype": "int4"}, ValueError, "int8"),
         ({"cache": {}}, TypeError, "KVCache"),
@@ -199,9 +200,12 @@ def test_bad_calls_name_the_cause(llama, monkeypatch):
         fxlathe.generate(llama, [64], kv_dtype="f32")
     with pytest.raises(ValueError, match="not a Hugging Face causal"):
         fxlathe.generate(torch.nn.Linear(2, 2), IDS)
-    monkeypatch.setattr(llama.generation_config, "bad_words_ids", [[3]])
-    with pytest.raises(ValueError, match="generation config sets bad_words_ids"):
-        fxlathe.generate(llama, IDS)
+    for name, value in ("bad_words_ids", [[3]]), ("forced_bos_token_id", 0):
+        with monkeypatch.context() as patch:
+            patch.setattr(llama.generation_config, name, value)
+            with pytest.raises(ValueError, match=f"generation config sets {name}.*Pass {name}=0"):
+                fxlathe.generate(llama, IDS)
+            fxlathe.stream(llama, IDS, kv_dtype="f32", use_cache=True, **{name: 0})
 
 
 @pytest.mark.parametrize("case", ["hook", "global hook", "mamba", "dynamic rope"])
@@ -280,7 +284,9 @@ def test_a_stored_plan_can_name_only_listed_ops(data):
         calls.decode(data)
 
 
-def test_the_commands_chat_and_start_again_without_a_model_class(llama, tmp_path, capsys):
+def test_the_commands_chat_and_start_again_without_a_model_class(
+    llama, tmp_path, capsys, monkeypatch
+):
     tokenizer = word_tokenizer()
     tokenizer.chat_template = "{% for m in messages %}a {{ m.content }} {% endfor %}b"
     fxlathe.save(llama, tmp_path, tokenizer=tokenizer)
@@ -302,7 +308,15 @@ def test_the_commands_chat_and_start_again_without_a_model_class(llama, tmp_path
     first, second = map(json.loads, chat.stdout.splitlines())
     assert first["text"] == answer["text"] and second["prompt_tokens"] > first["prompt_tokens"]
 
-    small = ["--prefill", "8", "--decode", "3", "--depth", "0", "5", "--rounds", "1", "--json"]
+    def with_twenty_positions(self, past, ids, *rest, step=PlannedDecoder.step):
+        if ids.shape[1] > 20:
+            raise TooLongError(20, ids.shape[1])
+        return step(self, past, ids, *rest)
+
+    monkeypatch.setattr(PlannedDecoder, "step", with_twenty_positions)
+    small = ["--prefill=8", "--decode=3", "--depth", "0", "30", "5", "--rounds=1", "--json"]
     assert main(["bench", str(tmp_path), "--kv-dtype", "f32", *small]) == 0
-    cases = json.loads(capsys.readouterr().out)["cases"]
+    printed = capsys.readouterr()
+    assert "depth 30 is left out: the model takes at most 20" in printed.err
+    cases = json.loads(printed.out)["cases"]
     assert [(c["batch"], c["depth"]) for c in cases[1:]] == [(1, 0), (8, 0), (1, 5), (8, 5)]

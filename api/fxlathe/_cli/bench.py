@@ -7,6 +7,7 @@ import argparse
 import functools
 import json
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -55,6 +56,7 @@ def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
 
     from fxlathe._cli.decoding import open_model
     from fxlathe.backends.decoding.cache import KVCache
+    from fxlathe.backends.decoding.decoder import TooLongError
     from fxlathe.kernels.machine import Bandwidth, machine, peak_bytes
 
     start = time.perf_counter()
@@ -79,8 +81,16 @@ def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
     bandwidth = Bandwidth()
     samples: dict[tuple[str, int, int], list[tuple[float, float]]] = {case: [] for case in cases}
     for case in tqdm([*cases] * arguments.rounds, "measuring", leave=False, disable=None):
-        rate = cases[case]()
-        samples[case].append((rate, bandwidth()))
+        try:
+            if case in samples:
+                samples[case].append((cases[case](), bandwidth()))
+        except TooLongError as error:
+            del samples[case]
+            tqdm.write(
+                f"batch {case[1]} at depth {case[2]} is left out: the model takes at most "
+                f"{error.args[0]} positions. --depth chooses others.",
+                sys.stderr,
+            )
     report["cases"] = [_summary(*case, pairs, model.nbytes) for case, pairs in samples.items()]
     report["first_token_seconds"] = arguments.prefill / report["cases"][0]["tokens_per_second"]
     report["bandwidth"] = statistics.median(b for pairs in samples.values() for _, b in pairs)
