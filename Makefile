@@ -2,6 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+IN_PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: install test demo lint types clean
@@ -18,8 +19,9 @@ install: .venv/built
 	$(PIP) --no-build-isolation --editable ".[hf,dev]"
 	touch $@
 
+# Most of the time goes to tracing, on one core. Idle threads sleep, to leave the others' cores free.
 test: install
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest $(IN_PARALLEL)
 
 demo: install
 	$(BIN)/python examples/demo.py
