@@ -90,6 +90,16 @@ def _from_source(weight: Value) -> list[_Link] | None:
     return chain if op.is_weight and not op.holds_share else None
 
 
+def _splits_a_block(chain: list[_Link], piece: _Piece) -> bool:
+    """Whether a step mixes values across an end of the piece, as a Hadamard transform may."""
+    for link in chain[1:]:
+        factors = link.value.producer.factors[0]
+        grain = dict(factors.grains)[factors.results[0][link.dim] or ""]
+        if any(end % grain for end in piece[:2] if end < 1):
+            return True
+    return False
+
+
 def _ranges(user: Op, size: int, dim: int) -> Iterator[range]:
     name, node = name_of(user.node), user.node
     if name in _DIVIDES:
@@ -153,6 +163,8 @@ class _Unfuser:
         if len(chains) < len(weights) or any(link.value.mutable for link in links):
             return False
         if not all(link.span(*piece[:2]) for link in links for piece in pieces):
+            return False
+        if any(itertools.starmap(_splits_a_block, itertools.product((*chains, onward), pieces))):
             return False
         starts = (piece.start * weight.shape[0] for piece in pieces)
         stops = (piece.stop * weight.shape[0] for piece in pieces if piece.stop < 1)

@@ -70,6 +70,20 @@ def test_a_rotated_weight_is_cut_by_head():
     assert solution.collectives() == {"all_reduce": 1}
 
 
+@pytest.mark.parametrize("on_weight", [False, True], ids=["result", "weight"])
+@pytest.mark.parametrize(("count", "taken_apart"), [(2, False), (3, True), (6, False)])
+def test_no_piece_ends_inside_a_hadamard_block(on_weight, count, taken_apart):
+    class Mixed(nn.Linear):
+        def forward(self, x):
+            if on_weight:
+                y = F.linear(x, fxlathe.hadamard_transform(self.weight.t(), 64).t())
+            else:
+                y = fxlathe.hadamard_transform(super().forward(x), 64)
+            return torch.cat(y.chunk(count, -1)[::-1], -1)
+
+    assert bool(parts(solved(Mixed(WIDTH, 192), {"weight": [Shard(0)]}))) == taken_apart
+
+
 def test_a_packed_weight_is_cut_in_one_step():
     solution = solved(fxlathe.compress(Fused(SPELLINGS["chunk"]), weights="sfp"))
     assert solution.collectives() == {"all_reduce": 1}
