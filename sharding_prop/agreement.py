@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fxlathe.sharding_prop.collectives import DIRECT, all_reduce
-from fxlathe.sharding_prop.groups import GROUPS
+from fxlathe.sharding_prop.groups import GROUPS, NOTE, out_of_step
 from fxlathe.sharding_prop.placements import ShardingError
 
 _WORD = 8
@@ -31,11 +31,12 @@ def disagreement(what: str) -> ShardingError:
 
 def _words(group: str, purpose: bytes, words: list[bytes], limit: Any = None) -> list[list[bytes]]:
     """Each rank's words. All messages are as long, so a rank that is elsewhere can be told."""
-    message = bytearray(b"".join((purpose, *words)).ljust(_WORD * (1 + _MOST_FACTS), b"\0"))
-    swapped = GROUPS[group].swap(torch.frombuffer(message, dtype=torch.uint8), limit=limit)
-    messages = [each.numpy().tobytes() for each in swapped]
+    message = bytearray(NOTE + b"".join((purpose, *words)).ljust(_WORD * (1 + _MOST_FACTS), b"\0"))
+    mine = torch.frombuffer(message, dtype=torch.uint8)
+    swapped = GROUPS[group].swap(mine, limit=limit, is_note=True)
+    messages = [each.numpy().tobytes()[len(NOTE) :] for each in swapped]
     if not all(each.startswith(purpose) for each in messages):
-        raise disagreement("the order of their calls")
+        raise out_of_step()
     starts = range(_WORD, _WORD * (1 + len(words)), _WORD)
     return [[each[start : start + _WORD] for start in starts] for each in messages]
 

@@ -20,6 +20,9 @@ from fxlathe.sharding_prop.placements import ShardingError
 SMALL_BYTES = 1 << 18
 """The most that `Group.swap` carries."""
 
+NOTE = bytes.fromhex("f9c1a7fe8b93d6c0")
+"""Begins a message that is about a call, and is none of the model's tensors. It is no UTF-8."""
+
 _DEFAULT_TIMEOUT = 120.0
 # A core that has gone to sleep takes longer to wake than a small collective takes to run.
 _SPIN_SECONDS = 2e-3
@@ -56,6 +59,13 @@ def _stopped(what: str, limit: datetime.timedelta, error: Exception) -> Sharding
     )
 
 
+def out_of_step() -> ShardingError:
+    return ShardingError(
+        "the ranks disagree on the order of their calls. Every rank has to make the same ones. "
+        "If an error ended a call on some ranks only, see their logs, and restart all ranks."
+    )
+
+
 class _Inbox:
     """A buffer for each other rank. Views are kept, since making one takes as long as a send."""
 
@@ -63,7 +73,16 @@ class _Inbox:
         with torch.inference_mode(False):
             empty = functools.partial(torch.empty, SMALL_BYTES, dtype=torch.uint8, device="cpu")
             self.buffers = [(peer, [empty()]) for peer in peers]
+        self.heads: list[Any] = [buffer[: len(NOTE)].numpy().data for _, (buffer,) in self.buffers]
         self.views = functools.lru_cache(_MOST_VIEWS)(self._views)
+
+    def take_notes(self, *, expected: bool) -> None:
+        """Wipes their marks, which a shorter message would leave in place."""
+        found = self.heads.count(NOTE)
+        for head in self.heads:
+            head[:] = bytes(len(NOTE))
+        if not expected or found < len(self.heads):
+            raise out_of_step()
 
     def _views(self, dtype: torch.dtype, shapes: tuple[torch.Size, ...]) -> list[Tensor]:
         return [
@@ -101,13 +120,21 @@ class Group:
             raise _stopped(method, limit, error) from error
 
     def swap(
-        self, x: Tensor, shapes: tuple[torch.Size, ...] | None = None, limit: Any = None
+        self,
+        x: Tensor,
+        shapes: tuple[torch.Size, ...] | None = None,
+        limit: Any = None,
+        *,
+        is_note: bool = False,
     ) -> list[Tensor]:
         """Every rank's small, contiguous CPU tensor, to be read before the next call.
 
         gloo's collectives go through a worker thread, and send only after a round trip in which
         the receiver says that it is ready. Here the calling thread sends, to a receive that was
         posted one call earlier. gloo accepts a message that is shorter than that receive.
+
+        So nothing but `NOTE` tells a tensor from the start of the next call, which a rank sends
+        after an error has ended this call on that rank alone.
         """
         limit, backend, inboxes = limit or timeout(), self._backend, self._inboxes
         posted, self._posted = self._posted, None
@@ -125,6 +152,8 @@ class Group:
                 work.wait(limit)
         except RuntimeError as error:
             raise _stopped("an exchange", limit, error) from error
+        if is_note or NOTE in inboxes[1].heads:
+            inboxes[1].take_notes(expected=is_note)
         others = inboxes[1].views(x.dtype, shapes or (x.shape,) * self.size)
         return [*others[: self.rank], x, *others[self.rank :]]
 

@@ -24,7 +24,7 @@ _STEP_INPUTS = 3
 _PROBE_TOKENS = 4
 # Rounding activations to int8 turns a last-bit difference into a few hundredths.
 _MOST_PROBE_ERROR = 0.25
-_probed: set[str] = set()
+_probed: set[tuple[str, ...]] = set()
 
 
 def describe_inputs(gm: fx.GraphModule, model: nn.Module, options: Options) -> None:
@@ -80,7 +80,8 @@ class Peers:
     def probe(self, run: Callable[..., Tensor]) -> None:
         """Decoding must give what prefill gives. No rank could run the whole model to compare."""
         facts = self._facts
-        if facts["digest"] in _probed:
+        # By group too: a rank that has run this plan with other peers must not leave these alone.
+        if (key := (facts["digest"], *self._groups)) in _probed:
             return
         layers = allocate(facts["slots"], 1, _PROBE_TOKENS, facts["kv_dtype"])
         caches = [tensor for layer in layers for side in layer for tensor in side]
@@ -99,4 +100,4 @@ class Peers:
                 "this model keeps state outside its KV cache, which sharded generation would lose. "
                 "Use model.generate, on the model compiled with the mesh."
             )
-        _probed.add(facts["digest"])
+        _probed.add(key)

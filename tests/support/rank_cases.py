@@ -376,6 +376,24 @@ def numbers_buffers_and_later_weights_are_compared(mesh):
         agree(groups, {}) if rank else announce(groups, b"a seed")
 
 
+@on("3", "other 2")
+def a_rank_that_has_left_a_call_is_not_taken_for_a_tensor(mesh):
+    """The last rank goes on to its next call, as after an error that only its shard causes."""
+    groups, left = sharding.rank_in(mesh).groups, mesh.get_local_rank() == mesh.size() - 1
+    for x in (torch.ones(1, dtype=torch.uint8), torch.ones(12), torch.ones(99)):
+        for collective in (
+            functools.partial(collectives.all_reduce, x, "sum", *groups),
+            functools.partial(collectives.all_gather, x, 0, [len(x)] * mesh.size(), *groups),
+        ):
+            with pytest.raises(ShardingError, match="order of their calls"):
+                agree(groups, {}) if left else collective()
+    # Nor is what remains of a note taken for a new one.
+    for _ in range(2):
+        agree(groups, {})
+    for _ in range(2):
+        assert not collectives.all_gather(x[:0], 0, [0] * mesh.size(), *groups).numel()
+
+
 @on("2")
 def mistakes_are_named(mesh):
     model, x = Mlp(), torch.randn(4, 8)
