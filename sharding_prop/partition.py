@@ -1,15 +1,18 @@
 """Turns a solution into the graph of one rank: local compute, and collectives between."""
 
 import dataclasses
+import functools
 import math
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
+import sympy
 import torch
 from torch import fx
 
 from fxlathe.kernels.cut import cut_packed
+from fxlathe.passes.effects import name_of
 from fxlathe.passes.graphs import empty_like, inherited_meta
 from fxlathe.passes.sizes import Sizes
 from fxlathe.passes.values import UnknownValueError, Values, expression
@@ -26,6 +29,7 @@ from fxlathe.sharding_prop.units import dimensions_of
 aten = torch.ops.aten
 
 _VIEWS = (aten.view.default, aten._unsafe_view.default)
+_VIEW_OR_COPY = frozenset({"contiguous", "reshape", "reshape_as", "flatten"})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,12 +151,52 @@ class Partitioner:
                 is_list = isinstance(result, list)
                 item = result[index] if is_list else self._call(operator.getitem, result, index)
                 item.meta.setdefault("val", value.fake)
+            if value.mutable and not op.is_source and any(op.operands):
+                item = self._stored_as_whole(op, value, item)
+                item.meta.setdefault("val", value.fake)
+                result = item if node in self.solution.problem.value_of else result
             self._versions[value] = {self.whole if whole else spec: item}
             if whole:
                 self._whole.add(value)
             if not op.factors and any(value.symbolic):
                 self._sized.append(item)
         return result
+
+    def _stored_as_whole(self, op: Op, value: Value, x: fx.Node) -> fx.Node:
+        """Strides decide whether `reshape` copies, and so what a later write reaches.
+
+        Collectives and cuts change strides. So memory that is written to or read by stride gets
+        the whole graph's order of dimensions, and is copied wherever that graph copies it.
+        """
+        if op.aliased:
+            if not self._may_lose_a_copy(op):
+                return x
+            x = self._call(aten.clone.default, x)
+        strides = (sympy.sympify(expression(stride)) for stride in value.fake.stride())
+        keys = [-stride.subs(dict.fromkeys(stride.free_symbols, 2)) for stride in strides]
+        order = sorted(range(len(keys)), key=keys.__getitem__)
+        if order == sorted(order):
+            return self._call(aten.contiguous.default, x)
+        x = self._call(aten.contiguous.default, self._call(aten.permute.default, x, order))
+        return self._call(aten.permute.default, x, [order.index(dim) for dim in sorted(order)])
+
+    @functools.cached_property
+    def _values(self) -> Values:
+        return Values(self.solution.problem.gm.graph)
+
+    def _may_lose_a_copy(self, op: Op) -> bool:
+        """Whether the whole op copies, and a cut to one element may let this rank's be a view."""
+        node, value = op.node, op.operands[0]
+        if value is None or name_of(node) not in _VIEW_OR_COPY:
+            return False
+        spec = self._own(value)
+        if all(len(self._part(value, spec, dim)) > 1 for dim in spec if isinstance(dim, int)):
+            return False
+        with self._values.running():
+            given = (node.args, node.kwargs)
+            args, kwargs = fx.map_arg(given, lambda each: self._values.stand_in(each.meta["val"]))
+            result = self._values.call(cast(Any, node.target), args, kwargs)
+        return result.untyped_storage() is not cast(Any, args[0]).untyped_storage()
 
     def _copy(self, node: fx.Node, given: dict[fx.Node, fx.Node]) -> fx.Node:
         new = self.graph.node_copy(node, lambda old: given.get(old) or self.new[old])

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import fx
 
+from fxlathe.passes.effects import is_number
 from fxlathe.sharding_prop.placements import ShardingError, Spec, spell
 from fxlathe.sharding_prop.problem import Op, Problem, Value
 from fxlathe.sharding_prop.routes import LOCAL_KINDS, Router, Step
@@ -86,7 +87,8 @@ class Solution:
                 for v in op.results
             ]
             name = getattr(op.node.target, "__name__", op.node.op)
-            arguments = _arguments(op.node, numbers) if op.results and not op.is_source else None
+            computes = op.results or is_number(op.node) or op.node.op == "output"
+            arguments = _arguments(op.node, numbers) if computes and not op.is_source else None
             parts.append((name, arguments, values, strategy.operands, strategy.results))
         parts += self.steps.values()
         return hashlib.sha256(repr(parts).encode()).hexdigest()

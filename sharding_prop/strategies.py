@@ -154,8 +154,10 @@ class Strategies:
                 yield _Move(tuple(places), letter)
         for group, kind in itertools.product(rule.linear, self._passing):
             partial = {*group, *rule.added, *results}
-            floats = (value.fake.is_floating_point() for at in partial if (value := tensors[at]))
-            if can_be_partial(partial) and all(floats):
+            fakes = (value.fake for at in partial if (value := tensors[at]))
+            # Terms that are rounded to integers or to 8 bits do not add up to the rounded sum.
+            fine = all(fake.is_floating_point() and fake.itemsize > 1 for fake in fakes)
+            if can_be_partial(partial) and fine:
                 yield _Move(tuple(kind if slot in partial else WHOLE for slot in range(len(terms))))
 
 

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 from expecttest import assert_expected_inline
@@ -243,6 +245,68 @@ def test_a_temporary_that_is_written_across_its_cut_stays_whole():
     args = torch.randn(3, 4), torch.randn(4, 6)
     (result,), _ = simulate(solved(graph_of(function, *args), 2, {"x1": Shard(1)}), args)
     torch.testing.assert_close(result, function(*args))
+
+
+VIEWS_OR_COPIES = {
+    "reshape": lambda y: y.reshape(-1),
+    "flatten": lambda y: y.flatten(0, 1),
+    "contiguous": lambda y: y.contiguous(),
+    "view": lambda y: y.view(-1) if y.is_contiguous() else y,
+    "as_strided": lambda y: y.as_strided((3, 2), (1, 3)),
+}
+
+
+@pytest.mark.parametrize("name", VIEWS_OR_COPIES)
+def test_a_write_reaches_what_it_does_in_one_process(name):
+    """Whether these alias depends on strides, which collectives and cuts to one element change."""
+    args = torch.randn(2, 3, 4), torch.randn(4, 2)
+
+    def writing(order, across):
+        def function(x, w):
+            y = (x @ w).permute(2, 0, 1).exp().permute(order).neg()
+            z = VIEWS_OR_COPIES[name](y)
+            (z[1:] if across else z).mul_(2)
+            return y, z
+
+        return function
+
+    orders = [(0, 1, 2), (1, 2, 0), (2, 0, 1)]
+    for function in itertools.starmap(writing, itertools.product(orders, (False, True))):
+        solution = solved(graph_of(function, *args), 2, {"x1": Shard(1)})
+        torch.testing.assert_close(simulate(solution, args)[0], list(function(*args)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.int8])
+def test_partial_sums_are_added_before_a_coarse_rounding(dtype):
+    def function(x, w):
+        return (x @ w).to(dtype).float()
+
+    args = torch.randint(-9, 9, (3, 6)) / 4, torch.randint(-9, 9, (6, 5)) / 4
+    (result,), _ = simulate(solved(graph_of(function, *args), 2, {"x1": Shard(0)}), args)
+    assert torch.equal(result, function(*args))
+
+
+def test_every_difference_between_graphs_changes_the_digest():
+    class Scaled(nn.Module):
+        def __init__(self, function):
+            super().__init__()
+            self.function = function
+
+        def forward(self, x):
+            return self.function(x, x.exp())
+
+    functions = [
+        lambda x, y: (x * (2 + x.shape[0]), y),
+        lambda x, y: (x * (1 + x.shape[0]), y),
+        lambda x, y: (y, x * (1 + x.shape[0])),
+    ]
+    sizes = ({0: torch.export.Dim.DYNAMIC},)
+    graphs = [
+        fxlathe.trace(Scaled(each), torch.randn(4, 3), dynamic_shapes=sizes)
+        for each in (*functions, functions[0])
+    ]
+    digests = [solved(gm, 2, {}).digest() for gm in graphs]
+    assert len(set(digests)) == len(functions) and digests[0] == digests[-1]
 
 
 def test_sizes_may_be_dynamic_or_depend_on_data():
