@@ -15,6 +15,7 @@ from torch import Tensor, fx, nn
 from fxlathe.backends import pipeline, store
 from fxlathe.backends.coverage import MOSTLY_DENSE, TRAINABLE, warn_once
 from fxlathe.backends.devices import runnable
+from fxlathe.backends.floats import fix_floats
 from fxlathe.backends.fold import Recipe
 from fxlathe.backends.guards import flatten_guards
 from fxlathe.backends.parameters import (
@@ -67,6 +68,7 @@ def compile_graph(
             "cuts would get no transform. Remove the break, or compile each FFN on its own. "
             f"The break: {cause}"
         )
+    fix_floats(gm)
     compiled = CompiledGraph(gm, example_inputs, options, root)
     # Now, while Dynamo still collects guards, and so that a bad override fails here.
     variant = compiled.variant(compiled.describe(example_inputs).treatments)

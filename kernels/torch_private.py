@@ -134,6 +134,18 @@ class PendingFrame:
         pickled = config.caching_precompile or self._output.package is not None
         return not (pickled or config.use_recursive_dict_tags_for_guards)
 
+    def is_settled_float(self, node: torch.fx.Node) -> bool:
+        """Whether a graph's input is a module's float that has never had another value."""
+        from torch._dynamo import pgo
+
+        argument = node.meta.get("grapharg")
+        if not (argument and argument.pass_arg_as_tensor and argument.source):
+            return False
+        if not argument.source.guard_source.is_unspecialized_nn_module():
+            return False
+        seen = pgo.get_code_state()[pgo.CodeId.make(self._output.root_tx.f_code)].automatic_dynamic
+        return argument.source.name in seen and type(seen[argument.source.name].scalar) is float
+
     def guards(self) -> list[PendingGuard]:
         found = []
         for guard in self._output.guards:

@@ -90,6 +90,15 @@ def test_a_compiled_models_options_apply(ours):
     assert not torch.equal(ids, dense)
 
 
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_logits_are_those_of_transformers_loop_bit_for_bit(dynamic):
+    """Nothing less keeps a real model's texts together: rounding to int8 magnifies a last bit."""
+    model = fxlathe.compile(causal("llama", num_hidden_layers=1), weights="int4", dynamic=dynamic)
+    asked = {"output_logits": True, "return_dict_in_generate": True, "max_new_tokens": 2}
+    expected = torch.stack(model.generate(PROMPT, **asked).logits, 1)
+    assert torch.equal(logits_of(model, PROMPT, 2, kv_dtype="f32")[1], expected)
+
+
 @pytest.mark.parametrize(("kv_dtype", "step"), [(None, 2**-11), ("int8", 2**-7)])
 def test_narrow_caches_stay_close(llama, kv_dtype, step):
     exact, narrow = (logits_of(llama, PROMPT, kv_dtype=each)[1] for each in ("f32", kv_dtype))
