@@ -22,8 +22,11 @@ Argument = torch.Tensor | int | float | None
 
 _forced: str | None = None
 
+release_threads = _native.release_threads
+"""Ends the calling thread's idle OpenMP workers."""
+
 # A child has none of its parent's threads, and GNU OpenMP would wait for them for ever.
-os.register_at_fork(before=_native.release_threads)
+os.register_at_fork(before=release_threads)
 
 
 def available_isas() -> list[str]:

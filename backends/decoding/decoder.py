@@ -19,13 +19,12 @@ from fxlathe.backends.decoding.program import Program
 from fxlathe.backends.dynamo import backend, backend_options, compile_graph
 from fxlathe.compression.checkpoint.manifest import MANIFEST
 from fxlathe.compression.checkpoint.reading import Checkpoint
+from fxlathe.compression.language_models import STATE_NAMES, context_of
 from fxlathe.compression.options import Options
 from fxlathe.kernels import native, torch_private
 
 _SPARE_SLOTS = 256
 _AS_IS = contextlib.nullcontext()
-_STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")
-_CONTEXT_NAMES = ("max_position_embeddings", "max_target_positions", "max_seq_len")
 _untraceable: dict[str, str] = {}
 
 model_lock = threading.RLock()
@@ -40,12 +39,6 @@ class TooLongError(ValueError, IndexError):
             f"this model takes at most {self.args[0]} positions, and the text has reached "
             f"{self.args[1]}. Shorten the prompt, or ask for fewer new tokens."
         )
-
-
-def context_of(model: Any) -> int | None:
-    config = model.config.get_text_config(decoder=True)
-    limits = (getattr(config, name, None) for name in _CONTEXT_NAMES)
-    return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
 
 
 class Decoder(Protocol):
@@ -121,7 +114,7 @@ def forward(
 ) -> tuple[Tensor, Any]:
     """The last position's logits and the new state. The model is given only what it takes."""
     takes = _parameters_of(type(getattr(model, "get_base_model", lambda: model)()).forward)
-    state_name = next((name for name in _STATE_NAMES if name in takes), None)
+    state_name = next((name for name in STATE_NAMES if name in takes), None)
     optional = {"position_ids": positions, "logits_to_keep": 1, state_name: state}
     arguments = {name: value for name, value in optional.items() if name in takes}
     output = model(

@@ -19,7 +19,7 @@ from fxlathe.kernels import native
 
 _NAMES = frozenset({"_name_or_path", "_commit_hash", "name_or_path"})
 _UNREAD = _NAMES | {*vars(nn.Module()), "_compiled_call_impl"} - {"training"}
-_SOURCES = ("backends", "passes", "sharding_prop", "kernels")
+_SOURCES = ("backends", "passes", "sharding_prop", "compression", "kernels")
 _PLAIN = (bool, int, float, str, torch.dtype, torch.device, enum.Enum, bytes, type(None))
 _LIBRARIES = frozenset({"torch", "transformers", "kernels", "fxlathe"})
 

@@ -10,10 +10,11 @@ from transformers.cache_utils import Cache, DynamicLayer
 from fxlathe.backends import pipeline
 from fxlathe.backends.capture import uncompiled
 from fxlathe.backends.decoding.cache import Slots, allocate
-from fxlathe.backends.decoding.decoder import context_of, forward
+from fxlathe.backends.decoding.decoder import forward
 from fxlathe.backends.decoding.program import Program
 from fxlathe.backends.parameters import Roots, why_live
 from fxlathe.backends.plan.planner import plan
+from fxlathe.compression.language_models import context_of
 from fxlathe.compression.modules import packed_weights
 from fxlathe.compression.options import Options
 from fxlathe.kernels.cache import extend_cache

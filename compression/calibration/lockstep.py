@@ -5,33 +5,20 @@ compressed, at the cost of one pass. Threads serve as coroutines: only one ever 
 """
 
 import ctypes
-import functools
 import sys
 import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+from fxlathe.kernels import native
+
 Request = TypeVar("Request")
-
-
-_OMP_PAUSE_SOFT = 1
-
-
-@functools.cache
-def _c_function(name: str) -> Callable[..., object] | None:
-    return getattr(ctypes.CDLL(None), name, None) if sys.platform == "linux" else None
 
 
 def release_free_memory() -> None:
     """glibc keeps what each thread frees for that thread, which adds up to gigabytes here."""
-    if trim := _c_function("malloc_trim"):
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(ctypes.c_size_t(0))
-
-
-def _release_workers() -> None:
-    """OpenMP keeps a team for each calling thread, and aborts once it can start no more."""
-    if pause := _c_function("omp_pause_resource_all"):
-        pause(_OMP_PAUSE_SOFT)
 
 
 class _Abandoned(BaseException):
@@ -61,7 +48,8 @@ class Coroutine(Generic[Request]):
             self._stopped.release()
 
     def pause(self, request: Request) -> None:
-        _release_workers()
+        # OpenMP keeps a team for each calling thread, and aborts once it can start no more.
+        native.release_threads()
         self.request = request
         self._stopped.release()
         self._go.acquire()
