@@ -37,7 +37,7 @@ check() (
       python "$jobs/without_extras.py"
       add "$wheel[hf]" ;;
     sdist) add "$(package sdist)[hf]" ;;
-    git) add "fxlathe[hf] @ git+file://$scratch/clone" ;;
+    git) add "fxlathe[hf] @ git+file://localhost$scratch/clone" ;;
     *) echo "$1 is none of wheel, newest-torch, sdist and git" >&2; exit 2 ;;
   esac
   python "$jobs/main_job.py" "$model"
