@@ -7,9 +7,9 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
-import sympy
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from fxlathe.kernels.cut import cut_packed
 from fxlathe.passes.effects import name_of
@@ -172,8 +172,7 @@ class Partitioner:
             if not self._may_lose_a_copy(op):
                 return x
             x = self._call(aten.clone.default, x)
-        strides = (sympy.sympify(expression(stride)) for stride in value.fake.stride())
-        keys = [-stride.subs(dict.fromkeys(stride.free_symbols, 2)) for stride in strides]
+        keys = [-optimization_hint(stride) for stride in value.fake.stride()]
         order = sorted(range(len(keys)), key=keys.__getitem__)
         if order == sorted(order):
             return self._call(aten.contiguous.default, x)

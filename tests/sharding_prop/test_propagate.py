@@ -375,3 +375,25 @@ def test_bad_graphs_and_rules():
     for equation, more in [("mk,kn", {}), ("i->i", {"summed": "i"}), ("i->i", {"whole": "j"})]:
         with pytest.raises(ShardingError, match="rule"):
             Rule(equation, **more)
+
+
+DYNAMIC_PARTS = {
+    "a quarter": lambda x: x[:, :, : x.shape[2] // 4],
+    "a 128th": lambda x: x[:, :, : x.shape[2] // 128],
+    "picked by data": lambda x: x[:, :, x[0, 0] > 0],
+}
+
+
+@pytest.mark.parametrize("part", DYNAMIC_PARTS)
+@pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1), (2, 1, 0)])
+def test_a_write_reaches_the_same_under_dynamic_strides(order, part):
+    class Writing(nn.Module):
+        def forward(self, x):
+            y = DYNAMIC_PARTS[part](x).permute(order).exp()
+            z = y.reshape(-1)
+            z.mul_(2)
+            return y, z
+
+    x = torch.randn(4, 3, 640)
+    gm = fxlathe.trace(Writing(), x, dynamic_shapes=({2: torch.export.Dim.DYNAMIC},))
+    torch.testing.assert_close(simulate(solved(gm, 2, {}), (x,))[0], list(Writing()(x)))
