@@ -4,6 +4,7 @@ Tracing drops a `contiguous()` that had nothing to do, so a later `view` may wor
 strides that were traced.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -70,13 +71,17 @@ def keep_strides(values: Values, old: fx.Node, new: fx.Node) -> fx.Node:
         node.meta["val"] = value
     if adapted:
         return new
-    call = old.graph.call_function
     # Whatever view a tensor with gaps allows, a contiguous one allows too.
     order = _axis_order(before) or list(range(before.dim()))
+    return in_axis_order(lambda op, *args: old.graph.call_function(op, args), new, order)
+
+
+def in_axis_order(call: Callable[..., fx.Node], x: fx.Node, order: list[int]) -> fx.Node:
+    """`x`, dense with its axes from outermost to innermost. `call(op, *args)` adds a node."""
     if order == sorted(order):
-        return call(aten.contiguous.default, (new,))
-    dense = call(aten.contiguous.default, (call(aten.permute.default, (new, order)),))
-    return call(aten.permute.default, (dense, [order.index(axis) for axis in range(len(order))]))
+        return call(aten.contiguous.default, x)
+    dense = call(aten.contiguous.default, call(aten.permute.default, x, order))
+    return call(aten.permute.default, dense, [order.index(axis) for axis in range(len(order))])
 
 
 def pass_on_strides(values: Values, old: fx.Node, new: fx.Node) -> None:

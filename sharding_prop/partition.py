@@ -1,7 +1,6 @@
 """Turns a solution into the graph of one rank: local compute, and collectives between."""
 
 import dataclasses
-import functools
 import math
 import operator
 from collections.abc import Iterator, Sequence
@@ -15,6 +14,7 @@ from fxlathe.kernels.cut import cut_packed
 from fxlathe.passes.effects import name_of
 from fxlathe.passes.graphs import empty_like, inherited_meta
 from fxlathe.passes.sizes import Sizes
+from fxlathe.passes.strides import in_axis_order
 from fxlathe.passes.values import UnknownValueError, Values, expression
 from fxlathe.sharding_prop import collectives
 from fxlathe.sharding_prop.local import Local
@@ -50,7 +50,7 @@ def partition(solution: Solution, rank: Rank) -> fx.GraphModule:
     """One rank's graph, not yet recompiled. It takes whole inputs, except if they `holds_share`."""
     gm = empty_like(solution.problem.gm)
     partitioner = Partitioner(solution, rank, gm.graph)
-    values = Values(solution.problem.gm.graph)
+    values = partitioner.values
     for op in solution.problem.sources:
         if op.holds_share:
             (value,), node = op.results, partitioner.new[op.node]
@@ -80,6 +80,7 @@ class Partitioner:
     def __init__(self, solution: Solution, rank: Rank, graph: fx.Graph) -> None:
         self.solution, self.rank, self.graph = solution, rank, graph
         self.mesh, self.whole = solution.problem.mesh, replicated(solution.problem.mesh)
+        self.values = Values(solution.problem.gm.graph)
         self.new: dict[fx.Node, Any] = {}
         self.optional: set[fx.Node] = set()
         """Nodes that were made for a reader which may not have needed them after all."""
@@ -173,15 +174,7 @@ class Partitioner:
                 return x
             x = self._call(aten.clone.default, x)
         keys = [-optimization_hint(stride) for stride in value.fake.stride()]
-        order = sorted(range(len(keys)), key=keys.__getitem__)
-        if order == sorted(order):
-            return self._call(aten.contiguous.default, x)
-        x = self._call(aten.contiguous.default, self._call(aten.permute.default, x, order))
-        return self._call(aten.permute.default, x, [order.index(dim) for dim in sorted(order)])
-
-    @functools.cached_property
-    def _values(self) -> Values:
-        return Values(self.solution.problem.gm.graph)
+        return in_axis_order(self._call, x, sorted(range(len(keys)), key=keys.__getitem__))
 
     def _may_lose_a_copy(self, op: Op) -> bool:
         """Whether the whole op copies, and a cut to one element may let this rank's be a view."""
@@ -191,10 +184,10 @@ class Partitioner:
         spec = self._own(value)
         if all(len(self._part(value, spec, dim)) > 1 for dim in spec if isinstance(dim, int)):
             return False
-        with self._values.running():
+        with self.values.running():
             given = (node.args, node.kwargs)
-            args, kwargs = fx.map_arg(given, lambda each: self._values.stand_in(each.meta["val"]))
-            result = self._values.call(cast(Any, node.target), args, kwargs)
+            args, kwargs = fx.map_arg(given, lambda each: self.values.stand_in(each.meta["val"]))
+            result = self.values.call(cast(Any, node.target), args, kwargs)
         return result.untyped_storage() is not cast(Any, args[0]).untyped_storage()
 
     def _copy(self, node: fx.Node, given: dict[fx.Node, fx.Node]) -> fx.Node:
