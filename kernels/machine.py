@@ -21,7 +21,7 @@ def cpu_name() -> str:
 
 
 def machine() -> str:
-    return f"{cpu_name()}, {torch.get_num_threads()} threads, {native.isa()}"
+    return f"{cpu_name()}, {native.threads()} threads, {native.isa()}"
 
 
 def peak_bytes() -> int:

@@ -62,6 +62,7 @@ def reading(data: Tensor, runs: Iterable[range]) -> Iterator[None]:
     if sys.platform != "linux" or not (data.is_cpu and data.is_contiguous()):
         yield
         return
-    _load(data.data_ptr(), runs)
+    address = data.const_data_ptr()  # type: ignore[attr-defined]
+    _load(address, runs)
     yield
-    _let_go(*_pages(data.data_ptr(), data.data_ptr() + data.nbytes))
+    _let_go(*_pages(address, address + data.nbytes))

@@ -14,6 +14,7 @@ import torch
 
 # After torch, so that the extension shares its OpenMP runtime and obeys `torch.set_num_threads`.
 import fxlathe.kernels._native as _native
+from fxlathe.kernels.quota import cpu_quota
 
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 """The activation types that kernels take, numbered as `DType` in kernel.h."""
@@ -27,6 +28,16 @@ release_threads = _native.release_threads
 
 # A child has none of its parent's threads, and GNU OpenMP would wait for them for ever.
 os.register_at_fork(before=release_threads)
+
+# A thread that the system holds back for overrunning a quota holds up its whole team.
+_CPUS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_LARGEST_TEAM = min(_CPUS, cpu_quota() or _CPUS)
+_native.set_largest_team(_LARGEST_TEAM)
+
+
+def threads() -> int:
+    """The threads that share a kernel: torch's, up to the CPUs and the CPU quota of the process."""
+    return min(torch.get_num_threads(), _LARGEST_TEAM)
 
 
 def available_isas() -> list[str]:

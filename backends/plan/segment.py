@@ -9,7 +9,9 @@ from torch import Tensor
 
 from fxlathe.kernels import native
 
-_address = Tensor.data_ptr
+# torch takes `data_ptr` for a write. It moves a lazily cloned tensor, with its views, to memory of
+# its own, so a call asks for it on what it writes, and only then takes the addresses.
+_address, _own = Tensor.const_data_ptr, Tensor.data_ptr  # type: ignore[attr-defined]
 _CPU = torch.device("cpu")
 _Getter = Callable[[list[int]], tuple[int, ...]]
 
@@ -62,6 +64,8 @@ class Segment:
         count = max(self._count, *(index + 1 for index, _ in self._symbols), 0)
         given: list[Any] = [fixed.get(index) for index in range(count)]
         free = [index for index in range(count) if index not in fixed]
+        for index in fixed.keys() & self._written:
+            _own(fixed[index])
         known = [0 if tensor is None else _address(tensor) for tensor in given[: self._count]]
         moving = [index for index in free if index < self._count]
         written = [index for index in self._written if index not in fixed]
@@ -69,11 +73,15 @@ class Segment:
         def call(*rest: Any) -> tuple[Tensor, ...]:
             for index, value in zip(free, rest, strict=True):
                 given[index] = value
+            for index in written:
+                _own(given[index])
             return self._run(given, known, moving, written)
 
         return call
 
     def __call__(self, *inputs: Any) -> tuple[Tensor, ...]:
+        for index in self._written:
+            _own(inputs[index])
         return self._run(inputs, list(map(_address, inputs[: self._count])), (), self._written)
 
     def _run(

@@ -18,8 +18,9 @@ namespace {
 constexpr size_t kMaxArguments = 64;
 
 // Meta, fake and freed tensors have a shape and no memory.
-void* address_of(nb::handle tensor) {
-  const uintptr_t address = nb::cast<uintptr_t>(tensor.attr("data_ptr")());
+void* address_of(nb::handle tensor, const char* method) {
+  if (tensor.is_none()) return nullptr;
+  const uintptr_t address = nb::cast<uintptr_t>(tensor.attr(method)());
   if (!address && nb::cast<int64_t>(tensor.attr("numel")()))
     throw std::invalid_argument(
         "a kernel was given a tensor without values: it is fake, on the meta device, or its "
@@ -32,16 +33,18 @@ void call(const Kernel& kernel, const nb::args& values) {
   if (values.size() != count || count > kMaxArguments)
     throw std::invalid_argument(std::string("this kernel's arguments are ") + kernel.signature);
   Argument arguments[kMaxArguments];
+  // torch takes `data_ptr` for a write. It moves a lazily cloned tensor, with its views, to memory
+  // of its own, so these addresses come before those that are only read.
+  for (size_t i = 0; i < count; ++i)
+    if (kernel.signature[i] == 'w') arguments[i].pointer = address_of(values[i], "data_ptr");
   for (size_t i = 0; i < count; ++i) {
     const nb::handle value = values[i];
     if (kernel.signature[i] == 'i')
       arguments[i].integer = nb::cast<int64_t>(value);
     else if (kernel.signature[i] == 'r')
       arguments[i].real = nb::cast<double>(value);
-    else if (value.is_none())
-      arguments[i].pointer = nullptr;
-    else
-      arguments[i].pointer = address_of(value);
+    else if (kernel.signature[i] == 'p')
+      arguments[i].pointer = address_of(value, "const_data_ptr");
   }
   const Call only{&kernel, arguments};
   nb::gil_scoped_release released;
@@ -62,6 +65,7 @@ NB_MODULE(_native, module) {
       .def("__call__", &DictWalk::operator());
   module.def("set_largest_team", set_largest_team);
   module.def("release_threads", release_threads);
+  module.def("cpu_has", cpu_has);
   module.def("available_isas", available_isas);
   module.def("find_kernel", find_kernel, nb::rv_policy::copy);
   nb::set_leak_warnings(false);

@@ -41,7 +41,7 @@ struct RowsArgs {
   int64_t rows;
   Shape shape;
 };
-#define FXLATHE_ROWS_SIGNATURE "pipipiiiii"
+#define FXLATHE_ROWS_SIGNATURE "piwipiiiii"
 
 FXLATHE_INLINE U8 line(const uint8_t* step, int index) { return load<U8>(step + index * kLine); }
 

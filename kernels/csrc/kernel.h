@@ -65,7 +65,8 @@ struct Needs {
 };
 
 struct Kernel {
-  const char* signature;  // A letter per argument: p(ointer), i(nteger) or r(eal).
+  // A letter per argument: p(ointer) that is only read, w(ritten) pointer, i(nteger) or r(eal).
+  const char* signature;
   Needs (*needs)(const Argument*, int threads);
   void (*run)(const Argument*, Team&);  // Must not throw or allocate.
 };

@@ -56,7 +56,7 @@ Plan::Plan(const std::string& isa, std::vector<Term> terms, const std::vector<St
     entries_.push_back({&kernel, arguments_.size(), waits});
     const char* letter = kernel.signature;
     for (const auto& [base, value] : slots) {
-      if (*letter++ == 'p' && (base != kPlain || value != 0))
+      if (std::strchr("pw", *letter++) && (base != kPlain || value != 0))
         require(within(base, address_count_ + temporaries_.size() + 1), "an unknown base");
       else
         require(base == kPlain || base == kNumber, "an address in place of a number");

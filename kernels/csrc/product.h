@@ -36,7 +36,7 @@ struct LinearArgs {
   int64_t gated;
   const void* residual;  // Laid out as the first y, and added to it alone.
 };
-#define FXLATHE_LINEAR_SIGNATURE "piiiii" "iiii" "pipp" "pipp" "pipp" "ippr" "iip"
+#define FXLATHE_LINEAR_SIGNATURE "piiiii" "iiii" "pipw" "pipw" "pipw" "ippr" "iip"
 
 // Panels are summed a set at a time.
 constexpr int kSetPanels = kLanes == 16 ? 4 : 2, kSetRows = kSetPanels * kPanelRows;

@@ -9,7 +9,9 @@
 #include <stdexcept>
 #include <thread>
 
-#if defined(__aarch64__) && defined(__linux__)
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
 #include <asm/hwcap.h>
 #include <sys/auxv.h>
 #endif
@@ -36,21 +38,8 @@ const Listed kListed[] = {
 #undef FXLATHE_LISTED
 };
 
-bool cpu_has([[maybe_unused]] const std::string& isa) {
-#if defined(__x86_64__) && !defined(FXLATHE_SIMDE)
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                      __builtin_cpu_supports("avx512vl");
-  if (isa == "avx2") return avx2;
-  if (isa == "avx512") return avx512;
-  if (isa == "avx512_vnni") return avx512 && __builtin_cpu_supports("avx512vnni");
-#elif defined(__aarch64__) && defined(__linux__)
-  if (isa == "neon") return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
-#endif
-  return true;
-}
-
-std::atomic<int> largest_team{omp_get_num_procs()};
+const int kCpus = omp_get_num_procs();
+std::atomic<int> largest_team{kCpus};
 
 void relax() {
 #if defined(__x86_64__)
@@ -107,6 +96,30 @@ void Team::barrier() {
   }
 }
 
+bool cpu_has(const std::string& isa) {
+#if defined(FXLATHE_SIMDE)
+  if (isa == "avx512" || isa == "avx512_vnni") return true;
+#elif defined(__x86_64__)
+  // Older compilers' __builtin_cpu_supports does not know F16C.
+  static const bool f16c = [] {
+    unsigned a, b, c, d;
+    return __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+  }();
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c;
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
+                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512vl");
+  if (isa == "avx2") return avx2;
+  if (isa == "avx512") return avx512;
+  if (isa == "avx512_vnni") return avx512 && __builtin_cpu_supports("avx512vnni");
+#elif defined(__aarch64__) && defined(__linux__)
+  if (isa == "neon") return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__aarch64__) && defined(__APPLE__)
+  if (isa == "neon") return true;  // Every Mac with an Arm CPU has the dot products.
+#endif
+  return isa == "portable";
+}
+
 std::vector<std::string> available_isas() {
   std::vector<std::string> isas;
   for (const Listed& listed : kListed)
@@ -145,7 +158,9 @@ void run(const Call* calls, int64_t count) {
   if (!most.parallel || threads == 1) return run_as(0, 1);
   // Threads without a CPU would make each barrier a context switch. They sit out, but still join the
   // region: OpenMP would end them for a smaller one, and start them again for torch's next op.
-#pragma omp parallel
+  // Those that a CPU quota leaves out do have a CPU, on which they would spin the quota away.
+  const int region = omp_get_max_threads() > kCpus ? omp_get_max_threads() : threads;
+#pragma omp parallel num_threads(region)
   if (omp_get_thread_num() < threads)
     run_as(omp_get_thread_num(), std::min(omp_get_num_threads(), threads));
 }

@@ -15,6 +15,9 @@ struct Call {
   bool waits = true;
 };
 
+// Whether this CPU runs an instruction set. False for a name that is not known.
+bool cpu_has(const std::string& isa);
+
 // The instruction sets that are built in and that this CPU has, slowest first.
 std::vector<std::string> available_isas();
 

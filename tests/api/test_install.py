@@ -89,5 +89,5 @@ def test_help_imports_nothing_slow(tmp_path):
 def test_version(capsys):
     assert main(["--version"]) == 0
     facts = re.escape(f"torch {torch.__version__}, instruction set {native.isa()}")
-    threads = torch.get_num_threads()
+    threads = native.threads()
     assert re.fullmatch(rf"fxlathe \S+ \({facts}, threads {threads}\)\n", capsys.readouterr().out)

@@ -145,3 +145,16 @@ def test_forward_mode_gets_a_warning():
     layer, x = fxlathe.compress(nn.Linear(8, 8)), torch.randn(2, 8)
     with pytest.warns(UserWarning, match="no forward-mode derivative"):
         torch.func.jvp(layer, (x,), (x,))
+
+
+def test_an_op_tells_torch_what_it_reads_from_what_it_writes(calls):
+    """A lazy clone shares its memory until torch is asked for an address to write to."""
+    for op, arguments in calls:
+        twins = replaced(arguments, 0, arguments[0])
+        before = [x.clone() if isinstance(x, Tensor) else x for x in twins]
+        lazy = [torch._lazy_clone(x.detach()) if isinstance(x, Tensor) else x for x in twins]
+        op(*lazy)
+        for x, twin, old, formal in zip(lazy, twins, before, op._schema.arguments, strict=False):
+            if isinstance(x, Tensor):
+                assert_close(twin, old, rtol=0, atol=0, equal_nan=True)
+                assert formal.is_write or torch._C._is_cow_tensor(x), f"{op}: {formal.name}"

@@ -52,7 +52,7 @@ class CallByCall:
                 return torch.empty(0, dtype=torch.uint8).set_(bases[base].untyped_storage())[start:]
             if letter == "r":
                 return struct.unpack("d", struct.pack("q", value))[0]
-            return None if letter == "p" else numbers[value] if base == -1 else value
+            return None if letter in "pw" else numbers[value] if base == -1 else value
 
         for kernel, _, slots in self.data["steps"]:
             pairs = zip(signature(kernel), slots, strict=True)

@@ -56,8 +56,18 @@ def _print_version() -> None:
 
     print(
         f"fxlathe {version('fxlathe')} (torch {torch.__version__}, "
-        f"instruction set {native.isa()}, threads {torch.get_num_threads()})"
+        f"instruction set {native.isa()}, threads {native.threads()})"
     )
+
+
+def _keep_to_the_cpu_quota() -> None:
+    """The kernels do so anyway. The command owns its process, so torch's ops can too."""
+    import torch
+
+    from fxlathe.kernels import native
+
+    if native.threads() < torch.get_num_threads():
+        torch.set_num_threads(native.threads())
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -68,6 +78,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if arguments.version:
             _print_version()
         elif hasattr(arguments, "run"):
+            _keep_to_the_cpu_quota()
             return arguments.run(arguments) or 0
         else:
             parser.print_help(sys.stderr)

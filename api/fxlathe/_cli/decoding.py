@@ -41,7 +41,7 @@ class Opened:
 
 
 def _nbytes(tensors: Any) -> int:
-    return sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values())
+    return sum({tensor.const_data_ptr(): tensor.nbytes for tensor in tensors}.values())
 
 
 def _stored_config(folder: Path) -> dict[str, Any]:

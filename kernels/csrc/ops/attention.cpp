@@ -30,7 +30,7 @@ void run(const Args& a, Team& team) {
 }  // namespace
 
 FXLATHE_KERNEL(attention, Args,
-               "pppppppp"
+               "wppppppp"
                "iiiiiiiiiiiiiiiiiiiiiiii"
                "iiiiiiiiiiii"
                "rrr");

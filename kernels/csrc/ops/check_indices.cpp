@@ -22,6 +22,6 @@ void run(const Args& a, Team& team) {
 
 }  // namespace
 
-FXLATHE_KERNEL(check_indices, Args, "piipi");
+FXLATHE_KERNEL(check_indices, Args, "piiwi");
 
 }  // namespace fxlathe::FXLATHE_ISA

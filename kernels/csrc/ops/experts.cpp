@@ -60,6 +60,6 @@ void run(const ExpertsArgs& a, Team& team) {
 
 }  // namespace
 
-FXLATHE_KERNEL(experts, ExpertsArgs, "pii" "iiii" "piii" "pp");
+FXLATHE_KERNEL(experts, ExpertsArgs, "pii" "iiii" "piii" "pw");
 
 }  // namespace fxlathe::FXLATHE_ISA

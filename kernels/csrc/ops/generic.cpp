@@ -123,6 +123,6 @@ void run(const Args& a, Team& team) { a.in_integers ? run_as<int64_t>(a, team) :
 
 }  // namespace
 
-FXLATHE_KERNEL(generic, Args, "piiiiiir" "piiiiiir" "piiiiiir" "piiiiiir" "iiii" "ii" "iipi");
+FXLATHE_KERNEL(generic, Args, "wiiiiiir" "piiiiiir" "piiiiiir" "piiiiiir" "iiii" "ii" "iiwi");
 
 }  // namespace fxlathe::FXLATHE_ISA

@@ -67,6 +67,6 @@ void run(const Args& a, Team& team) {
 
 }  // namespace
 
-FXLATHE_KERNEL(hadamard, Args, "ppppiiiiii");
+FXLATHE_KERNEL(hadamard, Args, "pwppiiiiii");
 
 }  // namespace fxlathe::FXLATHE_ISA

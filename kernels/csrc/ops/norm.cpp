@@ -41,6 +41,6 @@ void run(const Args& a, Team& team) {
 
 }  // namespace
 
-FXLATHE_KERNEL(norm, Args, "piiii" "piiii" "iiii" "ippr" "i");
+FXLATHE_KERNEL(norm, Args, "wiiii" "piiii" "iiii" "ippr" "i");
 
 }  // namespace fxlathe::FXLATHE_ISA

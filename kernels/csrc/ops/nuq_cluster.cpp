@@ -153,6 +153,6 @@ void run(const Args& a, Team& team) {
 
 }  // namespace
 
-FXLATHE_KERNEL(nuq_cluster, Args, "pppii");
+FXLATHE_KERNEL(nuq_cluster, Args, "pwwii");
 
 }  // namespace fxlathe::FXLATHE_ISA

@@ -74,6 +74,6 @@ void run(const Args& shared, Team& team) {
 
 }  // namespace
 
-FXLATHE_KERNEL(pointwise, Args, "piiii" "piiii" "piiii" "piiii" "iiii" "iirpi");
+FXLATHE_KERNEL(pointwise, Args, "wiiii" "piiii" "piiii" "piiii" "iiii" "iirpi");
 
 }  // namespace fxlathe::FXLATHE_ISA

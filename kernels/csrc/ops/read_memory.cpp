@@ -27,6 +27,6 @@ void run(const Args& a, Team& team) {
 
 }  // namespace
 
-FXLATHE_KERNEL(read_memory, Args, "piiip");
+FXLATHE_KERNEL(read_memory, Args, "piiiw");
 
 }  // namespace fxlathe::FXLATHE_ISA

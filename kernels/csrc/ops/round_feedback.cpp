@@ -117,6 +117,6 @@ void run(const Args& a, Team& team) {
 
 }  // namespace
 
-FXLATHE_KERNEL(round_feedback, Args, "pppppppppiiii");
+FXLATHE_KERNEL(round_feedback, Args, "ppppppwwwiiii");
 
 }  // namespace fxlathe::FXLATHE_ISA

@@ -91,6 +91,6 @@ void run(const Args& a, Team& team) {
 
 }  // namespace
 
-FXLATHE_KERNEL(round_groups, Args, "pppiiipi");
+FXLATHE_KERNEL(round_groups, Args, "pwwiiipi");
 
 }  // namespace fxlathe::FXLATHE_ISA

@@ -80,6 +80,6 @@ void run(const Args& a, Team& team) {
 
 }  // namespace
 
-FXLATHE_KERNEL(sfp_encode, Args, "pppii");
+FXLATHE_KERNEL(sfp_encode, Args, "pwwii");
 
 }  // namespace fxlathe::FXLATHE_ISA

@@ -36,6 +36,6 @@ void run(const Args& a, Team& team) {
 
 }  // namespace
 
-FXLATHE_KERNEL(store_int8, Args, "piiii" "piiii" "piiii" "iiii" "i");
+FXLATHE_KERNEL(store_int8, Args, "wiiii" "wiiii" "piiii" "iiii" "i");
 
 }  // namespace fxlathe::FXLATHE_ISA

@@ -193,3 +193,18 @@ def test_a_plan_compares_the_sizes_that_tracing_does_not(spy):
                 model(*inputs)
         else:
             assert_close(spy.call(model, *inputs, linears=1), model.forward(*inputs))
+
+
+def test_a_plan_tells_torch_what_it_reads_from_what_it_writes(spy):
+    def step(layer, x, cache, place):
+        return cache.index_copy_(2, place, layer(x)) + x
+
+    model, x = fxlathe.compile(Around(step), fullgraph=True), torch.randn(1, 1, 1, 8)
+    twin, place = torch.zeros(1, 1, 3, 8), torch.tensor([1])
+    model(x, expected := twin.clone(), place)
+    x, cache = torch._lazy_clone(x), torch._lazy_clone(twin)
+    spy.kernels.clear()
+    spy.call(model, x, cache, place, linears=1)
+    assert not spy.kernels, "a kernel ran outside the plan"
+    assert torch.equal(cache, expected) and not twin.any()
+    assert torch._C._is_cow_tensor(x)

@@ -1,0 +1,59 @@
+"""What fxlathe learns about the machine that it runs on."""
+
+import platform
+import sys
+from pathlib import Path
+
+import pytest
+
+from fxlathe.kernels import _native
+from fxlathe.kernels.quota import cpu_quota
+
+
+def test_an_unknown_instruction_set_is_absent():
+    assert _native.cpu_has("portable")
+    assert not _native.cpu_has("sve3")
+
+
+@pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="no flags")
+def test_instruction_sets_follow_the_flags_that_linux_lists():
+    flags, needed = set(Path("/proc/cpuinfo").read_text().split()), set()
+    for isa, more in (
+        ("avx2", "avx2 fma f16c"),
+        ("avx512", "avx512f avx512bw avx512dq avx512vl"),
+        ("avx512_vnni", "avx512_vnni"),
+    ):
+        needed.update(more.split())
+        assert _native.cpu_has(isa) == (needed <= flags)
+    assert not _native.cpu_has("neon")
+
+
+V1, V2 = "cgroup cgroup rw,cpu,cpuacct", "cgroup2 cgroup2 rw"
+
+
+def v1(quota):
+    return {"cpu.cfs_quota_us": f"{quota}\n", "cpu.cfs_period_us": "100000\n"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "root", "groups", "files", "cpus"),
+    [
+        (V2, "/", "0::/", {"cpu.max": "150000 100000\n"}, 2),
+        (V2, "/", "0::/", {"cpu.max": "max 100000\n"}, None),
+        (V2, "/", "0::/a/b", {"a/cpu.max": "30000 10000\n", "a/b/cpu.max": "80000 10000\n"}, 3),
+        (V2, "/", "0::/a", {"a/cpu.max": "max 100000\n", "b/cpu.max": "10000 10000\n"}, None),
+        (V1, "/docker/1f", "3:cpuset:/x\n2:cpu,cpuacct:/docker/1f", v1(50000), 1),
+        (V1, "/", "2:cpu,cpuacct:/", v1(-1), None),
+    ],
+)
+def test_the_cpu_quota(tmp_path, kind, root, groups, files, cpus):
+    mounts = f"9 1 0:5 / / rw - ext4 /dev/a rw\n37 9 0:33 {root} {tmp_path}/fs rw shared:4 - {kind}"
+    files = {f"fs/{name}": text for name, text in files.items()}
+    for name, text in (files | {"cgroup": groups, "mountinfo": mounts}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert cpu_quota(tmp_path) == cpus
+
+
+def test_a_system_without_cgroups_has_no_quota(tmp_path):
+    assert cpu_quota(tmp_path) is None
