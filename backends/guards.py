@@ -1,4 +1,4 @@
-"""Checks Dynamo's guards on a tree of modules in one flat pass.
+"""Checks Dynamo's guards on a tree of modules, and that none has a new hook, in one flat pass.
 
 Dynamo walks a tree of some hundred heap objects for each layer. A decode step has just swept the
 weights through every cache, so nearly each one is a miss, and the walk takes as long as a small
@@ -22,8 +22,11 @@ from fxlathe.kernels.torch_private import PendingGuard
 _Path = tuple[str | None, ...]
 """From a variable to a value: None takes a module's `__dict__`, and a string takes an item."""
 
+_Root = tuple[str, int | None]
+"""A variable, and an index if it holds the module in a tuple, as a decorator's `*args` does."""
+
 _FEWEST = 100  # Fewer guards than this are as quick in Dynamo's tree.
-_SOURCE = re.compile(r"L\['(\w+)'\]((?:\.\w+|\['[\w.-]+'\])+)")
+_SOURCE = re.compile(r"L\['(\w+)'\](?:\[(\d+)\])?((?:\.\w+|\['[\w.-]+'\])+)")
 _STEP = re.compile(r"\.(\w+)|\['([\w.-]+)'\]")
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype)
 _ABSENT = object()
@@ -35,6 +38,7 @@ class _Facts:
 
     values: dict[_Path, Any] = dataclasses.field(default_factory=dict)
     constants: set[_Path] = dataclasses.field(default_factory=set)
+    empty: set[_Path] = dataclasses.field(default_factory=set)
     tensors: dict[int, _Path] = dataclasses.field(default_factory=dict)
     guards: list[PendingGuard] = dataclasses.field(default_factory=list)
 
@@ -47,6 +51,8 @@ class _Facts:
             trail = {**trail, (*path, None): vars(value), (*path, None, guard.attribute): _ABSENT}
         elif guard.kind in ("CONSTANT_MATCH", "EQUALS_MATCH") and _is_constant(value):
             self.constants.add(path)
+        elif guard.kind == "SEQUENCE_LENGTH" and isinstance(value, dict) and not value:
+            self.empty.add(path)
         elif guard.kind == "TENSOR_MATCH" and guard.is_static and _is_weight(path, value):
             if self.tensors.setdefault(id(value), path) != path:
                 return
@@ -99,7 +105,7 @@ class _FlatCheck:
         for path in paths:
             value, key = facts.values[path], path[-1] and sys.intern(path[-1])
             kind = None if value is _ABSENT else type(value)
-            constant = (value,) if path in facts.constants else ()
+            constant = (value,) if path in facts.constants else ({},) if path in facts.empty else ()
             steps.append((places[path[:-1]], key, kind, constant, path in weights))
         self._walk = native.DictWalk(steps)
         self._match = torch_private.tensor_check([facts.values[p] for p in paths if p in weights])
@@ -109,25 +115,31 @@ class _FlatCheck:
         return weights is not None and self._match(*weights)
 
 
-def _gather(guards: Sequence[PendingGuard], variables: Mapping[str, Any]) -> dict[str, _Facts]:
-    facts: dict[str, _Facts] = collections.defaultdict(_Facts)
+def _gather(guards: Sequence[PendingGuard], variables: Mapping[str, Any]) -> dict[_Root, _Facts]:
+    facts: dict[_Root, _Facts] = collections.defaultdict(_Facts)
     for guard in guards:
-        source = _SOURCE.fullmatch(guard.source)
-        root = source and variables.get(source[1])
-        if source and isinstance(root, nn.Module) and (trail := _follow(root, source[2])):
-            facts[source[1]].take(guard, trail)
+        if (source := _SOURCE.fullmatch(guard.source)) is None:
+            continue
+        root, index = variables.get(source[1]), int(source[2]) if source[2] else None
+        if index is not None:
+            root = root[index] if type(root) is tuple else None
+        if isinstance(root, nn.Module) and (trail := _follow(root, source[3])):
+            facts[source[1], index].take(guard, trail)
     return facts
 
 
 def flatten_guards() -> None:
     """Replaces the guards on modules, in the frame that Dynamo is compiling, if there is one."""
     frame = torch_private.PendingFrame.current()
-    if frame is None or not frame.takes_other_guards():
+    if frame is None:
         return
-    for variable, facts in _gather(frame.guards(), frame.variables).items():
+    frame.guard_hooks()
+    if not frame.takes_other_guards():
+        return
+    for (variable, index), facts in _gather(frame.guards(), frame.variables).items():
         if len(facts.guards) >= _FEWEST:
-            reason = f"a module, weight or attribute below {variable} changed"
-            frame.replace(facts.guards, variable, _once(facts), reason)
+            reason = f"a module, weight, hook or attribute below {variable} changed"
+            frame.replace(facts.guards, variable, index, _once(facts), reason)
 
 
 def _once(facts: _Facts) -> Callable[[], _FlatCheck]:

@@ -155,19 +155,40 @@ class PendingFrame:
             found.append(PendingGuard(guard.name, guard.create_fn_name(), attribute, static, guard))
         return found
 
+    def guard_hooks(self) -> None:
+        """Requires that a table of hooks that is empty stays so. By default Dynamo assumes it."""
+        from torch._dynamo.guards import GuardBuilder
+        from torch._dynamo.source import AttrSource
+
+        guards = self._output.guards
+        assumed = [g for g in guards if g.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT]
+        # A hook that takes keywords is in the plain table too.
+        tables = [g.originating_source for g in assumed if not g.name.endswith("_with_kwargs")]
+        if assumed:
+            module = self._output.root_tx.import_source("torch.nn.modules.module")
+            kinds = ("forward", "forward_pre", "backward", "backward_pre")
+            tables += [AttrSource(module, f"_global_{kind}_hooks") for kind in kinds]
+        for guard in assumed:
+            guards.inner.discard(guard)
+        for table in tables:
+            guards.add(table.make_guard(GuardBuilder.SEQUENCE_LENGTH), collect_debug_stack=False)
+
     def replace(
         self,
         guards: Sequence[PendingGuard],
         variable: str,
+        index: int | None,
         build: Callable[[], Callable[[Any], bool]],
         reason: str,
     ) -> None:
-        """Drops `guards` for a test of a local variable. `reason` explains a recompile."""
-        from torch._dynamo.source import LocalSource
+        """Drops `guards` for a test of a local variable, or its item. `reason` explains recompiles."""
+        from torch._dynamo.source import GetItemSource, LocalSource
 
         def flat_check(builder: Any, guard: Any) -> None:
             builder.get_guard_manager(guard).add_lambda_guard(build(), [reason], None)
 
         for guard in guards:
             self._output.guards.inner.discard(guard.original)
-        self._output.guards.add(LocalSource(variable).make_guard(flat_check))
+        local = LocalSource(variable)
+        source = local if index is None else GetItemSource(local, index)
+        self._output.guards.add(source.make_guard(flat_check))

@@ -76,6 +76,7 @@ CHANGES = {
     "new_bias": lambda block: setattr(block.other, "bias", nn.Parameter(torch.rand(WIDTH))),
     "no_bias": lambda block: setattr(block.linear, "bias", None),
     "buffer": lambda block: setattr(block, "offset", torch.rand(1)),
+    "hook": lambda block: block.other.register_forward_hook(lambda module, inputs, y: -y),
     "layout": repack,
     "shape": narrow,
     "type": retype,
@@ -128,6 +129,52 @@ def test_a_change_is_seen_under_dynamos_own_shortcuts(spy, checks, setting, monk
             torch.testing.assert_close(spy.call(compiled, x), model(x))
 
 
+EVERY = nn.modules.module
+HOOKS = {
+    "forward": lambda module, inputs, y: 2 * y,
+    "forward_pre": lambda module, inputs: 2 * inputs[0],
+    "full_backward": lambda module, to_inputs, from_outputs: (2 * to_inputs[0],),
+    "full_backward_pre": lambda module, from_outputs: (2 * from_outputs[0],),
+}
+
+
+@pytest.mark.parametrize("everywhere", [False, True])
+@pytest.mark.parametrize("kind", HOOKS)
+def test_a_hook_counts_from_when_it_is_added_until_it_is_removed(spy, kind, everywhere):
+    model, x = Scaled(), torch.randn(3, WIDTH, requires_grad=True)
+    model.inner.factor = 1
+    reference = copy.deepcopy(model)
+    fxlathe.compile(model) if everywhere else model.compile(backend="fxlathe")
+
+    @torch.enable_grad()
+    def results(model):
+        return (y := model(x)), torch.autograd.grad(y.sum(), x)
+
+    def hook(model):
+        if everywhere:
+            return getattr(EVERY, f"register_module_{kind}_hook")(HOOKS[kind])
+        return getattr(model.inner, f"register_{kind}_hook")(HOOKS[kind])
+
+    before = spy.call(results, model)
+    with hook(reference):
+        expected = results(reference)
+    with hook(model):
+        torch.testing.assert_close(results(model), expected)
+    torch.testing.assert_close(results(model), before)
+
+
+def test_a_model_behind_a_decorator_gets_the_flat_check(spy, checks):
+    class Decorated(Net):
+        def forward(*args):
+            return Net.forward(*args)
+
+    model, x = Decorated().eval(), torch.randn(3, WIDTH)
+    model.compile(backend="fxlathe")
+    for model.blocks[1].kind in ("add", "subtract"):
+        torch.testing.assert_close(spy.call(model, x), model.forward(x))
+    assert {*checks} == {True, False}
+
+
 def test_a_weight_that_starts_to_need_gradients(spy, checks):
     (model, _), x = compiled_pair(), torch.randn(3, WIDTH)
     model.requires_grad_(False)
@@ -172,7 +219,7 @@ def test_most_of_the_guards_on_modules_move(spy, checks, monkeypatch):
     counts, flatten = [], guards.flatten_guards
 
     def is_built(guard):
-        return "blocks" in guard.source and "hooks" not in guard.source  # Dynamo skips those.
+        return "blocks" in guard.source
 
     def counted():
         frame = guards.torch_private.PendingFrame.current()

@@ -96,13 +96,6 @@ def test_hooks_see_and_change_values(prepared):
     assert torch.equal(check(torch.randn(2, 5, 32)), *seen)
 
 
-def test_a_hook_added_after_the_first_call_runs_once_the_model_is_compiled_again(spy):
-    model, x = fxlathe.compile(Mlp(), weights="int8"), torch.randn(3, 32)
-    spy.call(model, x, linears=2)
-    model.down.register_forward_hook(lambda layer, inputs, y: y * 0)
-    assert not spy.call(fxlathe.compile(model, weights="int8"), x, linears=2).any()
-
-
 def test_meta_tensors_give_shapes_and_never_values(prepared):
     model, x = prepared()[0].to("meta"), torch.randn(2, 5, 32)
     y = model(x.to("meta"))
