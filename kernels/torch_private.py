@@ -162,12 +162,17 @@ class PendingFrame:
 
         guards = self._output.guards
         assumed = [g for g in guards if g.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT]
-        # A hook that takes keywords is in the plain table too.
-        tables = [g.originating_source for g in assumed if not g.name.endswith("_with_kwargs")]
+        switches = self._output.graph.find_nodes(
+            op="call_function", target=torch._C._set_grad_enabled
+        )
+        gradients = torch.is_grad_enabled() or any(node.args[0] for node in switches)
+        # Each table costs every call a cache miss. A hook that takes keywords is in these too.
+        names: tuple[str, ...] = ("_forward_hooks", "_forward_pre_hooks")
+        names += ("_backward_hooks", "_backward_pre_hooks") if gradients else ()
+        tables = [guard.originating_source for guard in assumed if guard.name.endswith(names)]
         if assumed:
             module = self._output.root_tx.import_source("torch.nn.modules.module")
-            kinds = ("forward", "forward_pre", "backward", "backward_pre")
-            tables += [AttrSource(module, f"_global_{kind}_hooks") for kind in kinds]
+            tables += [AttrSource(module, f"_global{name}") for name in names]
         for guard in assumed:
             guards.inner.discard(guard)
         for table in tables:
