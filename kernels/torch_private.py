@@ -72,15 +72,21 @@ def has_global_forward_hooks() -> bool:
 
 
 @contextlib.contextmanager
-def shapes_only() -> Iterator[None]:
-    """Runs code on fake tensors, and has it take the paths that it would take for a compiler."""
+def as_if_compiling() -> Iterator[None]:
+    """Has code take the paths that it would take for a compiler."""
     compiler: Any = torch.compiler
     before, compiler._is_compiling_flag = compiler._is_compiling_flag, True
     try:
-        with FakeTensorMode(allow_non_fake_inputs=True):
-            yield
+        yield
     finally:
         compiler._is_compiling_flag = before
+
+
+@contextlib.contextmanager
+def shapes_only() -> Iterator[None]:
+    """Runs code on fake tensors, as for a compiler."""
+    with as_if_compiling(), FakeTensorMode(allow_non_fake_inputs=True):
+        yield
 
 
 def graph_break_log() -> list[Any]:
