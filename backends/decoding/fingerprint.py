@@ -1,12 +1,14 @@
 """Digests of everything that a traced step depends on, apart from the values of weights."""
 
 import contextlib
+import dis
 import enum
 import functools
 import hashlib
 import inspect
 import sys
 import types
+from collections.abc import Container, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -21,10 +23,12 @@ _NAMES = frozenset({"_name_or_path", "_commit_hash", "name_or_path"})
 _UNREAD = _NAMES | {*vars(nn.Module()), "_compiled_call_impl"} - {"training"}
 _SOURCES = ("backends", "passes", "sharding_prop", "compression", "kernels")
 _PLAIN = (bool, int, float, str, torch.dtype, torch.device, enum.Enum, bytes, type(None))
-_LIBRARIES = frozenset({"torch", "transformers", "kernels", "fxlathe"})
+_LIBRARIES = frozenset({"torch", "transformers", "peft", "numpy", "kernels", "fxlathe"})
+# What these leave in an object is described instead. Dynamo patches them as it starts.
+_CONSTRUCTORS = ("__init__", "__setstate__")
 
 
-def _stamp(path: Path) -> tuple[int, int]:
+def stamp(path: Path) -> tuple[int, int]:
     status = path.stat()
     return status.st_size, status.st_mtime_ns
 
@@ -35,7 +39,7 @@ def _software() -> list[Any]:
     backends = Path(__file__).parents[1]
     folders = (backends.with_name(name) for name in _SOURCES)
     sources = sorted(path for folder in folders for path in folder.rglob("*.py"))
-    files = [_stamp(path) for path in (*sources, native.LIBRARY)]
+    files = [stamp(path) for path in (*sources, native.LIBRARY)]
     return [files, torch.__version__, version("transformers")]
 
 
@@ -44,24 +48,27 @@ def digest(*parts: Any) -> str:
 
 
 @functools.cache
-def _file_of(module_name: str) -> tuple[int, int] | None:
-    path = Path(getattr(sys.modules.get(module_name), "__file__", None) or "")
-    return _stamp(path) if path.is_file() else None
-
-
-@functools.cache
 def _code(code: types.CodeType) -> str:
-    constants = [_setting(constant, {}) for constant in code.co_consts]
+    constants = [setting(constant, {}) for constant in code.co_consts]
     return hashlib.sha256(repr((code.co_code, code.co_names, constants)).encode()).hexdigest()
 
 
-def _is_library(value: Any) -> bool:
-    """What these libraries' functions and objects hold follows from their versions."""
-    name = (
-        value.__globals__.get("__name__") if inspect.isfunction(value) else type(value).__module__
-    )
-    package = str(name).partition(".")[0]
+@functools.cache
+def globals_read(code: types.CodeType) -> list[str]:
+    own = [each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"]
+    inner = (globals_read(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    return sorted(set(own).union(*inner))
+
+
+def is_library(module: str) -> bool:
+    package = module.partition(".")[0]
     return package in _LIBRARIES or (package in sys.stdlib_module_names and package != "types")
+
+
+def _is_library(value: Any) -> bool:
+    """Of a library's functions and classes, `sources` follows only what a trace has used."""
+    function = inspect.isfunction(value)
+    return is_library(str(value.__globals__.get("__name__") if function else value.__module__))
 
 
 def _captured(function: types.FunctionType) -> list[Any]:
@@ -70,21 +77,34 @@ def _captured(function: types.FunctionType) -> list[Any]:
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # Not assigned yet.
             cells.append(cell.cell_contents)
-    used = [function.__globals__.get(name) for name in function.__code__.co_names]
+    used = [function.__globals__.get(name) for name in globals_read(function.__code__)]
     return [function.__defaults__, function.__kwdefaults__, cells, used]
 
 
-def _setting(value: Any, seen: dict[int, int]) -> Any:
+def members(kind: type, names: Container[str] | None = None) -> dict[str, Any]:
+    """A class's own operators, and its other attributes as far as they are in `names`."""
+    return {
+        name: value
+        for name, value in sorted(vars(kind).items())
+        if (
+            inspect.isfunction(value) and name not in _CONSTRUCTORS
+            if name.startswith("__")
+            else names is None or name in names
+        )
+    }
+
+
+def setting(value: Any, seen: dict[int, int]) -> Any:
     """The same in every process. An object in `seen` goes by its number there."""
     if isinstance(value, _PLAIN):
         return value
     if isinstance(value, tuple):
-        return [_setting(item, seen) for item in value]
+        return [setting(item, seen) for item in value]
     if isinstance(value, set | frozenset):
-        return sorted(repr(_setting(item, {})) for item in value)
+        return sorted(repr(setting(item, {})) for item in value)
     if isinstance(value, types.CodeType):
         return _code(value)
-    if isinstance(value, types.ModuleType | type):
+    if isinstance(value, types.ModuleType) or (isinstance(value, type) and _is_library(value)):
         return value.__name__
     if id(value) in seen:
         return "seen", seen[id(value)]
@@ -98,37 +118,51 @@ def _setting(value: Any, seen: dict[int, int]) -> Any:
 
 def _contents(value: Any, seen: dict[int, int]) -> Any:
     if isinstance(value, list):
-        return _setting(tuple(value), seen)
+        return setting(tuple(value), seen)
     if isinstance(value, dict):
-        return _setting(tuple(value.items()), seen)
+        return setting(tuple(value.items()), seen)
+    if isinstance(value, type):
+        return value.__name__, setting((members(value), value.__bases__), seen)
+    if isinstance(value, property):
+        return setting(value.fget, seen)
+    if isinstance(value, staticmethod | classmethod):
+        return setting(value.__func__, seen)
     if isinstance(value, np.ndarray | np.generic):
         return value.shape, str(value.dtype), hashlib.sha256(value.tobytes()).hexdigest()
     if type(value) in (Tensor, nn.Parameter):
         data = value.detach().cpu().flatten().contiguous().view(torch.uint8)
-        return value.shape, value.dtype, hashlib.sha256(data.numpy().data).hexdigest()
+        return value.shape, value.dtype, hashlib.sha256(data.clone().numpy().data).hexdigest()
     if isinstance(value, functools.partial):
-        return _setting((value.func, value.args, value.keywords), seen)
+        return setting((value.func, value.args, value.keywords), seen)
     if isinstance(value, types.MethodType):
-        return _setting((value.__func__, value.__self__), seen)
+        return setting((value.__func__, value.__self__), seen)
     if isinstance(value, types.FunctionType):
-        inner = getattr(value, "__wrapped__", None) if _is_library(value) else _captured(value)
-        return _code(value.__code__), _setting(inner, seen)
-    opaque = _is_library(value) and not isinstance(value, nn.Module)
-    held = None if opaque else getattr(value, "__dict__", None)
-    return getattr(value, "__name__", type(value).__name__), _setting(held, seen)
+        shallow = value.__defaults__, value.__kwdefaults__, getattr(value, "__wrapped__", None)
+        inner = shallow if _is_library(value) else _captured(value)
+        return _code(value.__code__), setting(inner, seen)
+    kind = type(value)
+    if not _is_library(kind) or isinstance(value, nn.Module):
+        return setting((kind, getattr(value, "__dict__", None)), seen)
+    if isinstance(value, Mapping) and hasattr(kind, "register"):  # Of attention functions, say.
+        return setting(dict(value), seen)
+    return getattr(value, "__name__", kind.__name__)
+
+
+def parts_of(model: nn.Module | None) -> dict[int, int]:
+    """Numbers a model's modules and tensors, as `seen` for `setting`."""
+    modules = [] if model is None else list(model.modules())
+    tensors = (t for m in modules for t in (*m._parameters.values(), *m._buffers.values()))
+    return {key: index for index, key in enumerate(dict.fromkeys(map(id, (*modules, *tensors))))}
 
 
 def describe(model: nn.Module) -> list[Any]:
-    """Each module's code, settings and tensors' forms, and the configs."""
-    modules = list(model.named_modules(remove_duplicate=False))
+    """Each module's class, settings and tensors' forms, and the configs."""
+    modules, seen = list(model.named_modules(remove_duplicate=False)), parts_of(model)
     held = [[*module._parameters.items(), *module._buffers.items()] for _, module in modules]
-    seen: dict[int, int] = {}
-    for part in (*(module for _, module in modules), *(t for named in held for _, t in named)):
-        seen.setdefault(id(part), len(seen))
 
     def settings(owner: Any, without: frozenset[str]) -> Any:
         own = vars(owner)
-        return [(key, _setting(own[key], seen)) for key in sorted(own.keys() - without)]
+        return [(key, setting(own[key], seen)) for key in sorted(own.keys() - without)]
 
     classes = dict.fromkeys(type(module) for _, module in modules)
     configs = {id(c): c for _, m in modules if hasattr(c := vars(m).get("config"), "__dict__")}
@@ -140,7 +174,6 @@ def describe(model: nn.Module) -> list[Any]:
             for name, t in named
             if t is not None
         ],
-        [[_file_of(base.__module__) for base in kind.__mro__] for kind in classes],
-        [_setting(getattr(kind, "forward", None), seen) for kind in classes],
+        [setting((kind.__module__, kind, kind.forward), seen) for kind in classes],
         [settings(config, _NAMES) for config in configs.values()],
     ]

@@ -1,34 +1,31 @@
 """Traces one step of a Hugging Face causal model, for any batch, any tokens and any past."""
 
-import contextlib
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from transformers import masking_utils
 from transformers.cache_utils import Cache, DynamicLayer
 
 from fxlathe.backends import pipeline
-from fxlathe.backends.capture import uncompiled
+from fxlathe.backends.decoding import probe
 from fxlathe.backends.decoding.cache import Slots, allocate
-from fxlathe.backends.decoding.decoder import forward
+from fxlathe.backends.decoding.decoder import UntraceableError, tensors_of
 from fxlathe.backends.decoding.program import Program
+from fxlathe.backends.decoding.rehearsal import OTHER_STATE, Call, rehearse
+from fxlathe.backends.decoding.sources import Recorder
 from fxlathe.backends.parameters import Roots, why_live
 from fxlathe.backends.plan.planner import plan
 from fxlathe.compression.language_models import context_of
 from fxlathe.compression.modules import packed_weights
 from fxlathe.compression.options import Options
 from fxlathe.kernels.cache import extend_cache
-from fxlathe.kernels.torch_private import shapes_only
+from fxlathe.kernels.torch_private import as_if_compiling, shapes_only
 from fxlathe.passes.effects import SHAPE_CHECK
 from fxlathe.passes.graphs import attribute
 
-# Rounding activations to int8 turns a last-bit difference into about a hundredth.
-_MOST_PROBE_ERROR = 0.1
-_OTHER_STATE = "its state is not one key and value cache per layer"
-
-
-class UntraceableError(Exception):
-    """Its message says, of the model, why no one graph serves all steps."""
+_WINDOWED_MASKS = (masking_utils.sliding_window_overlay, masking_utils.chunked_overlay)
 
 
 class _Layer(DynamicLayer):
@@ -51,33 +48,27 @@ class _Layer(DynamicLayer):
 
 
 class _Step(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, call: Call) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.call = model, call
 
     def forward(self, ids: Tensor, positions: Tensor, mask: Tensor, caches: Any) -> Tensor:
-        past = mask.shape[1] - ids.shape[1]
-        cache = Cache(layers=[_Layer(tensors, past) for tensors in caches])
-        logits = forward(self.model, ids, positions, mask, cache)[0]
+        cache = _cache(caches, mask.shape[1] - ids.shape[1])
         # As the result of an op, not a view, they leave the plan in float32 and need no slicing.
-        return logits * 1.0
+        return self.call(self.model, ids, positions, mask, cache) * 1.0
 
 
-def _slots_of(model: nn.Module) -> Slots:
+def _cache(caches: Any, past: Any) -> Cache:
+    return Cache(layers=[_Layer(tensors, past) for tensors in caches])
+
+
+def _slots_of(step: _Step) -> Slots:
     cache = Cache(layer_class_to_replicate=DynamicLayer)
-    try:
-        forward(model, *_inputs(1, 0, 1), cache)
-    except (AttributeError, LookupError, TypeError) as error:  # It looks for a state of its own.
-        raise UntraceableError(_OTHER_STATE) from error
+    step.call(step.model, *probe.inputs(1, 0, 1), cache)
     states = [(layer.keys, layer.values) for layer in cache.layers]  # type: ignore[union-attr]
     if not states or any(x is None or x.dim() != 4 for pair in states for x in pair):
-        raise UntraceableError(_OTHER_STATE)
+        raise UntraceableError(OTHER_STATE)
     return [[[x.shape[1], x.shape[3]] for x in pair if x is not None] for pair in states]
-
-
-def _inputs(batch: int, past: int, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
-    positions = torch.arange(past, past + tokens).repeat(batch, 1)
-    return positions + 1, positions, torch.ones(batch, past + tokens, dtype=torch.long)
 
 
 def _export(step: _Step, caches: Any, limit: int | None) -> fx.GraphModule:
@@ -85,7 +76,7 @@ def _export(step: _Step, caches: Any, limit: int | None) -> fx.GraphModule:
     tokens, length = (torch.export.Dim(name, min=1, max=limit) for name in ("tokens", "length"))
     cache_sizes = [[[{0: batch, 2: capacity} for _ in side] for side in pair] for pair in caches]
     sizes = ({0: batch, 1: tokens}, {0: batch, 1: tokens}, {0: batch, 1: length}, cache_sizes)
-    exported = torch.export.export(step, (*_inputs(2, 4, 3), caches), dynamic_shapes=sizes)
+    exported = torch.export.export(step, (*probe.inputs(2, 4, 3), caches), dynamic_shapes=sizes)
     gm: fx.GraphModule = exported.module()
     for node in gm.graph.find_nodes(op="call_module", target=SHAPE_CHECK):
         gm.graph.erase_node(node)  # It refuses sizes of 1, for which the graph holds too.
@@ -93,14 +84,18 @@ def _export(step: _Step, caches: Any, limit: int | None) -> fx.GraphModule:
     return gm
 
 
-def _probe(gm: fx.GraphModule, model: nn.Module, caches: Any) -> None:
-    """Catches state that a model keeps outside its cache, which a trace would freeze or drop."""
-    gm.forward(*_inputs(1, 0, 3), caches)
-    traced = gm.forward(*_inputs(1, 3, 1), caches).log_softmax(1)
-    state = forward(model, *_inputs(1, 0, 3), None)[1]
-    eager = forward(model, *_inputs(1, 3, 1), state)[0].log_softmax(1)
-    if not (traced - eager).std() <= _MOST_PROBE_ERROR * eager.std():
-        raise UntraceableError("it keeps state that a trace does not capture")
+def _name_reads(gm: fx.GraphModule, model: nn.Module, twin: nn.Module) -> None:
+    """Points a tensor that a closure reached in the model itself at the twin's, by its name.
+
+    The graph would hold it as a constant, and so would a plan that serves other weights too.
+    """
+    names = {id(tensor): name for name, tensor in tensors_of(model).items()}
+    own = tensors_of(twin)
+    for node in gm.graph.find_nodes(op="get_attr"):
+        name = names.get(id(attribute(gm, node.target)))
+        if name is not None and node.target.removeprefix("model.") not in own:
+            node.target = f"model.{name}"
+    gm.recompile()
 
 
 def _treatments(model: nn.Module, options: Options) -> dict[str, pipeline.Treatment]:
@@ -118,11 +113,17 @@ def _treatments(model: nn.Module, options: Options) -> dict[str, pipeline.Treatm
 
 
 def _trace(
-    step: _Step, kv_dtype: torch.dtype, sharded: bool
-) -> tuple[fx.GraphModule, dict[str, Any]]:
+    model: nn.Module, kv_dtype: torch.dtype, sharded: bool, recorder: Recorder
+) -> tuple[_Step, fx.GraphModule, dict[str, Any]]:
+    with recorder.recording():
+        twin, call, reach = rehearse(model)
+    step, writes = _Step(twin, call), probe.Writes(twin)
     # A rank may not run the whole model: that would read all of a mapped checkpoint.
-    with shapes_only() if sharded else contextlib.nullcontext():
-        slots, limit, context = _slots_of(step.model), None, context_of(step.model)
+    with shapes_only() if sharded else as_if_compiling(), writes, recorder.recording():
+        slots, limit, context = _slots_of(step), None, context_of(twin)
+        cache = _cache(allocate(slots, 1, 4, kv_dtype), 0)
+        run = functools.partial(call, twin, cache=cache)
+        expected = probe.stateless_steps(run, [*twin.modules(), cache])
     try:
         gm = _export(step, allocate(slots, 2, 11, kv_dtype), limit)
     except Exception as error:
@@ -131,18 +132,25 @@ def _trace(
         if limit is None or "Constraints violated" not in str(error):
             raise
         gm = _export(step, allocate(slots, 2, 11, kv_dtype), limit)
+    _name_reads(gm, model, twin)
     if not sharded:
-        _probe(gm, step.model, allocate(slots, 1, 4, kv_dtype))
-    return gm, {"slots": slots, "limit": limit, "context": context, "kv_dtype": kv_dtype}
+        caches = allocate(slots, 1, 4, kv_dtype)
+        probe.check_same(lambda *inputs: gm.forward(*inputs, caches), expected)
+    if call.window is not None and not any(map(recorder.ran, _WINDOWED_MASKS)):
+        reach = min(reach or call.window, call.window - 1)  # Only its own cache keeps the window.
+    used = [module for module in twin.modules() if recorder.ran(type(module).forward)]
+    looks_ahead = any(getattr(module, "is_causal", True) is False for module in used)
+    facts = {"slots": slots, "limit": limit, "context": context, "kv_dtype": kv_dtype}
+    return step, gm, facts | {"reach": reach, "whole": writes.to_buffers or looks_ahead}
 
 
-def trace_step(model: nn.Module, options: Options, kv_dtype: torch.dtype) -> Program:
+def trace_step(
+    model: nn.Module, options: Options, kv_dtype: torch.dtype, recorder: Recorder
+) -> Program:
     """A program of (ids, positions, mask, caches...) that returns the last position's logits."""
-    step = _Step(model)
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         try:
-            with uncompiled(model):
-                gm, facts = _trace(step, kv_dtype, options.mesh is not None)
+            step, gm, facts = _trace(model, kv_dtype, options.mesh is not None, recorder)
         except UntraceableError:
             raise
         except Exception as error:  # Model code and torch.export raise all kinds.
@@ -153,12 +161,12 @@ def trace_step(model: nn.Module, options: Options, kv_dtype: torch.dtype) -> Pro
         if options.mesh is not None:
             from fxlathe.backends.decoding import peers  # Slow to import.
 
-            peers.describe_inputs(gm, model, options)
-        lowered = pipeline.lower(gm, options, _treatments(model, options))
+            peers.describe_inputs(gm, step.model, options)
+        lowered = pipeline.lower(gm, options, _treatments(step.model, options))
         if lowered.sharded is not None:
             facts = peers.facts_of(lowered.graph, lowered.sharded, options, facts)
         planned = plan(lowered.graph)
     held = (attribute(planned, node.target) for node in planned.graph.find_nodes(op="get_attr"))
     if not all(isinstance(value, Tensor) for value in held):
         raise UntraceableError("its graph has control flow")
-    return Program.of(planned, lowered.recipes, step, facts)
+    return Program.of(planned, lowered.recipes, step, facts | {"sources": recorder.sources(model)})

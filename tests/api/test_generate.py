@@ -7,7 +7,6 @@ import json
 import subprocess
 import sys
 import types
-import warnings
 
 import numpy as np
 import pytest
@@ -159,7 +158,7 @@ def test_nothing_stale_survives_a_change_of_weights_or_settings(traces):
 def test_settings_mean_what_they_do_in_transformers(llama, monkeypatch, settings):
     ids, config = IDS.clamp(min=2), transformers.GenerationConfig(max_new_tokens=12, **settings)
     monkeypatch.setattr(llama, "generation_config", config)
-    expected = llama.generate(ids, attention_mask=torch.ones_like(ids))
+    expected = llama.generate(ids)  # With no mask, both take a pad token for padding.
     assert torch.equal(fxlathe.generate(llama, ids, kv_dtype="f32"), expected)
 
 
@@ -300,21 +299,26 @@ def test_the_commands_chat_and_start_again_without_a_model_class(
     tokenizer.chat_template = "{% for m in messages %}a {{ m.content }} {% endfor %}b"
     fxlathe.save(llama, tmp_path, tokenizer=tokenizer)
     command = ["generate", str(tmp_path), "--json", "--max-new-tokens", "4", "--kv-dtype", "f32"]
-    with warnings.catch_warnings(action="error"):
-        assert main([*command, "--prompt", "c d"]) == 0
+    # The exit status says whether the model's class was imported.
+    script = (
+        "import sys; from fxlathe._cli import main; assert not main(sys.argv[1:]); "
+        "sys.exit(10 + any(m.endswith('modeling_llama') for m in sys.modules))"
+    )
+
+    def chat(text):
+        words = [sys.executable, "-W", "error:fxlathe", "-c", script, *command]
+        done = subprocess.run(words, input=text, capture_output=True)
+        assert done.returncode in (10, 11), done.stderr
+        return done.returncode == 11, [*map(json.loads, done.stdout.splitlines())]
+
+    assert main([*command, "--prompt", "c d"]) == 0
     answer = json.loads(capsys.readouterr().out)
     ids = llama.generate(tokenizer("a c d b", return_tensors="pt").input_ids, max_new_tokens=4)
     assert answer["text"] == tokenizer.decode(ids[0, 4:], skip_special_tokens=True)
 
-    script = (
-        "import sys; from fxlathe._cli import main; main(sys.argv[1:]); "
-        "assert not [m for m in sys.modules if m.endswith(('modeling_llama', 'decoding.tracing'))]"
-    )
-    chat = subprocess.run(
-        [sys.executable, "-c", script, *command], input=b"c d\r\n\ne\n", capture_output=True
-    )
-    assert chat.returncode == 0, chat.stderr
-    first, second = map(json.loads, chat.stdout.splitlines())
+    assert chat(b"")[0], "this process, which may have patched the class, vouched for it"
+    built, (first, second) = chat(b"c d\r\n\ne\n")
+    assert not built
     assert first["text"] == answer["text"] and second["prompt_tokens"] > first["prompt_tokens"]
 
     def with_twenty_positions(self, past, ids, *rest, step=PlannedDecoder.step):

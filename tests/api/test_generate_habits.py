@@ -46,7 +46,7 @@ def test_twenty_prompt_lengths_share_one_plan(llama, monkeypatch):
     fxlathe.generate(llama, PROMPT, 1)
     monkeypatch.delattr(tracing, "trace_step")
     for length in range(1, 21):
-        ids = torch.randint(64, (1 + length % 3, length))
+        ids = torch.randint(1, 64, (1 + length % 3, length))
         assert fxlathe.generate(llama, ids, 2).shape == (len(ids), length + 2)
 
 

@@ -2,8 +2,9 @@
 
 import argparse
 import dataclasses
+import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,10 @@ from torch import Tensor
 from fxlathe import _generate
 from fxlathe._cli.arguments import options_from
 from fxlathe._cli.loading import load_model
-from fxlathe._sampling import Sampler, Settings
+from fxlathe._request import Request
+from fxlathe._sampling import Settings
 from fxlathe.backends.decoding import decoder as decoders
-from fxlathe.backends.decoding import shelf
+from fxlathe.backends.decoding import stored
 from fxlathe.backends.decoding.cache import KVCache
 from fxlathe.compression.checkpoint.manifest import is_checkpoint
 from fxlathe.compression.checkpoint.reading import Checkpoint
@@ -25,7 +27,10 @@ from fxlathe.compression.skeleton import import_transformers
 
 @dataclasses.dataclass(frozen=True)
 class Opened:
-    decoder: decoders.Decoder
+    decoder: decoders.PlannedDecoder | str
+    """The plan, or why there is none."""
+    model: Callable[[], Any]
+    """Builds the model, for a text that the plan cannot finish."""
     config: dict[str, Any]
     """The generation config."""
     nbytes: int
@@ -35,9 +40,9 @@ class Opened:
     def stream(
         self, ids: Tensor, cache: KVCache | None = None, seed: int | None = None, **given: Any
     ) -> Iterator[Tensor]:
-        mask, settings = ids.new_ones(ids.shape), Settings.of(self.config, given)
-        sampler = Sampler(settings, mask, (), decoders.seed_on(self.mesh, seed))
-        return _generate.decode(self.decoder, ids, mask, settings, sampler, cache)
+        inputs = {"input_ids": ids, "attention_mask": ids.new_ones(ids.shape)}
+        request = Request(inputs, Settings.of(self.config, given), None, seed, self.mesh)
+        return _generate.decode(self.decoder, self.model, request, cache)
 
 
 def _nbytes(tensors: Any) -> int:
@@ -51,20 +56,9 @@ def _stored_config(folder: Path) -> dict[str, Any]:
     return {name: config.get(name) for name in ("eos_token_id", "pad_token_id")}
 
 
-def open_model(arguments: argparse.Namespace, mesh: Any = None) -> Opened:
-    """A checkpoint that has been run before needs neither a model class nor a trace."""
-    import_transformers()
-    options, folder, key = options_from(arguments), Path(arguments.model), None
-    asked = arguments.weights or arguments.override or arguments.hadamard != "auto"
-    if is_checkpoint(folder) and not asked:
-        checkpoint = Checkpoint(folder)
-        key = decoders.checkpoint_key(checkpoint, arguments.kv_dtype, mesh)
-        if (stored := decoders.stored_decoder(checkpoint, key)) is not None:
-            return Opened(
-                stored, _stored_config(folder), _nbytes(checkpoint.tensors.values()), mesh
-            )
-    model = load_model(arguments.model, "auto")
-    config = _generate.generation_config(model)
+def _build(arguments: argparse.Namespace, asked: bool, mesh: Any) -> Any:
+    model, options = load_model(arguments.model, "auto"), options_from(arguments)
+    _generate.generation_config(model)  # Refuses another kind of model before the slow part.
     if packed_weights(model) and asked:
         raise ValueError(f"{arguments.model} is compressed already. Leave out the format's flags.")
     if not packed_weights(model) and (options["weights"] or options["overrides"]):
@@ -75,8 +69,26 @@ def open_model(arguments: argparse.Namespace, mesh: Any = None) -> Opened:
         from fxlathe._compile import compile
 
         compile(model, mesh=mesh)
+    return model
+
+
+def open_model(arguments: argparse.Namespace, mesh: Any = None) -> Opened:
+    """A checkpoint that has been run before needs neither a model class nor a trace."""
+    import_transformers()
+    options_from(arguments)  # Refuses bad flags before the slow part.
+    folder, key = Path(arguments.model), None
+    asked = bool(arguments.weights or arguments.override or arguments.hadamard != "auto")
+    build = functools.cache(lambda: _build(arguments, asked, mesh))
+    if is_checkpoint(folder) and not asked:
+        checkpoint = Checkpoint(folder)
+        key = stored.checkpoint_key(checkpoint, arguments.kv_dtype, mesh)
+        if (found := stored.stored_decoder(checkpoint, key)) is not None:
+            nbytes = _nbytes(checkpoint.tensors.values())
+            return Opened(found, build, _stored_config(folder), nbytes, mesh)
+    imported, model = set(sys.modules), build()
     print("Preparing the model, which takes longer the first time.", file=sys.stderr)
     decoder = _generate.decoder_of(model, arguments.kv_dtype)
-    if key is not None and isinstance(decoder, decoders.PlannedDecoder):
-        shelf.keep(key, decoder.program)
-    return Opened(decoder, config, _nbytes([*model.parameters(), *model.buffers()]), mesh)
+    if key is not None and not isinstance(decoder, str):
+        stored.keep(key, decoder.program, model, imported)
+    nbytes = _nbytes([*model.parameters(), *model.buffers()])
+    return Opened(decoder, build, _generate.generation_config(model), nbytes, mesh)

@@ -1,0 +1,126 @@
+"""Which Python code a trace ran and which names it read, to tell later whether any has changed."""
+
+import contextlib
+import hashlib
+import inspect
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxlathe.backends.decoding import fingerprint
+
+Sources = dict[str, Any]
+"""Plain data: the names read in each module, the classes met, and a digest for each of these."""
+
+
+def _is_machinery(module: str) -> bool:
+    """Code that runs for the trace's sake, or that the plan's key covers."""
+    package = module.partition(".")[0]
+    torchs = package == "torch" and not module.startswith("torch.nn.")
+    return torchs or package == "fxlathe" or package in sys.stdlib_module_names
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self._ran: dict[types.CodeType, dict[str, Any]] = {}
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        """Notes the functions that this thread calls."""
+        before = sys.gettrace()
+
+        def note(frame: types.FrameType, event: str, argument: Any) -> Any:
+            self._ran[frame.f_code] = frame.f_globals
+            return before and before(frame, event, argument)  # A debugger's, or coverage's.
+
+        sys.settrace(note)
+        try:
+            yield
+        finally:
+            sys.settrace(before)
+
+    def ran(self, function: Callable[..., Any]) -> bool:
+        return getattr(inspect.unwrap(function), "__code__", None) in self._ran
+
+    def sources(self, model: nn.Module) -> Sources:
+        configs = (vars(module).get("config") for module in model.modules())
+        kinds = {torch.Tensor, *map(type, model.modules()), *map(type, configs)}
+        words, read = set[str](), dict[str, set[str]]()
+
+        def follow(scope: Mapping[str, Any], names: Iterable[str], attributes: set[str]) -> None:
+            known = read.setdefault(scope["__name__"], set())
+            for name in scope.keys() & names:
+                value = scope[name]
+                if not isinstance(value, types.ModuleType):
+                    known.add(name)
+                    kinds.add(value if isinstance(value, type) else type(value))
+                elif name in attributes and not _is_standard(value):
+                    follow(vars(value), attributes - {name}, attributes - {name})
+
+        for code, scope in self._ran.items():
+            name = str(scope.get("__name__"))
+            # A function from elsewhere is digested whole, with the name by which it was reached.
+            if not _is_machinery(name) and _scope_of(name) is scope:
+                words.update(code.co_names, (x for x in code.co_consts if isinstance(x, str)))
+                follow(scope, fingerprint.globals_read(code), set(code.co_names))
+        paths = {f"{k.__module__}:{k.__qualname__}" for kind in kinds for k in kind.__mro__}
+        classes = sorted(path for path in paths if _is_watched(path))
+        names = {module: sorted(each) for module, each in read.items() if each}
+        found = {"names": names, "classes": classes}
+        found["words"] = sorted(filter(str.isidentifier, words | {"forward", "generate"}))
+        return found | {"digests": _digests(found, model)}
+
+
+def _is_standard(module: types.ModuleType) -> bool:
+    return module.__name__.partition(".")[0] in sys.stdlib_module_names
+
+
+def _scope_of(module: str) -> Mapping[str, Any]:
+    return getattr(sys.modules.get(module), "__dict__", {})
+
+
+def _class_at(path: str) -> Any:
+    module, _, qualified = path.partition(":")
+    first, *rest = qualified.split(".")
+    found = _scope_of(module).get(first)
+    for name in rest:
+        found = getattr(found, name, None)
+    return found
+
+
+def _is_watched(path: str) -> bool:
+    standard = path.replace(":", ".").partition(".")[0] in sys.stdlib_module_names
+    return not standard and inspect.isclass(_class_at(path))
+
+
+def _read(module: str, name: str) -> Any:
+    value = _scope_of(module).get(name)
+    if isinstance(value, dict) and fingerprint.is_library(module):
+        # A library's table of functions counts. Its others are memos, which grow as it is used.
+        return {key: item for key, item in value.items() if inspect.isfunction(item)}
+    return value
+
+
+def _digests(sources: Sources, model: nn.Module | None, without: Any = ()) -> dict[str, str]:
+    seen, words = fingerprint.parts_of(model), frozenset(sources["words"])
+    values: dict[str, Any] = {
+        module: {name: _read(module, name) for name in names}
+        for module, names in sources["names"].items()
+        if module not in without
+    }
+    values |= {
+        path: fingerprint.members(_class_at(path) or object, words)
+        for path in sources["classes"]
+        if path.partition(":")[0] not in without
+    }
+    texts = {place: repr(fingerprint.setting(value, seen)) for place, value in values.items()}
+    return {place: hashlib.sha256(text.encode()).hexdigest()[:16] for place, text in texts.items()}
+
+
+def unchanged(sources: Sources, model: nn.Module | None, without: Any = ()) -> bool:
+    """Whether all is as it was for the trace, leaving out the modules named in `without`."""
+    return _digests(sources, model, without).items() <= dict(sources["digests"]).items()

@@ -1,0 +1,64 @@
+"""Starts a checkpoint from its stored plan, with no model built and its class never imported.
+
+Code that is not imported cannot be looked at, but nor can it have been patched. So a plan is kept
+for such a start only by a process that had not imported that code before it built the model, and
+holds while the files are as they were.
+"""
+
+import dataclasses
+import sys
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxlathe.backends.decoding import fingerprint, shelf, sources
+from fxlathe.backends.decoding.decoder import PlannedDecoder, rank_of
+from fxlathe.backends.decoding.program import Program
+from fxlathe.compression.checkpoint.manifest import MANIFEST
+from fxlathe.compression.checkpoint.reading import Checkpoint
+from fxlathe.kernels import torch_private
+
+
+def checkpoint_key(checkpoint: Checkpoint, kv_dtype: torch.dtype | None, mesh: Any = None) -> str:
+    files = (checkpoint.folder / name for name in (MANIFEST, "config.json"))
+    return fingerprint.digest(
+        [path.read_bytes() for path in files if path.exists()], kv_dtype, rank_of(mesh)
+    )
+
+
+def _stamps(files: Collection[str]) -> dict[str, Any]:
+    return {file: fingerprint.stamp(Path(file)) for file in files if Path(file).is_file()}
+
+
+def keep(key: str, program: Program, model: nn.Module, imported: Collection[str]) -> None:
+    """`imported` are the modules that there were before `model` was built."""
+    if type(model).__module__ in imported:
+        return
+    read = {place.partition(":")[0] for place in program.facts["sources"]["digests"]}
+    used = {
+        n: m for n, m in sys.modules.copy().items() if n in read or n.startswith("transformers")
+    }
+    files = _stamps([str(vars(module).get("__file__")) for module in used.values()])
+    facts = program.facts | {"unimported": sorted(read.difference(imported)), "files": files}
+    shelf.keep(key, dataclasses.replace(program, facts=facts))
+
+
+def stored_decoder(checkpoint: Checkpoint, key: str) -> PlannedDecoder | None:
+    program = shelf.find(key)
+    if program is None or torch_private.has_global_forward_hooks():
+        return None
+    files, unimported = program.facts["files"], set(program.facts["unimported"])
+    if (
+        not unimported.isdisjoint(sys.modules)
+        or _stamps(files) != files
+        or not sources.unchanged(program.facts["sources"], None, without=unimported)
+    ):
+        return None
+    tensors = {
+        f"{name}_packed" if checkpoint.entries[name].layout else name: tensor
+        for name, tensor in checkpoint.tensors.items()
+    }
+    return PlannedDecoder(program, tensors, object())

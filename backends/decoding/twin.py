@@ -1,0 +1,45 @@
+"""A copy of a model to trace and try things on, while other threads may be calling the model."""
+
+import copy
+import functools
+import types
+from typing import Any, TypeVar
+
+from torch import nn
+
+from fxlathe.compression.modules import packed_weights
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def twin_of(model: Model) -> Model:
+    """Uncompiled, with modules and buffers of its own. It shares the weights, dense or packed."""
+    twins: dict[int, Any] = {id(module): object.__new__(type(module)) for module in model.modules()}
+    packed = {id(weight.data) for weight in packed_weights(model).values()}
+    twins |= {id(t): t.detach().clone() for t in model.buffers() if id(t) not in packed}
+
+    def mapped(value: Any) -> Any:
+        if id(value) in twins:
+            return twins[id(value)]
+        if isinstance(value, dict | list | set):
+            new = twins[id(value)] = copy.copy(value)
+            if isinstance(new, dict):
+                new.update({key: mapped(item) for key, item in new.items()})
+            elif isinstance(new, list):
+                new[:] = map(mapped, new)
+            return new
+        if type(value) is tuple:
+            return tuple(map(mapped, value))
+        if isinstance(value, types.MethodType):
+            return types.MethodType(value.__func__, mapped(value.__self__))
+        if type(value) is functools.partial:
+            call = functools.partial(*mapped((value.func, *value.args)), **mapped(value.keywords))
+            vars(call).update(vars(value))
+            return call
+        return value
+
+    for module in model.modules():
+        own = {name: value for name, value in vars(module).items() if name != "_compiled_call_impl"}
+        vars(twins[id(module)]).update({name: mapped(value) for name, value in own.items()})
+    twin: Model = twins[id(model)]
+    return twin
