@@ -5,7 +5,7 @@ import struct
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from fxlathe.compression import nuq, sfp
 from fxlathe.compression.atomic import replacing
 from fxlathe.compression.files import check_file
 from fxlathe.compression.gemma_cpp._container import Writer
+from fxlathe.compression.gemma_cpp._hf_names import REARRANGED, to_hugging_face
 from fxlathe.compression.gemma_cpp._models import (
     MODELS,
     Model,
@@ -63,6 +64,11 @@ def convert(
             f"today's gemma.cpp cannot load the {source.model.family} family, so a v2 file would "
             "be of no use. Write the v1 container, which the gemma.cpp of 2024 reads."
         )
+    if container == "v2" and len(ends := source.model.eos_ids) > 2:
+        raise ValueError(
+            f"{weights} has the end tokens {list(ends)}, and gemma.cpp stops at only two. Keep two "
+            "as eos_token_id in its generation_config.json."
+        )
     if container == "v1" and isinstance(source, FolderSource):
         _warn_of_lost_settings(source.model)
     vocabulary = _tokenizer_bytes(tokenizer or source.tokenizer) if container == "v2" else b""
@@ -73,11 +79,10 @@ def convert(
         tqdm(total=total, unit=" weights", unit_scale=True, disable=not progress, delay=1) as bar,
     ):
         encoder = _Encoder(source, weight_type, container == "v2", bar)
-        slots = source.model.slots()
         if container == "v2":
-            _write_v2(Writer(file, 2, len(slots) + 3), encoder, vocabulary)
+            _write_v2(file, encoder, vocabulary)
         else:
-            _write_v1(Writer(file, 1, len(slots) + (source.model.family == "griffin")), encoder)
+            _write_v1(file, encoder)
 
 
 def _check_choices(weight_type: str, container: str, tokenizer: object) -> None:
@@ -103,6 +108,8 @@ def _warn_of_lost_settings(model: Model) -> None:
     def settings(of: Model) -> tuple[object, ...]:
         return of.attention_windows, of.attention_cap, of.final_cap, of.queries_scaled_by_width
 
+    if model.family == "griffin":
+        warnings.warn("gemma.cpp has no soft cap on Griffin's logits, so it is lost.", stacklevel=3)
     key = known_as(model)
     if key is None or key == "gemma2-2b" or settings(model) != settings(MODELS[key]):
         advice = " Add --container v2, which records them." if model.family == "gemma2" else ""
@@ -111,6 +118,8 @@ def _warn_of_lost_settings(model: Model) -> None:
             f"model's built in.{advice}",
             stacklevel=3,
         )
+    elif lost := [end for end in model.eos_ids if end not in MODELS[key].eos_ids]:
+        warnings.warn(f"a v1 file has no place for the end tokens {lost}.", stacklevel=3)
 
 
 def _tokenizer_bytes(path: str | os.PathLike[str] | None) -> bytes:
@@ -141,15 +150,29 @@ class _Encoder:
             return self.weight_type
         return "bf16" if slot.kind == "norm" and self.weight_type != "f32" else "f32"
 
-    def scale_of(self, slot: Slot) -> float:
+    def _pieces(self, slot: Slot, part: Slot) -> Iterator[Tensor]:
+        """The values of `part`, which is the slot itself or one that it splits into."""
         pieces = self._source.pieces(slot, has_toc=self._has_toc)
+        if part == slot:
+            yield from pieces
+        elif slot.base in REARRANGED:
+            whole = torch.cat([piece.clone() for piece in pieces])
+            yield to_hugging_face(self.model, slot.base, whole)
+        else:
+            start = 0 if part == self.model.split(slot)[0] else slot.size - part.size
+            for piece in pieces:
+                if len(inside := piece[max(start, 0) : max(start + part.size, 0)]):
+                    yield inside
+                start -= len(piece)
+
+    def scale_of(self, slot: Slot, part: Slot) -> float:
         try:
-            return max(map(sfp.scale_for, pieces))
+            return max(map(sfp.scale_for, self._pieces(slot, part)))
         except ValueError as error:
             raise ValueError(f"cannot convert {self._source.label(slot)}: {error}") from None
 
-    def blob(self, slot: Slot, scale: float) -> Iterator[memoryview]:
-        kind, pieces = self.type_of(slot), self._source.pieces(slot, has_toc=self._has_toc)
+    def blob(self, slot: Slot, part: Slot, scale: float) -> Iterator[memoryview]:
+        kind, pieces = self.type_of(slot), self._pieces(slot, part)
         for piece in _in_whole_groups(pieces) if kind == "nuq" else pieces:
             try:
                 encoded = _encode(sfp.scaled(piece, scale, clamp=self._has_toc), kind)
@@ -188,25 +211,32 @@ def _v1_place(slot: Slot) -> tuple[int, int]:
     return layer, (*_FIRST_IN_LAYER, slot.base).index(slot.base)
 
 
-def _write_v1(writer: Writer, encoder: _Encoder) -> None:
+def _write_v1(file: BinaryIO, encoder: _Encoder) -> None:
     slots, scales = encoder.model.slots(), {}
+    writer = Writer(file, 1, len(slots) + (encoder.model.family == "griffin"))
     for slot in sorted(slots, key=_v1_place):
         if encoder.model.family == "griffin" and slot.kind == "matrix":
-            scales[slot] = encoder.scale_of(slot)
+            scales[slot] = encoder.scale_of(slot, slot)
         key = TYPE_PREFIXES[encoder.type_of(slot)] + slot.name
-        writer.add(key, encoder.blob(slot, scales.get(slot, 1.0)))
+        writer.add(key, encoder.blob(slot, slot, scales.get(slot, 1.0)))
     if scales:
         writer.add("Fscales", (struct.pack("<f", scales[s]) for s in slots if s in scales))
     writer.finish()
 
 
-def _write_v2(writer: Writer, encoder: _Encoder, tokenizer: bytes) -> None:
-    entries = []
-    for slot in encoder.model.slots():
-        kind, cols = encoder.type_of(slot), slot.shape[-1]
-        scale = encoder.scale_of(slot) if kind in ("sfp", "nuq") else 1.0
-        writer.add(slot.name, encoder.blob(slot, scale))
-        entries.append(Entry(slot.name, kind, slot.size // cols, cols, scale))
+def _write_v2(file: BinaryIO, encoder: _Encoder, tokenizer: bytes) -> None:
+    # gemma.cpp splits and rearranges the other types as it loads them, but cannot do so with NUQ.
+    parts = [
+        (slot, part)
+        for slot in encoder.model.slots()
+        for part in (encoder.model.split(slot) if encoder.type_of(slot) == "nuq" else [slot])
+    ]
+    writer, entries = Writer(file, 2, len(parts) + 3), []
+    for slot, part in parts:
+        kind, cols = encoder.type_of(slot), part.shape[-1]
+        scale = encoder.scale_of(slot, part) if kind in ("sfp", "nuq") else 1.0
+        writer.add(part.name, encoder.blob(slot, part, scale))
+        entries.append(Entry(part.name, kind, part.size // cols, cols, scale))
     writer.add("config", [config_bytes(encoder.model, encoder.weight_type)])
     writer.add("tokenizer", [tokenizer])
     writer.add("toc", [toc_bytes(entries)])

@@ -59,7 +59,8 @@ class Model:
     final_cap: float = 30.0
     queries_scaled_by_width: bool = False
     """Whether queries are divided by the root of width / heads, and not of the head size."""
-    eos_ids: tuple[int, int] = (1, 107)
+    eos_ids: tuple[int, ...] = (1, 107)
+    """The tokens that end an answer. A v2 file has room for two."""
 
     def __post_init__(self) -> None:
         if self.family not in FAMILIES:
@@ -101,6 +102,16 @@ class Model:
         for layer in range(self.layers):
             slots += [slot._replace(layer=layer) for slot in self._layer_slots(layer)]
         return slots
+
+    def split(self, slot: Slot) -> list[Slot]:
+        """What a v2 file may hold in a slot's place: the matrices that gemma.cpp multiplies by."""
+        d, queries = self.width, self.heads * self.head_size
+        shapes = {
+            "qkv_ein": {"qkv1_w": (queries, d), "qkv2_w": (slot.size // d - queries, d)},
+            "gating_ein": {"gating1_w": (self.hidden, d), "gating2_w": (self.hidden, d)},
+            "att_ein": {"att_w": (d, queries)},
+        }.get(slot.base, {slot.base: slot.shape})
+        return [slot._replace(base=base, shape=shape) for base, shape in shapes.items()]
 
     def _layer_slots(self, layer: int) -> Iterable[Slot]:
         d, f, h, q = self.width, self.hidden, self.heads, self.head_size

@@ -83,7 +83,7 @@ def config_bytes(model: Model, weight_type: str) -> bytes:
         *(model.layers, model.width, model.vocabulary, model.max_seq_len, 0),
         *(model.attention_cap, model.final_cap, 0, 0, int(model.queries_scaled_by_width)),
         *(_list([layer] * model.layers), _list(model.attention_windows)),
-        *(1, _record(*_NO_VISION), 1, *model.eos_ids, _list(SCALED_NAMES)),
+        *(1, _record(*_NO_VISION), 1, model.eos_ids[0], model.eos_ids[-1], _list(SCALED_NAMES)),
     )
 
 

@@ -83,7 +83,11 @@ class FolderSource:
             advice = f"Use --model {spelled(key)}, or none." if key else "Leave the model out."
             raise ValueError(f"{path} is {found.describe()}, not {model.describe()}. {advice}")
         tuned = model.instruction_tuned if model else _has_chat_template(path)
-        self.model = dataclasses.replace(found, instruction_tuned=tuned)
+        ends = _end_tokens(self._folder)
+        if tuned and len(set(ends)) == 1:  # Many such folders leave out the end of a turn.
+            ends += found.eos_ids[1:]
+        ends = tuple(dict.fromkeys(ends))
+        self.model = dataclasses.replace(found, instruction_tuned=tuned, eos_ids=ends)
         self.tokenizer = path / "tokenizer.model" if (path / "tokenizer.model").exists() else None
         self._check_tensors()
 
@@ -123,6 +127,17 @@ class FolderSource:
                 windows = iter([to_gemma_cpp(self.model, slot.base, self._folder.tensor(run.name))])
             for window in windows:
                 yield from window.split(PIECE_VALUES)
+
+
+def _end_tokens(folder: HfFolder) -> tuple[int, ...]:
+    """Those at which transformers stops."""
+    file = folder.path / "generation_config.json"
+    given = read_json(file).get("eos_token_id") if file.exists() else None
+    given = folder.config.get("eos_token_id") if given is None else given
+    ends = given if isinstance(given, list) and given else [1 if given is None else given]
+    if not all(type(end) is int and 0 <= end < 1 << 31 for end in ends):
+        raise ValueError(f"the eos_token_id of {folder.path} is {given!r}, not a token's number.")
+    return tuple(ends)
 
 
 def _has_chat_template(folder: Path) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor
 from fxlathe.compression import nuq, sfp
 from fxlathe.compression.gemma_cpp._hf_config import MODEL_TYPES, config_of
 from fxlathe.compression.gemma_cpp._hf_names import REARRANGED, hf_shapes, runs, to_hugging_face
-from fxlathe.compression.gemma_cpp._models import Model, ModelChoice, Slot
+from fxlathe.compression.gemma_cpp._models import MODELS, Model, ModelChoice, Slot, known_as
 from fxlathe.compression.gemma_cpp._read import SbsFile, SbsTensor, read
 from fxlathe.compression.modules import install_all
 from fxlathe.compression.packed import PackedWeight
@@ -63,20 +63,19 @@ def _build(file: SbsFile, model: Model, parts: dict[Slot, list[SbsTensor]]) -> A
                 dense[name] = values.floats().view(shapes[name])
     assign(skeleton, dense)
     install_all(skeleton, packed)
+    if known_as(model) == "tiny":  # transformers' Gemma has no setting for its soft cap.
+        skeleton.lm_head.register_forward_hook(_soft_cap)
     return skeleton.eval()
+
+
+def _soft_cap(_head: Any, _inputs: Any, logits: Tensor) -> Tensor:
+    cap = MODELS["tiny"].final_cap
+    return cap * (logits / cap).tanh()
 
 
 def _parts(file: SbsFile, model: Model, slot: Slot) -> list[SbsTensor]:
     """The tensors that hold a slot: itself, or the ones that a v2 file may split it into."""
-    queries = model.heads * model.head_size * model.width
-    split = {
-        "qkv_ein": {"qkv1_w": queries, "qkv2_w": slot.size - queries},
-        "gating_ein": {"gating1_w": slot.size // 2, "gating2_w": slot.size // 2},
-        "att_ein": {"att_w": slot.size},
-    }
-    sizes = {slot.name: slot.size}
-    if slot.name not in file and slot.base in split:
-        sizes = {f"{base}_{slot.layer}": size for base, size in split[slot.base].items()}
+    sizes = {part.name: part.size for part in ([slot] if slot.name in file else model.split(slot))}
     for name, size in sizes.items():
         if name not in file:
             raise ValueError(f"it lacks the tensor {slot.name}")

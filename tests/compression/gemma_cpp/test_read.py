@@ -101,7 +101,7 @@ def test_models_that_we_cannot_run_are_still_listed(tmp_path, files, word, value
     blobs = blobs_of(files["v2"])
     blobs["config"] = bytearray(blobs["config"])
     struct.pack_into("<I", blobs["config"], 4 * word, value)
-    assert len(gemma_cpp.read(write_blobs(tmp_path / "file", blobs, 2))) == 26
+    assert len(gemma_cpp.read(write_blobs(tmp_path / "file", blobs, 2))) == 32
     with one_line_error(message):
         gemma_cpp.to_hf(tmp_path / "file")
 

@@ -92,6 +92,19 @@ def test_the_mixed_v2_file_is_reproduced_from_the_parts(tmp_path):
     assert (tmp_path / "out.sbs").read_bytes() == vector_path("v2-mixed.sbs").read_bytes()
 
 
+@pytest.mark.filterwarnings("ignore:the file will hold no tokenizer")
+def test_split_tensors_have_upstreams_names_shapes_and_nuq_bytes(tmp_path):
+    rewrite_raw(tmp_path / "in.bin", v2_input())
+    config = manifest_entry("micro-gqa") | V2_SETTINGS
+    gemma_cpp.convert(tmp_path / "in.bin", tmp_path / "out.sbs", config, "nuq", container="v2")
+    ours, theirs = gemma_cpp.read(tmp_path / "out.sbs"), gemma_cpp.read(vector_path("v2-mixed.sbs"))
+    assert {n: t.shape for n, t in ours.items()} == {n: t.shape for n, t in theirs.items()}
+    assert theirs["gating1_w_0"].type == "nuq"
+    for name in (name for name, tensor in theirs.items() if tensor.type == "nuq"):
+        assert ours[name].scale == theirs[name].scale
+        assert torch.equal(ours[name].data(), theirs[name].data())
+
+
 @pytest.mark.parametrize("name", ["v2-sfp", "v2-mixed"])
 def test_v2_files_are_listed_as_upstream_lists_them(name):
     file, tensors = gemma_cpp.read(vector_path(f"{name}.sbs")), split_v2_input()
