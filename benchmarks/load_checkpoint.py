@@ -1,11 +1,13 @@
-"""Time of the first `fxlathe.load` in a process, after the imports, and of the first forward."""
+"""Time of `fxlathe.load` after the imports: of a file that is new to the cache, and again."""
 
 import argparse
+import gc
 import json
+import os
+import tempfile
 import time
 from pathlib import Path
 
-import torch
 import transformers
 from timing import machine
 
@@ -19,18 +21,15 @@ def main() -> None:
     # transformers imports a model's code when its class is first named.
     getattr(transformers, json.loads((folder / "config.json").read_text())["architectures"][0])
     print(machine())
-    start = time.perf_counter()
-    model = load(folder)
-    loaded = time.perf_counter()
-    with torch.no_grad():
-        model(torch.tensor([[1]]))
-    ran = time.perf_counter()
-    load(folder, verify=True)
-    verified = time.perf_counter()
-    print(
-        f"load {loaded - start:.2f} s, first forward {ran - loaded:.2f} s, "
-        f"load with verify {verified - ran:.2f} s"
-    )
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["FXLATHE_CACHE"] = cache
+        rounds = {"first": {}, "again": {}, "unverified": {"verify": False}}
+        for name, keywords in rounds.items():
+            start = time.perf_counter()
+            model = load(folder, **keywords)
+            print(f"{name}: {time.perf_counter() - start:.2f} s")
+            del model
+            gc.collect()
 
 
 if __name__ == "__main__":

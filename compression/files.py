@@ -1,6 +1,7 @@
 """Opens the files that users bring, and says what a wrong one is."""
 
 import json
+import os
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,21 @@ _SIGNATURES = {
     b"version https://git-lfs": "a Git LFS pointer (`git lfs pull` fetches the real file)",
     b"GGUF": "a GGUF file, which is for llama.cpp",
     b"SBS\n": SBS,
+    b"\x89HDF\r\n\x1a\n": "an HDF5 file, such as Keras keeps its weights in",
     b"PK\x03\x04": "a zip archive, such as torch.save writes",
     b"\x1f\x8b\x08\x00": "a gzip archive",
     b"\x1f\x8b\x08\x08": "a gzip archive",
     b"<!DOCTYPE": "a web page",
     b"<!doctype": "a web page",
 }
+
+
+def cache_folder() -> Path:
+    """Where fxlathe keeps what only saves time."""
+    if chosen := os.environ.get("FXLATHE_CACHE"):
+        return Path(chosen)
+    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.path.expanduser(caches), "fxlathe")  # noqa: PTH111 - Path's raises with no home.
 
 
 def kind_of(path: Path) -> str | None:

@@ -10,6 +10,7 @@ from fxlathe.compression.checkpoint.manifest import MANIFEST
 from fxlathe.compression.files import kind_of, open_safetensors, read_json
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+ADAPTER = "adapter_config.json"
 _QUANTISED = "is quantised already. Start from the model's f32, bf16 or f16 weights."
 _WINDOW_VALUES = 1 << 24
 
@@ -22,7 +23,7 @@ class HfFolder:
         self.config: dict[str, Any] = dense_config(path)
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._files: dict[str, Path] = {}
-        for file in _weight_files(path):
+        for file in _weight_files(path, self.config):
             opened = open_safetensors(file)
             for name in opened.keys():  # noqa: SIM118 - it is no dict
                 described = opened.get_slice(name)
@@ -44,9 +45,14 @@ class HfFolder:
 
 
 def dense_config(path: Path) -> dict[str, Any]:
-    """The config.json of a folder whose model is not quantised."""
+    """The config.json of a folder whose weights are the whole model, and are not quantised."""
     if (path / MANIFEST).exists():
         raise ValueError(f"{path} is an fxlathe checkpoint, so it {_QUANTISED}")
+    if (path / ADAPTER).exists():
+        raise ValueError(
+            f"{path} has an adapter ({ADAPTER}), which the output cannot hold. Merge it with "
+            "PEFT's merge_and_unload, and save_pretrained the result in a new folder."
+        )
     check_has_config(path)
     config = read_json(path / "config.json")
     if config.get("quantization_config") or config.get("quantization"):
@@ -61,25 +67,29 @@ def check_has_config(path: Path) -> None:
         )
 
 
-def has_safetensors(path: Path) -> bool:
-    return (path / _SINGLE).exists() or (path / _INDEX).exists()
+def safetensors_of(path: Path, config: dict[str, Any]) -> Path | None:
+    """The file or the index that transformers would load, if it is one of safetensors."""
+    if named := config.get("transformers_weights"):
+        return path / str(named) if ".safetensors" in str(named) else None
+    return next((path / name for name in (_SINGLE, _INDEX) if (path / name).exists()), None)
 
 
 def _other(path: Path) -> str:
-    found = next((file for file in sorted(path.glob("*.gguf")) if file.is_file()), None)
-    return f" {found.name} is {kind_of(found) or 'for llama.cpp'}." if found else ""
+    others = sorted((*path.glob("*.gguf"), *path.glob("*.h5")))
+    found = next((file for file in others if file.is_file()), None)
+    return f" {found.name} is {kind_of(found) or 'for another library'}." if found else ""
 
 
-def _weight_files(path: Path) -> list[Path]:
-    if not has_safetensors(path):
+def _weight_files(path: Path, config: dict[str, Any]) -> list[Path]:
+    if (file := safetensors_of(path, config)) is None:
         raise ValueError(
             f"{path} has no {_SINGLE}, single or sharded.{_other(path)} "
-            "The model's save_pretrained writes one."
+            "The model's save_pretrained in transformers writes one."
         )
-    if (path / _SINGLE).exists():
-        return [path / _SINGLE]
-    shards = read_json(path / _INDEX).get("weight_map")
+    if file.suffix != ".json":
+        return [file]
+    shards = read_json(file).get("weight_map")
     names: list[Any] = list(shards.values()) if isinstance(shards, dict) else [None]
     if not all(isinstance(name, str) and Path(name).name == name for name in names):
-        raise ValueError(f"{path / _INDEX} is corrupt: its weight_map must name files beside it.")
+        raise ValueError(f"{file} is corrupt: its weight_map must name files beside it.")
     return [path / name for name in dict.fromkeys(names)]

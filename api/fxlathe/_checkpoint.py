@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxlathe.compression.checkpoint.libraries import build
+from fxlathe.compression.checkpoint.libraries import build, fill
 from fxlathe.compression.checkpoint.reading import Checkpoint
-from fxlathe.compression.checkpoint.restoring import restore
 from fxlathe.compression.checkpoint.writing import write_checkpoint
 from fxlathe.compression.modules import packed_weights
 from fxlathe.kernels.torch_private import original_module
@@ -22,8 +21,8 @@ def save(model: nn.Module, folder: str | os.PathLike[str], *, tokenizer: Any = N
     Args:
         model: Any module. A Hugging Face model or a SentenceTransformer takes its config along.
         folder: A new or empty folder, or an earlier checkpoint. Anything else is left alone.
-        tokenizer: A tokenizer or processor to store. By default, its files are copied from where
-            a Hugging Face model was loaded.
+        tokenizer: A tokenizer or processor to store. By default, the one from where a Hugging
+            Face model was loaded.
     """
     model = _unwrapped(model, "save")
     write_checkpoint(model, Path(folder), tokenizer)
@@ -36,21 +35,29 @@ def save(model: nn.Module, folder: str | os.PathLike[str], *, tokenizer: Any = N
 
 
 def load(
-    folder: str | os.PathLike[str], model: nn.Module | None = None, *, verify: bool = False
+    folder: str | os.PathLike[str],
+    model: nn.Module | None = None,
+    *,
+    verify: bool | None = None,
+    mmap: bool = False,
 ) -> Any:
-    """The model of a checkpoint, in eval mode, with its tensors mapped from the file.
+    """The model of a checkpoint, in eval mode.
 
     Args:
         folder: What `save` or `fxlathe compress` wrote. It may be read-only.
         model: A skeleton to fill in place, on the meta device too. A Hugging Face model or a
             SentenceTransformer needs none.
-        verify: Whether to read every file and compare its checksum first.
+        verify: By default every file has to match its checksum, except the generation settings,
+            the tokenizer's settings and the chat template, which may be edited. True checks those
+            too, and False only the model's config.
+        mmap: Whether to leave the tensors in the file, for a model that is too large for memory.
+            The file must then stay as it is for as long as the model lives.
     """
     with torch.inference_mode(False):  # Or the model would work only inside that mode.
-        checkpoint = Checkpoint(folder, verify=verify)
+        checkpoint = Checkpoint(folder, verify=verify, mmap=mmap)
         if model is None:
             return build(checkpoint).eval()
-        restore(_unwrapped(model, "load"), checkpoint)
+        fill(_unwrapped(model, "load"), checkpoint)
     return model.eval()
 
 

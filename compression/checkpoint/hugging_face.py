@@ -2,28 +2,19 @@
 
 import contextlib
 import copy
-import shutil
 import sys
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fxlathe.compression.checkpoint.places import places_of
 from fxlathe.compression.checkpoint.reading import Checkpoint
-from fxlathe.compression.checkpoint.restoring import restore
 from fxlathe.compression.files import check_file
-from fxlathe.compression.gemma_cpp._tokenizer import NoTokenizerError, load_tokenizer
 from fxlathe.compression.skeleton import compute_buffers, hf_skeleton, import_transformers
 
-TOKENIZER_FILES = (
-    *("tokenizer*.json", "*.model", "*.spm", "vocab.*", "merges.txt", "bpe.codes", "tekken.json"),
-    *("special_tokens_map.json", "added_tokens.json", "chat_template.*", "normalizer.json"),
-    *("*processor_config.json", "additional_chat_templates/*.jinja"),
-)
 _ATTENTIONS = ("eager", "sdpa")
 
 
@@ -50,43 +41,16 @@ def describe(model: Any, folder: str | Path) -> dict[str, Any]:
         # Not save_pretrained, which refuses settings that many published models have.
         model.generation_config.to_json_file(Path(folder) / "generation_config.json")
     attention = model.config._attn_implementation
+    function = import_transformers().AttentionInterface().get(attention)
+    if is_stock(model) and function and not function.__module__.startswith("transformers."):
+        raise ValueError(
+            f"cannot save the model: its attention is {attention!r}, whose code a checkpoint "
+            "cannot hold. Save it with eager or sdpa, and set that again after loading."
+        )
     return {
         "library": "transformers" if is_stock(model) else None,
         "attention": attention if attention in _ATTENTIONS else None,
     }
-
-
-def copy_tokenizer(model: Any, folder: Path) -> None:
-    """From where the model was loaded, if that is a folder, an .sbs file or the hub's cache."""
-    from huggingface_hub import try_to_load_from_cache
-
-    name = str(model.config.name_or_path)
-    if Path(name).is_file() or name.endswith(".sbs"):
-        return _copy_sbs_tokenizer(Path(name), folder)
-    source = Path(name) if name and Path(name).is_dir() else None
-    if source is None:
-        with contextlib.suppress(ValueError):  # It is no hub name.
-            revision = getattr(model.config, "_commit_hash", None)
-            cached = try_to_load_from_cache(name, "config.json", revision=revision)
-            source = Path(cached).parent if isinstance(cached, str) else None
-    if source is None:
-        return
-    for pattern in TOKENIZER_FILES:
-        for path in filter(Path.is_file, source.glob(pattern)):
-            target = folder / path.relative_to(source)
-            target.parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, target)
-
-
-def _copy_sbs_tokenizer(path: Path, folder: Path) -> None:
-    try:
-        with one_line_errors(f"cannot load the tokenizer of {path}"):
-            tokenizer = load_tokenizer(path)
-    except OSError as error:
-        if not isinstance(error.__cause__, NoTokenizerError):
-            warnings.warn(f"the checkpoint gets no tokenizer: {error}", stacklevel=2)
-    else:
-        tokenizer.save_pretrained(folder)
 
 
 @contextlib.contextmanager
@@ -113,29 +77,49 @@ def skeleton_for(config: Any, attention: object = None) -> Any:
     return hf_skeleton(model_class, config, config.dtype or torch.float32)
 
 
-def read_generation_config(model: Any, folder: Path) -> None:
-    if (folder / "generation_config.json").exists():
-        model.generation_config = import_transformers().GenerationConfig.from_pretrained(folder)
-
-
-def build(checkpoint: Checkpoint) -> nn.Module:
-    transformers, folder = import_transformers(), checkpoint.folder.absolute()
+def skeleton_of(folder: Path, description: dict[str, Any]) -> nn.Module:
+    transformers = import_transformers()
     check_file(folder / "config.json", "JSON")
     with one_line_errors(f"cannot build the model of {folder}"):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         config.name_or_path = folder
-        model = skeleton_for(config, checkpoint.manifest.model.get("attention"))
-        read_generation_config(model, folder)
-    add_new_buffers(model, checkpoint, "")
-    restore(model, checkpoint)
-    built: nn.Module = model
-    return built
+        model: Any = skeleton_for(config, description.get("attention"))
+        if (folder / "generation_config.json").exists():
+            model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    skeleton: nn.Module = model
+    return skeleton
 
 
-def add_new_buffers(skeleton: nn.Module, checkpoint: Checkpoint, prefix: str) -> None:
+def outermost_models(module: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
+    """The models of transformers in a module, by the prefixes of their tensors' names."""
+    if is_one(module):
+        return {prefix: module}
+    inner = (outermost_models(child, f"{prefix}{name}.") for name, child in module.named_children())
+    return {name: model for found in inner for name, model in found.items()}
+
+
+def add_new_buffers(skeleton: nn.Module, checkpoint: Checkpoint) -> None:
     """A later transformers may derive buffers that the saved model did not have."""
-    derived = (
-        n for n, p in places_of(skeleton).items() if p.role == "derived" and p.tensor is not None
-    )
-    if any(prefix + name not in checkpoint.entries for name in derived):
-        compute_buffers(skeleton)
+    for prefix, model in outermost_models(skeleton).items():
+        if any(prefix + name not in checkpoint.entries for name in _derived(model)):
+            compute_buffers(model)
+
+
+def follow_config(model: Any, checkpoint: Checkpoint) -> None:
+    """Replaces the stored tensors that the model's own config derives otherwise, as with YaRN."""
+
+    def derived_by(config: Any) -> dict[str, Tensor]:
+        with torch.random.fork_rng(devices=()):  # The same random numbers for both.
+            skeleton = hf_skeleton(type(model), config, torch.float32)
+            compute_buffers(skeleton)
+        return {name: tensor for name, tensor in _derived(skeleton).items() if not tensor.is_meta}
+
+    stored = derived_by(type(model.config).from_pretrained(checkpoint.folder))
+    for name, tensor in derived_by(copy.deepcopy(model.config)).items():
+        if name in stored and name in checkpoint.tensors and not torch.equal(tensor, stored[name]):
+            checkpoint.tensors[name] = tensor.to(checkpoint.tensors[name].dtype)
+
+
+def _derived(model: nn.Module) -> dict[str, Tensor]:
+    places = places_of(model).items()
+    return {n: p.tensor for n, p in places if p.role == "derived" and p.tensor is not None}

@@ -14,7 +14,7 @@ from fxlathe.kernels.layout import Layout
 
 MANIFEST = "fxlathe.json"
 TENSORS = "fxlathe.safetensors"
-VERSION = 1
+VERSION = 2
 
 ROLES = ("packed", "parameter", "buffer", "derived")
 FLOAT_TYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
@@ -60,10 +60,18 @@ class Manifest:
     extra_state: dict[str, Any]
     files: dict[str, FileRecord]
 
+    @property
+    def outline(self) -> dict[str, str]:
+        """The saved model's outline; for a library's model, only the settings that it changed."""
+        flags = {name: repr(flag) for name, flag in self.model.get("flags", {}).items()}
+        return flags | dict(self.model.get("outline", {}))
+
     def to_text(self) -> str:
+        # A reader of version 1 would build the library's model without the changes.
+        is_changed = self.model["library"] and self.outline
         document = {
             "format": "fxlathe",
-            "version": VERSION,
+            "version": 2 if is_changed else 1,
             "written_by": f"fxlathe {version('fxlathe')}",
             "model": self.model,
             "files": {name: record._asdict() for name, record in self.files.items()},
@@ -104,6 +112,9 @@ def parse(document: dict[str, Any]) -> Manifest:
         raise ValueError("it is corrupt or was edited: its own checksum does not match")
     model = _field(document, "model", dict)
     _field(model, "class", str)
+    for key, kind in (("flags", bool), ("outline", str)):
+        for name in _field(model, key, dict) if key in model else ():
+            _field(model[key], name, kind)
     tensors = [_entry(described) for described in _field(document, "tensors", list)]
     names = [name for entry in tensors for name in entry.names]
     files = {name: _file(name, record) for name, record in _field(document, "files", dict).items()}

@@ -1,10 +1,8 @@
-"""Opens a checkpoint and maps its tensors. It builds no model, and imports no model library."""
+"""Opens a checkpoint and checks it. It builds no model, and imports no model library."""
 
-import contextlib
-import json
+import hashlib
 import os
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,36 +11,39 @@ from fxlathe.compression.checkpoint.manifest import (
     MANIFEST,
     TENSORS,
     Entry,
-    FileRecord,
     Manifest,
     is_checkpoint,
     read_manifest,
 )
-from fxlathe.compression.files import SAFETENSORS, SBS, check_file, kind_of, open_safetensors
+from fxlathe.compression.checkpoint.tensor_reader import read_tensors
+from fxlathe.compression.files import SBS, kind_of
+
+# People edit these by hand, and no tensor follows from them.
+_EDITABLE = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
 
 
 class Checkpoint:
-    """A checkpoint whose tensors all have the sizes that their layouts say."""
+    """A checkpoint whose files are as they were written. The keywords are `fxlathe.load`'s."""
 
-    def __init__(self, folder: str | os.PathLike[str], *, verify: bool = False) -> None:
+    def __init__(
+        self, folder: str | os.PathLike[str], *, verify: bool | None = None, mmap: bool = False
+    ) -> None:
         self.folder = Path(folder)
         _check_folder(self.folder)
         self.manifest: Manifest = read_manifest(self.folder)
-        file = self._open_tensors()
-        for name, record in self.manifest.files.items() if verify else ():
-            if not (self.folder / name).is_file():
-                raise ValueError(f"{self.folder} is incomplete: {name} is missing.")
-            if FileRecord.of(self.folder / name) != record:
-                raise ValueError(
-                    f"{self.folder / name} is corrupt or was edited: its checksum does not match."
-                )
+        files = dict(self.manifest.files)
+        record = files.pop(TENSORS)
+        for name, other in files.items():
+            _check_small_file(self.folder / name, other.sha256, verify)
+        stored = read_tensors(
+            self.folder / TENSORS, record, verify=verify is not False, mapped=mmap
+        )
         self.entries: dict[str, Entry] = {}
         self.tensors: dict[str, Tensor] = {}
         """By each of its names. A packed weight is its uint8 data, under the parameter's name."""
-        stored = set(file.keys())
         for entry in self.manifest.tensors:
             name = entry.names[0]
-            tensor = file.get_tensor(name) if name in stored else None
+            tensor = stored.get(name)
             if tensor is None or not _fits(entry, tensor):
                 raise ValueError(
                     f"{self.folder} is corrupt: {name} is missing from {TENSORS}, or is not "
@@ -51,27 +52,26 @@ class Checkpoint:
             self.entries |= dict.fromkeys(entry.names, entry)
             self.tensors |= dict.fromkeys(entry.names, tensor)
 
-    def _open_tensors(self) -> Any:
-        path, expected = self.folder / TENSORS, self.manifest.files[TENSORS].bytes
-        check_file(path, SAFETENSORS, own_kind=SAFETENSORS)
-        if (size := path.stat().st_size) != expected:
-            state = "truncated" if size < expected else "corrupt"
-            raise ValueError(f"{path} is {state}: it has {size} bytes, and should have {expected}.")
-        file = open_safetensors(path)
-        _load_first_pages(path)
-        return file
 
-
-def _load_first_pages(path: Path) -> None:
-    """The library touches each tensor that it maps, and a page fault would read far around that."""
-    if not hasattr(os, "posix_fadvise"):
+def _check_small_file(path: Path, sha256: str, verify: bool | None) -> None:
+    is_config = path.name == "config.json"
+    if verify is False and not is_config:
         return
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        header.pop("__metadata__", None)
-        for tensor in header.values():
-            start = file.tell() + tensor["data_offsets"][0]
-            os.posix_fadvise(file.fileno(), start, 1, os.POSIX_FADV_WILLNEED)
+    if not path.is_file():
+        raise ValueError(f"{path} is missing, so the checkpoint is incomplete.")
+    if verify is None and path.name in _EDITABLE:
+        return
+    data = path.read_bytes()
+    # Git may have changed the line endings.
+    if any(hashlib.sha256(d).hexdigest() == sha256 for d in (data, data.replace(b"\r\n", b"\n"))):
+        return
+    advice = "To keep an edit, load with verify=False and save again."
+    if is_config:
+        advice = (
+            "The stored tensors follow from it as it was, so undo the edit. For other settings, "
+            "give fxlathe.load a model= that was built with them, and save that."
+        )
+    raise ValueError(f"{path} is corrupt or was edited: its checksum does not match. {advice}")
 
 
 def _fits(entry: Entry, tensor: Tensor) -> bool:

@@ -1,9 +1,17 @@
 """Puts a checkpoint's tensors into a model, without copying them."""
 
+import warnings
+from collections.abc import Mapping
+
 from torch import Tensor, nn
 
-from fxlathe.compression.checkpoint.flags import set_flags
 from fxlathe.compression.checkpoint.manifest import Entry
+from fxlathe.compression.checkpoint.outline import (
+    apply_settings,
+    differences,
+    other_code,
+    outline_of,
+)
 from fxlathe.compression.checkpoint.places import Place, places_of, with_extra_state
 from fxlathe.compression.checkpoint.reading import Checkpoint
 from fxlathe.compression.modules import install_all
@@ -12,11 +20,15 @@ from fxlathe.compression.packed import PackedWeight
 
 def restore(model: nn.Module, checkpoint: Checkpoint) -> None:
     """Changes nothing unless the model and the checkpoint fit each other."""
-    places = places_of(model)
-    if problem := _misfit(places, checkpoint):
+    places, saved = places_of(model), checkpoint.manifest
+    is_whole = not saved.model.get("library") and "outline" in saved.model
+    problem = misfit(places, checkpoint.entries, checkpoint.tensors)
+    if not problem and is_whole and (code := other_code(saved.outline, model, paths=False)):
+        problem = f"in the checkpoint, {' '.join(code.split())}"
+    if problem:
         raise ValueError(
             f"{checkpoint.folder} does not fit this {type(model).__name__}: {problem}. Pass model= "
-            f"the architecture that was saved, a {checkpoint.manifest.model['class']}."
+            f"the architecture that was saved, a {saved.model['class']}."
         )
     packed: dict[str, PackedWeight] = {}
     for entry in checkpoint.manifest.tensors:
@@ -24,15 +36,32 @@ def restore(model: nn.Module, checkpoint: Checkpoint) -> None:
         found = {name: places[name] for name in entry.names if name in places}
         if entry.layout is None:
             _put(tensor, list(found.values()))
+            for name in set(entry.names) - found.keys():
+                _put_attribute(tensor, model, name)
         else:
             packed |= dict.fromkeys(found, PackedWeight(entry.layout, tensor, entry.transposed))
     install_all(model, packed)
     for name in packed:
         setattr(places[name].module, f"{places[name].local}_dtype", checkpoint.entries[name].dtype)
-    set_flags(model, checkpoint.manifest.model.get("flags"))
     for name, module in with_extra_state(model).items():
         if name in checkpoint.manifest.extra_state:
             module.set_extra_state(checkpoint.manifest.extra_state[name])
+    changed = differences(saved.outline, model) if saved.outline else {}
+    if is_whole and (overruled := sorted(changed.keys() & outline_of(model).keys())):
+        warnings.warn(
+            f"the model takes {len(overruled)} of its settings from {checkpoint.folder}, such as "
+            f"{overruled[0]} = {changed[overruled[0]]}. For another value, set it after loading.",
+            stacklevel=3,
+        )
+    apply_settings(changed, model)
+
+
+def _put_attribute(tensor: Tensor, model: nn.Module, name: str) -> None:
+    """A tensor that the saved model had been given where its constructor puts None or a number."""
+    prefix, _, local = name.rpartition(".")
+    held = vars(dict(model.named_modules(remove_duplicate=False)).get(prefix, nn.Module()))
+    if local in held and (held[local] is None or type(held[local]) in (int, float)):
+        held[local] = tensor
 
 
 def _put(tensor: Tensor, places: list[Place]) -> None:
@@ -54,8 +83,11 @@ def _shape(entry: Entry, tensor: Tensor) -> tuple[int, ...]:
     return PackedWeight(entry.layout, tensor, entry.transposed).shape
 
 
-def _misfit(places: dict[str, Place], checkpoint: Checkpoint) -> str | None:
-    for name, entry in checkpoint.entries.items():
+def misfit(
+    places: dict[str, Place], entries: Mapping[str, Entry], tensors: Mapping[str, Tensor]
+) -> str | None:
+    """Why a model with these places cannot take these tensors, given under all their names."""
+    for name, entry in entries.items():
         if name not in places:
             # Libraries add and drop such tensors from one version to the next.
             if entry.role == "derived":
@@ -68,11 +100,11 @@ def _misfit(places: dict[str, Place], checkpoint: Checkpoint) -> str | None:
             return f"{name} is a {entry.role} in the checkpoint, and a {role} in the model"
         if old is None or role == "derived" or nn.parameter.is_lazy(old):
             continue
-        shape = _shape(entry, checkpoint.tensors[name])
+        shape = _shape(entry, tensors[name])
         if (own := tuple(getattr(module, local).shape)) != shape:
             return f"{name} is {shape} in the checkpoint, and {own} in the model"
     for name, (_, _, role, old) in places.items():
         needed = old is not None and (role != "derived" or old.is_meta)
-        if needed and name not in checkpoint.entries:
+        if needed and name not in entries:
             return f"the checkpoint has no {name}"
     return None

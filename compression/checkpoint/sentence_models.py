@@ -14,8 +14,6 @@ import torch
 from torch import nn
 
 from fxlathe.compression.checkpoint import hugging_face
-from fxlathe.compression.checkpoint.reading import Checkpoint
-from fxlathe.compression.checkpoint.restoring import restore
 from fxlathe.compression.files import read_json
 
 _LIBRARY = "sentence_transformers"
@@ -48,22 +46,13 @@ def describe(model: Any, folder: Path) -> dict[str, Any]:
                 undo.callback(delattr, module, name)
             setattr(module, name, stand_in)
         model.save(str(folder), create_model_card=False)
-    own = all(type(module).__module__.startswith(f"{_LIBRARY}.") for module in model)
-    stock = all(map(hugging_face.is_stock, _outermost_models(model).values()))
+    own = all(type(module).__module__.startswith(f"{_LIBRARY}.") for module in (model, *model))
+    stock = all(map(hugging_face.is_stock, hugging_face.outermost_models(model).values()))
     return {"library": _LIBRARY if own and stock else None, "truncate_dim": model.truncate_dim}
 
 
 def _config_only(model: nn.Module, folder: str, **_: Any) -> None:
     hugging_face.describe(model, folder)
-
-
-def _outermost_models(module: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
-    if hugging_face.is_one(module):
-        return {prefix: module}
-    inner = (
-        _outermost_models(child, f"{prefix}{name}.") for name, child in module.named_children()
-    )
-    return {name: model for found in inner for name, model in found.items()}
 
 
 class _WithoutWeights(dict[str, type]):
@@ -107,19 +96,14 @@ class _WithoutWeights(dict[str, type]):
         return module
 
 
-def build(checkpoint: Checkpoint) -> nn.Module:
-    library, folder, classes = import_library(), checkpoint.folder.absolute(), _WithoutWeights()
+def skeleton_of(folder: Path, description: dict[str, Any]) -> nn.Module:
+    library, classes = import_library(), _WithoutWeights()
     with hugging_face.one_line_errors(f"cannot build the model of {folder}"):
         listed = json.loads((folder / "modules.json").read_bytes())
         modules = OrderedDict((each["name"], classes.load(folder, each)) for each in listed)
-        saved = read_json(folder / "config_sentence_transformers.json") | checkpoint.manifest.model
-    # The constructor moves its modules to a device, so they need their tensors first.
-    parts = nn.Sequential(modules)
-    for prefix, skeleton in _outermost_models(parts).items():
-        hugging_face.add_new_buffers(skeleton, checkpoint, prefix)
-    restore(parts, checkpoint)
+        saved = read_json(folder / "config_sentence_transformers.json") | description
     settings = {key: saved.get(key) for key in _SETTINGS}
-    model = library.SentenceTransformer(modules=modules, device="cpu", **settings)
+    model = library.SentenceTransformer(modules=modules, device="meta", **settings)
     model.module_kwargs = {each["name"]: each.get("kwargs", []) for each in listed}
-    built: nn.Module = model
-    return built
+    skeleton: nn.Module = model
+    return skeleton

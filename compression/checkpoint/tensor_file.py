@@ -1,11 +1,13 @@
 """Writes safetensors one tensor at a time and aligned, neither of which the library does."""
 
+import ctypes
 import hashlib
 import json
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,30 +35,31 @@ TYPE_NAMES = {
 }
 
 
-def write_tensors(
-    path: Path, tensors: Mapping[str, Tensor], fetch: Callable[[str], Tensor]
-) -> FileRecord:
-    """Writes `fetch(name)` for each of `tensors`, which give the shapes and may be meta."""
+def memory_of(tensor: Tensor) -> memoryview:
+    """A contiguous tensor's bytes, while it lives. `numpy()` would mark them as shared for good."""
+    if not tensor.nbytes:
+        return memoryview(b"")
+    pointer = ctypes.cast(tensor.const_data_ptr(), ctypes.POINTER(ctypes.c_ubyte))
+    return np.ctypeslib.as_array(pointer, (tensor.nbytes,)).data
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> FileRecord:
     digest = hashlib.sha256()
     with path.open("wb") as file:
-        for piece in _pieces(tensors, fetch):
+        for piece in _pieces(tensors):
             digest.update(piece)
             if file.write(piece) >= 1 << 20:
                 start_writeback(file.fileno())
         return FileRecord(file.tell(), digest.hexdigest())
 
 
-def _pieces(
-    tensors: Mapping[str, Tensor], fetch: Callable[[str], Tensor]
-) -> Iterator[bytes | memoryview]:
+def _pieces(tensors: Mapping[str, Tensor]) -> Iterator[bytes | memoryview]:
     yield _header(tensors)
-    for name, described in tensors.items():
-        tensor = fetch(name).detach()
-        assert (tensor.shape, tensor.dtype) == (described.shape, described.dtype), name
+    for tensor in map(Tensor.detach, tensors.values()):
         values = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
         is_plain = tensor.is_cpu and not (tensor.is_conj() or tensor.is_neg())
         values = tensor if is_plain and tensor.stride() == values.stride() else values.copy_(tensor)
-        yield values.view(-1).view(torch.uint8).numpy().data
+        yield memory_of(values)
         yield bytes(-tensor.nbytes % ALIGNMENT)
 
 

@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fxlathe.compression.atomic import replacing
-from fxlathe.compression.checkpoint.libraries import describe
+from fxlathe.compression.checkpoint.libraries import describe, skeleton_of
 from fxlathe.compression.checkpoint.manifest import (
     MANIFEST,
     TENSORS,
@@ -21,35 +21,61 @@ from fxlathe.compression.checkpoint.manifest import (
     is_checkpoint,
     read_manifest,
 )
+from fxlathe.compression.checkpoint.outline import (
+    Outline,
+    apply_settings,
+    differences,
+    other_code,
+    outline_of,
+)
 from fxlathe.compression.checkpoint.places import Place, places_of, with_extra_state
+from fxlathe.compression.checkpoint.restoring import misfit
 from fxlathe.compression.checkpoint.tensor_file import TYPE_NAMES, write_tensors
 from fxlathe.compression.modules import packed_weights
 
-Fetch = Callable[[Entry], Tensor]
-"""Makes the values of a tensor that is on the meta device, when its turn comes."""
-
 
 def write_checkpoint(
-    model: nn.Module, folder: Path, tokenizer: Any = None, fetch: Fetch | None = None
+    model: nn.Module, folder: Path, tokenizer: Any = None, origin: Path | None = None
 ) -> None:
+    """`origin` is the folder that a model of transformers was loaded from, if that is known."""
     check_replaceable(folder)
-    entries, tensors = _collect(model, allow_meta=fetch is not None)
+    entries, tensors = _collect(model)
     extra_state = {name: _as_json(name, module) for name, module in with_extra_state(model).items()}
-
-    def values(name: str) -> Tensor:
-        return fetch(entries[name]) if fetch and tensors[name].is_meta else tensors[name]
-
     with replacing(folder) as staged:
         staged.mkdir()
-        description = describe(model, staged, tokenizer)
+        description = describe(model, staged, tokenizer, origin)
+        outline = outline_of(model)
+        if description["library"]:
+            outline = _changes(outline, skeleton_of(staged, description), entries, tensors)
+        if outline:
+            description["outline"] = dict(sorted(outline.items()))
         paths = sorted(path for path in staged.rglob("*") if path.is_file())
         files = {path.relative_to(staged).as_posix(): FileRecord.of(path) for path in paths}
-        files[TENSORS] = write_tensors(staged / TENSORS, tensors, values)
+        files[TENSORS] = write_tensors(staged / TENSORS, tensors)
         manifest = Manifest(description, list(entries.values()), extra_state, files)
         # Again, since the folder may have appeared or changed while the tensors were made.
         if earlier := check_replaceable(folder):
             _keep_other_files(folder, staged, [MANIFEST, *earlier.files, *files])
         (staged / MANIFEST).write_text(manifest.to_text())
+
+
+def _changes(
+    outline: Outline, skeleton: nn.Module, entries: dict[str, Entry], tensors: dict[str, Tensor]
+) -> Outline:
+    """The settings that make `load`'s skeleton the saved model. Raises if they are not enough."""
+    changes = differences(outline, skeleton)
+    apply_settings(changes, skeleton)
+    named = {name: entry for entry in entries.values() for name in entry.names}
+    values = {name: tensors[entry.names[0]] for name, entry in named.items()}
+    # The library works out its derived tensors.
+    places = {n: p for n, p in places_of(skeleton).items() if p.role != "derived" or n in named}
+    if problem := other_code(outline, skeleton, paths=True) or misfit(places, named, values):
+        raise ValueError(
+            f"cannot save the model, because its config would build another one: {problem}. Make "
+            "that change after loading, or put it in the config. Or save nn.Sequential(model), "
+            "and load that with model=."
+        )
+    return changes
 
 
 def check_replaceable(folder: Path) -> Manifest | None:
@@ -101,12 +127,12 @@ def _link_or_copy(source: str, target: str) -> None:
         shutil.copy2(source, target)
 
 
-def _collect(model: nn.Module, *, allow_meta: bool) -> tuple[dict[str, Entry], dict[str, Tensor]]:
+def _collect(model: nn.Module) -> tuple[dict[str, Entry], dict[str, Tensor]]:
     """The entries and their tensors, each under its first name."""
     packed, places = packed_weights(model), places_of(model)
     tied: dict[Hashable, list[str]] = {}
     for name, place in places.items():
-        if place.tensor is not None and _is_storable(name, place, place.tensor, allow_meta):
+        if place.tensor is not None and _is_storable(name, place, place.tensor):
             tied.setdefault((place.role, _identity(place.tensor)), []).append(name)
     entries, tensors = {}, {}
     for names in map(tuple, tied.values()):
@@ -120,13 +146,13 @@ def _collect(model: nn.Module, *, allow_meta: bool) -> tuple[dict[str, Entry], d
     return entries, tensors
 
 
-def _is_storable(name: str, place: Place, tensor: Tensor, allow_meta: bool) -> bool:
+def _is_storable(name: str, place: Place, tensor: Tensor) -> bool:
     problem = None
     if type(tensor) not in (Tensor, nn.Parameter):
         problem = f"is a {type(tensor).__name__}, not a plain tensor"
     elif tensor.dtype not in TYPE_NAMES or tensor.layout != torch.strided:
         problem = f"is {tensor.dtype} and {tensor.layout}, which safetensors cannot hold"
-    elif tensor.is_meta and not allow_meta:
+    elif tensor.is_meta:
         problem = "is on the meta device, so it has no values"
     # The model's constructor makes a derived tensor again, and `load` checks that it did.
     if problem and place.role != "derived":
@@ -135,10 +161,10 @@ def _is_storable(name: str, place: Place, tensor: Tensor, allow_meta: bool) -> b
 
 
 def _identity(tensor: Tensor) -> Hashable:
-    if tensor.is_meta or tensor.numel() == 0:
+    if tensor.numel() == 0:
         return id(tensor)
     view = (tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
-    return tensor.device, tensor.data_ptr(), view
+    return tensor.device, tensor.const_data_ptr(), view
 
 
 def _as_json(name: str, module: nn.Module) -> Any:

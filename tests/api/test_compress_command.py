@@ -1,23 +1,26 @@
 import json
-import weakref
+import sys
+from pathlib import Path
 
+import peft
 import pytest
 import torch
+import transformers
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import fxlathe
 from fxlathe._cli import main
 from fxlathe._cli.loading import load_model, load_tokenizer
-from fxlathe.compression.hf_folder import HfFolder
 from fxlathe.compression.modules import packed_weights
 from support.checkpoints import contents, tiny_hf, word_tokenizer
-from support.faults import WRONG_KINDS, command_error
+from support.faults import WRONG_KINDS, command_error, one_line_error
 from support.zoo.architectures import ZOO
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(without calibration|fewer usable inputs)")
 
 TOKENS = torch.tensor([[5, 9, 21, 2, 17]])
-STREAM = ("--calibration", "none")
+PLAIN = ("--calibration", "none")
 
 
 @pytest.fixture(autouse=True)
@@ -40,48 +43,100 @@ def compress(capsys, *flags):
     return json.loads(printed.out), printed.err
 
 
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def add_tensors(folder, tensors):
+    path = folder / "dense/model.safetensors"
+    save_file({name: each.clone() for name, each in load_file(path).items()} | tensors, path)
+
+
+BART = {
+    "decoder_layers": 1,
+    "decoder_attention_heads": 2,
+    "encoder_ffn_dim": 8,
+    "decoder_ffn_dim": 8,
+}
+
+
 @pytest.mark.parametrize(
-    ("kind", "settings"),
+    ("kind", "auto", "settings"),
     [
-        ("llama", {"dtype": torch.bfloat16, "tie_word_embeddings": True, "shard": "9KB"}),
-        ("gemma2", {"dtype": torch.float16}),
-        ("gpt2", {"n_positions": 32}),
+        ("llama", "AutoModelForCausalLM", {"dtype": torch.bfloat16, "tie_word_embeddings": True}),
+        ("bart", "AutoModelForSeq2SeqLM", BART),
     ],
 )
-def test_streaming_writes_what_compress_and_save_do(folder, capsys, kind, settings):
-    save_dense(kind, **settings)
-    _, errors = compress(capsys, "--weights", "int4", "--override", "*.0.*=nuq", *STREAM)
-    assert "whole model" not in errors
-    whole = fxlathe.compress(
-        load_model("dense", "auto"), weights="int4", overrides={"*.0.*": "nuq"}
-    )
+def test_it_writes_what_from_pretrained_compress_and_save_do(folder, capsys, kind, auto, settings):
+    model = save_dense(kind, auto, **settings)  # These weights are not the ones that it names.
+    for tensor in model.state_dict().values():
+        tensor.normal_(std=0.1)
+    model.save_pretrained("other")
+    (folder / "other/model.safetensors").rename("dense/named.safetensors")
+    (folder / "dense/generation_config.json").unlink()
+    edit_json(folder / "dense/config.json", transformers_weights="named.safetensors", min_length=3)
+    compress(capsys, "--weights", "int4", "--override", "*.0.*=nuq", *PLAIN)
+    dense = getattr(transformers, auto).from_pretrained("dense")
+    torch.testing.assert_close(dense.state_dict(), model.state_dict())
+    whole = fxlathe.compress(dense, weights="int4", overrides={"*.0.*": "nuq"})
     fxlathe.save(whole, "expected")
     assert contents(folder / "out") == contents(folder / "expected")
-    assert torch.equal(load_model("out", "auto")(TOKENS).logits, whole(TOKENS).logits)
+    loaded = load_model("out", "auto")
+    assert torch.equal(loaded(TOKENS).logits, whole(TOKENS).logits)
+    assert loaded.generation_config.min_length == 3
     assert load_model("out")(TOKENS).logits.dtype == torch.float32
     assert load_tokenizer("out")("b a").input_ids == [3, 2]
 
 
-def test_streaming_holds_one_dense_weight_at_a_time(capsys, monkeypatch):
-    save_dense()
-    read, alive, counts = HfFolder.tensor, [], []
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the process's mappings from /proc")
+def test_dense_weights_stay_in_their_files(folder):
+    save_dense(dtype=torch.bfloat16, shard="9KB")
+    model, lines = load_model("dense", "auto"), Path("/proc/self/maps").read_text().splitlines()
+    mapped = [line.split()[0].split("-") for line in lines if str(folder) in line]
+    for name, parameter in model.named_parameters():
+        assert any(int(a, 16) <= parameter.data_ptr() < int(b, 16) for a, b in mapped), name
 
-    def watched(self, name):
-        counts.append(sum(reference() is not None for reference in alive))
-        tensor = read(self, name)
-        if tensor.dim() == 2:
-            alive.append(weakref.ref(tensor))
-        return tensor
 
-    monkeypatch.setattr(HfFolder, "tensor", watched)
-    compress(capsys, *STREAM)
-    assert len(alive) >= 16
-    assert max(counts) <= 1
+@pytest.mark.parametrize(
+    "name",
+    [
+        "model.layers.0.mlp.up_proj.weight_scale_inv",
+        "lm_head.bias",
+        "model.layers.1.self_attn.q_norm.weight",
+        "model.layers.2.mlp.up_proj.weight",
+    ],
+)
+def test_an_unused_tensor_of_a_layer_stops_every_command(folder, capsys, name):
+    weight = save_dense().model.layers[0].mlp.up_proj.weight.detach()
+    add_tensors(folder, {name: torch.ones(1)})
+    assert name in command_error(capsys, "compress", "dense", "-o", "out")
+    if "scale" in name:
+        add_tensors(folder, {name.removesuffix("_scale_inv"): weight.to(torch.float8_e4m3fn)})
+    assert name in command_error(capsys, "generate", "dense", "--prompt", "a")
+
+
+def test_another_tasks_head_is_named_and_old_masks_are_not(folder, capsys):
+    save_dense("gpt2", n_positions=32)
+    add_tensors(folder, {"transformer.h.0.attn.bias": torch.ones(1, 1, 32, 32)})
+    assert "does not use" not in compress(capsys, *PLAIN)[1]
+    add_tensors(folder, {"score.weight": torch.ones(2, 32)})
+    assert "such as score.weight" in compress(capsys, *PLAIN)[1]
+
+
+def test_an_adapter_is_applied_or_refused(folder, capsys):
+    config = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False, lora_alpha=64)
+    adapted = peft.get_peft_model(save_dense(), config).eval()
+    adapted.save_pretrained("dense")
+    assert "has an adapter" in command_error(capsys, "compress", "dense", "-o", "out")
+    torch.testing.assert_close(load_model("dense")(TOKENS).logits, adapted(TOKENS).logits)
+    add_tensors(folder, {"lm_head.bias": torch.ones(64)})
+    with one_line_error("such as lm_head.bias"):
+        load_model("dense")
 
 
 def test_the_figures_are_those_of_the_checkpoint(folder, capsys):
     dense = dict(save_dense("gpt2", n_positions=32).named_parameters())
-    report, _ = compress(capsys, "--weights", "int5", *STREAM)
+    report, _ = compress(capsys, "--weights", "int5", *PLAIN)
     loaded = fxlathe.load("out", verify=True)
     assert report["bytes"] == (folder / "out/fxlathe.safetensors").stat().st_size
     assert {layer["name"] for layer in report["layers"]} == packed_weights(
@@ -95,16 +150,15 @@ def test_the_figures_are_those_of_the_checkpoint(folder, capsys):
         assert layer["bytes"] == module.weight_packed.numel()
         error = (module.weight - original).norm() / original.norm()
         assert layer["error"] == pytest.approx(error.item(), rel=1e-3)
-    assert main(["compress", "dense", "-o", "out", *STREAM]) == 0
+    assert main(["compress", "dense", "-o", "out", *PLAIN]) == 0
     table = capsys.readouterr().out.splitlines()
     assert table[1].split()[:3] == ["transformer.wte.weight", "int8", "64x32"]
     assert table[-1].startswith("wrote out: ")
 
 
-def test_experts_are_loaded_whole_and_packed(capsys):
+def test_experts_are_packed(capsys):
     dense = save_dense("mixtral", num_local_experts=2)
-    report, errors = compress(capsys, *STREAM)
-    assert "loading the whole model, because" in errors
+    report, _ = compress(capsys, *PLAIN)
     assert any(len(layer["shape"]) == 3 for layer in report["layers"])
     torch.testing.assert_close(
         fxlathe.load("out")(TOKENS).logits, dense(TOKENS).logits, rtol=0, atol=0.02
@@ -115,7 +169,7 @@ def test_calibration_is_the_default_and_bits_are_kept_to(folder, capsys):
     save_dense(max_position_embeddings=24, hidden_size=64)
     (folder / "text").write_text("a b c z y x q " * 80)
     checkpoints = []
-    for flags in (STREAM, (), ("--calibration", "text")):
+    for flags in (PLAIN, (), ("--calibration", "text")):
         _, errors = compress(capsys, "--weights", "int4", *flags)
         assert ("calibrating on the model's own text" in errors) == (not flags)
         checkpoints.append((folder / "out/fxlathe.safetensors").read_bytes())
@@ -147,11 +201,13 @@ def test_a_sentence_transformer_keeps_its_pooling(folder, capsys, flags):
         model.encode("a b", convert_to_tensor=True) for model in (fxlathe.load("out"), dense)
     )
     assert 0 < (ours - theirs).norm() < 0.05 * theirs.norm()
+    add_tensors(folder, {"encoder.layer.0.output.dense.weight_scale": torch.ones(1)})
+    assert "weight_scale" in command_error(capsys, "compress", "dense", "-o", "out")
 
 
 def test_wrong_inputs_and_outputs_give_one_line(folder, capsys):
     save_dense()
-    compress(capsys, *STREAM)
+    compress(capsys, *PLAIN)
     (folder / "model.gguf").write_bytes(WRONG_KINDS["GGUF"])
     before = contents(folder)
     for arguments, message in {
@@ -161,9 +217,9 @@ def test_wrong_inputs_and_outputs_give_one_line(folder, capsys):
         ("./absent", "-o", "again"): "there is no folder",
         ("dense", "-o", "dense"): "is not an fxlathe checkpoint",
         ("dense", "-o", "model.gguf/out"): "is not a writable folder",
-        ("dense", "-o", "out", "--bits", "5", *STREAM): "cannot go with --bits",
+        ("dense", "-o", "out", "--bits", "5", *PLAIN): "cannot go with --bits",
         ("dense", "-o", "out", "--weights", "none"): "compress nothing",
-        ("dense", "-o", "out", "--override", "typo=int4", *STREAM): "matches no parameter",
+        ("dense", "-o", "out", "--override", "typo=int4", *PLAIN): "matches no parameter",
         ("dense", "-o", "out", "--calibration", "absent.txt"): "absent.txt",
     }.items():
         assert message in command_error(capsys, "compress", *arguments)
@@ -180,12 +236,12 @@ def test_a_missing_or_broken_weight_is_never_replaced_by_a_random_one(folder, ca
     state["lm_head.weight"][0, 0] = torch.nan
     model.save_pretrained("dense", state_dict=dict(state))
     assert "lm_head.weight holds NaN" in command_error(
-        capsys, "compress", "dense", "-o", "out", *STREAM
+        capsys, "compress", "dense", "-o", "out", *PLAIN
     )
     del state["lm_head.weight"]
     model.save_pretrained("dense", state_dict=state)
     assert "such as lm_head.weight" in command_error(
-        capsys, "compress", "dense", "-o", "out", *STREAM
+        capsys, "compress", "dense", "-o", "out", *PLAIN
     )
     assert [path.name for path in folder.iterdir()] == ["dense"]
 

@@ -74,11 +74,11 @@ def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in files}
 
 
-def word_tokenizer():
+def word_tokenizer(letters="abcdefghijklmnopqrstuvwxyz"):
     import tokenizers
     import transformers
 
-    words = {word: id for id, word in enumerate(["<pad>", "<unk>", *"abcdefghijklmnopqrstuvwxyz"])}
+    words = {word: id for id, word in enumerate(["<pad>", "<unk>", *letters])}
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "<unk>"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>")

@@ -1,7 +1,7 @@
 """Compress a model once, into a checkpoint that loads at once.
 
-Without calibration, the weights stream from MODEL to FOLDER one at a time. The table gives each
-layer's size and its error: the norm of the change in its weights, over their norm.
+It gives what from_pretrained, fxlathe.compress and fxlathe.save give. The table has each layer's
+size and its error: the norm of the change in its weights, over their norm.
 """
 
 import argparse

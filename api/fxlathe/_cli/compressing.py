@@ -8,15 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxlathe._cli.loading import load_model, load_tokenizer, local_folder, locate
+from fxlathe._cli.loading import load_checked, load_model, load_tokenizer, local_folder, locate
 from fxlathe._cli.text import read_calibration
 from fxlathe._compress import checked_options, compress
 from fxlathe.compression.checkpoint import sentence_models
-from fxlathe.compression.checkpoint.hugging_face import one_line_errors
+from fxlathe.compression.checkpoint.hugging_face import is_one, one_line_errors
 from fxlathe.compression.checkpoint.manifest import TENSORS
-from fxlathe.compression.checkpoint.streaming import NotStreamable, stream_checkpoint
 from fxlathe.compression.checkpoint.writing import check_replaceable, write_checkpoint
-from fxlathe.compression.hf_folder import HfFolder, dense_config, has_safetensors
+from fxlathe.compression.hf_folder import HfFolder, dense_config, safetensors_of
 from fxlathe.compression.language_models import context_of, is_causal
 from fxlathe.compression.modules import bits_per_weight, packed_weights
 from fxlathe.compression.packed import PackedWeight
@@ -31,34 +30,26 @@ def compress_to_folder(
     model: str, output: str, options: dict[str, Any], calibration: list[str] | None
 ) -> dict[str, Any]:
     """Writes the checkpoint and returns its figures. `calibration` is None for the default."""
-    folder, layers = Path(output), []
+    folder = Path(output)
     check_replaceable(folder)
     path = local_folder(model)
     config = dense_config(path)
-    source = HfFolder(path) if has_safetensors(path) else None  # Finds a damaged file early.
+    if safetensors_of(path, config):
+        HfFolder(path)  # Names a damaged or quantised file, and early.
     if calibration is None:
         calibration = _default_calibration(config, options)
-    chosen = checked_options(options, calibrated=bool(calibration))
-    if not chosen.compresses:
+    if not checked_options(options, calibrated=bool(calibration)).compresses:
         raise ValueError("these options compress nothing. Give --weights a format, such as int8.")
-
-    def on_packed(name: str, dense: Tensor, packed: PackedWeight) -> None:
-        layers.append(_layer_figures(name, dense, packed))
-
-    written = None
-    if source and not calibration and not (path / "modules.json").exists():
-        try:
-            written = stream_checkpoint(source, folder, chosen, on_packed)
-        except NotStreamable as reason:
-            print(f"loading the whole model, because {reason}", file=sys.stderr)
-    if written is None:
-        written = _load_whole(model, path)
-        dense = {name: parameter.detach() for name, parameter in written.named_parameters()}
-        compress(written, _batches(written, path, calibration), **options)
-        for name, packed in packed_weights(written).items():
-            if name in dense:
-                on_packed(name, dense.pop(name), packed)
-        write_checkpoint(written, folder)
+    # transformers leaves the weights mapped from their files, so the system can drop their pages.
+    written = _load(model, path)
+    dense = {name: parameter.detach() for name, parameter in written.named_parameters()}
+    compress(written, _batches(written, path, calibration), **options)
+    layers = [
+        _layer_figures(name, dense.pop(name), packed)
+        for name, packed in packed_weights(written).items()
+        if name in dense
+    ]
+    write_checkpoint(written, folder, origin=path)
     size = (folder / TENSORS).stat().st_size
     bits = bits_per_weight(written)
     return {"folder": output, "bytes": size, "bits_per_weight": bits, "layers": layers}
@@ -82,12 +73,16 @@ def _continues_text(architecture: str) -> bool:
     return model_class is None or is_causal(model_class)
 
 
-def _load_whole(source: str, path: Path) -> Any:
+def _load(source: str, path: Path) -> Any:
     if not (path / "modules.json").exists():
         return load_model(source, "auto")
     library = sentence_models.import_library()
     with one_line_errors(f"cannot load the model {source!r}"):
-        return library.SentenceTransformer(locate(source), device="cpu").eval()
+        model = library.SentenceTransformer(locate(source), device="cpu").eval()
+    # The library does not say which tensors were missing or left over.
+    if is_one(inner := getattr(model[0], "auto_model", None)):
+        load_checked(type(inner), locate(source), inner.config, "auto")
+    return model
 
 
 def _batches(model: Any, path: Path, calibration: list[str]) -> list[Any] | None:

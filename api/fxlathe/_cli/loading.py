@@ -1,14 +1,21 @@
 """Loads the MODEL of a command. Import this inside `run`: it imports torch."""
 
+import contextlib
+import sys
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from fxlathe._checkpoint import load
-from fxlathe.compression.checkpoint.hugging_face import TOKENIZER_FILES, one_line_errors
+from fxlathe.compression.checkpoint.hugging_face import one_line_errors
 from fxlathe.compression.checkpoint.manifest import is_checkpoint
-from fxlathe.compression.files import SBS, kind_of
+from fxlathe.compression.checkpoint.tokenizers import (
+    PROCESSOR_FILES,
+    TOKENIZER_SIGNS,
+    has_tokenizer,
+)
+from fxlathe.compression.files import SBS, kind_of, read_json
 from fxlathe.compression.gemma_cpp import _tokenizer, to_hf
 from fxlathe.compression.hf_folder import check_has_config
 from fxlathe.compression.skeleton import import_transformers
@@ -30,13 +37,66 @@ def load_model(source: str, dtype: torch.dtype | str = torch.float32) -> Any:
         config = transformers.AutoConfig.from_pretrained(place, trust_remote_code=False)
         named = (getattr(transformers, name, None) for name in config.architectures or ())
         model_class = next(filter(None, named), transformers.AutoModel)
+    return load_checked(model_class, place, config, dtype)
+
+
+def load_checked(model_class: Any, place: str, config: Any, dtype: torch.dtype | str) -> Any:
+    """What `from_pretrained` gives, if the files' tensors are the model's."""
+    with one_line_errors(f"cannot load the model {place!r}"):
+        adapter = import_transformers().utils.find_adapter_config_file(place)
+        base = place
+        if adapter and not Path(place).is_dir():
+            base = read_json(Path(adapter))["base_model_name_or_path"]
+        # Once it has found an adapter, it reports on that alone. So it must not find one yet.
+        elsewhere = {"subfolder": "no-adapter"} if adapter else None
         model, loading = model_class.from_pretrained(
-            place, config=config, dtype=dtype, output_loading_info=True
+            base, config=config, dtype=dtype, output_loading_info=True, adapter_kwargs=elsewhere
         )
+    _check_tensors(model, base, loading)
+    if adapter:
+        with one_line_errors(f"cannot load the adapter of {place!r}"):
+            loading = model.load_adapter(place).to_dict()
+        _check_tensors(model, f"the adapter of {place}", loading)
+    return model.eval()
+
+
+def _check_tensors(model: Any, source: str, loading: dict[str, Any]) -> None:
+    """transformers has already left out those that it knows to be harmless."""
     # They would be random. Encoders are often saved without the pooler, which few outputs use.
     if missing := sorted(key for key in loading["missing_keys"] if "pooler." not in key):
         raise ValueError(f"{source} lacks {len(missing)} of its weights, such as {missing[0]}.")
-    return model.eval()
+    unused = sorted(loading["unexpected_keys"])
+    if inside := [name for name in unused if _is_of_a_layer(model, name)]:
+        raise ValueError(
+            f"{source} has {len(inside)} tensors in its layers that a {type(model).__name__} with "
+            f"this config would not use, such as {inside[0]}. Either the weights are quantised, "
+            "so start from f32, bf16 or f16 ones, or config.json does not describe them."
+        )
+    if unused:
+        print(
+            f"A {type(model).__name__} does not use {len(unused)} of the tensors of {source}, "
+            f"such as {unused[0]}.",
+            file=sys.stderr,
+        )
+
+
+def _is_of_a_layer(model: Any, name: str) -> bool:
+    """Whether an unused tensor changes what the model computes, as another task's head does not.
+
+    That is anything beside a layer's weights, such as a scale, and any weight in a stack of layers.
+    """
+    for module in (model, model.base_model):
+        in_stack = False
+        for part in name.removeprefix(f"{model.base_model_prefix}.").split(".")[:-1]:
+            if (child := module._modules.get(part)) is None:
+                break
+            module, in_stack = child, in_stack or isinstance(child, torch.nn.ModuleList)
+        is_leaf = not any(True for _ in module.children()) and any(
+            True for _ in module.parameters()
+        )
+        if is_leaf or (in_stack and name.endswith(".weight")):
+            return True
+    return False
 
 
 def load_tokenizer(source: str) -> Any:
@@ -48,7 +108,7 @@ def load_tokenizer(source: str) -> Any:
         if path.is_file():
             return _tokenizer.load_tokenizer(path)
         # Without any file, transformers would build a tokenizer that knows no words.
-        if path.is_dir() and not any(any(path.glob(pattern)) for pattern in TOKENIZER_FILES):
+        if path.is_dir() and not has_tokenizer(path):
             raise ValueError("it has no tokenizer files. Copy the model's into it.")
         return transformers.AutoTokenizer.from_pretrained(place, trust_remote_code=False)
 
@@ -60,7 +120,12 @@ def local_folder(source: str) -> Path:
     from huggingface_hub import snapshot_download
 
     with one_line_errors(f"cannot load the model {source!r}"):
-        return Path(snapshot_download(source, allow_patterns=[*_MODEL_FILES, *TOKENIZER_FILES]))
+        patterns = [*_MODEL_FILES, *TOKENIZER_SIGNS, *PROCESSOR_FILES]
+        path = Path(snapshot_download(source, allow_patterns=patterns))
+    if has_tokenizer(path):
+        with contextlib.suppress(OSError):  # Saving says why there is none.
+            load_tokenizer(source)  # It fetches whichever other files it has.
+    return path
 
 
 def locate(source: str) -> str:

@@ -1,5 +1,6 @@
 import copy
 import json
+import os
 import shutil
 
 import pytest
@@ -9,9 +10,19 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fxlathe
-from fxlathe.compression.checkpoint import tensor_file
+from fxlathe.compression.checkpoint import tensor_file, tensor_reader
 from fxlathe.compression.checkpoint.manifest import checksum
-from support.checkpoints import IDS, Net, compressed_net, contents, edit_manifest, skeleton, tiny_hf
+from fxlathe.compression.checkpoint.reading import Checkpoint
+from support.checkpoints import (
+    IDS,
+    Net,
+    compressed_net,
+    contents,
+    edit_manifest,
+    skeleton,
+    tiny_hf,
+    word_tokenizer,
+)
 from support.faults import WRONG_KINDS, disk_full_after, one_line_error
 
 
@@ -109,12 +120,73 @@ def test_a_flipped_bit_is_found(saved):
     with one_line_error("its own checksum"):
         fxlathe.load(saved, skeleton())
     (saved / "fxlathe.json").write_text(manifest.replace("\n", "\r\n"), encoding="utf-8-sig")
+    fxlathe.load(saved, skeleton())
     data = bytearray((saved / "fxlathe.safetensors").read_bytes())
     data[len(data) // 2] ^= 1
     (saved / "fxlathe.safetensors").write_bytes(data)
+    fxlathe.load(saved, skeleton(), verify=False)
+    for keywords in ({}, {"verify": True}, {"mmap": True}):
+        with one_line_error(r"fxlathe\.safetensors is corrupt"):
+            fxlathe.load(saved, skeleton(), **keywords)
+
+
+def test_a_file_is_hashed_once_and_later_damage_is_still_found(saved, monkeypatch, tmp_path):
+    monkeypatch.setenv("FXLATHE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(tensor_reader, "_NOTED_FROM_BYTES", 0)
+    monkeypatch.setattr(tensor_reader, "_PIECE_BYTES", 1000)
     fxlathe.load(saved, skeleton())
-    with one_line_error(r"fxlathe\.safetensors is corrupt"):
-        fxlathe.load(saved, skeleton(), verify=True)
+    (note,) = (tmp_path / "cache/verified").iterdir()
+    os.utime(note, (0, 0))
+    fxlathe.load(saved, skeleton())
+    assert note.stat().st_mtime == 0, "it was hashed and noted again"
+
+    def decayed(descriptor, buffers, offset, read=os.preadv):
+        count = read(descriptor, buffers, offset)
+        buffers[0][-1] ^= len(buffers[0]) == 1000
+        return count
+
+    with monkeypatch.context() as patch, one_line_error("is corrupt"):
+        patch.setattr(os, "preadv", decayed)  # As a failing disk: no time of the file moves.
+        fxlathe.load(saved, skeleton())
+    file = saved / "fxlathe.safetensors"
+    data, status = file.read_bytes(), file.stat()
+    at = data.index(Checkpoint(saved).tensors["norm.running_mean"].numpy().tobytes())
+    file.write_bytes(data[:at] + data[at + 8 : at + 16] + data[at : at + 8] + data[at + 16 :])
+    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+    with one_line_error("is corrupt"):  # Two words changed places, which moves no sum.
+        fxlathe.load(saved, skeleton())
+
+
+@pytest.mark.parametrize("verify", [None, False])
+def test_a_loaded_model_outlives_its_file(saved, net, verify):
+    loaded, file = fxlathe.load(saved, skeleton(), verify=verify), saved / "fxlathe.safetensors"
+    for data in (bytes(file.stat().st_size), b""):
+        file.write_bytes(data)
+        assert torch.equal(loaded(IDS), net(IDS))
+
+
+def test_only_settings_may_be_edited(tmp_path):
+    fxlathe.save(fxlathe.compress(tiny_hf("llama")), tmp_path, tokenizer=word_tokenizer())
+
+    def edit(name, **changes):
+        (tmp_path / name).write_text(
+            json.dumps(json.loads((tmp_path / name).read_text()) | changes)
+        )
+
+    config = tmp_path / "config.json"
+    config.write_bytes(config.read_bytes().replace(b"\n", b"\r\n"))
+    edit("generation_config.json", max_new_tokens=3)
+    assert fxlathe.load(tmp_path).generation_config.max_new_tokens == 3
+    with one_line_error("generation_config.json is corrupt or was edited"):
+        fxlathe.load(tmp_path, verify=True)
+    edit("tokenizer.json", version="1.1")
+    with one_line_error("tokenizer.json is corrupt or was edited"):
+        fxlathe.load(tmp_path)
+    fxlathe.load(tmp_path, verify=False)
+    edit("config.json", rope_parameters={"rope_type": "default", "rope_theta": 10.0})
+    for verify in (None, False):
+        with one_line_error("/config.json is corrupt or was edited.*model="):
+            fxlathe.load(tmp_path, verify=verify)
 
 
 def first_packed(document):
@@ -124,7 +196,7 @@ def first_packed(document):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda d: d.update(version=2, tensors=None), "version 2.*Upgrade"),
+        (lambda d: d.update(version=3, tensors=None), "version 3.*Upgrade"),
         (lambda d: first_packed(d).update(layout="int2:40x40"), "needs a newer fxlathe"),
         (lambda d: first_packed(d).update(layout="int8:999999999x40"), "is not the int8:9"),
         (lambda d: d["files"].update({"../x": d["files"]["fxlathe.safetensors"]}), "not inside"),
@@ -179,11 +251,13 @@ LAYOUTS = st.from_regex(r"(int[4568]|nuq|sfp|bf16):\d\d?x\d\d?(:g64)?(:h[1-6]\d?
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5) | LAYOUTS
 
 
+@pytest.mark.filterwarnings("ignore:the model takes")
 @settings(max_examples=300)
 @given(data=st.data())
 def test_fuzzed_manifests_load_and_run_or_give_one_line(original, tmp_path_factory, data):
     folder = shutil.copytree(original, tmp_path_factory.getbasetemp() / "fuzz", dirs_exist_ok=True)
     document = json.loads((folder / "fxlathe.json").read_text())
+    outline = dict(document["model"]["outline"])
     places = list(slots(document))
     holder, key = places[data.draw(st.integers(0, len(places) - 1))]
     others = st.sampled_from(range(len(places))).map(
@@ -199,7 +273,9 @@ def test_fuzzed_manifests_load_and_run_or_give_one_line(original, tmp_path_facto
     except ValueError as error:
         assert "\n" not in str(error)
     else:
-        assert model.float()(IDS).shape == (4, 20)
+        # With any other settings, it is another model.
+        is_same = document["model"].get("outline") == outline
+        assert not is_same or model.float()(IDS).shape == (4, 20)
 
 
 @settings(max_examples=150)
@@ -210,6 +286,6 @@ def test_fuzzed_tensor_headers_load_or_give_one_line(original, tmp_path_factory,
         file.seek(position)
         file.write(bytes([byte]))
     try:
-        assert fxlathe.load(folder, skeleton())(IDS).shape == (4, 20)
+        assert fxlathe.load(folder, skeleton(), verify=False)(IDS).shape == (4, 20)
     except ValueError as error:
         assert "\n" not in str(error)

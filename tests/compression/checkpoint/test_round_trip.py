@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import fxlathe
+from fxlathe.compression.checkpoint.manifest import read_manifest
 from fxlathe.compression.checkpoint.places import places_of
 from fxlathe.compression.checkpoint.reading import Checkpoint
 from fxlathe.compression.modules import packed_weights
@@ -86,7 +87,8 @@ def test_the_saved_types_replace_the_skeletons(tmp_path, net):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the process's mappings from /proc")
-def test_tensors_are_aligned_in_the_mapped_file_and_no_dense_weight_is_built(tmp_path, net):
+@pytest.mark.parametrize("mmap", [False, True])
+def test_tensors_are_aligned_and_no_dense_weight_is_built(tmp_path, net, mmap):
     class Allocations(TorchDispatchMode):
         largest = 0
 
@@ -99,7 +101,7 @@ def test_tensors_are_aligned_in_the_mapped_file_and_no_dense_weight_is_built(tmp
     fxlathe.save(net, tmp_path)
     empty = skeleton()
     with Allocations() as seen:
-        loaded = fxlathe.load(tmp_path, empty)
+        loaded = fxlathe.load(tmp_path, empty, mmap=mmap)
     assert seen.largest == 40
     lines = Path("/proc/self/maps").read_text().splitlines()
     mapped = [line.split()[0].split("-") for line in lines if str(tmp_path) in line]
@@ -107,7 +109,7 @@ def test_tensors_are_aligned_in_the_mapped_file_and_no_dense_weight_is_built(tmp
         if place.tensor is not None:
             address = place.tensor.data_ptr()
             assert address % 64 == 0, name
-            assert any(int(low, 16) <= address < int(high, 16) for low, high in mapped), name
+            assert any(int(low, 16) <= address < int(high, 16) for low, high in mapped) == mmap
 
 
 def test_a_read_only_folder_loads(tmp_path, net, monkeypatch):
@@ -254,6 +256,7 @@ def test_a_sentence_transformer_round_trips_whole(tmp_path, routed):
     model.max_seq_length = 4
     fxlathe.save(fxlathe.compress(model), tmp_path / "saved")
     loaded = fxlathe.load(tmp_path / "saved", verify=True)
+    assert "outline" not in read_manifest(tmp_path / "saved").model
     assert [type(part) for part in loaded] == [type(part) for part in model]
     assert_same_tensors(loaded, model)
     texts = ["a b c d e f", "z"]

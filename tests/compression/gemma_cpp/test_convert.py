@@ -113,12 +113,11 @@ def test_griffin_is_scaled_even_in_f32_and_its_scales_are_in_raw_order(raw, out)
     torch.testing.assert_close(decoded, tensors)
 
 
-@pytest.mark.parametrize("weight_type", ["sfp", "nuq"])
-def test_a_v2_file_scales_its_matrices_and_describes_itself(raw, out, monkeypatch, weight_type):
+def test_a_v2_file_scales_its_matrices_and_describes_itself(raw, out, monkeypatch):
     monkeypatch.setattr(_sources, "PIECE_VALUES", 700)
     tensors, spm = write_raw(raw, CONFIGS["gemma2"], spread=3), raw.with_name("tokenizer.spm")
     spm.write_bytes(b"\n\x0epieces")
-    gemma_cpp.convert(raw, out, CONFIGS["gemma2"], weight_type, container="v2", tokenizer=spm)
+    gemma_cpp.convert(raw, out, CONFIGS["gemma2"], container="v2", tokenizer=spm)
     data, file = out.read_bytes(), gemma_cpp.read(out)
     assert data[:16] == struct.pack("<4sIQ", b"SBS\n", 0, 65536)
     assert data[-16:] == struct.pack("<4sIQ", b"SBS\n", len(tensors) + 3, len(data))
@@ -126,8 +125,35 @@ def test_a_v2_file_scales_its_matrices_and_describes_itself(raw, out, monkeypatc
     assert (list(file), file.tokenizer) == (list(tensors), spm.read_bytes())
     stored, original = file["gating_ein_1"], tensors["gating_ein_1"]
     assert (stored.shape, stored.scale) == ((128, 32), (original.abs().max() / 1.875).item())
-    codec = sfp if weight_type == "sfp" else nuq
-    assert torch.equal(stored.data(), codec.encode(sfp.scaled(original, stored.scale)).flatten())
+    assert torch.equal(stored.data(), sfp.encode(sfp.scaled(original, stored.scale)).flatten())
+
+
+@pytest.mark.filterwarnings("ignore:the file will hold no tokenizer")
+def test_nuq_matrices_are_split_as_gemma_cpp_needs_them(raw, out, monkeypatch):
+    monkeypatch.setattr(_sources, "PIECE_VALUES", 700)
+    tensors = write_raw(raw, CONFIGS["gemma2"], spread=3)
+    gemma_cpp.convert(raw, out, CONFIGS["gemma2"], "nuq", container="v2")
+    file, qkv, gating = gemma_cpp.read(out), tensors["qkv_ein_1"], tensors["gating_ein_1"]
+    assert not [name for name in file if "_ein_" in name]
+    for name, matrix in {
+        "att_w_1": torch.cat(list(tensors["att_ein_1"]), 1),
+        "qkv1_w_1": qkv[:2].flatten(0, 1),
+        "qkv2_w_1": qkv[2:].flatten(0, 1),
+        "gating1_w_1": gating[0],
+        "gating2_w_1": gating[1],
+        "linear_w_1": tensors["linear_w_1"],
+    }.items():
+        stored = file[name]
+        assert (stored.shape, stored.scale) == (matrix.shape, (matrix.abs().max() / 1.875).item())
+        assert torch.equal(stored.data(), nuq.encode(sfp.scaled(matrix, stored.scale)).flatten())
+
+
+def test_keras_weights_are_named(tmp_path, out):
+    (tmp_path / "model.weights.h5").write_bytes(b"\x89HDF\r\n\x1a\n" + bytes(300))
+    (tmp_path / "config.json").write_text("{}")
+    for weights in (tmp_path / "model.weights.h5", tmp_path):
+        with one_line_error("model.weights.h5 is an HDF5 file, such as Keras"):
+            gemma_cpp.convert(weights, out, "2b-it")
 
 
 @pytest.mark.parametrize("bad", [1.95, -2.0, math.inf, math.nan])

@@ -8,11 +8,12 @@ from safetensors.torch import load_file, save_file
 
 import fxlathe
 from fxlathe.compression import gemma_cpp, hf_folder
+from fxlathe.compression.gemma_cpp._models import Model
 from fxlathe.compression.modules import packed_weights
 from support.faults import LFS_POINTER, one_line_error
 from support.gemma import CONFIGS, hf_model, logits, rewrite_raw, write_raw
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(hold no tokenizer|records no sizes)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(hold no tokenizer|records no sizes|no soft cap)")
 
 
 @pytest.fixture
@@ -88,30 +89,66 @@ def test_a_v2_file_keeps_the_folders_settings_and_tokenizer(tmp_path, out):
     torch.testing.assert_close(logits(gemma_cpp.to_hf(out)), logits(model))
 
 
+def test_a_v2_file_keeps_the_stop_tokens(tmp_path, out):
+    def ends(given):
+        if given:
+            (tmp_path / "hf/generation_config.json").write_text(json.dumps({"eos_token_id": given}))
+        gemma_cpp.convert(tmp_path / "hf", out, container="v2")
+        return gemma_cpp.to_hf(out).generation_config.eos_token_id
+
+    saved(tmp_path / "hf", "gemma2", eos_token_id=7)
+    (tmp_path / "hf/generation_config.json").unlink()
+    assert (ends(None), ends([9, 33])) == ([7], [9, 33])
+    (tmp_path / "hf/chat_template.jinja").write_text("")
+    assert (ends(1), ends([9, 33])) == ([1, 107], [9, 33])
+    with one_line_error("stops at only two"):
+        ends([1, 9, 33])
+
+
+def test_tiny_has_its_soft_cap(tmp_path, out):
+    write_raw(tmp_path / "in.bin", "tiny", spread=1)
+    gemma_cpp.convert(tmp_path / "in.bin", out, "tiny", "f32")
+    model = gemma_cpp.to_hf(out)
+    hidden = model.model(torch.tensor([[5, 9]])).last_hidden_state[0]
+    plain = hidden @ model.model.embed_tokens.weight.T
+    assert plain.max() > 30
+    torch.testing.assert_close(logits(model, (5, 9)), 30 * (plain / 30).tanh())
+
+
 @pytest.mark.parametrize(
     ("config", "weight_type", "container", "formats"),
     [
         (CONFIGS["mha"], "sfp", "v1", {"sfp"}),
         (CONFIGS["griffin"], "sfp", "v1", {"sfp"}),
         (CONFIGS["griffin"], "bf16", "v1", {"bf16"}),
-        (CONFIGS["gemma2"] | {"Q": 256}, "nuq", "v2", {"nuq"}),
-        (CONFIGS["gemma2"], "nuq", "v2", {"nuq", "sfp"}),
+        (CONFIGS["gemma2"], "nuq", "v2", {"nuq"}),
+        (CONFIGS["gemma2"] | {"Q": 256}, "fused nuq", "v2", {"nuq"}),
+        (CONFIGS["gemma2"], "fused nuq", "v2", {"nuq", "sfp"}),
         (CONFIGS["gemma2"] | {"D": 18, "F": 21, "Q": 6}, "nuq", "v2", {"sfp"}),
     ],
 )
 def test_packed_models_compute_with_the_files_values(
-    tmp_path, out, config, weight_type, container, formats
+    tmp_path, out, monkeypatch, config, weight_type, container, formats
 ):
     tensors = write_raw(tmp_path / "in.bin", config)
     if container == "v2" or config["family"] == "griffin":
         tensors["gating_ein_0"][0, 0, 0] = tensors["att_ein_2"][0, 0, 0] = 5  # To be scaled.
         rewrite_raw(tmp_path / "in.bin", tensors)
-    gemma_cpp.convert(tmp_path / "in.bin", out, config, weight_type, container=container)
+    with monkeypatch.context() as patch:
+        if weight_type == "fused nuq":  # As earlier versions wrote it.
+            patch.setattr(Model, "split", lambda _, slot: [slot])
+        stored = weight_type.removeprefix("fused ")
+        gemma_cpp.convert(tmp_path / "in.bin", out, config, stored, container=container)
     file, model = gemma_cpp.read(out, config), gemma_cpp.to_hf(out, config)
     packed = {name: weight.layout.format for name, weight in packed_weights(model).items()}
     assert {format for name, format in packed.items() if ".layers." in name} == formats
     assert model.lm_head.weight_packed is model.model.embed_tokens.weight_packed
-    rewrite_raw(tmp_path / "in.bin", {name: file[name].decode() for name in tensors})
+    decoded = {name: tensor.decode() for name, tensor in file.items()}
+    for n in range(config["L"] if weight_type == "nuq" else 0):
+        decoded[f"att_ein_{n}"] = torch.stack(decoded[f"att_w_{n}"].chunk(config["H"], 1))
+        for fused in ("qkv", "gating"):
+            decoded[f"{fused}_ein_{n}"] = torch.cat([decoded[f"{fused}{i}_w_{n}"] for i in (1, 2)])
+    rewrite_raw(tmp_path / "in.bin", {name: decoded[name] for name in tensors})
     gemma_cpp.convert(tmp_path / "in.bin", tmp_path / "f32.sbs", config, "f32")
     dense = gemma_cpp.to_hf(tmp_path / "f32.sbs", config)
     torch.testing.assert_close(logits(model), logits(dense), rtol=1e-4, atol=1e-4)
@@ -159,6 +196,8 @@ UP = "model.layers.1.mlp.up_proj.weight"
         (edit_tensors({UP: torch.full((64, 32), 3.0)}), f"{UP}.*outside.*--container v2"),
         (edit_tensors({"model.layers.0.self_attn.q_proj.bias": torch.ones(32)}), "has no place"),
         (edit_tensors({"lm_head.weight": torch.ones(120, 32)}), "differs from the embedding"),
+        (lambda folder: (folder / "adapter_config.json").write_text("{}"), "has an adapter"),
+        (edit_config(transformers_weights="other.bin"), "has no model.safetensors"),
         (edit_bytes(lambda data: data[:-9]), "truncated or corrupt"),
         (edit_bytes(lambda data: LFS_POINTER), "Git LFS pointer"),
         (lambda folder: (folder / "model.safetensors").unlink(), "has no model.safetensors"),

@@ -1,0 +1,194 @@
+"""What a model is beside its tensors: its modules' classes, hooks and attributes.
+
+An outline maps dotted names to text. A setting, such as an epsilon, is a Python literal, and can be
+put into another model. Code is named in angle brackets, and can only be compared.
+"""
+
+import ast
+import dataclasses
+import enum
+import functools
+import hashlib
+import inspect
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from fxlathe.compression.modules import packed_weights
+
+Outline = dict[str, str]
+
+_DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
+# How and where a model runs or came from, which changes nothing that it computes.
+_INCIDENTAL = {
+    *vars(nn.Module()),
+    *("_compiled_call_impl", "_is_torch_compile", "device", "hf_device_map", "save_pretrained"),
+    *("gradient_checkpointing", "_gradient_checkpointing_func", "_is_hf_initialized"),
+    *("name_or_path", "architectures", "transformers_version", "all_tied_weights_keys"),
+    *("model_tags", "model_card_data", "module_kwargs"),
+}
+_DEEPEST = 6
+_PATH = re.compile(r"<(?:(?:\w+|<locals>)\.)+")
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+
+
+def _owners(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    """Each module, and each config that one holds."""
+    seen = set()
+    for name, module in model.named_modules(remove_duplicate=False):
+        yield name, module
+        for local, value in vars(module).items():
+            is_config = dataclasses.is_dataclass(value) and not isinstance(value, type)
+            if is_config and _counts(module, local) and hasattr(value, "__dict__"):
+                if id(value) not in seen:
+                    yield _joined(name, local), value
+                seen.add(id(value))
+
+
+def _counts(owner: Any, local: str) -> bool:
+    if local in _INCIDENTAL or local.startswith("__") or "." in local:
+        return False
+    if not hasattr(owner, "save_pretrained"):
+        return True
+    # Here a library keeps its notes on loading. The tensors tell the type.
+    return inspect.isroutine(getattr(type(owner), local, None)) or not (
+        local.startswith("_") or local == "dtype"
+    )
+
+
+def _joined(prefix: str, local: str) -> str:
+    return f"{prefix}.{local}" if prefix else local
+
+
+def outline_of(model: nn.Module) -> Outline:
+    outline = {}
+    for prefix, owner in _owners(model):
+        held = dict(vars(owner))
+        if isinstance(owner, nn.Module):
+            held |= {local: None for local, child in owner._modules.items() if child is None}
+            if prefix:
+                outline[prefix] = _code(type(owner))
+            hooks = map(_code, (*owner._forward_pre_hooks.values(), *owner._forward_hooks.values()))
+            # transformers' own only record outputs, and it adds them again when it needs them.
+            if foreign := [hook for hook in hooks if not hook.startswith("<transformers.")]:
+                outline[_joined(prefix, "<hooks>")] = " ".join(foreign)
+        for local, value in held.items():
+            if _counts(owner, local) and not _is_own_method(owner, local, value):
+                text = str(value) if isinstance(value, torch.dtype) else _text(value, 0)
+                if text is not None:
+                    outline[_joined(prefix, local)] = text
+    for name in packed_weights(model):
+        del outline[f"{name}_layout"], outline[f"{name}_dtype"]
+    return outline
+
+
+def _is_own_method(owner: Any, local: str, value: Any) -> bool:
+    """As it is once a wrapper has been taken off, or behind `torch.compile`."""
+    while inspect.isfunction(value) and value.__globals__["__name__"].startswith("torch."):
+        value = getattr(value, "__wrapped__", None)
+    is_bound = inspect.ismethod(value) and value.__self__ is owner
+    return is_bound and value.__func__ is getattr(type(owner), local, None)
+
+
+def _code(value: Any) -> str:
+    if isinstance(value, functools.partial):
+        return _code(value.func)
+    function = getattr(value, "__func__", value)
+    if inspect.isfunction(function):  # Its code's own name, which `functools.wraps` cannot hide.
+        return f"<{function.__globals__.get('__name__')}.{function.__code__.co_qualname}>"
+    named = value if hasattr(value, "__qualname__") else type(value)
+    return f"<{getattr(named, '__module__', None)}.{named.__qualname__}>"
+
+
+def _text(value: Any, depth: int) -> str | None:
+    """None for what is neither a setting nor code, such as a logger or a cache of tensors."""
+    value = value.item() if isinstance(value, np.number | np.bool_) else value
+    if isinstance(value, enum.Enum):
+        return f"<{value.name}>"
+    if isinstance(value, np.ndarray):
+        return f"<array {hashlib.sha256(value.tobytes()).hexdigest()[:16]}>"
+    if type(value) is float and not math.isfinite(value):
+        return repr(value).replace("inf", "1e999").replace("nan", "<nan>")
+    if value is None or type(value) in (bool, int, float, str):
+        return repr(value)
+    if type(value) in (list, tuple, set, dict, torch.Size) and depth < _DEEPEST:
+        return _container(value, depth + 1)
+    if isinstance(value, nn.Module) or hasattr(value, "save_pretrained"):
+        return None
+    is_code = callable(value) if depth == 0 else inspect.isroutine(value)
+    return _code(value) if is_code else None
+
+
+def _container(value: Any, depth: int) -> str | None:
+    parts = [*value, *value.values()] if isinstance(value, dict) else value
+    texts = [text for part in parts if (text := _text(part, depth)) is not None]
+    if len(texts) < len(parts):
+        return None
+    if isinstance(value, dict):
+        texts = list(map("{}: {}".format, texts, texts[len(value) :]))
+    joined = ", ".join(sorted(texts) if isinstance(value, set) else texts)
+    if isinstance(value, tuple):
+        return f"({joined},)" if joined else "()"
+    if isinstance(value, set) and not joined:
+        return "set()"
+    return f"[{joined}]" if isinstance(value, list) else f"{{{joined}}}"
+
+
+def settings_in(outline: Mapping[str, str]) -> dict[str, Any]:
+    settings = {}
+    for name, text in outline.items():
+        try:
+            settings[name] = _DTYPES[text] if text in _DTYPES else ast.literal_eval(text)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue  # Code.
+    return settings
+
+
+def differences(saved: Mapping[str, str], model: nn.Module) -> Outline:
+    """The settings of `saved` that `model` lacks or has otherwise."""
+    own = outline_of(model)
+    differing = {name: text for name, text in saved.items() if own.get(name) != text}
+    # A config's file sorts the keys of its dicts, which changes only their text.
+    ours = settings_in({name: own[name] for name in differing.keys() & own.keys()})
+    theirs = settings_in(differing).items()
+    return {name: saved[name] for name, value in theirs if name not in ours or ours[name] != value}
+
+
+def apply_settings(saved: Mapping[str, str], model: nn.Module) -> None:
+    owners = dict(_owners(model)) if saved else {}
+    for name, value in settings_in(saved).items():
+        prefix, _, local = name.rpartition(".")
+        owner = owners.get(prefix)
+        if owner is None or not _counts(owner, local):
+            continue
+        if value is None and local in getattr(owner, "_modules", ()):
+            setattr(owner, local, None)
+        else:
+            vars(owner)[local] = value
+
+
+def other_code(saved: Mapping[str, str], model: nn.Module, *, paths: bool) -> str | None:
+    """The first place where `model`, even with the settings of `saved`, would run other code.
+
+    Without `paths`, code goes by its bare name: a class may have moved from a script to a module.
+    """
+    own, owners = outline_of(model), dict(_owners(model))
+    for name in {**saved, **own}:
+        theirs, ours = saved.get(name, "absent"), own.get(name, "absent")
+        if theirs == ours or (not paths and _PATH.sub("<", theirs) == _PATH.sub("<", ours)):
+            continue
+        prefix, _, local = name.rpartition(".")
+        if local == "<hooks>":
+            if name in saved:
+                return f"{prefix or 'the model'} has the forward hook {theirs}"
+        elif any(name in side and not settings_in({name: side[name]}) for side in (saved, own)):
+            # What neither the constructor nor the class knows is run only by a container.
+            owner = owners.get(prefix)
+            if name in own or hasattr(type(owner), local) or isinstance(owner, _CONTAINERS):
+                return f"{name} is {theirs} in place of {ours}"
+    return None
