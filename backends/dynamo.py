@@ -133,10 +133,13 @@ class CompiledGraph:
                 if any(user.target in _LOOKUPS for user in node.users):
                     self._looked_up.add(source)
         self._watched = [at for name, at in self._positions.items() if self._live[name] is None]
+        self._folded: list[int] = []
+        """The inputs of which a variant takes a copy."""
 
     def __call__(self, *inputs: Any) -> Any:
         watched = [inputs[position] for position in self._watched]
-        run, folded = store.bindings.get(self, watched, lambda: self._bind(inputs))
+        read = [inputs[position] for position in self._folded]
+        run, folded = store.bindings.get(self, watched, lambda: self._bind(inputs), read=read)
         return run(*inputs, *folded)
 
     def _modules(self) -> list[nn.Module]:
@@ -169,6 +172,8 @@ class CompiledGraph:
 
                 run = ShardedCall(run, lowered.sharded, self.gm.graph, self.options.mesh)
             self._variants[key] = _Variant(run, lowered.recipes)
+            read = (self._positions[name] for each in lowered.recipes for name in each.parameters)
+            self._folded = sorted({*self._folded, *read})
         return self._variants[key]
 
     def _bind(self, inputs: Sequence[Any]) -> tuple[Runnable, list[Tensor]]:

@@ -1,46 +1,32 @@
 """Keeps what is computed from weights for as long as those weights are alive and unchanged."""
 
-import ctypes
-import operator
+import dataclasses
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
-import torch
 from torch import Tensor
 
+from fxlathe.backends import writes
 from fxlathe.backends.fold import Recipe
+from fxlathe.kernels.torch_private import address_of
 
 Value = TypeVar("Value")
 
-_SAMPLES = 32
-_version = operator.attrgetter("_version")
 
-
-def _sample(tensor: Tensor) -> Any:
-    """A few bytes from all over the tensor. An odd step reaches every byte of a value."""
-    if tensor.is_cpu and tensor.is_contiguous() and (address := tensor.data_ptr()):
-        size = tensor.nbytes  # Reading them directly is far quicker than with torch's ops.
-        return (ctypes.c_char * size).from_address(address)[:: size // _SAMPLES | 1]
-    count = tensor.numel()
-    places = torch.arange(0, count, count // _SAMPLES | 1, device=tensor.device)
-    return tensor.take(places).view(torch.uint8).tolist()
-
-
-def _stamp(tensors: Sequence[Tensor]) -> tuple[list[int], list[Any]]:
-    """Changes with every write that torch records. This runs on each call, hence `map`."""
-    try:
-        versions = list(map(_version, tensors))
-    except RuntimeError:  # Tensors made in inference mode count no writes.
-        versions = [_sample(t) if t.is_inference() else _version(t) for t in tensors]
-    return list(map(Tensor.data_ptr, tensors)), versions
-
-
-class _Slot(NamedTuple, Generic[Value]):
+@dataclasses.dataclass
+class _Slot(Generic[Value]):
     value: Value
     stamp: tuple[Any, ...]
+    checksums: list[Hashable]
     watchers: list[weakref.ref[Any]]
+    epoch: int
+    """That of `writes` when the checksums were last found to hold."""
+
+
+def _stamp(tensors: Sequence[Tensor], state: Any) -> tuple[Any, ...]:
+    return list(map(address_of, tensors)), state
 
 
 class WeightCache(Generic[Value]):
@@ -50,24 +36,31 @@ class WeightCache(Generic[Value]):
         self._slots: dict[tuple[Hashable, tuple[int, ...]], _Slot[Value]] = {}
 
     def get(
-        self, key: Hashable, tensors: Sequence[Tensor], make: Callable[[], Value], state: Any = None
+        self,
+        key: Hashable,
+        tensors: Sequence[Tensor],
+        make: Callable[[], Value],
+        state: Any = None,
+        read: Sequence[Tensor] | None = None,
     ) -> Value:
         """The stored value, or else the result of `make`, which only one thread runs.
 
-        A value is stale once a tensor has been written to, or `state` differs.
+        A value is stale once a tensor has moved or has other values, or `state` differs. With
+        `read`, only those of the tensors count for that.
         """
-        address = (key, tuple(map(id, tensors)))
-        stamp = _stamp(tensors), state
+        address, read = (key, tuple(map(id, tensors))), tensors if read is None else read
         slot = self._slots.get(address)
-        if slot is not None and slot.stamp == stamp:
+        if slot and writes.untouched(read, slot.epoch) and slot.stamp == _stamp(read, state):
             return slot.value
         del slot
         with _lock:
+            checksums = writes.checksums(read)  # First, since it may move a tensor.
+            stamp, epoch = _stamp(read, state), writes.epoch
             slot = self._slots.pop(address, None)
-            if slot is None or slot.stamp != stamp:
+            if slot is None or (slot.stamp, slot.checksums) != (stamp, checksums):
                 del slot  # Free the stale value before making the new one.
-                slot = _Slot(make(), stamp, self._watch(address, tensors))
-            self._slots[address] = slot
+                slot = _Slot(make(), stamp, checksums, self._watch(address, tensors), epoch)
+            slot.epoch, self._slots[address] = epoch, slot
             return slot.value
 
     def forget(self, tensors: Iterable[Tensor]) -> None:
@@ -117,5 +110,6 @@ def fetch(recipe: Recipe, tensors: Sequence[Tensor], name: str | None = None) ->
 def forget(tensors: Sequence[Tensor]) -> None:
     """Drops all that was computed from `tensors`."""
     with _lock:
+        writes.forget(tensors)
         bindings.forget(tensors)
         folded.forget(tensors)

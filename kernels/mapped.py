@@ -16,6 +16,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from fxlathe.kernels.torch_private import address_of
+
 # One request loads no more than the device's read-ahead, which is seldom less than this.
 _REQUEST = 1 << 17
 # The top three bits of an entry of /proc/self/pagemap: present, swapped, and a file's page.
@@ -56,13 +58,22 @@ def _let_go(start: int, stop: int) -> None:
             _madvise()(start, stop - start, mmap.MADV_DONTNEED)
 
 
+def private_mappings() -> list[range]:
+    """The addresses of files' pages of which a write would change only this process's copy."""
+    if sys.platform != "linux":
+        return []
+    lines = (line.split() for line in Path("/proc/self/maps").read_bytes().splitlines())
+    spans = (span for span, mode, _, _, inode, *_ in lines if mode == b"rw-p" and inode != b"0")
+    return [range(*(int(bound, 16) for bound in span.split(b"-"))) for span in spans]
+
+
 @contextlib.contextmanager
 def reading(data: Tensor, runs: Iterable[range]) -> Iterator[None]:
     """For code that copies these runs of bytes out of a tensor, and then needs it no more."""
     if sys.platform != "linux" or not (data.is_cpu and data.is_contiguous()):
         yield
         return
-    address = data.const_data_ptr()  # type: ignore[attr-defined]
+    address = address_of(data)
     _load(address, runs)
     yield
     _let_go(*_pages(address, address + data.nbytes))

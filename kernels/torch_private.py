@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
+from torch._library import autograd
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -87,6 +88,57 @@ def shapes_only() -> Iterator[None]:
     """Runs code on fake tensors, as for a compiler."""
     with as_if_compiling(), FakeTensorMode(allow_non_fake_inputs=True):
         yield
+
+
+def never_compiled(function: Callable[..., Any]) -> None:
+    """Has Dynamo run `function` and all that it calls as it is, without importing Dynamo."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def autograd_kernel(op: Any, backward: Any, setup_context: Any) -> Callable[..., Any]:
+    """The kernel that `torch.library.register_autograd` makes. It takes a key set first."""
+    return autograd.make_autograd_impl(op, autograd.Info(backward, setup_context))
+
+
+def in_forward_mode() -> bool:
+    """Whether tensors may carry tangents, as under `torch.func.jvp`."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+in_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
+autocasts: Callable[[], bool] = torch._C._is_any_autocast_enabled
+
+
+address_of: Callable[[torch.Tensor], int] = torch.Tensor.const_data_ptr  # type: ignore[attr-defined]
+"""`data_ptr`, for code that only reads."""
+
+is_copy_on_write: Callable[[torch.Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+
+
+def has_plain_storage(tensor: torch.Tensor) -> bool:
+    """Not if it is sparse, or a subclass that answers ops itself."""
+    python = torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+    return tensor.layout == torch.strided and not python
+
+
+def mark_copy_on_write(tensor: torch.Tensor) -> None:
+    """Copies nothing. Memory that torch did not allocate, or shares, stays without a mark."""
+    with contextlib.suppress(RuntimeError):
+        torch._lazy_clone(tensor.detach())
+
+
+def tensors_on(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # Less the Python object.
+
+
+def move_to_new_memory(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    """Every tensor on the storage moves with it. Returns the memory that it had."""
+    other: Any = storage.clone()  # type: ignore[no-untyped-call]
+    storage._swap_data_ptr_(other)  # type: ignore[attr-defined]
+    old: torch.UntypedStorage = other
+    return old
 
 
 def graph_break_log() -> list[Any]:

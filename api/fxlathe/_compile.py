@@ -41,9 +41,6 @@ def compile(
 
 
 def refresh(model: nn.Module) -> None:
-    """Makes the next call pack `model`'s weights again, after a write that torch does not record.
-
-    Those are writes through `.data` or NumPy, by a fused optimiser, and to inference tensors.
-    """
+    """Frees `model`'s packed copies, so that the next call packs its weights again."""
     root = checked_root(model, "refresh")
     store.forget([*root.parameters(), *root.buffers()])

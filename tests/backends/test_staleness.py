@@ -5,12 +5,15 @@ import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 
 import fxlathe
-from support.backend import Broken, Mlp, Stack, compressed, stored, tiny_llama
+from fxlathe.backends import store, writes
+from support.backend import Broken, Mlp, Stack, compressed, error, stored, tiny_llama
 
 pytestmark = pytest.mark.filterwarnings("error:fxlathe")
 
@@ -60,10 +63,10 @@ def in_inference_mode(model):
         model.up.weight.add_(0.1)
 
 
-def step_optimiser(model):
+def step_optimiser(model, optimiser=torch.optim.SGD, **settings):
     for parameter in model.parameters():
         parameter.grad = torch.randn_like(parameter)
-    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    optimiser(model.parameters(), lr=0.1, **settings).step()
 
 
 UPDATES = {
@@ -79,6 +82,11 @@ UPDATES = {
     "transposed": transpose_in_place,
     "in_inference_mode": in_inference_mode,
     "optimiser": step_optimiser,
+    "fused_optimiser": lambda model: step_optimiser(model, torch.optim.AdamW, fused=True),
+    "through_data": lambda model: model.up.weight.data[3].zero_(),
+    "through_numpy": lambda model: model.up.weight.detach().numpy()[3].fill(0),
+    "through_dlpack": lambda model: np.from_dlpack(model.up.weight.detach())[3].fill(0),
+    "through_the_storage": lambda model: model.up.weight.untyped_storage().fill_(0),
 }
 
 
@@ -104,16 +112,107 @@ def test_to_dtype(spy, dtype):
     assert len(stored(model)) == 2
 
 
+def array_taken_before(folder):
+    weight = torch.randn(8, 8)
+    return weight, weight.numpy()
+
+
+def made_from_an_array(folder):
+    array = np.ones((8, 8), np.float32)
+    return torch.from_numpy(array), array
+
+
+def mapped(folder):
+    safetensors.torch.save_file({"w": torch.randn(8, 8)}, folder / "w.safetensors")
+    weight = safetensors.torch.load_file(folder / "w.safetensors")["w"].detach()
+    return weight, None
+
+
+def mapped_with_an_array(folder):
+    weight, _ = mapped(folder)
+    return weight, weight.numpy()
+
+
+def shared_with_another_process(folder):
+    weight = torch.from_file(str(folder / "shared"), shared=True, size=64).view(8, 8).detach()
+    return weight, np.memmap(folder / "shared", np.float32, shape=(8, 8))
+
+
+def part_of_a_flat_buffer(folder):
+    return torch.randn(4, 8, 16)[1, :, ::2], None
+
+
+def made_in_inference_mode(folder):
+    with torch.inference_mode():
+        return torch.randn(8, 8), None
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        array_taken_before,
+        made_from_an_array,
+        mapped,
+        mapped_with_an_array,
+        shared_with_another_process,
+        part_of_a_flat_buffer,
+        made_in_inference_mode,
+    ],
+)
+@torch.inference_mode()
+def test_each_of_two_caches_sees_one_changed_value_in_any_memory(tmp_path, make):
+    with torch.inference_mode(False):
+        weight, array = make(tmp_path)
+    caches = store.WeightCache(), store.WeightCache()
+
+    def copies():
+        return [cache.get("copy", [weight], weight.clone) for cache in caches]
+
+    for value in (5.0, 6.0):
+        before = copies()
+        weight.data_ptr()  # A false alarm.
+        assert list(map(id, copies())) == list(map(id, before))
+        (weight.data if array is None else array)[7, 7] = value
+        assert [copy[7, 7] for copy in copies()] == [value, value]
+
+
+def test_calls_read_no_dense_weight_of_a_model_that_was_left_in_its_file(
+    spy, tmp_path, monkeypatch
+):
+    tiny_llama().save_pretrained(tmp_path)
+    model, ids = type(tiny_llama()).from_pretrained(tmp_path), torch.arange(5)[None]
+    model.lm_head.weight.detach().numpy()  # An array that is gone can do no harm.
+    fxlathe.compile(model, weights="int8")
+    before = [spy.call(model, ids, linears=8).logits for _ in range(2)]
+    monkeypatch.setattr(writes, "checksums", None)
+    assert torch.equal(spy.call(model, ids, linears=8).logits, before[0])
+
+
+def test_weights_that_each_call_has_to_read_get_a_warning():
+    weight, cache = torch.from_numpy(np.zeros(9 << 20, np.float32)), store.WeightCache()
+    cache.get("key", [weight], object)
+    with pytest.warns(UserWarning, match="reads some weights whole on each call"):
+        cache.get("key", [weight], object)
+
+
+def test_merging_an_adapter(spy):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["up"], init_lora_weights=False)
+    model, x = peft.get_peft_model(Mlp(), config), torch.randn(3, 32)
+    expected = model(x)
+    fxlathe.compile(model, weights="int8")(x)
+    model.merge_adapter()
+    assert error(spy.call(model, x, linears=2), expected) < 0.03
+
+
 @pytest.mark.parametrize("wrapped", [False, True])
-def test_refresh_after_a_write_through_data(spy, wrapped):
+def test_refresh_packs_again(spy, wrapped):
     model, x = Mlp(), torch.randn(3, 32)
-    options = {"weights": "int8"}
-    compiled = torch.compile(model, backend="fxlathe", options=options)
+    compiled = torch.compile(model, backend="fxlathe", options={"weights": "int8"})
     before = spy.call(compiled, x, linears=2)
-    model.up.weight.data.mul_(2)
-    assert torch.equal(compiled(x), before)
     fxlathe.refresh(compiled if wrapped else model)
-    assert torch.equal(spy.call(compiled, x, linears=2), compressed(model)(x))
+    assert not stored(model)
+    assert torch.equal(spy.call(compiled, x, linears=2), before)
 
 
 @pytest.mark.parametrize("contiguous", [True, False])
