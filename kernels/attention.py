@@ -88,7 +88,7 @@ def _check(
         )
     batch, heads, queries, _ = q.shape
     _, kv_heads, keys, _ = k.shape
-    if kv_heads == 0 or heads % kv_heads:
+    if heads % kv_heads if kv_heads else heads:
         raise ValueError(
             f"{heads} query heads do not divide among {kv_heads} key/value heads. "
             "Use a number of key/value heads that divides the number of query heads."
@@ -145,7 +145,8 @@ def _aten(
         q, k, v = _rotated(q), k * k_scales[..., None], v * v_scales[..., None]
     batch, heads, queries, _ = q.shape
     _, kv_heads, keys, width = v.shape
-    grouped = (batch, kv_heads, heads // kv_heads * queries)
+    group = heads // kv_heads if kv_heads else 1  # Three axes make an empty batch no heads.
+    grouped = (batch, kv_heads, group * queries)
 
     shown = q.new_ones((1, 1, 1, keys), dtype=torch.bool)
     if diagonal is not None:
@@ -159,7 +160,7 @@ def _aten(
         shown = shown & ~(mask <= hiding)
     if mask is not None or diagonal is not None:
         # An unused slot may hold NaN, which a weight of zero would not stop.
-        used = shown.any(2).expand(batch, heads, keys).unflatten(1, (kv_heads, -1)).any(2)
+        used = shown.any(2).expand(batch, heads, keys).unflatten(1, (kv_heads, group)).any(2)
         k, v = (torch.where(used[..., None] | x.isfinite(), x, 0) for x in (k, v))
 
     scores = (q.reshape(*grouped, q.shape[3]) @ k.mT).view(batch, heads, queries, keys) * scale
@@ -264,7 +265,7 @@ def _cpu(
     if diagonal is not None:
         diagonal = max(-q.shape[2], min(diagonal, keys))
     options = (diagonal, softcap, fill, true_hides, k_scales, v_scales)
-    if not (0 < keys <= _MOST_KEYS and width) or not all(
+    if not (0 < keys <= _MOST_KEYS and width and q.shape[1]) or not all(
         x is None or x.dtype in _STORED for x in (q, k, mask, bias)
     ):
         return _aten(q, k, v, scale, mask, bias, *options)

@@ -1,10 +1,11 @@
 """Registers the `torch.ops.fxlathe` operators, each with a definition in plain aten."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
+
+from fxlathe.kernels import torch_private
 
 Op = Callable[..., Any]
 
@@ -29,19 +30,15 @@ def _refusing_lost_values(name: str, fake: Op) -> Op:
     return checked
 
 
-def _warning_of_tangents(name: str, cpu: Op) -> Op:
-    """torch has no way to register a forward derivative, and takes a missing one for zero."""
+def _with_derivatives(reverse: Op, aten: Op) -> Op:
+    """A registered op has only a plain backward pass: torch takes its tangent for zero."""
 
-    def checked(*args: Any) -> Any:
-        if torch.autograd.forward_ad._current_level >= 0:
-            warnings.warn(
-                f"fxlathe's {name} has no forward-mode derivative, so its result's tangent is "
-                "zero. Use backward() or torch.autograd.grad.",
-                stacklevel=1,
-            )
-        return cpu(*args)
+    def kernel(keys: Any, *args: Any) -> Any:
+        if torch_private.in_forward_mode() or torch_private.in_func_transform():
+            return aten(*args)
+        return reverse(keys, *args)
 
-    return checked
+    return kernel
 
 
 def define(
@@ -57,11 +54,10 @@ def define(
     name = _library.define(schema)
     op: Op = getattr(torch.ops.fxlathe, name).default
     _library.impl(name, aten, "CompositeExplicitAutograd")
-    _library.impl(name, cpu if backward is None else _warning_of_tangents(name, cpu), "CPU")
+    _library.impl(name, cpu, "CPU")
     torch.library.register_fake(f"fxlathe::{name}", _refusing_lost_values(name, fake), lib=_library)
     if backward is not None:
-        torch.library.register_autograd(
-            f"fxlathe::{name}", backward, setup_context=setup_context, lib=_library
-        )
+        reverse = torch_private.autograd_kernel(op, backward, setup_context)
+        _library.impl(name, _with_derivatives(reverse, aten), "Autograd", with_keyset=True)
     DEFINITIONS[op] = aten
     return op

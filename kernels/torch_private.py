@@ -244,7 +244,7 @@ class PendingFrame:
         build: Callable[[], Callable[[Any], bool]],
         reason: str,
     ) -> None:
-        """Drops `guards` for a test of a local variable, or its item. `reason` explains recompiles."""
+        """Drops `guards` for a test of a local, or of its item. `reason` explains a recompile."""
         from torch._dynamo.source import GetItemSource, LocalSource
 
         def flat_check(builder: Any, guard: Any) -> None:

@@ -236,3 +236,11 @@ def test_gradients_match_finite_differences():
 def test_bad_arguments_are_named(change, error, message):
     with pytest.raises(error, match=message):
         attention(**dict(zip("qkv", inputs(3, 5), strict=True)) | change, scale=1.0)
+
+
+@pytest.mark.parametrize("shape", [(0, 2, 5, 8), (1, 0, 5, 8), (2, 2, 0, 8)])
+def test_any_axis_may_be_empty(shape):
+    """Attention over three axes has its batch in the place of the heads."""
+    x = torch.randn(shape, requires_grad=True)
+    y = torch.ops.fxlathe.attention(x, x, x, 1.0, diagonal=0)
+    assert y.shape == torch.autograd.grad(y.sum(), x)[0].shape == shape

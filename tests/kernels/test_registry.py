@@ -141,10 +141,21 @@ def test_a_tensor_without_memory_never_reaches_a_kernel():
             native.run("sfp_encode", x, codes, torch.zeros(1, dtype=torch.int32), 64, 0)
 
 
-def test_forward_mode_gets_a_warning():
-    layer, x = fxlathe.compress(nn.Linear(8, 8)), torch.randn(2, 8)
-    with pytest.warns(UserWarning, match="no forward-mode derivative"):
-        torch.func.jvp(layer, (x,), (x,))
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_tangents_agree_with_the_backward_pass(calls):
+    """For any `t` and `g`, `g . (J t)` is `(g J) . t`."""
+    for op, arguments in (call for call in calls if call[0] in DEFINITIONS):
+        for index, x in enumerate(arguments):
+            if isinstance(x, Tensor) and x.requires_grad and x.dtype == torch.float32:
+
+                def function(x, op=op, arguments=arguments, index=index):
+                    return op(*replaced(arguments, index, x))
+
+                t, y = torch.randn_like(x), function(x)
+                (pulled,) = torch.autograd.grad(y, x, g := torch.randn_like(y))
+                pushed = torch.func.jvp(function, (x.detach(),), (t,))[1]
+                assert_close((g * pushed).sum(), (pulled * t).sum(), rtol=1e-3, atol=1e-3)
+                assert_close(torch.func.vjp(function, x.detach())[1](g)[0], pulled)
 
 
 def test_an_op_tells_torch_what_it_reads_from_what_it_writes(calls):
