@@ -8,8 +8,11 @@ import torch
 from torch import fx
 
 from fxlathe.backends.plan.planner import plan
+from fxlathe.compression.readonly import ReadOnly
 from fxlathe.kernels.linear import packed_linear
+from fxlathe.kernels.torch_private import in_forward_mode
 from fxlathe.passes.decompose import decompose
+from fxlathe.passes.unpacked import views_of_unpacked
 from fxlathe.passes.values import tensor_of
 
 NATIVE_DEVICES = frozenset({"cpu", "meta"})
@@ -27,8 +30,25 @@ def native_graph(gm: fx.GraphModule, *, gradients: bool) -> fx.GraphModule | Non
 
 def runnable(gm: fx.GraphModule, *, gradients: bool = True) -> Callable[..., Any]:
     """The function to call in place of a lowered graph."""
+    weights, results = views_of_unpacked(gm.graph), gm.graph.output_node().all_input_nodes
+    if weights.keys().isdisjoint(results):
+        return _runnable(gm, gradients)
+    # Code after a graph break may write to a compressed module's weight that it was handed.
+    names = [weights.get(node) for node in gm.graph.output_node().args[0]]  # type: ignore[union-attr,arg-type]
+    run = _runnable(gm, gradients)
+    return lambda *inputs: tuple(
+        result if name is None else ReadOnly(name, result)
+        for name, result in zip(names, run(*inputs), strict=True)
+    )
+
+
+def _runnable(gm: fx.GraphModule, gradients: bool) -> Callable[..., Any]:
     if (native := native_graph(gm, gradients=gradients)) is not None:
-        return native.forward
+        if native is gm:
+            return gm.forward
+        gm.recompile()
+        # A native plan would lose the tangents.
+        return lambda *inputs: (gm if in_forward_mode() else native).forward(*inputs)
     plain = decompose(gm)
 
     @functools.cache

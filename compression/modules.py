@@ -14,10 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from fxlathe.compression.discover import LinearForm, owned_parameters, plain_linear_form
-from fxlathe.compression.packed import PackedSource, PackedWeight, unpacked
+from fxlathe.compression.encoders import Encoder, EncoderLayer
+from fxlathe.compression.packed import PackedSource, PackedWeight, linear, unpacked
 from fxlathe.compression.proxy import WeightProxy
 from fxlathe.kernels.layout import Layout
-from fxlathe.kernels.linear import packed_embedding, packed_linear
+from fxlathe.kernels.linear import packed_embedding
 
 _Slots = tuple[tuple[str, bool], ...]
 """Each packed weight's name in its module, and whether it is transposed."""
@@ -93,8 +94,7 @@ class _Compressed(nn.Module):
 # still runs, and reaches them through `super().forward`.
 class _Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        y: Tensor = packed_linear(input, self.weight_packed, self.bias, self.weight_layout)
-        return y
+        return linear(input, self.weight_packed, self.bias, self.weight_layout)  # type: ignore[arg-type]
 
 
 class _Embedding(nn.Embedding):
@@ -103,6 +103,14 @@ class _Embedding(nn.Embedding):
             input, self.weight_packed, self.weight_layout, self.weight_dtype
         )
         return y
+
+
+_Replacements = dict[type[nn.Module], type[nn.Module]]
+_LAYERS: _Replacements = {nn.Linear: _Linear, nn.Embedding: _Embedding}
+_ENCODERS: _Replacements = {
+    nn.TransformerEncoderLayer: EncoderLayer,
+    nn.TransformerEncoder: Encoder,
+}
 
 
 def _reader(name: str, transposed: bool) -> property:
@@ -126,8 +134,7 @@ def _forward(form: LinearForm, original: Callable[..., Tensor]) -> Callable[...,
         if len(args) != 1 or kwargs:
             return original(self, *args, **kwargs)
         added = None if bias is None else getattr(self, bias)
-        y: Tensor = packed_linear(args[0], getattr(self, data), added, getattr(self, layout))
-        return y
+        return linear(args[0], getattr(self, data), added, getattr(self, layout))
 
     return forward
 
@@ -135,8 +142,8 @@ def _forward(form: LinearForm, original: Callable[..., Tensor]) -> Callable[...,
 @functools.cache
 def _subclass(original: type[nn.Module], slots: _Slots, form: LinearForm | None) -> type[Any]:
     bases: list[type] = [original]
-    for stock, packed in ((nn.Linear, _Linear), (nn.Embedding, _Embedding)):
-        if issubclass(original, stock) and ("weight", False) in slots:
+    for stock, packed in (_ENCODERS | (_LAYERS if ("weight", False) in slots else {})).items():
+        if issubclass(original, stock):
             bases = [packed] if original is stock else [original, packed]
     # Libraries recognise modules by their class's name, so it stays.
     members: dict[str, Any] = {
@@ -216,6 +223,9 @@ def install_all(model: nn.Module, weights: Mapping[str, PackedWeight]) -> None:
     for module in model.modules():
         if hasattr(module, "save_pretrained") and any(_packed_places(module)):
             vars(module)["save_pretrained"] = _refuse_save_pretrained
+        stock = isinstance(module, tuple(_ENCODERS)) and not isinstance(module, _Compressed)
+        if stock and any(_packed_places(module)):
+            module.__class__ = _subclass(type(module), (), None)
 
 
 def _refuse_save_pretrained(*_args: Any, **_kwargs: Any) -> NoReturn:

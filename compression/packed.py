@@ -42,6 +42,18 @@ def unpacked(data: Tensor, layout: str, transposed: bool, dtype: torch.dtype) ->
     return weight.transpose(-2, -1) if transposed else weight
 
 
+def linear(x: Tensor, data: Tensor, bias: Tensor | None, layout: str) -> Tensor:
+    """`F.linear`, with its autocast and its biases that broadcast, which the op has not."""
+    if not x.is_meta and torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
+        x = x.to(torch.get_autocast_dtype(x.device.type))
+    y: Tensor
+    if bias is None or (bias.dim() == 1 and bias.shape[0] != 1):
+        y = packed_linear(x, data, bias, layout)
+        return y
+    y = packed_linear(x, data, None, layout)
+    return (y + bias).to(y.dtype)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class PackedSource:
     """Runs each use of a packed weight on the kernels, where they have a way to."""
@@ -54,7 +66,7 @@ class PackedSource:
     def linear(self, x: Tensor, view: View, bias: Tensor | None) -> Tensor:
         if view.transposed != self.transposed or (view.rows and view.transposed):
             return F.linear(x, self.dense(view, x.dtype), bias)
-        y: Tensor = packed_linear(x, self._part(view), None if view.rows else bias, self.layout)
+        y = linear(x, self._part(view), None if view.rows else bias, self.layout)
         if view.rows is None:
             return y
         y = y[..., view.rows.start : view.rows.stop]

@@ -1,7 +1,7 @@
 """A float-typed tensor that stands in for a weight and reports how the model's code uses it.
 
 Transposes, row ranges and picks from a stack stay lazy, so every spelling of a linear layer or a
-lookup reaches the `Source` as one call. Any other op gets the dense values.
+lookup reaches the `Source` as one call. Any other op gets the dense values, to read.
 """
 
 import dataclasses
@@ -13,8 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxlathe.compression.readonly import SET_DATA, ReadOnly
 from fxlathe.compression.stacks import batched_product, grouped_product
-from fxlathe.kernels.torch_private import tree_map_only
+from fxlathe.kernels.torch_private import autocasts
 
 aten = torch.ops.aten
 
@@ -58,7 +59,7 @@ def take(weight: Tensor, view: View) -> Tensor:
     return weight.mT if view.transposed else weight
 
 
-class WeightProxy(Tensor):
+class WeightProxy(ReadOnly):
     source: Source
     part: View
     _is_param = True  # Makes it an instance of nn.Parameter, which `get_parameter` insists on.
@@ -72,11 +73,7 @@ class WeightProxy(Tensor):
         device: torch.device,
         part: View | None = None,
     ) -> "WeightProxy":
-        # Views of a tensor made outside inference mode may not be inference tensors.
-        with torch.inference_mode(False):
-            proxy: WeightProxy = Tensor._make_wrapper_subclass(
-                cls, shape, dtype=dtype, device=device
-            )
+        proxy: WeightProxy = cls.blank(source.name, shape, dtype, device)
         proxy.source, proxy.part = source, part or View()
         return proxy
 
@@ -95,63 +92,35 @@ class WeightProxy(Tensor):
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         # Having this method also keeps nn.MultiheadAttention off its fused, dense path.
-        if func in _NEED_STORAGE:
-            return func(args[0].values(), *args[1:], **(kwargs or {}))
-        if func in _ASSIGNMENTS and isinstance(args[0], WeightProxy) and not _is_cast(func, *args):
-            raise _unchangeable("an assignment", args[0])
+        if func == SET_DATA and _is_cast(*args):
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args)
         if func is F.multi_head_attention_forward:
             return torch.overrides.redispatch_function(func, types, args, kwargs or {})
         known = func in _PRODUCTS and len(args) > 1 and _KEYWORDS.issuperset(kwargs or ())
+        known = known and not autocasts()  # It casts lazily, and the product is met below it.
         if known and (result := _PRODUCTS[func](*args, **(kwargs or {}))) is not None:
             return result
-        with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **(kwargs or {}))
+        return super().__torch_function__(func, types, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
-        _refuse_write(func, args, kwargs)
-        if func in _LAZY and (result := _LAZY[func](*args, **kwargs)) is not None:
+        if func in _LAZY and (result := _LAZY[func](*args, **(kwargs or {}))) is not None:
             return result
-        # Inference mode delivers composite ops, such as matmul, whole.
-        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
-            return result
-        args, kwargs = tree_map_only(WeightProxy, WeightProxy.values, (args, kwargs))
-        return func(*args, **kwargs)
-
-
-_NEED_STORAGE = (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__reduce_ex__)
-_SET_DATA = inspect.getattr_static(Tensor, "data").__set__
-_ASSIGNMENTS = (Tensor.__setitem__, _SET_DATA)
+        return super().__torch_dispatch__(func, types, args, kwargs)
 
 
 def _is_matrix(value: object) -> TypeGuard[WeightProxy]:
     return isinstance(value, WeightProxy) and value.dim() == 2
 
 
-def _is_cast(func: Any, weight: WeightProxy, value: object, *_: Any) -> bool:
+def _is_cast(weight: object, value: object) -> bool:
     """`weight.data = weight.to(dtype)`, as in `Module.to`, which a model's forward may call."""
-    if func != _SET_DATA or not isinstance(value, WeightProxy):
+    if not (isinstance(weight, WeightProxy) and isinstance(value, WeightProxy)):
         return False
     return value.source is weight.source and value.part == weight.part
-
-
-def _refuse_write(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if not func._schema.is_mutable:
-        return
-    for position, argument in enumerate(func._schema.arguments):
-        value = args[position] if position < len(args) else kwargs.get(argument.name)
-        if isinstance(value, WeightProxy) and argument.is_write:
-            raise _unchangeable(func, value)
-
-
-def _unchangeable(writer: object, weight: WeightProxy) -> RuntimeError:
-    return RuntimeError(
-        f"{writer} writes to {weight.source.name}, which is compressed and cannot change. "
-        "Change the weights before calling fxlathe.compress."
-    )
 
 
 def _einsum(equation: object, *operands: Any) -> Tensor | None:
@@ -193,7 +162,7 @@ def _view(weight: WeightProxy, shape: list[int]) -> Tensor:
     same_matrix = weight.part.repeated and tuple(shape[-2:]) == weight.shape[-2:]
     if tuple(shape) == weight.shape or (same_matrix and min(shape) > 0):
         return weight.viewed(tuple(shape))
-    return weight.values().reshape(shape)
+    return ReadOnly(weight.weight_name, weight.values().reshape(shape))
 
 
 def _transpose(weight: WeightProxy, first: int = 0, second: int = 1) -> Tensor | None:
@@ -276,7 +245,9 @@ def _bmm(left: Tensor, right: Tensor) -> Tensor:
     if not isinstance(right, WeightProxy):
         return _bmm(right.mT, left.mT).mT.contiguous()
     x = left.values() if isinstance(left, WeightProxy) else left
-    return _mm(x, right[0]) if right.part.repeated else batched_product(x, right)
+    if not right.part.repeated:
+        return batched_product(x, right)
+    return _mm(x, right.viewed(right.shape[1:], repeated=False))
 
 
 def _addmm(bias: Tensor, left: Tensor, right: Tensor, **factors: float) -> Tensor | None:

@@ -20,11 +20,12 @@ from fxlathe.passes import spellings
 from fxlathe.passes.aten import to_aten
 from fxlathe.passes.attention import composites
 from fxlathe.passes.driver import Declined, Program, rewrite, rule
-from fxlathe.passes.effects import SHAPE_CHECK, is_plain_call, name_of, written_by
+from fxlathe.passes.effects import SHAPE_CHECK, is_plain_call, name_of
 from fxlathe.passes.graphs import attribute
 from fxlathe.passes.hazards import is_private
+from fxlathe.passes.unpacked import refuse_writes
 from fxlathe.passes.values import argument, tensor_of
-from fxlathe.passes.weights import VIEWS, is_weight
+from fxlathe.passes.weights import is_weight
 
 aten = torch.ops.aten
 
@@ -74,23 +75,6 @@ def _mark_packed_weights(graph: fx.Graph) -> None:
                 data.meta["is_parameter"] = True
 
 
-def _refuse_writes(graph: fx.Graph) -> None:
-    """A write to a compressed module's weight would reach only its unpacked copy."""
-    for op in (unpack, unpack_stack):
-        for source in graph.find_nodes(op="call_function", target=op, sort=False):
-            views = [source]
-            for view in views:
-                views += [user for user in view.users if name_of(user) in VIEWS]
-                for user in view.users:
-                    if isinstance(user.target, OpOverload) and view in written_by(user):
-                        name = argument(source, "data").meta.get("source", "a weight")
-                        raise RuntimeError(
-                            f"{user.target} writes to {name.removesuffix('_packed')}, which is "
-                            "compressed and cannot change. Change the weights before calling "
-                            "fxlathe.compress."
-                        )
-
-
 def _is_opaque(node: fx.Node) -> bool:
     return node.op.startswith("call") and not is_plain_call(node) and node.target != SHAPE_CHECK
 
@@ -111,7 +95,7 @@ def _opaque_layers(node: fx.Node) -> Declined | None:
 def normalise(gm: fx.GraphModule, *, recompile: bool = True) -> fx.GraphModule:
     """Normalises an aten graph in place, and returns it."""
     _mark_packed_weights(gm.graph)
-    _refuse_writes(gm.graph)
+    refuse_writes(gm.graph)
     in_place = {node.target for node in gm.graph.nodes if _out_of_place(node.target)}
     rules = [*composites.RULES, *spellings.RULES]
     if in_place:

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
 
 import fxlathe
 from fxlathe.backends import devices
@@ -66,14 +67,12 @@ def prepared(way, spy):
     return prepare
 
 
-def test_modes_in_any_order(prepared, way):
+def test_modes_in_any_order(prepared):
     (_, check), x = prepared(), torch.randn(2, 5, 32)
     with torch.inference_mode():
         first = check(x.clone())
     with torch.autocast("cpu"):
-        # A compressed layer has no dense product for autocast to narrow.
-        narrows = not way.startswith("compressed")
-        assert check(x, 0.02).dtype == (torch.bfloat16 if narrows else torch.float32)
+        assert check(x, 0.02).dtype == torch.bfloat16
     assert first.is_inference() and torch.equal(check(x), first)
 
 
@@ -94,6 +93,18 @@ def test_hooks_see_and_change_values(prepared):
     model.qkv.register_forward_hook(lambda layer, inputs, y: (y - layer.bias) / 4 + layer.bias)
     model.mlp.down.register_forward_hook(lambda layer, inputs, y: seen.append(y))
     assert torch.equal(check(torch.randn(2, 5, 32)), *seen)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_forward_mode_gives_the_dense_models_tangents(spy, way):
+    dense, (x, tangent) = Mlp(), torch.randn(2, 3, 32)
+    dense.up.bias.fill_(9)  # Keeps ReLU clear of its kink.
+    model, expected = WAYS[way](copy.deepcopy(dense)), torch.func.jvp(dense, (x,), (tangent,))[1]
+    model(x)
+    with forward_ad.dual_level():
+        y = forward_ad.unpack_dual(model(forward_ad.make_dual(x, tangent)))
+    assert error(y.tangent, expected) < 0.02
+    assert error(torch.func.jvp(model, (x,), (tangent,))[1], expected) < 0.02
 
 
 def test_meta_tensors_give_shapes_and_never_values(prepared):

@@ -1,0 +1,100 @@
+"""Stands in for memory that a compressed weight no longer has, and refuses every write to it."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fxlathe.kernels.torch_private import never_compiled, tree_leaves, tree_map_only
+
+_NEED_STORAGE = (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__reduce_ex__)
+SET_DATA = inspect.getattr_static(Tensor, "data").__set__
+
+
+def unchangeable(writer: object, name: str) -> RuntimeError:
+    return RuntimeError(
+        f"{writer} writes to {name}, which is compressed and cannot change. "
+        "Change the weights before calling fxlathe.compress."
+    )
+
+
+class ReadOnly(Tensor):
+    """An unpacked part of a weight. Its views are read-only too, and other results are plain."""
+
+    weight_name: str
+    _unpacked: Tensor
+
+    @staticmethod
+    def __new__(cls, name: str, values: Tensor) -> "ReadOnly":
+        place = {"strides": values.stride(), "storage_offset": values.storage_offset()}
+        wrapper: ReadOnly = cls.blank(name, values.shape, values.dtype, values.device, **place)
+        wrapper._unpacked = values
+        return wrapper
+
+    @classmethod
+    def blank(
+        cls, name: str, shape: Any, dtype: torch.dtype, device: torch.device, **place: Any
+    ) -> Self:
+        # Views of a tensor made outside inference mode may not be inference tensors.
+        with torch.inference_mode(False):
+            new: Self = Tensor._make_wrapper_subclass(
+                cls, shape, dtype=dtype, device=device, **place
+            )
+        new.weight_name = name
+        return new
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.values())
+
+    def values(self) -> Tensor:
+        return self._unpacked
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func in (Tensor.__setitem__, SET_DATA) and isinstance(args[0], ReadOnly):
+            raise unchangeable("an assignment", args[0].weight_name)
+        if func is Tensor.__deepcopy__ and type(args[0]) is ReadOnly:
+            return args[0].values().clone()
+        if func is Tensor.__dlpack__:
+            raise BufferError(f"{args[0].weight_name} is compressed. Export a clone() of it.")
+        if func in _NEED_STORAGE:
+            result = func(args[0].values(), *args[1:], **(kwargs or {}))
+            if isinstance(result, np.ndarray):
+                result.flags.writeable = False
+            return result
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        for position, formal in enumerate(func._schema.arguments):
+            if formal.is_write:
+                given = args[position] if position < len(args) else kwargs.get(formal.name)
+                for value in tree_leaves(given):
+                    if isinstance(value, ReadOnly):
+                        raise unchangeable(func, value.weight_name)
+        # Inference mode delivers composite ops, such as matmul, whole.
+        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
+        plain, kwargs = tree_map_only(ReadOnly, lambda each: each.values(), (args, kwargs))
+
+        def guarded(result: Tensor) -> Tensor:
+            is_view = torch._C._is_alias_of(result, plain[0])
+            return ReadOnly(args[0].weight_name, result) if is_view else result
+
+        result = func(*plain, **kwargs)
+        views_first = args and isinstance(args[0], ReadOnly)
+        return tree_map_only(Tensor, guarded, result) if views_first else result
+
+
+# After a graph break, Dynamo would take each of these calls for a function to compile.
+never_compiled(ReadOnly.__torch_function__)
+never_compiled(ReadOnly.__torch_dispatch__)
