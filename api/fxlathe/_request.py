@@ -20,8 +20,9 @@ def split_inputs(
     model: nn.Module, given: Any, keywords: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """All that is for the model, such as a processor's pixels, and the keywords that are not."""
-    forwards = {type(each).forward for each in model.modules() if hasattr(each, "generate")}
-    takes = {name for forward in forwards for name in inspect.signature(forward).parameters}
+    # A wrapper's own forward names little, so it is the model inside that counts.
+    inner = getattr(model, "get_base_model", lambda: model)()
+    takes = inspect.signature(type(inner).forward).parameters.keys()
     inputs = dict(given) if isinstance(given, Mapping) else {"input_ids": given}
     settings = {}
     for name, value in keywords.items():

@@ -135,9 +135,13 @@ class Settings:
         unset += ["prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp", "speculation_type"]
         unset += ["output_scores", "output_logits", "output_attentions", "output_hidden_states"]
         return dict.fromkeys(unset) | {
-            "num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False,
-            "do_sample": False, "max_new_tokens": int(self.max_new_tokens),
-            "eos_token_id": self.stops or None, "pad_token_id": self.pad,
+            "num_beams": 1,
+            "num_return_sequences": 1,
+            "return_dict_in_generate": False,
+            "do_sample": False,
+            "max_new_tokens": int(self.max_new_tokens),
+            "eos_token_id": self.stops or None,
+            "pad_token_id": self.pad,
             "use_cache": self.use_cache,
         }
 

@@ -149,11 +149,14 @@ def seed_on(mesh: Any, seed: int | None) -> int | None:
     return common_seed(mesh, seed)
 
 
-def _program(key: str, model: nn.Module, options: Options, kv_dtype: torch.dtype) -> Program:
+def _program(model: nn.Module, options: Options, kv_dtype: torch.dtype) -> tuple[str, Program]:
+    parts = fingerprint.parts_of(model)
+    described = fingerprint.describe(model, parts)
+    key = fingerprint.digest(described, options, kv_dtype, rank_of(options.mesh))
     program = shelf.find(key)
-    if program is not None and sources.unchanged(program.facts["sources"], model):
-        return program
-    if key in _untraceable and sources.unchanged(_untraceable[key][1], model):
+    if program is not None and sources.unchanged(program.facts["sources"], parts):
+        return key, program
+    if key in _untraceable and sources.unchanged(_untraceable[key][1], parts):
         raise UntraceableError(_untraceable[key][0])
     from fxlathe.backends.decoding import tracing  # Slow to import.
 
@@ -164,13 +167,15 @@ def _program(key: str, model: nn.Module, options: Options, kv_dtype: torch.dtype
         _untraceable[key] = str(error), recorder.sources(model)
         raise
     shelf.keep(key, program)
-    return program
+    return key, program
 
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     return {
-        **dict(model.named_parameters(remove_duplicate=False)),
-        **dict(model.named_buffers(remove_duplicate=False)),
+        f"{prefix}.{name}" if prefix else name: tensor
+        for prefix, module in model.named_modules(remove_duplicate=False)
+        for name, tensor in (*module._parameters.items(), *module._buffers.items())
+        if tensor is not None
     }
 
 
@@ -185,8 +190,7 @@ def decoder_for(model: nn.Module, options: Options, kv_dtype: torch.dtype) -> Pl
     if any(t.is_floating_point() and t.dtype not in native.DTYPES for t in tensors.values()):
         raise UntraceableError("it has tensors of a float type that the kernels do not take")
     check_hooks(model)
-    key = fingerprint.digest(fingerprint.describe(model), options, kv_dtype, rank_of(options.mesh))
-    program = _program(key, model, options, kv_dtype)
+    key, program = _program(model, options, kv_dtype)
     # The same object for as long as the weights are alive and unchanged.
     weights = store.bindings.get("decoder", list(tensors.values()), object)
     return PlannedDecoder(program, tensors, (key, program.facts["sources"]["digests"], weights))

@@ -23,6 +23,7 @@ _NAMES = frozenset({"_name_or_path", "_commit_hash", "name_or_path"})
 _UNREAD = _NAMES | {*vars(nn.Module()), "_compiled_call_impl"} - {"training"}
 _SOURCES = ("backends", "passes", "sharding_prop", "compression", "kernels")
 _PLAIN = (bool, int, float, str, torch.dtype, torch.device, enum.Enum, bytes, type(None))
+_PLAIN_TYPES = frozenset(_PLAIN)
 _LIBRARIES = frozenset({"torch", "transformers", "peft", "numpy", "kernels", "fxlathe"})
 # What these leave in an object is described instead. Dynamo patches them as it starts.
 _CONSTRUCTORS = ("__init__", "__setstate__")
@@ -60,6 +61,7 @@ def globals_read(code: types.CodeType) -> list[str]:
     return sorted(set(own).union(*inner))
 
 
+@functools.cache
 def is_library(module: str) -> bool:
     package = module.partition(".")[0]
     return package in _LIBRARIES or (package in sys.stdlib_module_names and package != "types")
@@ -83,19 +85,28 @@ def _captured(function: types.FunctionType) -> list[Any]:
 
 def members(kind: type, names: Container[str] | None = None) -> dict[str, Any]:
     """A class's own operators, and its other attributes as far as they are in `names`."""
+    own = vars(kind)
+    named = (x for x in own if x[:2] == "__" or names is None or x in names)
     return {
-        name: value
-        for name, value in sorted(vars(kind).items())
-        if (
-            inspect.isfunction(value) and name not in _CONSTRUCTORS
-            if name.startswith("__")
-            else names is None or name in names
-        )
+        name: own[name]
+        for name in sorted(named)
+        if name[:2] != "__" or (inspect.isfunction(own[name]) and name not in _CONSTRUCTORS)
     }
+
+
+@functools.lru_cache(4096)
+def _library_function(function: Any, code: types.CodeType) -> str:
+    held = function.__defaults__, function.__kwdefaults__, getattr(function, "__wrapped__", None)
+    return hashlib.sha256(repr((_code(code), setting(held, {}))).encode()).hexdigest()[:16]
 
 
 def setting(value: Any, seen: dict[int, int]) -> Any:
     """The same in every process. An object in `seen` goes by its number there."""
+    # The common cases come first: this runs on each call.
+    if type(value) in _PLAIN_TYPES:
+        return value
+    if type(value) is types.FunctionType and _is_library(value):
+        return _library_function(value, value.__code__)
     if isinstance(value, _PLAIN):
         return value
     if isinstance(value, tuple):
@@ -120,7 +131,7 @@ def _contents(value: Any, seen: dict[int, int]) -> Any:
     if isinstance(value, list):
         return setting(tuple(value), seen)
     if isinstance(value, dict):
-        return setting(tuple(value.items()), seen)
+        return [(setting(key, seen), setting(item, seen)) for key, item in value.items()]
     if isinstance(value, type):
         return value.__name__, setting((members(value), value.__bases__), seen)
     if isinstance(value, property):
@@ -137,9 +148,7 @@ def _contents(value: Any, seen: dict[int, int]) -> Any:
     if isinstance(value, types.MethodType):
         return setting((value.__func__, value.__self__), seen)
     if isinstance(value, types.FunctionType):
-        shallow = value.__defaults__, value.__kwdefaults__, getattr(value, "__wrapped__", None)
-        inner = shallow if _is_library(value) else _captured(value)
-        return _code(value.__code__), setting(inner, seen)
+        return _code(value.__code__), setting(_captured(value), seen)
     kind = type(value)
     if not _is_library(kind) or isinstance(value, nn.Module):
         return setting((kind, getattr(value, "__dict__", None)), seen)
@@ -148,32 +157,32 @@ def _contents(value: Any, seen: dict[int, int]) -> Any:
     return getattr(value, "__name__", kind.__name__)
 
 
-def parts_of(model: nn.Module | None) -> dict[int, int]:
+def parts_of(model: nn.Module) -> dict[int, int]:
     """Numbers a model's modules and tensors, as `seen` for `setting`."""
-    modules = [] if model is None else list(model.modules())
+    modules = list(model.modules())
     tensors = (t for m in modules for t in (*m._parameters.values(), *m._buffers.values()))
     return {key: index for index, key in enumerate(dict.fromkeys(map(id, (*modules, *tensors))))}
 
 
-def describe(model: nn.Module) -> list[Any]:
+def describe(model: nn.Module, seen: dict[int, int] | None = None) -> list[Any]:
     """Each module's class, settings and tensors' forms, and the configs."""
-    modules, seen = list(model.named_modules(remove_duplicate=False)), parts_of(model)
+    modules, parts = list(model.named_modules(remove_duplicate=False)), seen or parts_of(model)
     held = [[*module._parameters.items(), *module._buffers.items()] for _, module in modules]
 
     def settings(owner: Any, without: frozenset[str]) -> Any:
         own = vars(owner)
-        return [(key, setting(own[key], seen)) for key in sorted(own.keys() - without)]
+        return [(key, setting(own[key], parts)) for key in sorted(own.keys() - without)]
 
     classes = dict.fromkeys(type(module) for _, module in modules)
     configs = {id(c): c for _, m in modules if hasattr(c := vars(m).get("config"), "__dict__")}
     return [
         [(name, type(module).__qualname__, settings(module, _UNREAD)) for name, module in modules],
         [
-            (name, seen[id(t)], type(t), t.shape, t.stride(), t.dtype, t.device)
+            (name, parts[id(t)], type(t), t.shape, t.stride(), t.dtype, t.device)
             for named in held
             for name, t in named
             if t is not None
         ],
-        [setting((kind.__module__, kind, kind.forward), seen) for kind in classes],
+        [setting((kind.__module__, kind, kind.forward), parts) for kind in classes],
         [settings(config, _NAMES) for config in configs.values()],
     ]

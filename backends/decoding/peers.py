@@ -2,13 +2,13 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from fxlathe.backends.decoding.cache import Array, allocate
+from fxlathe.backends.decoding.cache import Array
 from fxlathe.backends.decoding.program import Program
 from fxlathe.backends.shard_checks import sample_digest
 from fxlathe.backends.sharded_call import tensor_names
@@ -18,13 +18,8 @@ from fxlathe.passes.graphs import attribute
 from fxlathe.sharding_prop.agreement import agree, announce
 from fxlathe.sharding_prop.collectives import DIRECT
 from fxlathe.sharding_prop.names import check_keys
-from fxlathe.sharding_prop.placements import ShardingError
 
 _STEP_INPUTS = 3
-_PROBE_TOKENS = 4
-# Rounding activations to int8 turns a last-bit difference into a few hundredths.
-_MOST_PROBE_ERROR = 0.25
-_probed: set[tuple[str, ...]] = set()
 
 
 def describe_inputs(gm: fx.GraphModule, model: nn.Module, options: Options) -> None:
@@ -76,28 +71,3 @@ class Peers:
     def check(self, ids: Array, positions: Array, mask: Array) -> None:
         tokens = b"".join(b"%a%b" % (each.shape, each.tobytes()) for each in (ids, positions, mask))
         agree(self._groups, {"the plan": self._facts["digest"], "the tokens": tokens})
-
-    def probe(self, run: Callable[..., Tensor]) -> None:
-        """Decoding must give what prefill gives. No rank could run the whole model to compare."""
-        facts = self._facts
-        # By group too: a rank that has run this plan with other peers must not leave these alone.
-        if (key := (facts["digest"], *self._groups)) in _probed:
-            return
-        layers = allocate(facts["slots"], 1, _PROBE_TOKENS, facts["kv_dtype"])
-        caches = [tensor for layer in layers for side in layer for tensor in side]
-
-        def read(start: int, stop: int) -> Tensor:
-            positions = torch.arange(start, stop)[None]
-            logits = run(positions + 1, positions, positions.new_ones(1, stop), *caches)
-            return logits.log_softmax(1)
-
-        with torch.inference_mode():
-            at_once = read(0, _PROBE_TOKENS)
-            read(0, _PROBE_TOKENS - 1)
-            stepped = read(_PROBE_TOKENS - 1, _PROBE_TOKENS)
-        if not (stepped - at_once).std() <= _MOST_PROBE_ERROR * at_once.std():
-            raise ShardingError(
-                "this model keeps state outside its KV cache, which sharded generation would lose. "
-                "Use model.generate, on the model compiled with the mesh."
-            )
-        _probed.add(key)

@@ -1,5 +1,6 @@
 """Runs a model for two steps, to find what a trace would freeze or drop. No check has a margin."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -44,6 +45,17 @@ class Writes(TorchDispatchMode):
                 raise UntraceableError("it writes to its own weights")
             self.to_buffers |= bool(places & self._buffers)
         return op(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def looking_ahead(twin: nn.Module) -> Iterator[list[nn.Module]]:
+    """Collects the attentions that run and are not causal."""
+    ran: list[nn.Module] = []
+    with contextlib.ExitStack() as hooks:
+        for module in twin.modules():
+            if getattr(module, "is_causal", True) is False:
+                hooks.enter_context(module.register_forward_pre_hook(lambda m, _: ran.append(m)))
+        yield ran
 
 
 def _attributes(owners: list[Any]) -> list[Any]:

@@ -33,7 +33,8 @@ _STEPS, _PROMPT, _LONGEST = 3, 4, 2**20
 
 def _feeds(ids: Tensor, positions: Tensor, mask: Tensor) -> dict[str, Tensor]:
     slots = torch.arange(mask.shape[1] - ids.shape[1], mask.shape[1])
-    return dict(input_ids=ids, position_ids=positions, attention_mask=mask, cache_position=slots)
+    feeds = {"input_ids": ids, "position_ids": positions, "attention_mask": mask}
+    return feeds | {"cache_position": slots}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -44,7 +44,7 @@ class Recorder:
             sys.settrace(before)
 
     def ran(self, function: Callable[..., Any]) -> bool:
-        return getattr(inspect.unwrap(function), "__code__", None) in self._ran
+        return function.__code__ in self._ran
 
     def sources(self, model: nn.Module) -> Sources:
         configs = (vars(module).get("config") for module in model.modules())
@@ -72,7 +72,7 @@ class Recorder:
         names = {module: sorted(each) for module, each in read.items() if each}
         found = {"names": names, "classes": classes}
         found["words"] = sorted(filter(str.isidentifier, words | {"forward", "generate"}))
-        return found | {"digests": _digests(found, model)}
+        return found | {"digests": _digests(found, fingerprint.parts_of(model))}
 
 
 def _is_standard(module: types.ModuleType) -> bool:
@@ -99,14 +99,15 @@ def _is_watched(path: str) -> bool:
 
 def _read(module: str, name: str) -> Any:
     value = _scope_of(module).get(name)
-    if isinstance(value, dict) and fingerprint.is_library(module):
+    if isinstance(value, dict | set) and fingerprint.is_library(module):
         # A library's table of functions counts. Its others are memos, which grow as it is used.
-        return {key: item for key, item in value.items() if inspect.isfunction(item)}
+        entries = value.items() if isinstance(value, dict) else ()
+        return {key: item for key, item in entries if inspect.isfunction(item)}
     return value
 
 
-def _digests(sources: Sources, model: nn.Module | None, without: Any = ()) -> dict[str, str]:
-    seen, words = fingerprint.parts_of(model), frozenset(sources["words"])
+def _digests(sources: Sources, seen: dict[int, int], without: Any = ()) -> dict[str, str]:
+    words = frozenset(sources["words"])
     values: dict[str, Any] = {
         module: {name: _read(module, name) for name in names}
         for module, names in sources["names"].items()
@@ -121,6 +122,9 @@ def _digests(sources: Sources, model: nn.Module | None, without: Any = ()) -> di
     return {place: hashlib.sha256(text.encode()).hexdigest()[:16] for place, text in texts.items()}
 
 
-def unchanged(sources: Sources, model: nn.Module | None, without: Any = ()) -> bool:
-    """Whether all is as it was for the trace, leaving out the modules named in `without`."""
-    return _digests(sources, model, without).items() <= dict(sources["digests"]).items()
+def unchanged(sources: Sources, seen: dict[int, int], without: Any = ()) -> bool:
+    """Whether all is as it was for the trace, leaving out the modules named in `without`.
+
+    `seen` is `fingerprint.parts_of` the model.
+    """
+    return _digests(sources, seen, without).items() <= dict(sources["digests"]).items()

@@ -54,7 +54,7 @@ def stored_decoder(checkpoint: Checkpoint, key: str) -> PlannedDecoder | None:
     if (
         not unimported.isdisjoint(sys.modules)
         or _stamps(files) != files
-        or not sources.unchanged(program.facts["sources"], None, without=unimported)
+        or not sources.unchanged(program.facts["sources"], {}, without=unimported)
     ):
         return None
     tensors = {

@@ -89,10 +89,19 @@ def _name_reads(gm: fx.GraphModule, model: nn.Module, twin: nn.Module) -> None:
 
     The graph would hold it as a constant, and so would a plan that serves other weights too.
     """
-    names = {id(tensor): name for name, tensor in tensors_of(model).items()}
-    own = tensors_of(twin)
+
+    def place(x: Any) -> Any:
+        return isinstance(x, Tensor) and (
+            x.untyped_storage(),
+            x.storage_offset(),
+            x.stride(),
+            x.shape,
+            x.dtype,
+        )
+
+    names, own = {place(x): name for name, x in tensors_of(model).items()}, tensors_of(twin)
     for node in gm.graph.find_nodes(op="get_attr"):
-        name = names.get(id(attribute(gm, node.target)))
+        name = names.get(place(attribute(gm, node.target)))
         if name is not None and node.target.removeprefix("model.") not in own:
             node.target = f"model.{name}"
     gm.recompile()
@@ -119,7 +128,8 @@ def _trace(
         twin, call, reach = rehearse(model)
     step, writes = _Step(twin, call), probe.Writes(twin)
     # A rank may not run the whole model: that would read all of a mapped checkpoint.
-    with shapes_only() if sharded else as_if_compiling(), writes, recorder.recording():
+    mode = shapes_only() if sharded else as_if_compiling()
+    with mode, writes, recorder.recording(), probe.looking_ahead(twin) as ahead:
         slots, limit, context = _slots_of(step), None, context_of(twin)
         cache = _cache(allocate(slots, 1, 4, kv_dtype), 0)
         run = functools.partial(call, twin, cache=cache)
@@ -138,10 +148,8 @@ def _trace(
         probe.check_same(lambda *inputs: gm.forward(*inputs, caches), expected)
     if call.window is not None and not any(map(recorder.ran, _WINDOWED_MASKS)):
         reach = min(reach or call.window, call.window - 1)  # Only its own cache keeps the window.
-    used = [module for module in twin.modules() if recorder.ran(type(module).forward)]
-    looks_ahead = any(getattr(module, "is_causal", True) is False for module in used)
     facts = {"slots": slots, "limit": limit, "context": context, "kv_dtype": kv_dtype}
-    return step, gm, facts | {"reach": reach, "whole": writes.to_buffers or looks_ahead}
+    return step, gm, facts | {"reach": reach, "whole": writes.to_buffers or bool(ahead)}
 
 
 def trace_step(

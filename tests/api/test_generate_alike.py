@@ -4,6 +4,7 @@ import copy
 import sys
 import threading
 import types
+import warnings
 
 import peft
 import pytest
@@ -21,7 +22,7 @@ from support.checkpoints import tiny_hf
 from support.rewriting import randomised
 from support.zoo import generation
 
-pytestmark = pytest.mark.filterwarnings("error:fxlathe", "ignore:.*coarse")
+pytestmark = pytest.mark.filterwarnings("ignore:.*coarse", "ignore:.*plain loop")
 
 PROMPT = torch.tensor([[5, 6, 7, 21, 3, 11, 40]])
 
@@ -41,6 +42,12 @@ def llama():
 
 def ours(model, ids=PROMPT, count=8, **rest):
     return fxlathe.generate(model, ids, count, **{"kv_dtype": "f32"} | rest).tolist()
+
+
+def planned(*arguments, **rest):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "fxlathe")
+        return ours(*arguments, **rest)
 
 
 def stock(model, ids=PROMPT, count=8, **rest):
@@ -73,7 +80,7 @@ ADAPTERS = {
 
 
 @pytest.mark.parametrize("adapter", ADAPTERS)
-@pytest.mark.filterwarnings("ignore:.*plain loop", "ignore:Position ids")
+@pytest.mark.filterwarnings("ignore:Position ids")
 def test_adapters_that_act_in_generate_stream_side_by_side(adapter):
     model = peft.get_peft_model(causal(), ADAPTERS[adapter]).eval()
     prompts = PROMPT, PROMPT.roll(2)
@@ -84,7 +91,7 @@ def test_adapters_that_act_in_generate_stream_side_by_side(adapter):
 
 def test_a_plain_lora_stays_on_the_plan():
     model = peft.get_peft_model(causal(), peft.LoraConfig(**_LORA)).eval()
-    assert ours(model) == stock(model) != stock(causal())
+    assert planned(model) == stock(model) != stock(causal())
 
 
 def test_a_step_that_reads_its_whole_text_gets_it_in_one_piece(monkeypatch):
@@ -92,7 +99,7 @@ def test_a_step_that_reads_its_whole_text_gets_it_in_one_piece(monkeypatch):
     model = causal(rope_parameters=rope | {"short_factor": [1.0] * 8, "long_factor": [8.0] * 8})
     monkeypatch.setattr(decoders.PlannedDecoder, "chunk", 2)
     cache = fxlathe.KVCache()
-    found = [ours(model, ids, cache=cache) for ids in (PROMPT[:, :4], PROMPT)]
+    found = [planned(model, ids, cache=cache) for ids in (PROMPT[:, :4], PROMPT)]
     assert found == [stock(model, PROMPT[:, :4]), stock(model)]
 
 
@@ -107,19 +114,18 @@ def test_further_inputs_reach_the_model_however_they_are_passed(llama):
     with pytest.warns(UserWarning, match="takes no token_type_ids"):
         found = ours(model, {"input_ids": PROMPT, "token_type_ids": kinds})
         assert found == ours(model, token_type_ids=kinds)
-        with pytest.raises(ValueError, match="pixel_values"):
-            ours(llama, pixel_values=torch.ones(1))
+    with pytest.raises(ValueError, match="pixel_values"):
+        ours(llama, pixel_values=torch.ones(1))
     assert found == stock(model, token_type_ids=kinds) != stock(model)
-    assert ours(llama, {"input_ids": PROMPT, "token_type_ids": kinds}) == stock(llama)
+    assert planned(llama, {"input_ids": PROMPT, "token_type_ids": kinds}) == stock(llama)
 
 
-@pytest.mark.filterwarnings("ignore:.*plain loop")
 def test_the_plain_loop_samples_as_the_plan_does_and_stops_with_its_reader(llama):
     model, calls = copy.deepcopy(llama), []
     model.register_forward_hook(lambda *_: calls.append(threading.current_thread()))
     settings = {"temperature": 2.0, "seed": 3, "repetition_penalty": 1.5, "eos_token_id": [9, 12]}
     ids = torch.cat([PROMPT, PROMPT.flip(1)])
-    assert ours(model, ids, 20, **settings) == ours(llama, ids, 20, **settings)
+    assert ours(model, ids, 20, **settings) == planned(llama, ids, 20, **settings)
     tokens = fxlathe.stream(model, PROMPT, 10**6)
     next(tokens)
     tokens.close()
@@ -153,7 +159,7 @@ def test_weights_that_a_closure_reaches_are_read_live():
         return model
 
     for model in map(patched, (1, -1)):
-        assert ours(model) == stock(model)
+        assert planned(model) == stock(model)
 
 
 def test_a_direct_call_during_a_trace_meets_real_weights(monkeypatch):
@@ -168,7 +174,7 @@ def test_a_direct_call_during_a_trace_meets_real_weights(monkeypatch):
         return extend(layer, side, new)
 
     monkeypatch.setattr(tracing._Layer, "_extend", with_a_call)
-    assert ours(model) == stock(model)
+    assert planned(model) == stock(model)
     assert type(seen[0]) is torch.Tensor
     torch.testing.assert_close(seen[0], expected, atol=1e-4, rtol=0)
 
@@ -193,20 +199,20 @@ def test_a_plan_notes_every_change_to_the_code_that_it_ran(llama, monkeypatch):
     for name, place in PATCHES.items():
         with monkeypatch.context() as patch:
             patch.setattr(*place, _nothing, raising=False)
-            assert not sources.unchanged(noted, llama), name
+            assert not sources.unchanged(noted, {}), name
     with monkeypatch.context() as patch:
         patch.setitem(ALL_ATTENTION_FUNCTIONS._global_mapping, "sdpa", _nothing)
-        assert not sources.unchanged(noted, llama)
+        assert not sources.unchanged(noted, {})
     causal("gpt_neox").generate(PROMPT, max_new_tokens=1)
-    assert sources.unchanged(noted, llama)
+    assert sources.unchanged(noted, {})
 
 
 def test_neither_a_stored_plan_nor_a_cache_survives_a_patch(monkeypatch):
     model, cache = causal(rms_norm_eps=0.02), fxlathe.KVCache()
-    before = ours(model, cache=cache)
+    before = planned(model, cache=cache)
     monkeypatch.setattr(modeling_llama, "rotate_half", torch.zeros_like)
     monkeypatch.setattr(shelf, "_in_memory", {})
-    assert ours(model, cache=cache) == stock(model) != before
+    assert planned(model, cache=cache) == stock(model) != before
 
 
 def test_a_start_with_no_model_checks_files_imports_and_hooks(llama, tmp_path, monkeypatch):
@@ -249,12 +255,11 @@ def test_keys_beyond_float16_move_to_a_wider_cache(query):
     attention.k_proj.weight.data[7, 0] = 1e6
     if query:
         attention.q_proj.weight.data *= query
-    ours(model, count=1, kv_dtype=None, logits_processor=lambda _, x: seen.append(x) or x)
+    planned(model, count=1, kv_dtype=None, logits_processor=lambda _, x: seen.append(x) or x)
     torch.testing.assert_close(seen[0], model(PROMPT).logits[:, -1], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("hooked", [False, True])
-@pytest.mark.filterwarnings("ignore:.*plain loop")
 def test_logits_that_are_not_finite_are_an_error(llama, hooked):
     model = copy.deepcopy(llama)
     if hooked:
@@ -292,7 +297,6 @@ def test_a_mistyped_argument_is_named(llama, name):
         fxlathe.stream(llama, PROMPT, **{name: MISTYPED[name]})
 
 
-@pytest.mark.filterwarnings("ignore:.*plain loop")
 def test_a_config_may_hold_what_changes_no_token(llama):
     model, expected = copy.deepcopy(llama), stock(llama)
     harmless = {"chat_format": "chatml", "output_scores": True, "return_dict_in_generate": True}

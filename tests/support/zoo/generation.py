@@ -37,7 +37,7 @@ _WIDTHS += r"|word_embed_proj_dim|out_hidden_size|projection_dim|(input|output)_
 _NARROW = {
     _WIDTHS: 64,
     _HEADS: 4,
-    r"(.*_)?head_dim|d_kv|d_head|kv_channels|.*lora_rank|hidden_size_per_layer_input": 16,
+    r"(.*_)?head_dim|d_kv|(mamba_)?d_head|kv_channels|.*lora_rank|hidden_size_per_layer_input": 16,
     r"rotary_dim|mamba_n_heads|mamba_num_heads|linear_num_.*_heads": 8,
     r"(mamba_)?n_groups": 1,
     r"image_size": 16,
@@ -50,6 +50,9 @@ _SIZES = [
     _COUNTS | {_WIDTHS: 128, _HEADS: 2, _KEY_HEADS: 2},
     _COUNTS,
 ]
+# What some default configs leave out.
+_UNSET = {"sliding_window": WINDOW, "n_routed_experts": 4, "n_shared_experts": 1}
+_UNSET |= {"num_experts_per_tok": 2, "clip_qkv": 8.0, "vocabulary_map": {"<image>": 150}}
 _DEPTH = re.compile(r"(num|n)_(hidden_|decoder_|encoder_)?layers?|(en|de)coder_layers|depth")
 _FACTOR = re.compile(r".*(multiplier|_scale|scaling|scaling_factor|softcapping|theta)")
 
@@ -79,7 +82,10 @@ def _shrunk(settings, sizes):
     small = {}
     for name, value in settings.items():
         most = next((most for each, most in sizes.items() if re.fullmatch(each, name)), None)
-        if isinstance(value, dict):
+        if name == "per_layer_config" and value:
+            layers = {int(index): _shrunk(each, sizes) for index, each in value.items()}
+            value = {new: layers[old] for new, old in enumerate(kept) if old in layers}
+        elif isinstance(value, dict):
             value = _shrunk(value, sizes) if all(type(key) is str for key in value) else value
         elif name in lists:
             value = [value[index] for index in kept]
@@ -91,10 +97,8 @@ def _shrunk(settings, sizes):
             value = VOCABULARY - 1 - value % 23
         elif type(value) is float and _FACTOR.fullmatch(name):
             value *= 1.25
-        elif value is None and name == "sliding_window":
-            value = WINDOW
-        elif value is None and re.fullmatch(r"n_routed_experts|num_experts_per_tok", name):
-            value = most
+        elif value is None:
+            value = _UNSET.get(name)
         small[name] = value
     return small | ({"is_decoder": True} if "is_decoder" in small else {})
 
@@ -131,6 +135,15 @@ def _text(batch, length):
     return torch.randint(3, 100, (batch, length), generator=torch.Generator().manual_seed(length))
 
 
+def _answers(model, prompts):
+    """`model.generate`'s answer to each of the prompts that it takes."""
+    for inputs in prompts:
+        with contextlib.suppress(Exception):
+            tokens, steps = _run(model.generate, inputs)
+            if not any(step.isnan().any() for step in steps):
+                yield inputs, (tokens, steps)
+
+
 def _run(generate, inputs, **options):
     steps = []
 
@@ -150,16 +163,13 @@ def _prompts():
         yield {"input_ids": _text(1, SWITCH + 5)[:, :length]}
 
 
-def _picture(model):
-    """A prompt with pixels, if one of the usual forms suits the model."""
+def _pictures(model):
+    """Prompts with pixels in the usual forms, of which one may suit the model."""
     token = getattr(model.config, "image_token_id", None)
     shapes = [(1, 3, 16, 16), (1, 1, 3, 16, 16)] if isinstance(token, int) else []
     for shape, count in itertools.product(shapes, (1, 4, 5)):
         ids = _text(1, 9).index_fill(1, torch.arange(1, 1 + count), token)
-        inputs = {"input_ids": ids, "pixel_values": torch.randn(shape)}
-        with contextlib.suppress(Exception):
-            return [(inputs, _run(model.generate, inputs))]
-    return []
+        yield {"input_ids": ids, "pixel_values": torch.randn(shape)}
 
 
 def _build(kind):
@@ -170,10 +180,11 @@ def _build(kind):
             model = _small(kind, sizes)
             if model.config.is_encoder_decoder:
                 return model, []
-            answers = [(inputs, _run(model.generate, inputs)) for inputs in _prompts()]
-            if any(step.isnan().any() for _, (_, steps) in answers for step in steps):
-                raise FloatingPointError("its logits are NaN")
-            return model, answers + _picture(model)
+            pictures = itertools.islice(_answers(model, _pictures(model)), 1)
+            if answers := [*_answers(model, _prompts()), *pictures]:
+                return model, answers
+            _run(model.generate, next(_prompts()))
+            raise FloatingPointError("its logits are NaN")
         except Exception as failure:
             failures.append(f"{type(failure).__name__}: {failure}"[:200])
     raise NotImplementedError(failures[0])
@@ -208,5 +219,6 @@ def compare(name):
         assert torch.equal(ours, tokens), f"the tokens differ at {shape}"
         texts = (str(each.message) for each in caught)
         reasons.append(next((t.partition("because ")[2] for t in texts if "plain loop" in t), ""))
-    route = "plain" if reasons[1] else "plan, then plain" if any(reasons[:4]) else "plan"
-    return {"route": route, "reason": max(reasons[:4]), "picture": len(reasons) > 4}
+    of_text = reasons[: len(reasons) - (picture := "pixel_values" in inputs)] or reasons
+    route = "plain" if all(of_text) else "plan, then plain" if any(of_text) else "plan"
+    return {"route": route, "reason": max(of_text), "picture": picture}
