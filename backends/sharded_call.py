@@ -9,9 +9,9 @@ import torch
 from torch import fx, nn
 
 from fxlathe.backends.shard_checks import Checks
-from fxlathe.backends.sharding import Sharded, rank_in
+from fxlathe.backends.sharding import Sharded, members_along_axes, rank_in
 from fxlathe.compression.options import Options
-from fxlathe.kernels.torch_private import tree_leaves
+from fxlathe.kernels.torch_private import in_forward_mode, tree_leaves
 from fxlathe.passes.effects import name_of
 from fxlathe.passes.graphs import dotted
 from fxlathe.sharding_prop.names import check_keys
@@ -70,6 +70,12 @@ def prepare(
                 raise ShardingError(
                     f"{name} is a DTensor on {example.device_mesh}, and the option mesh is "
                     f"{options.mesh}. Use one mesh for both."
+                )
+            if any(each != sorted(each) for each in members_along_axes(options.mesh)):
+                raise ShardingError(
+                    f"{name} is a DTensor on a mesh whose ranks do not ascend along each axis, "
+                    "where torch's own functions disagree on which shard a rank holds. Sort the "
+                    "mesh's ranks, or pass a whole tensor."
                 )
             node.meta["placements"] = example.placements
     if isinstance(options.placements, Mapping):
@@ -133,6 +139,8 @@ class ShardedCall:
         self._outputs = graph.output_node().meta
 
     def __call__(self, *given: Any) -> Any:
+        if in_forward_mode():
+            raise ShardingError("a mesh carries no tangents. Compile without one for forward mode.")
         self._check(given)
         inputs = list(given)
         for at in self._distributed:

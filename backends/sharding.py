@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from torch import fx
 
 from fxlathe.compression.options import Options
@@ -43,8 +44,18 @@ def rank_in(mesh: Any) -> Rank:
     """This process's place in a `DeviceMesh`."""
     if (coordinates := mesh.get_coordinate()) is None:
         raise ShardingError(f"rank {mesh.get_rank()} is not in {mesh}. Run no sharded model on it.")
-    names = (groups.register(mesh.get_group(axis)) for axis in range(mesh.ndim))
+    names = (
+        groups.register(mesh.get_group(axis), members)
+        for axis, members in enumerate(members_along_axes(mesh))
+    )
     return Rank(tuple(coordinates), tuple(names))
+
+
+def members_along_axes(mesh: Any) -> list[list[int]]:
+    """For each axis, the global ranks that lie along it with this process."""
+    at = tuple(mesh.get_coordinate() or ())
+    ranks = np.array(mesh.mesh.tolist())
+    return [ranks[(*at[:axis], ..., *at[axis + 1 :])].tolist() for axis in range(len(at))]
 
 
 def shard(gm: fx.GraphModule, options: Options) -> tuple[fx.GraphModule, Sharded]:

@@ -9,15 +9,14 @@ import torch
 from torch import Tensor
 
 from fxlathe.sharding_prop.collectives import DIRECT, all_reduce
-from fxlathe.sharding_prop.groups import GROUPS, NOTE, out_of_step
+from fxlathe.sharding_prop.groups import GROUPS, NOTE, out_of_step, position
 from fxlathe.sharding_prop.placements import ShardingError
 
 _WORD = 8
-_MOST_FACTS = 4
+_MOST_FACTS = 7
 _DIFFERS = bytes(_WORD)
 _COMPARING, _ANNOUNCING = b"compare ", b"announce"
-# Ranks with different instruction sets compute the same tensor with different last bits.
-_ROUGHLY, _ROUGHLY_ULPS = 1e-2, 8
+_ROUGHLY_ULPS = 8
 _WITHOUT_LIMIT = datetime.timedelta(days=365)
 _reduce = DIRECT[all_reduce]
 
@@ -58,12 +57,12 @@ def agree(groups: Sequence[str], facts: Mapping[str, object]) -> None:
         raise disagreement(names[0])
 
 
-def nearly_equal(groups: Sequence[str], x: Tensor) -> bool:
+def nearly_equal(groups: Sequence[str], x: Tensor, tolerance: float) -> bool:
     """Whether every element of a float tensor of one shape differs between ranks by rounding only.
 
     That is measured against its own magnitude plus the median one. Every rank gets the same answer.
     """
-    tolerance = max(_ROUGHLY, _ROUGHLY_ULPS * torch.finfo(x.dtype).eps)
+    tolerance = max(tolerance, _ROUGHLY_ULPS * torch.finfo(x.dtype).eps)
     x = x.detach().resolve_conj().cpu()
     values = (torch.view_as_real(x) if x.is_complex() else x).flatten().double()
     finite = values.nan_to_num(0, 0, 0)
@@ -79,7 +78,7 @@ def nearly_equal(groups: Sequence[str], x: Tensor) -> bool:
 
 def announce(groups: Sequence[str], message: bytes, *, patient: bool = False) -> bytes:
     """The first rank's message. If `patient`, the others wait for as long as that rank lives."""
-    message = b"" if any(GROUPS[group].rank for group in groups) else message
+    message = b"" if any(map(position, groups)) else message
     length = len(message).to_bytes(_WORD)
     for group in groups:
         [length] = max(_words(group, _ANNOUNCING, [length], _WITHOUT_LIMIT if patient else None))

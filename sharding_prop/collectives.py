@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, fx
 
-from fxlathe.sharding_prop.groups import GROUPS, SMALL_BYTES
+from fxlathe.sharding_prop.groups import GROUPS, ORDERS, SMALL_BYTES
 
 DIRECT: dict[Any, Callable[..., Tensor]] = {}
 """Each op's function, for callers that can do without the dispatcher."""
@@ -55,16 +55,21 @@ def _by_ring(x: Tensor, op: str, group: str) -> Tensor:
     return x.div_(GROUPS[group].size) if op == "avg" else x
 
 
+def _by_rank(by_place: Sequence[Any], group: str) -> list[Any]:
+    return [each for _, each in sorted(zip(ORDERS[group], by_place, strict=True))]
+
+
 def _exchange(pieces: Sequence[Tensor], shapes: Sequence[list[int]], group: str) -> list[Tensor]:
     """Sends one piece to each rank, and gets one of each shape back. Any dtype goes as bytes."""
-    like = pieces[0]
+    like, pieces, shapes = pieces[0], _by_rank(pieces, group), _by_rank(shapes, group)
     sent = torch.cat([piece.reshape(-1) for piece in pieces])
     counts = [math.prod(shape) for shape in shapes]
     received = like.new_empty(sum(counts))
     splits = [n * like.itemsize for n in counts], [piece.nbytes for piece in pieces]
     buffers = (each.view(torch.uint8) for each in (received, sent))
     GROUPS[group].run("alltoall_base", dist.AllToAllOptions(), *buffers, *splits)
-    return [part.view(shape) for part, shape in zip(received.split(counts), shapes, strict=True)]
+    parts = received.split(counts)
+    return [parts[rank].view(shapes[rank]) for rank in ORDERS[group]]
 
 
 def _resized(x: Tensor, dim: int, size: int) -> list[int]:
@@ -74,8 +79,8 @@ def _resized(x: Tensor, dim: int, size: int) -> list[int]:
 def _all_gather(x: Tensor, dim: int, sizes: list[int], group: str) -> Tensor:
     shapes = [_resized(x, dim, size) for size in sizes]
     if x.is_cpu and max(map(math.prod, shapes)) * x.itemsize <= SMALL_BYTES:
-        parts = GROUPS[group].swap(x.contiguous(), tuple(map(torch.Size, shapes)))
-        return torch.cat(parts, dim).contiguous()
+        parts = GROUPS[group].swap(x.contiguous(), tuple(map(torch.Size, _by_rank(shapes, group))))
+        return torch.cat([parts[rank] for rank in ORDERS[group]], dim).contiguous()
     return torch.cat(_exchange([x] * len(sizes), shapes, group), dim).contiguous()
 
 

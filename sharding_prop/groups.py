@@ -163,6 +163,9 @@ class Group:
 
 GROUPS: dict[str, Group] = {}
 
+ORDERS: dict[str, list[int]] = {}
+"""For each place along a mesh axis, its rank in the group. torch sorts those, and a mesh may not."""
+
 
 def _calm_socket_threads() -> None:
     """Stops gloo's socket threads from interrupting others as they wake.
@@ -176,10 +179,21 @@ def _calm_socket_threads() -> None:
                 os.sched_setscheduler(int(name.parent.name), os.SCHED_BATCH, os.sched_param(0))
 
 
-def register(process_group: Any) -> str:
-    """The name under which a process group is in `GROUPS`."""
+def position(group: str) -> int:
+    """This process's place along the group's axis."""
+    return ORDERS[group].index(GROUPS[group].rank)
+
+
+def register(process_group: Any, members: Sequence[int] | None = None) -> str:
+    """The name in `GROUPS` of a process group, whose global ranks lie in the order of `members`."""
     name = str(process_group.group_name)
     if name not in GROUPS or GROUPS[name].process_group is not process_group:
         GROUPS[name] = Group(process_group)
+        ORDERS[name] = list(range(GROUPS[name].size))
         _calm_socket_threads()
-    return name
+    order = [dist.get_group_rank(process_group, rank) for rank in members or ()]
+    if order == sorted(order):
+        return name
+    # Two meshes may share a process group, which can have only one set of posted receives.
+    GROUPS[f"{name}{order}"], ORDERS[f"{name}{order}"] = GROUPS[name], order
+    return f"{name}{order}"

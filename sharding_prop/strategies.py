@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from fxlathe.passes.effects import name_of
 from fxlathe.sharding_prop.placements import (
     LINEAR_PARTIALS,
     WHOLE,
@@ -46,6 +47,24 @@ def _is_packed_at_run_time(value: Value) -> bool:
     return value.layout is not None and not (value.producer.is_weight or value.producer.is_source)
 
 
+def _may_overflow(op: Op) -> bool:
+    """Whether an op's numbers or its type can make a finite term of a sum infinite.
+
+    Terms may have opposite signs, or be zero. So their sum is then NaN, where the op on the whole
+    value gives infinity or a finite result. Any float tensor among the factors can do the same.
+    """
+    name, fakes = name_of(op.node), [value.fake for value in (*op.operands, *op.results) if value]
+    if name in ("mul", "div"):
+        factor = op.node.args[1]
+        if not isinstance(factor, int | float):
+            return True
+        return not (abs(factor) <= 1 if name == "mul" else abs(factor) >= 1)
+    numbers = (op.node.kwargs.get(key, 1) for key in ("alpha", "beta"))
+    ranges = [torch.finfo(fake.dtype).max for fake in fakes if fake.is_floating_point()]
+    narrows = bool(op.results and ranges) and 2 * ranges[-1] < max(ranges)
+    return narrows or not all(isinstance(n, int | float) and abs(n) <= 1 for n in numbers)
+
+
 def _describe(value: Value | None) -> Hashable:
     if value is None:
         return None
@@ -66,6 +85,7 @@ class Strategies:
     ) -> None:
         """`static_only` cuts no symbolic size. `useful_only` makes no cut that shrinks nothing.
 
+        `static_only` is for graphs that run, and also keeps partial sums from turning to NaN.
         `Partial("avg")` passes through ops if an input is one, or with `averages`.
         """
         self.mesh, self.static_only, self.useful_only = problem.mesh, static_only, useful_only
@@ -76,7 +96,8 @@ class Strategies:
     def of(self, op: Op) -> list[Strategy]:
         tensors = tuple(map(_describe, (*op.operands, *op.results)))
         kind = op.node.op, op.is_source, op.reads_shape_only, op.named, bool(op.aliased)
-        key = kind, tuple(map(id, op.factors)), len(op.operands), tensors
+        overflows = self.static_only and _may_overflow(op)
+        key = kind, overflows, tuple(map(id, op.factors)), len(op.operands), tensors
         if key not in self._lists:
             self._lists[key] = list(self._list(op))
         return self._lists[key]
@@ -157,6 +178,12 @@ class Strategies:
             fakes = (value.fake for at in partial if (value := tensors[at]))
             # Terms that are rounded to integers or to 8 bits do not add up to the rounded sum.
             fine = all(fake.is_floating_point() and fake.itemsize > 1 for fake in fakes)
+            if self.static_only:
+                others = (
+                    tensors[at] for at, t in enumerate(terms) if t is not None and at not in partial
+                )
+                scaled = any(each and each.fake.is_floating_point() for each in others)
+                fine = fine and not (scaled or _may_overflow(op))
             if can_be_partial(partial) and fine:
                 yield _Move(tuple(kind if slot in partial else WHOLE for slot in range(len(terms))))
 

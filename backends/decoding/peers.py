@@ -10,12 +10,12 @@ from torch import Tensor, fx, nn
 
 from fxlathe.backends.decoding.cache import Array
 from fxlathe.backends.decoding.program import Program
-from fxlathe.backends.shard_checks import sample_digest
+from fxlathe.backends.shard_checks import check_alike
 from fxlathe.backends.sharded_call import tensor_names
 from fxlathe.backends.sharding import Sharded, rank_in
 from fxlathe.compression.options import Options
 from fxlathe.passes.graphs import attribute
-from fxlathe.sharding_prop.agreement import agree, announce
+from fxlathe.sharding_prop.agreement import agree, announce, differing
 from fxlathe.sharding_prop.collectives import DIRECT
 from fxlathe.sharding_prop.names import check_keys
 
@@ -62,11 +62,17 @@ class Peers:
 
     def __init__(self, facts: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
         self._facts, self._groups = facts, facts["groups"]
-        # A stored plan is bound to a checkpoint's tensors, and a new one to a model's.
-        matrices = (
-            tensors[name] for name in sorted(tensors) if name.endswith(("weight", "_packed"))
-        )
-        agree(self._groups, {"the plan": facts["digest"], "the weights": sample_digest(matrices)})
+        names = sorted(tensors)
+        # A rank that has started from a checkpoint alone lacks the buffers that a model computes,
+        # and cannot tell its other buffers from parameters.
+        built = any(isinstance(tensor, nn.Parameter) for tensor in tensors.values())
+        if differing(self._groups, {"the start": built}):
+            names, built = [n for n in names if n.endswith(("weight", "bias", "_packed"))], False
+        weights, buffers = list[Tensor](), list[Tensor]()
+        for tensor in map(tensors.__getitem__, names):
+            is_buffer = built and type(tensor) is Tensor and tensor.is_floating_point()
+            (buffers if is_buffer else weights).append(tensor)
+        check_alike(self._groups, facts["digest"], weights, buffers)
 
     def check(self, ids: Array, positions: Array, mask: Array) -> None:
         tokens = b"".join(b"%a%b" % (each.shape, each.tobytes()) for each in (ids, positions, mask))

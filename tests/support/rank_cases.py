@@ -65,7 +65,7 @@ def error(actual, expected):
     return float((actual - expected).norm() / expected.norm())
 
 
-@on("3")
+@on("3", "rotated 3")
 def collectives_take_uneven_and_empty_shards(mesh):
     (group,), (rank,) = sharding.rank_in(mesh).groups, mesh.get_coordinate()
     x, rows, columns = torch.randn(5, 2), [2, 2, 1], [1, 1, 0]
@@ -106,7 +106,7 @@ def collectives_of_all_sizes_follow_each_other(mesh):
     assert all(torch.equal(*pair) for pair in results)
 
 
-@on("2", "3", "4", "2x2")
+@on("2", "3", "4", "2x2", "shuffled 2x2")
 def a_block_equals_one_process(mesh):
     model, x = Block(36, 9, 3), torch.randn(3, 5, 36)
     outer = mesh.ndim - 1
@@ -366,9 +366,9 @@ def numbers_buffers_and_later_weights_are_compared(mesh):
     sharded = fxlathe.compile(model, mesh=mesh)
     sharded(x)
     model[1].running_mean[5] = rank
-    with pytest.raises(ShardingError, match="disagree on the inputs' values"):
+    with pytest.raises(ShardingError, match="disagree on the buffers' values"):
         sharded(x)
-    model[0].weight.mul_(1 + rank)
+    model[0].weight.data[7, 7] += rank
     with pytest.raises(ShardingError, match="disagree on the weights"):
         sharded(x)
     groups = sharding.rank_in(mesh).groups
@@ -392,6 +392,45 @@ def a_rank_that_has_left_a_call_is_not_taken_for_a_tensor(mesh):
         agree(groups, {})
     for _ in range(2):
         assert not collectives.all_gather(x[:0], 0, [0] * mesh.size(), *groups).numel()
+
+
+@on("reversed 2")
+def the_meshs_order_says_who_is_first_and_dtensors_cannot_follow_it(mesh):
+    assert announce(sharding.rank_in(mesh).groups, b"%d" % dist.get_rank()) == b"1"
+    rows = DTensor.from_local(torch.ones(2, 8), mesh, [Shard(0)])
+    with pytest.raises(Exception, match="Sort the mesh's ranks"):
+        fxlathe.compile(Mlp(), mesh=mesh)(rows)
+
+
+@on("other 2")
+def a_partial_sum_meets_infinity_as_the_whole_does(mesh):
+    """The two ranks' terms are 100,001 and -100,000."""
+
+    def function(x, w, factor):
+        y = F.linear(x, w)
+        return y * factor, y * torch.inf, y / 0, y.half(), y @ factor
+
+    inputs = torch.ones(3, 2), torch.tensor([[100_001.0, -100_000]]), torch.full((1, 1), torch.inf)
+    actual = compiled(function, mesh, placements={"w": [Shard(1)]})(*inputs)
+    torch.testing.assert_close(actual, function(*inputs))
+
+
+@on("other 2")
+def generation_compares_every_bias_buffer_and_packed_byte(mesh):
+    model, odd = llama(num_hidden_layers=1, mlp_bias=True), mesh.get_local_rank()
+    fxlathe.compile(fxlathe.compress(model), mesh=mesh)
+    generate = functools.partial(fxlathe.generate, model, torch.tensor([[3, 4]]), 2)
+    expected, up = generate(), model.model.layers[0].mlp.up_proj
+    for tensor, what in (
+        (up.bias, "the weights"),
+        (model.model.rotary_emb.inv_freq, "the buffers"),
+        (model.model.embed_tokens.weight_packed, "weights"),
+    ):
+        tensor[len(tensor) // 2] += odd
+        with pytest.raises(ShardingError, match=f"disagree on .*{what}"):
+            generate()
+        tensor[len(tensor) // 2] -= odd
+    assert torch.equal(generate(), expected)
 
 
 @on("2")

@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 WORLD = 4
 MESHES = {"2": [0, 1], "3": [0, 1, 2], "4": [0, 1, 2, 3], "2x2": [[0, 1], [2, 3]]}
+MESHES |= {"reversed 2": [1, 0], "rotated 3": [1, 2, 0], "shuffled 2x2": [[0, 3], [2, 1]]}
 # A failure leaves a group unusable, so each has its own.
 MESHES |= {"other 2": [2, 3], "silent": [0, 2], "dying": [1, 3]}
 
