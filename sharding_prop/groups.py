@@ -164,7 +164,7 @@ class Group:
 GROUPS: dict[str, Group] = {}
 
 ORDERS: dict[str, list[int]] = {}
-"""For each place along a mesh axis, its rank in the group. torch sorts those, and a mesh may not."""
+"""For each place along a mesh axis, its rank in the group. torch sorts those; a mesh may not."""
 
 
 def _calm_socket_threads() -> None:

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from fxlathe._compress import compress
     from fxlathe._explain import explain
     from fxlathe._generate import generate, stream
+    from fxlathe._text_stream import stream_text
     from fxlathe._trace import trace
     from fxlathe.backends.decoding.cache import KVCache
     from fxlathe.nn._hadamard import hadamard_transform
@@ -22,6 +23,7 @@ _HOMES: dict[str, str] = {
     "hadamard_transform": "fxlathe.nn._hadamard",
     "generate": "fxlathe._generate",
     "stream": "fxlathe._generate",
+    "stream_text": "fxlathe._text_stream",
     "KVCache": "fxlathe.backends.decoding.cache",
     "trace": "fxlathe._trace",
     "compress": "fxlathe._compress",
@@ -43,6 +45,7 @@ __all__: list[str] = [
     "refresh",
     "save",
     "stream",
+    "stream_text",
     "trace",
 ]
 

@@ -85,10 +85,9 @@ def test_another_models_checkpoint_is_refused(capsys):
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("mark", ["", "\ufeff"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
-def test_text_reads_the_same_however_it_was_saved(encoding, mark, newline):
+def test_text_reads_the_same_however_it_was_saved(mark, newline):
     text = "naïve café\n日本語 and more\n"
-    Path("saved.txt").write_bytes((mark + text.replace("\n", newline)).encode(encoding))
+    Path("saved.txt").write_bytes((mark + text.replace("\n", newline)).encode())
     assert read_text("saved.txt") == text
 
 
@@ -98,14 +97,14 @@ def test_text_reads_the_same_however_it_was_saved(encoding, mark, newline):
         (b"a b c", [], "3 tokens, too few for one chunk of 512"),
         (b"", [], "0 tokens"),
         ("café ".encode("latin-1") * 600, [], "Save it as UTF-8"),
-        (bytes(range(128)) + bytes(64), [], "Save it as UTF-8"),
+        ("a b ".encode("utf-16") * 600, [], "Save it as UTF-8"),
         (b"a b\nc\0" + b" d" * 600, [], "Line 2 holds a NUL"),
         (None, [], "No such file"),
         (b"a " * 600, ["--bits", "5"], "needs --calibration"),
         (b"a " * 600, ["--dense", "dense", "--weights", "int4"], "Leave out"),
         (b"a " * 600, ["--calibration", os.devnull], "0 tokens"),
     ],
-    ids=["short", "empty", "latin-1", "binary", "nul", "missing", "bits", "dense", "no data"],
+    ids=["short", "empty", "latin-1", "utf-16", "nul", "missing", "bits", "dense", "no data"],
 )
 def test_bad_input_gets_one_line(capsys, content, flags, message):
     save_dense()
@@ -130,6 +129,43 @@ def test_each_chunk_starts_as_the_tokenizer_starts_a_text():
     tokenizer.bos_token, tokenizer.add_bos_token = "<unk>", True
     chunks = read_chunks("text.txt", tokenizer)
     assert chunks[:, 0].tolist() == [1, 1] and torch.equal(chunks[:, 1:], IDS[:, :-1])
+
+
+CHAT = [{"role": "user", "content": "c"}, {"role": "assistant", "content": "d"}]
+
+
+@pytest.mark.parametrize("name", ["records.jsonl", "records.txt"])
+def test_jsonl_gives_the_text_of_its_records(name):
+    tokenizer = word_tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}{{ m.role[0] }} {{ m.content }} {% endfor %}"
+    records = [
+        {"id": "z", "text": "a\u2028b"},
+        {"messages": CHAT, "prompt": "z"},
+        {"prompt": "e", "completion": " f"},
+        {"prompt": CHAT[:1], "completion": CHAT[1:]},
+    ]
+    lines = (json.dumps(record, ensure_ascii=False) for record in records)
+    Path(name).write_text("\n\n".join(lines), encoding="utf-8")
+    [batch] = read_calibration([name], tokenizer)
+    assert tokenizer.decode(batch[0]) == "a b u c a d e f u c a d"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"text": "b"', "is not JSON"),
+        ('["b"]', "is no object"),
+        ('{"question": "b", "answer": "c"}', "has the fields question, answer"),
+        ('{"text": "b", "messages": []}', "has the fields text, messages"),
+        ('{"text": 3}', "has neither text nor messages"),
+        ('{"messages": [{"from": "human", "value": "b"}]}', "has neither text nor messages"),
+        (json.dumps({"messages": CHAT}), "is a chat, and this model has no chat template"),
+    ],
+)
+def test_a_record_whose_text_is_unclear_is_refused(line, message):
+    Path("bad.jsonl").write_text(f'{{"text": "a"}}\n{line}\n')
+    with pytest.raises(ValueError, match=f"line 2 of bad.jsonl {message}"):
+        read_calibration(["bad.jsonl"], word_tokenizer())
 
 
 def test_calibration_spans_the_whole_file():

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from fxlathe import _generate
+from fxlathe._checkpoint import load
 from fxlathe._cli.arguments import options_from
 from fxlathe._cli.loading import load_model
 from fxlathe._request import Request
@@ -57,7 +58,11 @@ def _stored_config(folder: Path) -> dict[str, Any]:
 
 
 def _build(arguments: argparse.Namespace, asked: bool, mesh: Any) -> Any:
-    model, options = load_model(arguments.model, "auto"), options_from(arguments)
+    mapped, options = (
+        mesh is not None and is_checkpoint(Path(arguments.model)),
+        options_from(arguments),
+    )
+    model = load(arguments.model, mmap=True) if mapped else load_model(arguments.model, "auto")
     _generate.generation_config(model)  # Refuses another kind of model before the slow part.
     if packed_weights(model) and asked:
         raise ValueError(f"{arguments.model} is compressed already. Leave out the format's flags.")
@@ -80,11 +85,13 @@ def open_model(arguments: argparse.Namespace, mesh: Any = None) -> Opened:
     asked = bool(arguments.weights or arguments.override or arguments.hadamard != "auto")
     build = functools.cache(lambda: _build(arguments, asked, mesh))
     if is_checkpoint(folder) and not asked:
-        checkpoint = Checkpoint(folder)
+        # A rank copies only its share, so that a model that is too large for one of them fits.
+        checkpoint = Checkpoint(folder, mmap=mesh is not None)
         key = stored.checkpoint_key(checkpoint, arguments.kv_dtype, mesh)
         if (found := stored.stored_decoder(checkpoint, key)) is not None:
             nbytes = _nbytes(checkpoint.tensors.values())
             return Opened(found, build, _stored_config(folder), nbytes, mesh)
+        del checkpoint  # The model reads its own copy.
     imported, model = set(sys.modules), build()
     print("Preparing the model, which takes longer the first time.", file=sys.stderr)
     decoder = _generate.decoder_of(model, arguments.kv_dtype)

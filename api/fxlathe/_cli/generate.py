@@ -57,23 +57,28 @@ def _encode(tokenizer: Any, messages: list[dict[str, str]], raw: bool) -> Any:
     return ids["input_ids"]
 
 
-def _answer(tokens: Iterator[Any], tokenizer: Any, echo: bool) -> dict[str, Any]:
-    from transformers import TextStreamer
+def _answer(tokens: Iterator[Any], tokenizer: Any, before: list[int], echo: bool) -> dict[str, Any]:
+    from fxlathe._text_stream import pieces_of_text
 
-    printer = TextStreamer(tokenizer, skip_special_tokens=True)
-    ids, times = [], [time.perf_counter()]
-    for token in tokens:
-        ids.append(int(token))
-        times.append(time.perf_counter())
+    text, times = "", [time.perf_counter()]
+
+    def timed() -> Iterator[int]:
+        for token in tokens:
+            times.append(time.perf_counter())
+            yield int(token)
+
+    for piece in pieces_of_text(tokenizer, timed(), before):
+        text += piece
         if echo:
-            printer.put(token)
+            print(piece, end="", flush=True)
     if echo:
-        printer.end()
+        print(flush=True)
+    count = len(times) - 1
     return {
-        "text": tokenizer.decode(ids, skip_special_tokens=True),
-        "new_tokens": len(ids),
+        "text": text,
+        "new_tokens": count,
         "first_token_seconds": times[1] - times[0],
-        "tokens_per_second": (len(ids) - 1) / (times[-1] - times[1]) if len(ids) > 1 else None,
+        "tokens_per_second": (count - 1) / (times[-1] - times[1]) if count > 1 else None,
     }
 
 
@@ -86,12 +91,14 @@ def _converse(arguments: argparse.Namespace, mesh: Any) -> None:
     from fxlathe._cli.decoding import open_model
     from fxlathe._cli.loading import load_tokenizer
     from fxlathe._sampling import Settings
+    from fxlathe._text_stream import end_tokens
     from fxlathe.backends.decoding.cache import KVCache
 
     settings = {name: getattr(arguments, name) for name in _SETTINGS}
     Settings.of({}, {**settings, "seed": None})  # Refuse a bad value before the slow part.
     tokenizer, cache = load_tokenizer(arguments.model), KVCache()
     model = open_model(arguments, mesh)
+    settings["eos_token_id"] = end_tokens(model.config, tokenizer)
     raw = arguments.raw or not tokenizer.chat_template
     if raw and not arguments.raw:
         print("This model has no chat template, so it goes on from the text.", file=sys.stderr)
@@ -101,7 +108,9 @@ def _converse(arguments: argparse.Namespace, mesh: Any) -> None:
     ):
         messages.append({"role": "user", "content": turn})
         ids = _encode(tokenizer, messages, raw)
-        answer = _answer(model.stream(ids, cache, **settings), tokenizer, not arguments.json)
+        before = ids[0].tolist() if raw else []  # An answer in a chat is a text of its own.
+        tokens = model.stream(ids, cache, **settings)
+        answer = _answer(tokens, tokenizer, before, not arguments.json)
         messages.append({"role": "assistant", "content": answer["text"]})
         if arguments.json:
             print(json.dumps({"prompt_tokens": ids.shape[1], **answer}), flush=True)

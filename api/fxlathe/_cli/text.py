@@ -1,6 +1,6 @@
-"""Reads a text file into chunks of tokens. Import this inside `run`: it imports torch."""
+"""Reads a text or JSONL file into chunks of tokens. Import this inside `run`: it imports torch."""
 
-import codecs
+import json
 import sys
 from pathlib import Path
 from typing import Any
@@ -10,38 +10,71 @@ import torch
 CHUNK_TOKENS = 512
 CALIBRATION_CHUNKS = 32
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    # Text holds no NUL, so in UTF-16 without a mark the zero bytes are the high halves.
-    even, odd = data[::2].count(0), data[1::2].count(0)
-    if max(even, odd) > 4 * min(even, odd) + len(data) // 100:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8-sig"
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+# The fields that make up a record's text.
+_FORMS = (("text",), ("content",), ("messages",), ("prompt", "completion"))
 
 
 def read_text(path: str | Path) -> str:
-    """The file's text, in UTF-8, UTF-16 or UTF-32, with every line ending as a line feed."""
-    data = Path(path).read_bytes()
-    advice = f"{path} is not text in UTF-8 or UTF-16. Save it as UTF-8."
+    """The file's text, with every line ending as a line feed."""
+    advice = f"{path} is not text in UTF-8. Save it as UTF-8."
     try:
-        text = data.decode(_encoding(data))
+        text = Path(path).read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"{advice} (Byte {error.start}: {error.reason}.)") from None
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise ValueError(f"{advice} (Line {line} holds a NUL character.)")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text
+
+
+def read_documents(path: str | Path, tokenizer: Any) -> str:
+    """A plain file's text, or that of a JSONL file's records with an empty line between them."""
+    text = read_text(path)
+    lines = {at: line.strip() for at, line in enumerate(text.split("\n"), 1) if line.strip()}
+    named = Path(path).suffix.lower() in _JSON_SUFFIXES
+    if not (named or all(line[0] + line[-1] == "{}" for line in lines.values())):
+        return text
+    documents = []
+    for at, line in lines.items():
+        try:
+            documents.append(_document(json.loads(line), tokenizer))
+        except json.JSONDecodeError as error:
+            raise ValueError(
+                f"line {at} of {path} is not JSON ({error.msg}). Give JSONL, with one object on "
+                "each line, or plain text in a .txt file."
+            ) from None
+        except ValueError as error:
+            raise ValueError(f"line {at} of {path} {error}") from None
+    return "\n\n".join(documents)
+
+
+def _document(record: Any, tokenizer: Any) -> str:
+    if not isinstance(record, dict):
+        raise ValueError('is no object. Write each record as {"text": "..."} on a line of its own.')
+    forms = [form for form in _FORMS if all(record.get(name) is not None for name in form)]
+    if len(forms) != 1:
+        raise ValueError(
+            f"has the fields {', '.join(record) or '(none)'}. It needs exactly one of text, "
+            "content, messages, or prompt with completion, that is not null."
+        )
+    parts = [record[name] for name in forms[0]]
+    if forms[0] != ("messages",) and all(isinstance(part, str) for part in parts):
+        return "".join(parts)
+    messages = [each for part in parts for each in (part if isinstance(part, list) else [part])]
+    if not all(
+        isinstance(each, dict) and "role" in each and ("content" in each or "tool_calls" in each)
+        for each in messages
+    ):
+        raise ValueError(
+            f"has neither text nor messages with a role and content in {' and '.join(forms[0])}."
+        )
+    if not tokenizer.chat_template:
+        raise ValueError("is a chat, and this model has no chat template. Give it plain text.")
+    try:
+        return str(tokenizer.apply_chat_template(messages, tokenize=False))
+    except Exception as error:  # Templates raise jinja's errors, as for a system message.
+        raise ValueError(f"is a chat that the model's template refuses: {error}") from error
 
 
 def read_chunks(
@@ -51,10 +84,11 @@ def read_chunks(
 
     With `may_be_short`, a text of less than a chunk gives a shorter one.
     """
-    ids = tokenizer(read_text(path), add_special_tokens=False, verbose=False)["input_ids"]
+    text = read_documents(path, tokenizer)
+    ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
     start = tokenizer.bos_token_id
     has_start = start is not None and tokenizer("a")["input_ids"][0] == start
-    ids = [start] * has_start + ids
+    ids = [start] * (has_start and ids[:1] != [start]) + ids
     length = min(len(ids), CHUNK_TOKENS) if may_be_short and len(ids) > 1 else CHUNK_TOKENS
     if len(ids) < length:
         raise ValueError(

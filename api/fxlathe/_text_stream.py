@@ -1,0 +1,61 @@
+"""`fxlathe.stream_text`: `stream`, as text."""
+
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxlathe._generate import generation_config, stream
+from fxlathe._sampling import Settings
+from fxlathe.backends.capture import checked_root
+
+_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+
+
+def stream_text(
+    model: nn.Module, tokenizer: Any, prompt: Any, max_new_tokens: int | None = None, **rest: Any
+) -> Iterator[str]:
+    """Yields the text that follows one prompt, in pieces of whole characters.
+
+    `prompt` is a string, or what `stream` takes, as are the other arguments. The text leaves out
+    special tokens, and also ends at the tokenizer's end token unless `eos_token_id` is given.
+    """
+    inputs = tokenizer(prompt, return_tensors="pt") if isinstance(prompt, str) else prompt
+    if rest.get("eos_token_id") is None:
+        config = generation_config(checked_root(model, "stream_text"))
+        rest["eos_token_id"] = end_tokens(config, tokenizer)
+    tokens = stream(model, inputs, max_new_tokens, **rest)
+    ids = torch.as_tensor(inputs["input_ids"] if isinstance(inputs, Mapping) else inputs)
+    if ids.dim() > 1 and len(ids) > 1:
+        raise ValueError(f"stream_text takes one prompt, not {len(ids)}. For a batch, use stream.")
+    return pieces_of_text(tokenizer, map(int, tokens), ids.flatten().tolist())
+
+
+def end_tokens(config: Mapping[str, Any], tokenizer: Any) -> list[int]:
+    """A generation config's, and the tokenizer's, which a tuned model's config often lacks."""
+    stops = Settings.of({"eos_token_id": config.get("eos_token_id")}, {}).stops
+    return [each for each in dict.fromkeys([*stops, tokenizer.eos_token_id]) if each is not None]
+
+
+def pieces_of_text(tokenizer: Any, tokens: Iterable[int], before: Sequence[int]) -> Iterator[str]:
+    """The text that `tokens` add to that of `before`.
+
+    A tokenizer drops the space that starts a text, so each piece is decoded after the last one.
+    The `DecodeStream` of tokenizers does the same, but not for tokenizers that are written in
+    Python, and it never gives up the text in front of a last, incomplete character.
+    """
+    decode = functools.partial(
+        tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False
+    )
+    last, new, piece = list(before), [], ""
+    known = len(decode(last))
+    for token in tokens:
+        new.append(token)
+        piece = decode(last + new)[known:]
+        if piece and not piece.endswith(_INCOMPLETE):
+            yield piece
+            last, new, piece, known = new, [], "", len(decode(new))
+    if piece := piece.rstrip(_INCOMPLETE):
+        yield piece
