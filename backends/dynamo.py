@@ -180,7 +180,9 @@ class CompiledGraph:
         call = self.describe(inputs)
         variant = self.variant(call.treatments)
         self._warn_if_dense(call, variant)
-        return variant.run, [store.fetch(each, *call.operands(each)) for each in variant.recipes]
+        profiles = store.profiles_for(variant.recipes, call.roots.modules)
+        folded = [store.fetch(each, *call.operands(each), profiles) for each in variant.recipes]
+        return variant.run, folded
 
     def _warn_if_dense(self, call: Description, variant: _Variant) -> None:
         owner = call.roots.modules[0] if call.roots.modules else self

@@ -1,6 +1,7 @@
 """Takes what depends on parameters alone out of a graph, to be computed once."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -8,13 +9,17 @@ import torch
 from torch import Tensor, fx
 
 from fxlathe.compression.pack import pack
+from fxlathe.compression.profiles import Profile
 from fxlathe.kernels.cut import cut_packed
 from fxlathe.kernels.hadamard import hadamard
+from fxlathe.kernels.layout import Layout
 from fxlathe.passes.driver import remove_dead_code
 from fxlathe.passes.linears import as_linear
-from fxlathe.passes.weights import parameters_of
+from fxlathe.passes.weights import VIEWS, parameters_of
 
 _PACKING = (pack, cut_packed)
+_MOVES = VIEWS | {"clone", "contiguous", "reshape", "unflatten", "squeeze", "unsqueeze"}
+_CASTS = {"to", "_to_copy"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +34,13 @@ class Step(NamedTuple):
     args: Any
     kwargs: Any
 
+    def arguments(self, values: Sequence[Any]) -> Any:
+        """`args` and `kwargs`, with each place filled in."""
+        return fx.node.map_aggregate(
+            (self.args, self.kwargs),
+            lambda leaf: values[leaf.index] if isinstance(leaf, Place) else leaf,
+        )
+
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
@@ -40,24 +52,48 @@ class Recipe:
     key: str
     """Equal for the same computation in any graph."""
 
-    def evaluate(self, parameters: Sequence[Tensor], name: str | None = None) -> Tensor:
-        """Runs the steps on the tensors of `parameters`. Errors call the weight `name`."""
+    @functools.cached_property
+    def rounds(self) -> bool:
+        """Whether it packs in an integer format, which gains by a profile."""
+        return any(s.function is pack and Layout.parse(s.args[1]).is_integer for s in self.steps)
+
+    def evaluate(
+        self, parameters: Sequence[Tensor], name: str | None = None, profile: Profile | None = None
+    ) -> Tensor:
+        """Runs the steps on the tensors of `parameters`, with the first one's `profile`.
+
+        Errors call the weight `name`.
+        """
         values: list[Any] = list(parameters)
-
-        def filled(leaf: Any) -> Any:
-            return values[leaf.index] if isinstance(leaf, Place) else leaf
-
         # The result outlives the modes of the call that happens to need it first.
         no_autocast = torch.autocast(parameters[0].device.type, enabled=False)
         with torch.inference_mode(False), torch.no_grad(), no_autocast:
-            for step in self.steps:
-                args, kwargs = fx.node.map_aggregate((step.args, step.kwargs), filled)
+            for at, step in enumerate(self.steps):
+                args, kwargs = step.arguments(values)
                 if step.function is pack:
                     _check_finite(args[0], name or self.parameters[0])
+                    if profile is not None and len(parameters) == 1:
+                        args = (*args, _part_of(profile, parameters[0], self.steps[:at]))
                 values.append(step.function(*args, **kwargs))
             result: Tensor = values[-1]
             # A slice would keep the whole of its base alive.
             return result.clone() if result.untyped_storage().nbytes() > result.nbytes else result
+
+
+def _part_of(profile: Profile, parameter: Tensor, steps: Sequence[Step]) -> Tensor | None:
+    """The profile of what `steps` cut out of a parameter, found by cutting its inputs' numbers."""
+    flat = profile.values.flatten(0, -2)
+    numbers = torch.arange(len(flat), dtype=torch.int32, device=flat.device)
+    numbers = numbers.view(profile.values.shape[:-1]).unsqueeze(-1 if profile.transposed else -2)
+    values: list[Any] = [numbers.expand(parameter.shape)]
+    for step in steps:
+        args, kwargs = step.arguments(values)
+        kind = getattr(step.function, "overloadpacket", step.function).__name__
+        if kind not in _MOVES | _CASTS:
+            return None
+        values.append(args[0] if kind in _CASTS else step.function(*args, **kwargs))
+    first, last = values[-1][..., 0, :], values[-1][..., -1, :]
+    return flat[first] if torch.equal(first, last) else None
 
 
 def _check_finite(weight: Tensor, name: str) -> None:

@@ -1,15 +1,17 @@
 """Keeps what is computed from weights for as long as those weights are alive and unchanged."""
 
 import dataclasses
+import functools
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from fxlathe.backends import writes
 from fxlathe.backends.fold import Recipe
+from fxlathe.compression.profiles import Profile, matrices_of, measure_profiles
 from fxlathe.kernels.torch_private import address_of
 
 Value = TypeVar("Value")
@@ -94,17 +96,53 @@ folded: WeightCache[Tensor] = WeightCache()
 bindings: WeightCache[Any] = WeightCache()
 """Each graph's list of values from `folded`, so that a call checks all its weights at once."""
 
+identities: WeightCache[object] = WeightCache()
+"""For a model's tensors, an object that stays the same while their values do."""
 
-def fetch(recipe: Recipe, tensors: Sequence[Tensor], name: str | None = None) -> Tensor:
+_profiles: WeightCache[dict[int, Profile]] = WeightCache()
+
+
+def profiles_for(recipes: Iterable[Recipe], models: Iterable[nn.Module]) -> dict[int, Profile]:
+    """The models' profiles by each parameter's `id`, if one of the recipes has a use for them."""
+    found: dict[int, Profile] = {}
+    for model in models if any(recipe.rounds for recipe in recipes) else ():
+        if matrices := _without_adapters(matrices_of(model)):
+            found |= _profiles.get(None, matrices, functools.partial(_measure, model, matrices))
+    return found
+
+
+def _without_adapters(matrices: list[Tensor]) -> list[Tensor]:
+    """Each step of training would otherwise make the whole frozen model be packed again."""
+    frozen = [matrix for matrix in matrices if not matrix.requires_grad]
+    return (
+        frozen
+        if 2 * sum(m.numel() for m in frozen) > sum(m.numel() for m in matrices)
+        else matrices
+    )
+
+
+def _measure(model: nn.Module, matrices: list[Tensor]) -> dict[int, Profile]:
+    bindings.forget(matrices)
+    folded.forget(matrices)  # They were rounded for the profiles that these replace.
+    return measure_profiles(model)
+
+
+def fetch(
+    recipe: Recipe,
+    tensors: Sequence[Tensor],
+    name: str | None = None,
+    profiles: Mapping[int, Profile] | None = None,
+) -> Tensor:
     """The value of `recipe` for these parameters. Errors call the weight `name`."""
+    profile = profiles.get(id(tensors[0])) if profiles and recipe.rounds else None
 
     def make() -> Tensor:
         bindings.forget(tensors)  # Other graphs may still hold the value that this one replaces.
-        return recipe.evaluate(tensors, name)
+        return recipe.evaluate(tensors, name, profile)
 
     # Dynamo's guards cover these within one graph, and this cache spans graphs.
     geometry = [(t.dtype, t.shape, t.stride()) for t in tensors]
-    return folded.get(recipe.key, tensors, make, geometry)
+    return folded.get((recipe.key, profile and profile.digest), tensors, make, geometry)
 
 
 def forget(tensors: Sequence[Tensor]) -> None:
@@ -113,3 +151,4 @@ def forget(tensors: Sequence[Tensor]) -> None:
         writes.forget(tensors)
         bindings.forget(tensors)
         folded.forget(tensors)
+        _profiles.forget(tensors)

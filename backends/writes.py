@@ -78,6 +78,8 @@ def checksums(tensors: Sequence[Tensor]) -> list[Hashable]:
 
 def forget(tensors: Sequence[Tensor]) -> None:
     """Makes the next checksums read the tensors, whatever their marks say."""
+    global epoch
+    epoch += 1
     for tensor in filter(torch_private.has_plain_storage, tensors):
         if (record := _records.get(tensor.untyped_storage())) is not None:
             record.checksums.clear()

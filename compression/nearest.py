@@ -6,6 +6,7 @@ from fxlathe.compression.discover import Weight
 from fxlathe.compression.options import Options
 from fxlathe.compression.pack import pack
 from fxlathe.compression.packed import PackedWeight
+from fxlathe.compression.profiles import Profile
 from fxlathe.kernels.layout import Layout
 
 _SIDE_TABLES_SHARE = 0.03
@@ -60,5 +61,10 @@ def joined(weight: Weight, layout: Layout, parts: list[torch.Tensor]) -> PackedW
         )
 
 
-def pack_nearest(weight: Weight, layout: Layout) -> PackedWeight:
-    return joined(weight, layout, [pack(matrix, str(layout)) for matrix in weight.matrices()])
+def pack_nearest(weight: Weight, layout: Layout, profile: Profile | None = None) -> PackedWeight:
+    values = weight.parameter.detach()
+    fitting = profile.values if profile and profile.transposed == weight.transposed else None
+    # An inference tensor could not take a later `load_state_dict`.
+    with torch.inference_mode(False), torch.autocast(values.device.type, enabled=False):
+        data = pack(values.mT if weight.transposed else values, str(layout), fitting)
+    return PackedWeight(layout, data, weight.transposed)

@@ -1,7 +1,14 @@
-"""`fxlathe::pack`: rounds a weight to the nearest codes of a layout, with searched scales."""
+"""`fxlathe::pack`: rounds a weight to the codes of a layout, with searched scales.
+
+An integer format may be given a profile of the layer's inputs, `[cols, 1 + DIRECTIONS]`. Its first
+column is the factors that smooth them. The rest, D, models the smoothed inputs' second moment as
+D D^T + I. Rounding then goes along each row, and each step offsets the error so far along D. That
+is GPTQ for such a moment, at almost no cost.
+"""
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,7 +16,7 @@ from torch import Tensor
 from fxlathe.compression import nuq, sfp
 from fxlathe.kernels import native
 from fxlathe.kernels.hadamard import hadamard, sign_list
-from fxlathe.kernels.layout import FORMATS, LEVELS, Layout
+from fxlathe.kernels.layout import FORMATS, LEVELS, STEP_COLS, Layout
 from fxlathe.kernels.library import DEFINITIONS, define
 from fxlathe.kernels.nuq_groups import assemble_stream
 from fxlathe.kernels.panels import assemble
@@ -24,7 +31,28 @@ _REACHES = {
 }
 _CHUNK_WEIGHTS = 1 << 20  # Bounds the float32 temporaries of a large weight.
 
-Rounder = Callable[[Tensor, str], tuple[Tensor, Tensor]]
+DIRECTIONS = 8  # As in round_groups.cpp.
+
+
+class Offsets(NamedTuple):
+    """What rounding needs of a profile, for each step of STEP_COLS rotated columns."""
+
+    directions: Tensor
+    """[steps, STEP_COLS, DIRECTIONS]"""
+    gains: Tensor
+    """[steps, DIRECTIONS, STEP_COLS]: what a weight adds for an error along a direction."""
+
+    @classmethod
+    def of(cls, rotated: Tensor) -> "Offsets":
+        """Spreads an error over all the columns that are left, at the least cost."""
+        directions = rotated.unflatten(0, (-1, STEP_COLS)).contiguous()
+        left = (directions.mT @ directions).flip(0).cumsum(0).flip(0)
+        left.diagonal(dim1=1, dim2=2).add_(1)
+        gains = torch.cholesky_solve(directions.mT, torch.linalg.cholesky(left))
+        return cls(directions, gains.contiguous())
+
+
+Rounder = Callable[[Tensor, str, Offsets | None], tuple[Tensor, Tensor]]
 
 
 def nearest_codes(ratios: Tensor, format: str) -> Tensor:
@@ -34,7 +62,7 @@ def nearest_codes(ratios: Tensor, format: str) -> Tensor:
     return torch.bucketize(ratios.contiguous(), midpoints, right=True).to(torch.uint8)
 
 
-def _round_groups_aten(groups: Tensor, format: str) -> tuple[Tensor, Tensor]:
+def _best_scales(groups: Tensor, format: str) -> Tensor:
     levels = torch.tensor(LEVELS[format], dtype=groups.dtype, device=groups.device)
     high, low = groups.amax(-1, keepdim=True), groups.amin(-1, keepdim=True)
     peak = torch.where(high > -low, high, low)
@@ -46,8 +74,24 @@ def _round_groups_aten(groups: Tensor, format: str) -> tuple[Tensor, Tensor]:
         fitted = overlap / rounded.square().sum(-1, keepdim=True).clamp(min=1)
         scale = torch.where(overlap * fitted > best, fitted * peak, scale)
         best = torch.maximum(best, overlap * fitted)
-    scale = scale.bfloat16()
-    return nearest_codes((groups / scale).nan_to_num(0), format), scale.squeeze(-1)
+    return scale.bfloat16()
+
+
+def _round_groups_aten(
+    groups: Tensor, format: str, offsets: Offsets | None
+) -> tuple[Tensor, Tensor]:
+    if offsets is None:
+        scale = _best_scales(groups, format)
+        return nearest_codes((groups / scale).nan_to_num(0), format), scale.squeeze(-1)
+    levels = torch.tensor(LEVELS[format], dtype=groups.dtype, device=groups.device)
+    drift, codes, scales = groups.new_zeros(len(groups), DIRECTIONS), [], []
+    by_group = (each.unflatten(0, (groups.shape[1], -1)) for each in offsets)
+    for group, directions, gains in zip(groups.unbind(1), *by_group, strict=True):
+        scales.append(_best_scales(group + drift @ gains.transpose(0, 1).flatten(1), format))
+        for step, direction, gain in zip(group.split(STEP_COLS, 1), directions, gains, strict=True):
+            codes.append(nearest_codes(((step + drift @ gain) / scales[-1]).nan_to_num(0), format))
+            drift = drift + (step - levels[codes[-1].int()] * scales[-1]) @ direction
+    return torch.cat(codes, 1).view(groups.shape), torch.cat(scales, 1)
 
 
 @functools.cache
@@ -55,15 +99,22 @@ def _reaches(format: str) -> Tensor:
     return torch.tensor(_REACHES[format], dtype=torch.float32, device="cpu")
 
 
-def round_groups(groups: Tensor, format: str) -> tuple[Tensor, Tensor]:
-    """The uint8 codes of [..., group] weights, and the bfloat16 scale of least error per group."""
-    if groups.device.type != "cpu" or groups.shape[-1] % 32 or groups.numel() == 0:
-        return _round_groups_aten(groups.float(), format)
+def round_groups(
+    groups: Tensor, format: str, offsets: Offsets | None = None
+) -> tuple[Tensor, Tensor]:
+    """The uint8 codes of [..., group] weights, and the bfloat16 scale of least error per group.
+
+    With `offsets`, they are [rows, groups, group].
+    """
+    if groups.device.type != "cpu" or groups.shape[-1] % STEP_COLS or groups.numel() == 0:
+        return _round_groups_aten(groups.float(), format, offsets)
     groups, reaches = groups.float().contiguous(), _reaches(format)
     codes = groups.new_empty(groups.shape, dtype=torch.uint8)
     scales = groups.new_empty(groups.shape[:-1], dtype=torch.bfloat16)
-    shape = (scales.numel(), groups.shape[-1], FORMATS.index(format))
-    native.run("round_groups", groups, codes, scales, *shape, reaches, len(reaches))
+    rows = len(groups) if offsets else scales.numel()
+    shape = (rows, groups.numel() // rows, groups.shape[-1], FORMATS.index(format))
+    search = (reaches, len(reaches), *(offsets or (None, None)))
+    native.run("round_groups", groups, codes, scales, *shape, *search)
     return codes, scales
 
 
@@ -75,10 +126,11 @@ def sign_channels(layout: Layout, device: torch.device | str = "cpu") -> Tensor:
 
 
 def _padded(weight: Tensor, layout: Layout) -> Tensor:
-    return torch.nn.functional.pad(weight, (0, layout.padded_cols - layout.cols))
+    padding = layout.padded_cols - layout.cols
+    return torch.nn.functional.pad(weight, (0, padding)) if padding else weight
 
 
-def _check(weight: Tensor, text: str) -> Layout:
+def _check(weight: Tensor, text: str, profile: Tensor | None) -> Layout:
     layout = Layout.parse(text)
     matrix = weight.shape[1:] if weight.dim() == 3 else weight.shape
     if not weight.is_floating_point() or matrix != (layout.rows, layout.cols):
@@ -86,6 +138,9 @@ def _check(weight: Tensor, text: str) -> Layout:
             f"the layout {layout} takes a floating-point weight of {layout.rows} x {layout.cols} "
             f"or a stack of them, not {weight.dtype} of shape {tuple(weight.shape)}."
         )
+    wanted = (*weight.shape[:-2], layout.cols, 1 + DIRECTIONS)
+    if profile is not None and profile.shape != wanted:
+        raise ValueError(f"a profile for {layout} is {wanted}, not {tuple(profile.shape)}.")
     return layout
 
 
@@ -104,38 +159,51 @@ def _pack_floats(weight: Tensor, layout: Layout) -> Tensor:
     return assemble(layout, _padded(codes, layout), scales)
 
 
-def _pack(weight: Tensor, text: str, rotate: Callable[..., Tensor], round: Rounder) -> Tensor:
-    layout = _check(weight, text)
+def _pack(
+    weight: Tensor, text: str, profile: Tensor | None, rotate: Callable[..., Tensor], round: Rounder
+) -> Tensor:
+    layout = _check(weight, text, profile)
     weight = weight.detach()
     if weight.dim() == 3:
         data = weight.new_empty((len(weight), layout.nbytes), dtype=torch.uint8)
         for index, matrix in enumerate(weight):
-            data[index] = _pack(matrix, text, rotate, round)
+            data[index] = _pack(
+                matrix, text, None if profile is None else profile[index], rotate, round
+            )
         return data
     if not layout.is_integer:
         return _pack_floats(weight, layout)
-    channels = sign_channels(layout, weight.device)
+    channels, offsets = sign_channels(layout, weight.device), None
+    if profile is not None:
+        directions = _padded(profile[:, 1:].T.float(), layout) * channels
+        offsets = Offsets.of(rotate(directions, layout.block).T)
+        channels[: layout.cols] *= profile[:, 0]
+    inverses = channels.float().reciprocal()
     codes, scales = [], []
     for rows in weight.split(max(_CHUNK_WEIGHTS // layout.cols, 1)):
-        rotated = rotate(_padded(rows.float(), layout) * channels, layout.block)
-        rounded = round(rotated.unflatten(1, (layout.groups, -1)), layout.format)
+        rotated = rotate(_padded(rows, layout).float() * inverses, layout.block)
+        rounded = round(rotated.unflatten(1, (layout.groups, -1)), layout.format, offsets)
         codes.append(rounded[0].flatten(1))
         scales.append(rounded[1])
     return assemble(layout, torch.cat(codes), torch.cat(scales), channels)
 
 
-def _pack_aten(weight: Tensor, layout: str) -> Tensor:
-    return _pack(weight, layout, DEFINITIONS[hadamard], _round_groups_aten)
+def _pack_aten(weight: Tensor, layout: str, profile: Tensor | None = None) -> Tensor:
+    return _pack(weight, layout, profile, DEFINITIONS[hadamard], _round_groups_aten)
 
 
-def _pack_cpu(weight: Tensor, layout: str) -> Tensor:
-    return _pack(weight, layout, hadamard, round_groups)
+def _pack_cpu(weight: Tensor, layout: str, profile: Tensor | None = None) -> Tensor:
+    return _pack(weight, layout, profile, hadamard, round_groups)
 
 
-def _pack_fake(weight: Tensor, layout: str) -> Tensor:
-    return weight.new_empty((*weight.shape[:-2], _check(weight, layout).nbytes), dtype=torch.uint8)
+def _pack_fake(weight: Tensor, layout: str, profile: Tensor | None = None) -> Tensor:
+    nbytes = _check(weight, layout, profile).nbytes
+    return weight.new_empty((*weight.shape[:-2], nbytes), dtype=torch.uint8)
 
 
 pack = define(
-    "pack(Tensor weight, str layout) -> Tensor", aten=_pack_aten, cpu=_pack_cpu, fake=_pack_fake
+    "pack(Tensor weight, str layout, Tensor? profile=None) -> Tensor",
+    aten=_pack_aten,
+    cpu=_pack_cpu,
+    fake=_pack_fake,
 )

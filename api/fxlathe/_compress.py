@@ -20,6 +20,7 @@ from fxlathe.compression.language_models import first_token, is_causal
 from fxlathe.compression.modules import install_all, packed_weights
 from fxlathe.compression.nearest import check_weight, chosen_layouts, pack_nearest
 from fxlathe.compression.options import Options
+from fxlathe.compression.profiles import measure_profiles
 from fxlathe.kernels.layout import Layout
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -62,7 +63,7 @@ def compress(
         )
     layouts, budget = _plan(model, found, chosen)
     calibrated = {w: layout for w, layout in layouts.items() if layout.is_integer}
-    packed = {}
+    packed, profiles = {}, {}
     if calibration is not None and (calibrated or budget):
         if sampled:
             weights = [*calibrated, *(budget.weights if budget else ())]
@@ -74,9 +75,13 @@ def compress(
             "them, so it changes nothing. Leave it out, or choose one of those formats.",
             stacklevel=2,
         )
-    elif any(layout.format == "int4" for layout in layouts.values()):
-        _note_coarse_int4()
-    packed |= {w.name: pack_nearest(w, layouts[w]) for w in layouts if w.name not in packed}
+    elif calibrated:
+        profiles = measure_profiles(model)
+        if not profiles and any(layout.format == "int4" for layout in layouts.values()):
+            _note_coarse_int4()
+    for weight, layout in layouts.items():
+        if weight.name not in packed:
+            packed[weight.name] = pack_nearest(weight, layout, profiles.get(id(weight.parameter)))
     _warn_if_mostly_missed(model, found, looked=bool(examples))
     _warn_if_adapters_freeze(model, found, packed.keys())
     install_all(model, packed)
@@ -147,8 +152,8 @@ def checked_options(given: dict[str, Any], *, calibrated: bool) -> Options:
 @functools.cache
 def _note_coarse_int4() -> None:
     warnings.warn(
-        'int4 without calibration is coarse. Pass calibration=batches, or calibration="self" '
-        "for a causal language model, to stay several times closer to the original.",
+        "int4 without calibration is coarse for a model that takes no tokens. Pass "
+        "calibration=batches to stay several times closer to the original.",
         stacklevel=3,
     )
 

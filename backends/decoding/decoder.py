@@ -51,8 +51,10 @@ class PlannedDecoder:
     chunk = 1024
     """The most tokens, over the batch, to read at once."""
 
-    def __init__(self, program: Program, tensors: Mapping[str, Tensor], owner: Any) -> None:
-        self.program, self._weights = program, program.weights(tensors)
+    def __init__(
+        self, program: Program, tensors: Mapping[str, Tensor], owner: Any, *models: nn.Module
+    ) -> None:
+        self.program, self._weights = program, program.weights(tensors, *models)
         self.owner = owner
         """Equal for two decoders if one can go on from the other's state."""
         self.context: int | None = program.facts["context"]
@@ -158,9 +160,9 @@ def _program(model: nn.Module, options: Options, kv_dtype: torch.dtype) -> tuple
         return key, program
     if key in _untraceable and sources.unchanged(_untraceable[key][1], parts):
         raise UntraceableError(_untraceable[key][0])
+    recorder = sources.Recorder()
     from fxlathe.backends.decoding import tracing  # Slow to import.
 
-    recorder = sources.Recorder()
     try:
         program = tracing.trace_step(model, options, kv_dtype, recorder)
     except UntraceableError as error:
@@ -192,5 +194,6 @@ def decoder_for(model: nn.Module, options: Options, kv_dtype: torch.dtype) -> Pl
     check_hooks(model)
     key, program = _program(model, options, kv_dtype)
     # The same object for as long as the weights are alive and unchanged.
-    weights = store.bindings.get("decoder", list(tensors.values()), object)
-    return PlannedDecoder(program, tensors, (key, program.facts["sources"]["digests"], weights))
+    weights = store.identities.get(None, list(tensors.values()), object)
+    owner = key, program.facts["sources"]["digests"], weights
+    return PlannedDecoder(program, tensors, owner, model)

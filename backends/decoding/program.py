@@ -61,18 +61,19 @@ class Program:
         inputs, recipes, tensors, calls, result, facts = decode(data)
         return cls(inputs, recipes, tensors, calls, result, constants, facts)
 
-    def weights(self, named: Mapping[str, Tensor]) -> list[Tensor]:
+    def weights(self, named: Mapping[str, Tensor], *models: nn.Module) -> list[Tensor]:
         """The values of `recipes` and `tensors`, from a model's tensors by name."""
 
         def tensor(name: str) -> Tensor:
             found = named.get(name.removeprefix(_ROOT))
             return self.constants[name] if found is None else found
 
+        profiles = store.profiles_for(self.recipes, models)
         folded = [
             store.fetch(
-                recipe, [*map(tensor, recipe.parameters)], recipe.parameters[0][len(_ROOT) :]
+                each, [*map(tensor, each.parameters)], each.parameters[0][len(_ROOT) :], profiles
             )
-            for recipe in self.recipes
+            for each in self.recipes
         ]
         return [*folded, *(tensor(name).detach() for name in self.tensors)]
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fxlathe.compression.pack import pack, round_groups
+from fxlathe.compression.pack import DIRECTIONS, pack, round_groups
 from fxlathe.kernels.layout import LEVELS, Layout
 from fxlathe.kernels.library import DEFINITIONS
 from fxlathe.kernels.linear import unpack
@@ -34,3 +34,23 @@ def test_any_magnitude_packs_as_well_as_by_the_definition(isa, format, size):
     )
     assert native.item() == pytest.approx(defined.item(), rel=0.01, abs=0)
     assert native <= 0.0975 * weight.norm()
+
+
+@pytest.mark.parametrize("format", LEVELS)
+def test_a_profile_steers_the_error_off_its_directions_as_the_definition_does(isa, format):
+    weight, layout = torch.randn(64, 1000), str(Layout.choose(format, 64, 1000))
+    factors, directions = (torch.rand(1000, 1) + 0.5).bfloat16(), torch.randn(1000, DIRECTIONS)
+    profile = torch.cat((factors, directions), 1)
+    plain, native, defined = (
+        unpack(data, layout, torch.float32) - weight
+        for data in (
+            pack(weight, layout, profile * (torch.arange(1 + DIRECTIONS) == 0)),
+            pack(weight, layout, profile),
+            DEFINITIONS[pack](weight, layout, profile),
+        )
+    )
+    along = [(error @ (directions / factors)).norm().item() for error in (plain, native, defined)]
+    assert along[1] < along[0] / 4
+    assert along[1] == pytest.approx(along[2], rel=0.15)
+    assert native.norm().item() == pytest.approx(defined.norm().item(), rel=0.01)
+    assert native.norm() < 1.05 * plain.norm()

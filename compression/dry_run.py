@@ -1,0 +1,112 @@
+"""Runs a model on made-up tokens, and leaves no trace on it."""
+
+import contextlib
+import copy
+import inspect
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxlathe.compression.proxy import Source, WeightProxy
+from fxlathe.kernels.torch_private import has_plain_storage, original_module
+
+_SHAPE = (4, 64)
+
+
+def token_readers(model: nn.Module) -> list[nn.Module]:
+    """The modules that may take token ids alone, each before those inside it."""
+    tensors = [*model.parameters(), *model.buffers()]
+    if any(t.is_meta or nn.parameter.is_lazy(t) or not has_plain_storage(t) for t in tensors):
+        return []
+    return [
+        module
+        for module in model.modules()
+        if ("input_ids" in _arguments(module) or (module is model and _takes_one(module)))
+        and _table_of(module) is not None
+    ]
+
+
+def dry_run(model: nn.Module, sources: Mapping[int, Source]) -> None:
+    """Calls a float32 copy of the model, with `sources` for some parameters, keyed by `id`.
+
+    Its inputs are a guess, so a call that fails is no error: the modules inside then get a turn.
+    """
+    with _plain_torch(), contextlib.suppress(Exception):
+        done: set[nn.Module] = set()
+        for module in _copied_readers(model, sources):
+            if module not in done:
+                with contextlib.suppress(Exception):
+                    _call(module)
+                    done.update(module.modules())
+
+
+def _copied_readers(model: nn.Module, sources: Mapping[int, Source]) -> list[nn.Module]:
+    memo: dict[int, Any] = {}
+    for tensor in (*model.parameters(), *model.buffers()):
+        if id(tensor) in sources:
+            source = sources[id(tensor)]
+            memo[id(tensor)] = WeightProxy(source, tensor.shape, torch.float32, tensor.device)
+        elif tensor.is_floating_point():
+            memo[id(tensor)] = tensor.detach().to(torch.float32, copy=True)
+    for module in model.modules():
+        # Hooks, and a forward that was set on the instance, would still act on the original.
+        memo |= {id(table): {} for name, table in vars(module).items() if name.endswith("_hooks")}
+        memo[id(vars(module).get("forward"))] = None
+    readers, copies = copy.deepcopy((token_readers(model), list(model.modules())), memo)
+    for module in copies:
+        vars(module).pop("forward", None)
+        module.training = False
+    for module in copies:
+        module._compiled_call_impl = original_module(module).forward  # Past global hooks too.
+    return readers
+
+
+@contextlib.contextmanager
+def _plain_torch() -> Iterator[None]:
+    """The same run whatever the caller's modes, with the caller's random state kept."""
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.random.fork_rng(devices=[]),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        torch.default_generator.manual_seed(0)
+        yield
+
+
+def _arguments(module: nn.Module) -> Mapping[str, inspect.Parameter]:
+    forward = inspect.getattr_static(type(module), "forward", None)
+    return inspect.signature(forward).parameters if inspect.isfunction(forward) else {}
+
+
+def _takes_one(module: nn.Module) -> bool:
+    needed = [
+        each
+        for each in _arguments(module).values()
+        if each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    ]
+    return len(needed) == 2  # With self.
+
+
+def _table_of(module: Any) -> nn.Embedding | None:
+    with contextlib.suppress(AttributeError, NotImplementedError):
+        if isinstance(table := module.get_input_embeddings(), nn.Embedding):
+            return table
+    tables = (each for each in module.modules() if isinstance(each, nn.Embedding))
+    return max(tables, key=lambda table: table.num_embeddings, default=None)
+
+
+def _call(module: Any) -> None:
+    table, takes = _table_of(module), _arguments(module)
+    assert table is not None
+    ids = torch.randint(table.num_embeddings, _SHAPE, device="cpu").to(table.weight.device)
+    if "input_ids" not in takes:
+        module(ids)
+        return
+    inputs: dict[str, Tensor | bool] = {"attention_mask": torch.ones_like(ids), "use_cache": False}
+    inputs |= {"input_ids": ids, "decoder_input_ids": ids}
+    module(**{name: value for name, value in inputs.items() if name in takes})
