@@ -84,10 +84,23 @@ def skeleton_of(folder: Path, description: dict[str, Any]) -> nn.Module:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         config.name_or_path = folder
         model: Any = skeleton_for(config, description.get("attention"))
-        if (folder / "generation_config.json").exists():
-            model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    read_generation_config(model, folder)
     skeleton: nn.Module = model
     return skeleton
+
+
+def read_generation_config(model: Any, folder: Path) -> None:
+    if (folder / "generation_config.json").exists():
+        with one_line_errors(f"cannot read the generation settings of {folder}"):
+            model.generation_config = import_transformers().GenerationConfig.from_pretrained(folder)
+
+
+def has_own_generation_config(model: Any) -> bool:
+    """Whether it was given settings beyond those that follow from its config."""
+    own = getattr(model, "generation_config", None)
+    return own is not None and own != import_transformers().GenerationConfig.from_model_config(
+        model.config
+    )
 
 
 def outermost_models(module: nn.Module, prefix: str = "") -> dict[str, nn.Module]:

@@ -54,3 +54,5 @@ def fill(model: nn.Module, checkpoint: Checkpoint) -> None:
     if saved.get("library") == "transformers" and saved["class"] == type(model).__name__:
         hugging_face.follow_config(model, checkpoint)
     restore(model, checkpoint)
+    if hugging_face.is_one(model) and not hugging_face.has_own_generation_config(model):
+        hugging_face.read_generation_config(model, checkpoint.folder)

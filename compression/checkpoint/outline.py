@@ -32,6 +32,7 @@ _INCIDENTAL = {
     *("name_or_path", "architectures", "transformers_version", "all_tied_weights_keys"),
     *("model_tags", "model_card_data", "module_kwargs"),
 }
+_WRAPPERS = ("torch.", "accelerate.utils.")
 _DEEPEST = 6
 _PATH = re.compile(r"<(?:(?:\w+|<locals>)\.)+")
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
@@ -88,11 +89,16 @@ def outline_of(model: nn.Module) -> Outline:
 
 
 def _is_own_method(owner: Any, local: str, value: Any) -> bool:
-    """As it is once a wrapper has been taken off, or behind `torch.compile`."""
-    while inspect.isfunction(value) and value.__globals__["__name__"].startswith("torch."):
-        value = getattr(value, "__wrapped__", None)
-    is_bound = inspect.ismethod(value) and value.__self__ is owner
-    return is_bound and value.__func__ is getattr(type(owner), local, None)
+    """Also behind `torch.compile`, or behind the autocast that mixed-precision training leaves."""
+    own = getattr(type(owner), local, None)
+    while callable(own) and value is not None:
+        if (value := getattr(value, "__func__", value)) is own:
+            return True
+        home = (
+            value.__globals__["__name__"] if inspect.isfunction(value) else type(value).__module__
+        )
+        value = getattr(value, "__wrapped__", None) if home.startswith(_WRAPPERS) else None
+    return False
 
 
 def _code(value: Any) -> str:

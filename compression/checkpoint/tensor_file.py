@@ -39,7 +39,8 @@ def memory_of(tensor: Tensor) -> memoryview:
     """A contiguous tensor's bytes, while it lives. `numpy()` would mark them as shared for good."""
     if not tensor.nbytes:
         return memoryview(b"")
-    pointer = ctypes.cast(tensor.const_data_ptr(), ctypes.POINTER(ctypes.c_ubyte))
+    address = tensor.const_data_ptr()  # type: ignore[attr-defined]
+    pointer = ctypes.cast(address, ctypes.POINTER(ctypes.c_ubyte))
     return np.ctypeslib.as_array(pointer, (tensor.nbytes,)).data
 
 

@@ -164,7 +164,7 @@ def _identity(tensor: Tensor) -> Hashable:
     if tensor.numel() == 0:
         return id(tensor)
     view = (tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
-    return tensor.device, tensor.const_data_ptr(), view
+    return tensor.device, tensor.const_data_ptr(), view  # type: ignore[attr-defined]
 
 
 def _as_json(name: str, module: nn.Module) -> Any:

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -132,9 +133,11 @@ class FolderSource:
 def _end_tokens(folder: HfFolder) -> tuple[int, ...]:
     """Those at which transformers stops."""
     file = folder.path / "generation_config.json"
-    given = read_json(file).get("eos_token_id") if file.exists() else None
+    given: Any = read_json(file).get("eos_token_id") if file.exists() else None
     given = folder.config.get("eos_token_id") if given is None else given
-    ends = given if isinstance(given, list) and given else [1 if given is None else given]
+    ends: list[Any] = (
+        given if isinstance(given, list) and given else [1 if given is None else given]
+    )
     if not all(type(end) is int and 0 <= end < 1 << 31 for end in ends):
         raise ValueError(f"the eos_token_id of {folder.path} is {given!r}, not a token's number.")
     return tuple(ends)

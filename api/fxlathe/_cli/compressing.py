@@ -34,7 +34,7 @@ def compress_to_folder(
     check_replaceable(folder)
     path = local_folder(model)
     config = dense_config(path)
-    if safetensors_of(path, config):
+    if (weights := safetensors_of(path, config)) and weights.exists():
         HfFolder(path)  # Names a damaged or quantised file, and early.
     if calibration is None:
         calibration = _default_calibration(config, options)
@@ -80,7 +80,8 @@ def _load(source: str, path: Path) -> Any:
     with one_line_errors(f"cannot load the model {source!r}"):
         model = library.SentenceTransformer(locate(source), device="cpu").eval()
     # The library does not say which tensors were missing or left over.
-    if is_one(inner := getattr(model[0], "auto_model", None)):
+    inner: Any = getattr(model[0], "auto_model", None)
+    if is_one(inner):
         load_checked(type(inner), locate(source), inner.config, "auto")
     return model
 

@@ -3,6 +3,7 @@
 import copy
 import json
 
+import accelerate
 import pytest
 import torch
 import transformers
@@ -62,6 +63,8 @@ def test_only_a_changed_model_is_closed_to_older_readers(tmp_path, llama):
     assert version(tmp_path) == 2
     assert torch.equal(fxlathe.load(tmp_path)(TOKENS).logits, llama(TOKENS).logits)
     llama.config.rms_norm_eps = 1e-6
+    accelerate.Accelerator(cpu=True, mixed_precision="bf16").prepare_model(llama)
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
     llama.forward = torch.compile(llama.forward, backend="eager")
     fxlathe.save(llama, tmp_path)
     assert version(tmp_path) == 1
@@ -133,6 +136,7 @@ def test_a_model_of_ones_own(tmp_path):
 @pytest.mark.parametrize("device", ["meta", "cpu"])
 def test_a_skeleton_with_another_config_gets_its_own_tables(tmp_path, device):
     dense = randomised(tiny_hf("llama"))
+    dense.generation_config.eos_token_id = [7, 9]
     fxlathe.save(fxlathe.compress(copy.deepcopy(dense), weights="bf16"), tmp_path / "plain")
     yarn = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 10.0}
     with torch.device(device):
@@ -140,5 +144,6 @@ def test_a_skeleton_with_another_config_gets_its_own_tables(tmp_path, device):
     fxlathe.save(fxlathe.load(tmp_path / "plain", skeleton), tmp_path / "yarn")
     expected = tiny_hf("llama", rope_parameters=yarn)
     expected.load_state_dict(dense.state_dict())
-    ours = fxlathe.load(tmp_path / "yarn")(TOKENS).logits
-    torch.testing.assert_close(ours, expected(TOKENS).logits, rtol=0, atol=1e-4)
+    loaded = fxlathe.load(tmp_path / "yarn")
+    torch.testing.assert_close(loaded(TOKENS).logits, expected(TOKENS).logits, rtol=0, atol=1e-4)
+    assert loaded.generation_config.eos_token_id == [7, 9]
