@@ -64,7 +64,7 @@ def stream(model: nn.Module, request: Request) -> Iterator[Tensor]:
     """`generate` cannot pause, so a thread runs it, ahead of the reader."""
     tokens: queue.SimpleQueue[Tensor | None] = queue.SimpleQueue()
     closed, kind = threading.Event(), request.prompt.device.type
-    modes = [
+    modes: list[Any] = [
         torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)),
         torch.inference_mode(torch.is_inference_mode_enabled()),
     ]

@@ -24,7 +24,7 @@ def split_inputs(
     inner = getattr(model, "get_base_model", lambda: model)()
     takes = inspect.signature(type(inner).forward).parameters.keys()
     inputs = dict(given) if isinstance(given, Mapping) else {"input_ids": given}
-    settings = {}
+    settings: dict[str, Any] = {}
     for name, value in keywords.items():
         is_setting = hasattr(Settings, name) or hasattr(model.generation_config, name)
         is_input = name in takes or name in _ABOUT_THE_TEXT or isinstance(value, Tensor)

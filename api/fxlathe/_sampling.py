@@ -74,7 +74,7 @@ class Settings:
                 raise ValueError(f"{name} must be a whole number of at least 0, not {value!r}.")
         for name, top in (("top_p", 1), ("min_p", 1), ("temperature", math.inf)):
             value = getattr(self, name)
-            if not (isinstance(value, numbers.Real) and 0 <= float(value) <= top) or value > 1e38:
+            if not (isinstance(value, numbers.Real) and 0 <= float(value) <= min(top, 1e38)):
                 raise ValueError(f"{name} must be from 0 to {top}, not {value!r}.")
         penalty: Any = self.repetition_penalty
         if not (isinstance(penalty, numbers.Real) and 0 < float(penalty) < math.inf):

@@ -1,6 +1,7 @@
 """Digests of everything that a traced step depends on, apart from the values of weights."""
 
 import contextlib
+import dataclasses
 import dis
 import enum
 import functools
@@ -22,9 +23,21 @@ from fxlathe.kernels import native
 _NAMES = frozenset({"_name_or_path", "_commit_hash", "name_or_path"})
 _UNREAD = _NAMES | {*vars(nn.Module()), "_compiled_call_impl"} - {"training"}
 _SOURCES = ("backends", "passes", "sharding_prop", "compression", "kernels")
-_PLAIN = (bool, int, float, str, torch.dtype, torch.device, enum.Enum, bytes, type(None))
+_PLAIN: tuple[type, ...] = (
+    bool,
+    int,
+    float,
+    str,
+    torch.dtype,
+    torch.device,
+    enum.Enum,
+    bytes,
+    type(None),
+)
+_PLAIN += (complex, range, slice)
 _PLAIN_TYPES = frozenset(_PLAIN)
 _LIBRARIES = frozenset({"torch", "transformers", "peft", "numpy", "kernels", "fxlathe"})
+_HOLDERS = ("types", "argparse")  # Their namespaces hold a user's settings.
 # What these leave in an object is described instead. Dynamo patches them as it starts.
 _CONSTRUCTORS = ("__init__", "__setstate__")
 
@@ -64,7 +77,7 @@ def globals_read(code: types.CodeType) -> list[str]:
 @functools.cache
 def is_library(module: str) -> bool:
     package = module.partition(".")[0]
-    return package in _LIBRARIES or (package in sys.stdlib_module_names and package != "types")
+    return package in _LIBRARIES or (package in sys.stdlib_module_names and package not in _HOLDERS)
 
 
 def _is_library(value: Any) -> bool:
@@ -150,8 +163,8 @@ def _contents(value: Any, seen: dict[int, int]) -> Any:
     if isinstance(value, types.FunctionType):
         return _code(value.__code__), setting(_captured(value), seen)
     kind = type(value)
-    if not _is_library(kind) or isinstance(value, nn.Module):
-        return setting((kind, getattr(value, "__dict__", None)), seen)
+    if not _is_library(kind) or isinstance(value, nn.Module) or dataclasses.is_dataclass(kind):
+        return setting((kind, object.__getstate__(value)), seen)
     if isinstance(value, Mapping) and hasattr(kind, "register"):  # Of attention functions, say.
         return setting(dict(value), seen)
     return getattr(value, "__name__", kind.__name__)
@@ -167,6 +180,8 @@ def parts_of(model: nn.Module) -> dict[int, int]:
 def describe(model: nn.Module, seen: dict[int, int] | None = None) -> list[Any]:
     """Each module's class, settings and tensors' forms, and the configs."""
     modules, parts = list(model.named_modules(remove_duplicate=False)), seen or parts_of(model)
+    configs = {id(c): c for _, m in modules if hasattr(c := vars(m).get("config"), "__dict__")}
+    parts = parts | {key: -1 - index for index, key in enumerate(configs)}
     held = [[*module._parameters.items(), *module._buffers.items()] for _, module in modules]
 
     def settings(owner: Any, without: frozenset[str]) -> Any:
@@ -174,7 +189,6 @@ def describe(model: nn.Module, seen: dict[int, int] | None = None) -> list[Any]:
         return [(key, setting(own[key], parts)) for key in sorted(own.keys() - without)]
 
     classes = dict.fromkeys(type(module) for _, module in modules)
-    configs = {id(c): c for _, m in modules if hasattr(c := vars(m).get("config"), "__dict__")}
     return [
         [(name, type(module).__qualname__, settings(module, _UNREAD)) for name, module in modules],
         [

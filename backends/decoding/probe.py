@@ -29,7 +29,7 @@ class Writes(TorchDispatchMode):
     """Notes whether a twin writes to a buffer, and stops it before it writes to a shared weight."""
 
     def __init__(self, twin: nn.Module) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         weights = (*twin.parameters(), *(each.data for each in packed_weights(twin).values()))
         self._weights = {id(tensor.untyped_storage()) for tensor in weights}
         self._buffers = {id(tensor.untyped_storage()) for tensor in twin.buffers()}

@@ -28,7 +28,7 @@ OTHER_STATE = "its state is not one key and value cache per layer"
 
 _LAYERS = (DynamicLayer, DynamicSlidingWindowLayer, DummyLayer)
 _CHOICES = ("_get_logits_processor", "_get_stopping_criteria")
-_STEPS, _PROMPT, _LONGEST = 3, 4, 2**20
+_STEPS, _PROMPT, _LONGEST = 3, 4, 2**18
 
 
 def _feeds(ids: Tensor, positions: Tensor, mask: Tensor) -> dict[str, Tensor]:
@@ -72,9 +72,9 @@ class _Rehearsal:
         stop = StoppingCriteriaList([MaxLengthCriteria(length + _STEPS)])
         for path, module in self.model.named_modules():
             if "generation_config" in vars(module):
-                module.generation_config = GenerationConfig()  # type: ignore[assignment]
+                module.generation_config = GenerationConfig()
             if isinstance(module, GenerationMixin):
-                module._compiled_call_impl = functools.partial(self._forward, path, module)
+                vars(module)["_compiled_call_impl"] = functools.partial(self._forward, path, module)
                 # transformers' own would log that a long text is past the model's context.
                 vars(module)["_get_stopping_criteria"] = lambda *_, **__: stop
 
@@ -94,7 +94,9 @@ class _Rehearsal:
         if not self.calls:
             check_hooks(self.model)
             self.as_called, self._cache = twin_of(self.model), cache
-        layers = cache.layers if type(cache) is DynamicCache and cache is self._cache else [None]
+        layers: Any = (
+            cache.layers if type(cache) is DynamicCache and cache is self._cache else [None]
+        )
         if any(type(layer) not in _LAYERS for layer in layers):
             raise UntraceableError(OTHER_STATE)
         start, stop = self._read, self._length + len(self.calls)
@@ -112,7 +114,7 @@ class _Rehearsal:
         entries, self._read = torch.zeros(2, 1, stop - start, 1), stop
         cache.update(entries, entries, 0)
         logits = nn.functional.one_hot(self._ids[:, stop, None], 8).float()
-        return CausalLMOutputWithPast(logits=logits, cache=cache)  # type: ignore[arg-type]
+        return CausalLMOutputWithPast(logits=logits, cache=cache)
 
 
 def _is_absent(value: Any) -> bool:

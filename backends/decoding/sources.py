@@ -1,11 +1,14 @@
 """Which Python code a trace ran and which names it read, to tell later whether any has changed."""
 
 import contextlib
+import dis
 import hashlib
+import importlib.util
 import inspect
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,13 +30,14 @@ def _is_machinery(module: str) -> bool:
 class Recorder:
     def __init__(self) -> None:
         self._ran: dict[types.CodeType, dict[str, Any]] = {}
+        self._imported = set(sys.modules)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         """Notes the functions that this thread calls."""
         before = sys.gettrace()
 
-        def note(frame: types.FrameType, event: str, argument: Any) -> Any:
+        def note(frame: types.FrameType, event: Any, argument: Any) -> Any:
             self._ran[frame.f_code] = frame.f_globals
             return before and before(frame, event, argument)  # A debugger's, or coverage's.
 
@@ -43,7 +47,7 @@ class Recorder:
         finally:
             sys.settrace(before)
 
-    def ran(self, function: Callable[..., Any]) -> bool:
+    def ran(self, function: Any) -> bool:
         return function.__code__ in self._ran
 
     def sources(self, model: nn.Module) -> Sources:
@@ -66,13 +70,41 @@ class Recorder:
             # A function from elsewhere is digested whole, with the name by which it was reached.
             if not _is_machinery(name) and _scope_of(name) is scope:
                 words.update(code.co_names, (x for x in code.co_consts if isinstance(x, str)))
-                follow(scope, fingerprint.globals_read(code), set(code.co_names))
+                own, attributes = code.co_qualname.partition(".")[0], set(code.co_names)
+                follow(scope, [own, *fingerprint.globals_read(code)], attributes)
+                for module in _imports(code, scope.get("__package__")):
+                    follow(vars(module), attributes, attributes)
         paths = {f"{k.__module__}:{k.__qualname__}" for kind in kinds for k in kind.__mro__}
         classes = sorted(path for path in paths if _is_watched(path))
         names = {module: sorted(each) for module, each in read.items() if each}
         found = {"names": names, "classes": classes}
         found["words"] = sorted(filter(str.isidentifier, words | {"forward", "generate"}))
-        return found | {"digests": _digests(found, fingerprint.parts_of(model))}
+        found |= {"digests": _digests(found, fingerprint.parts_of(model)), "unpatched": {}}
+        return with_unpatched(found, self._imported)
+
+
+def _imports(code: types.CodeType, package: str | None) -> Iterator[types.ModuleType]:
+    """The modules that a function has imported in its body."""
+    steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    for level, step in zip(steps, steps[2:], strict=False):
+        if step.opname == "IMPORT_NAME" and (package or not level.argval):
+            name = importlib.util.resolve_name("." * level.argval + step.argval, package)
+            if name in sys.modules and not _is_standard(sys.modules[name]):
+                yield sys.modules[name]
+
+
+def stamps(files: Iterable[str]) -> dict[str, Any]:
+    return {file: fingerprint.stamp(Path(file)) for file in files if Path(file).is_file()}
+
+
+def with_unpatched(sources: Sources, imported: Collection[str]) -> Sources:
+    """Vouches for the modules that were not among those `imported` before fxlathe needed them.
+
+    Nobody can have patched these, so in a process that lacks them their files speak for them.
+    """
+    late = {place.partition(":")[0] for place in sources["digests"]}.difference(imported)
+    files = {name: stamps([str(_scope_of(name).get("__file__"))]) for name in late}
+    return sources | {"unpatched": sources["unpatched"] | {n: x for n, x in files.items() if x}}
 
 
 def _is_standard(module: types.ModuleType) -> bool:
@@ -122,9 +154,8 @@ def _digests(sources: Sources, seen: dict[int, int], without: Any = ()) -> dict[
     return {place: hashlib.sha256(text.encode()).hexdigest()[:16] for place, text in texts.items()}
 
 
-def unchanged(sources: Sources, seen: dict[int, int], without: Any = ()) -> bool:
-    """Whether all is as it was for the trace, leaving out the modules named in `without`.
-
-    `seen` is `fingerprint.parts_of` the model.
-    """
-    return _digests(sources, seen, without).items() <= dict(sources["digests"]).items()
+def unchanged(sources: Sources, seen: dict[int, int]) -> bool:
+    """Whether all is as it was for the trace. `seen` is `fingerprint.parts_of` the model."""
+    absent = {name: x for name, x in sources["unpatched"].items() if name not in sys.modules}
+    same = _digests(sources, seen, absent).items() <= dict(sources["digests"]).items()
+    return same and all(stamps(files) == files for files in absent.values())

@@ -8,7 +8,6 @@ holds while the files are as they were.
 import dataclasses
 import sys
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,20 +28,17 @@ def checkpoint_key(checkpoint: Checkpoint, kv_dtype: torch.dtype | None, mesh: A
     )
 
 
-def _stamps(files: Collection[str]) -> dict[str, Any]:
-    return {file: fingerprint.stamp(Path(file)) for file in files if Path(file).is_file()}
-
-
 def keep(key: str, program: Program, model: nn.Module, imported: Collection[str]) -> None:
     """`imported` are the modules that there were before `model` was built."""
-    if type(model).__module__ in imported:
+    if (home := type(model).__module__) in imported:
         return
-    read = {place.partition(":")[0] for place in program.facts["sources"]["digests"]}
-    used = {
-        n: m for n, m in sys.modules.copy().items() if n in read or n.startswith("transformers")
+    # Any of transformers' code may have had a part in building it.
+    modules = [m for name, m in sys.modules.copy().items() if name.startswith("transformers.")]
+    facts = program.facts | {
+        "home": home,
+        "files": sources.stamps(str(vars(module).get("__file__")) for module in modules),
+        "sources": sources.with_unpatched(program.facts["sources"], imported),
     }
-    files = _stamps([str(vars(module).get("__file__")) for module in used.values()])
-    facts = program.facts | {"unimported": sorted(read.difference(imported)), "files": files}
     shelf.keep(key, dataclasses.replace(program, facts=facts))
 
 
@@ -50,12 +46,8 @@ def stored_decoder(checkpoint: Checkpoint, key: str) -> PlannedDecoder | None:
     program = shelf.find(key)
     if program is None or torch_private.has_global_forward_hooks():
         return None
-    files, unimported = program.facts["files"], set(program.facts["unimported"])
-    if (
-        not unimported.isdisjoint(sys.modules)
-        or _stamps(files) != files
-        or not sources.unchanged(program.facts["sources"], {}, without=unimported)
-    ):
+    home, files, noted = (program.facts[name] for name in ("home", "files", "sources"))
+    if home in sys.modules or sources.stamps(files) != files or not sources.unchanged(noted, {}):
         return None
     tensors = {
         f"{name}_packed" if checkpoint.entries[name].layout else name: tensor

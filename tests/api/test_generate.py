@@ -1,5 +1,6 @@
 """`fxlathe.generate` against transformers' own loop and against the model with no cache."""
 
+import argparse
 import dataclasses
 import enum
 import functools
@@ -9,6 +10,7 @@ import sys
 import types
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
@@ -242,6 +244,9 @@ PATCHES = {
     "global": lambda k: types.FunctionType((lambda x: x * IDS).__code__, {"IDS": k}),
     "tensor": lambda k: functools.partial(torch.mul, other=torch.nn.Parameter(torch.tensor(k))),
     "object": lambda k: functools.partial(lambda s, x: x * s.value, Strength(k)),
+    "namespace": lambda k: functools.partial(lambda s, x: x * s.k, argparse.Namespace(k=k)),
+    "class attribute": lambda k: type("Scale", (), {"k": k, "__call__": lambda s, x: x * s.k})(),
+    "adapter config": lambda k: functools.partial(min, peft.LoraConfig(lora_alpha=k)),
     "numpy": lambda k: functools.partial(lambda s, x: x * s.item(), np.array(k)),
     "enum": lambda k: functools.partial(lambda s, x: x * s.value, enum.Enum("K", {"k": k}).k),
     "module": lambda k: torch.nn.LeakyReLU(k).forward,

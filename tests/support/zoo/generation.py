@@ -15,7 +15,7 @@ from support.zoo.architectures import VOCABULARY, randomised
 from support.zoo.checks import error
 
 WINDOW, SWITCH, NEW_TOKENS, FLOAT_ERROR = 4, 12, 6, 1e-4
-_MOST_WEIGHTS = 60e6
+_MOST_WEIGHTS = 200e6
 
 # Patterns of settings, and the most that each may be. Later sets are tried if a model fails.
 _COUNTS = {
@@ -24,6 +24,8 @@ _COUNTS = {
     r"(num|n)_(local_|routed_)?experts|moe_num_experts|zero_expert_num": 4,
     r"num_experts_per_tok(en)?|moe_top_?k|moe_k|top_k_experts|index_topk": 2,
     r"n_group|topk_group|first_k_dense_replace|num_dense_layers": 1,
+    r"attn_layer_period": 2,
+    r"attn_layer_offset": 1,
     r"num_kv_shared_layers|num_nextn_predict_layers": 0,
     r"(sliding|attention)_window(_size)?|attention_chunk_size|window_size": WINDOW,
     r"original_max_position_embeddings": SWITCH,
@@ -33,6 +35,7 @@ _COUNTS = {
 _HEADS = r"(.*_)?(attention|query)_heads|(num|n)_heads?"
 _KEY_HEADS = r"(.*_)?(key_value|kv)_heads"
 _WIDTHS = r"hidden_size|d_model|n_embd|embed_dim|emb_dim|embedding_size|lru_width|hidden_dim"
+_WIDTHS += r"|text_hidden_size|condition_dim"
 _WIDTHS += r"|word_embed_proj_dim|out_hidden_size|projection_dim|(input|output)_embedding_size"
 _NARROW = {
     _WIDTHS: 64,
@@ -49,10 +52,19 @@ _SIZES = [
     _COUNTS | {_WIDTHS: 256, _HEADS: 2, _KEY_HEADS: 2},
     _COUNTS | {_WIDTHS: 128, _HEADS: 2, _KEY_HEADS: 2},
     _COUNTS,
+    {r"vocab_size": VOCABULARY},
 ]
 # What some default configs leave out.
 _UNSET = {"sliding_window": WINDOW, "n_routed_experts": 4, "n_shared_experts": 1}
 _UNSET |= {"num_experts_per_tok": 2, "clip_qkv": 8.0, "vocabulary_map": {"<image>": 150}}
+# Settings that depend on others in ways that no pattern above follows.
+_FITTING = {
+    "mamba2": {"num_heads": 8},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
+    "bamba": {"attn_layer_indices": [1]},
+}
 _DEPTH = re.compile(r"(num|n)_(hidden_|decoder_|encoder_)?layers?|(en|de)coder_layers|depth")
 _FACTOR = re.compile(r".*(multiplier|_scale|scaling|scaling_factor|softcapping|theta)")
 
@@ -79,6 +91,9 @@ def _shrunk(settings, sizes):
     depth = next((v for k, v in settings.items() if _DEPTH.fullmatch(k) and type(v) is int), 0)
     lists = [k for k, v in settings.items() if isinstance(v, list) and len(v) == depth > 2]
     kept = _layers_to_keep([settings[name] for name in lists])
+    if "vision_feature_layer" in settings:
+        given = settings["vision_feature_layer"]
+        settings = settings | {"vision_feature_layer": [-1] if isinstance(given, list) else -1}
     small = {}
     for name, value in settings.items():
         most = next((most for each, most in sizes.items() if re.fullmatch(each, name)), None)
@@ -87,6 +102,8 @@ def _shrunk(settings, sizes):
             value = {new: layers[old] for new, old in enumerate(kept) if old in layers}
         elif isinstance(value, dict):
             value = _shrunk(value, sizes) if all(type(key) is str for key in value) else value
+        elif name == "mrope_section" and "head_dim" in str(sizes):
+            value = [2, 2, 4]
         elif name in lists:
             value = [value[index] for index in kept]
         elif type(value) is int and _DEPTH.fullmatch(name):
@@ -98,7 +115,7 @@ def _shrunk(settings, sizes):
         elif type(value) is float and _FACTOR.fullmatch(name):
             value *= 1.25
         elif value is None:
-            value = _UNSET.get(name)
+            value = most if name == "head_dim" else _UNSET.get(name)
         small[name] = value
     return small | ({"is_decoder": True} if "is_decoder" in small else {})
 
@@ -115,6 +132,8 @@ def _with_switch(config):
 
 def _small(kind, sizes):
     settings = _shrunk(kind.config_class().to_dict(), sizes)
+    for part in (settings, settings.get("text_config") or {}):
+        part |= _FITTING.get(part.get("model_type"), {})
     config = _with_switch(kind.config_class.from_dict(settings))
     with torch.device("meta"):
         if (count := kind(config).num_parameters()) > _MOST_WEIGHTS:
