@@ -35,7 +35,7 @@ _COUNTS = {
 _HEADS = r"(.*_)?(attention|query)_heads|(num|n)_heads?"
 _KEY_HEADS = r"(.*_)?(key_value|kv)_heads"
 _WIDTHS = r"hidden_size|d_model|n_embd|embed_dim|emb_dim|embedding_size|lru_width|hidden_dim"
-_WIDTHS += r"|text_hidden_size|condition_dim"
+_WIDTHS += r"|text_hidden_size|audio_hidden_size|condition_dim"
 _WIDTHS += r"|word_embed_proj_dim|out_hidden_size|projection_dim|(input|output)_embedding_size"
 _NARROW = {
     _WIDTHS: 64,
@@ -57,12 +57,14 @@ _SIZES = [
 # What some default configs leave out.
 _UNSET = {"sliding_window": WINDOW, "n_routed_experts": 4, "n_shared_experts": 1}
 _UNSET |= {"num_experts_per_tok": 2, "clip_qkv": 8.0, "vocabulary_map": {"<image>": 150}}
+_UNSET |= {"prediction_length": 4}
 # Settings that depend on others in ways that no pattern above follows.
 _FITTING = {
     "mamba2": {"num_heads": 8},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     "bamba": {"attn_layer_indices": [1]},
 }
 _DEPTH = re.compile(r"(num|n)_(hidden_|decoder_|encoder_)?layers?|(en|de)coder_layers|depth")
@@ -115,7 +117,7 @@ def _shrunk(settings, sizes):
         elif type(value) is float and _FACTOR.fullmatch(name):
             value *= 1.25
         elif value is None:
-            value = most if name == "head_dim" else _UNSET.get(name)
+            value = most if name in ("head_dim", "num_key_value_heads") else _UNSET.get(name)
         small[name] = value
     return small | ({"is_decoder": True} if "is_decoder" in small else {})
 
@@ -189,6 +191,8 @@ def _pictures(model):
     for shape, count in itertools.product(shapes, (1, 4, 5)):
         ids = _text(1, 9).index_fill(1, torch.arange(1, 1 + count), token)
         yield {"input_ids": ids, "pixel_values": torch.randn(shape)}
+    if model.main_input_name == "pixel_values":
+        yield {"input_ids": _text(1, 9), "pixel_values": torch.randn(1, 3, 16, 16)}
 
 
 def _build(kind):
