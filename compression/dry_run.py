@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 import warnings
 from collections.abc import Iterator, Mapping
@@ -14,6 +15,7 @@ from fxlathe.compression.proxy import Source, WeightProxy
 from fxlathe.kernels.torch_private import has_plain_storage, original_module
 
 _SHAPE = (4, 64)
+_signature = functools.lru_cache(1024)(inspect.signature)
 
 
 def token_readers(model: nn.Module) -> list[nn.Module]:
@@ -21,11 +23,19 @@ def token_readers(model: nn.Module) -> list[nn.Module]:
     tensors = [*model.parameters(), *model.buffers()]
     if any(t.is_meta or nn.parameter.is_lazy(t) or not has_plain_storage(t) for t in tensors):
         return []
+    takes = {module: _arguments(module) for module in model.modules()}
+    # A decoder of speech or pictures is not itself without them.
+    blind = {
+        inner
+        for module, names in takes.items()
+        if "decoder_input_ids" in names and "input_ids" not in names
+        for inner in module.modules()
+    }
     return [
         module
-        for module in model.modules()
-        if ("input_ids" in _arguments(module) or (module is model and _takes_one(module)))
-        and _table_of(module) is not None
+        for module, names in takes.items()
+        if "input_ids" in names or (module is model and _takes_one(module))
+        if module not in blind and _table_of(module) is not None
     ]
 
 
@@ -80,7 +90,7 @@ def _plain_torch() -> Iterator[None]:
 
 def _arguments(module: nn.Module) -> Mapping[str, inspect.Parameter]:
     forward = inspect.getattr_static(type(module), "forward", None)
-    return inspect.signature(forward).parameters if inspect.isfunction(forward) else {}
+    return _signature(forward).parameters if inspect.isfunction(forward) else {}
 
 
 def _takes_one(module: nn.Module) -> bool:

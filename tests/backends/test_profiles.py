@@ -141,6 +141,11 @@ def test_a_model_that_takes_floats_is_not_given_tokens():
     assert not measure_profiles(Conditioned())
 
 
+def test_a_decoder_of_speech_is_not_run_without_any():
+    sizes = {"d_model": 24, "encoder_layers": 1, "decoder_layers": 1}
+    assert not measure_profiles(transformers.WhisperModel(transformers.WhisperConfig(**sizes)))
+
+
 def test_each_expert_gets_the_profile_of_its_own_inputs():
     class Experts(nn.Module):
         def __init__(self):
