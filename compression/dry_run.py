@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from fxlathe.compression.proxy import Source, WeightProxy
 from fxlathe.kernels.torch_private import has_plain_storage, original_module
 
-_SHAPE = (4, 64)
+_LENGTH = 64
+_LARGE = 1 << 29  # Parameters, from which the run would take longer than tracing does.
 _signature = functools.lru_cache(1024)(inspect.signature)
 
 
@@ -113,7 +114,8 @@ def _table_of(module: Any) -> nn.Embedding | None:
 def _call(module: Any) -> None:
     table, takes = _table_of(module), _arguments(module)
     assert table is not None
-    ids = torch.randint(table.num_embeddings, _SHAPE, device="cpu").to(table.weight.device)
+    shape = 2 if sum(p.numel() for p in module.parameters()) > _LARGE else 4, _LENGTH
+    ids = torch.randint(table.num_embeddings, shape, device="cpu").to(table.weight.device)
     if "input_ids" not in takes:
         module(ids)
         return

@@ -75,7 +75,8 @@ class _Tap(Weight):
             self.inputs[view.transposed, view.index].append(rows)
         matrix = take(self.parameter.detach(), view)
         parts = matrix.split(max(_WEIGHTS_AT_ONCE // max(matrix.shape[1], 1), 1))
-        y = torch.cat([quick_linear(x, part) for part in parts], -1)
+        ys = [quick_linear(x, part) for part in parts]
+        y = ys[0] if len(ys) == 1 else torch.cat(ys, -1)
         return y if bias is None else y.add_(bias)
 
     def profile(self) -> Profile | None:
@@ -96,19 +97,17 @@ def _profile_of(inputs: Iterable[Tensor]) -> Tensor | None:
     if not inputs:
         return None
     x = torch.cat(list(inputs)).float()
-    norms = torch.linalg.vector_norm(x, dim=1)
-    x = x[(norms > 0) & norms.isfinite()]
     if len(x) < _FEWEST_INPUTS:
         return None
-    squares = x.square().mean(0)
-    factors = (squares + _FLOOR * squares[squares > 0].median()) ** -_SMOOTHING
+    squares = x.square()
+    channels = squares.mean(0)
+    factors = (channels + _FLOOR * channels[channels > 0].median()) ** -_SMOOTHING
     factors = (factors / factors.median()).clamp(2**-10, 2**10).bfloat16().float()
-    x *= factors
-    norms = torch.linalg.vector_norm(x, dim=1, keepdim=True)
-    x *= (_CLIP * norms.median() / norms).clamp(max=1)
-    x *= x.shape[1] ** 0.5 / x.norm()
-    directions = x[:: len(x) // DIRECTIONS][-DIRECTIONS:].T
+    energies = squares @ factors.square()
+    shares = (_CLIP**2 * energies[energies > 0].median() / energies).clamp(max=1)
+    x.mul_(factors).mul_((shares * len(factors) / (shares @ energies)).sqrt()[:, None])
+    directions = x[:: len(x) // DIRECTIONS][-DIRECTIONS:]
     for _ in range(_POWER_STEPS):
-        directions = x.T @ torch.linalg.qr(x @ directions).Q
-    profile = torch.cat((factors[:, None], directions), 1)
+        directions = torch.linalg.qr(x @ directions.T).Q.T @ x
+    profile = torch.cat((factors[None], directions)).T.contiguous()
     return profile if profile.isfinite().all() else None

@@ -24,7 +24,7 @@ struct Args {
 
 Needs needs(const Args& a, int) { return {a.rows * a.cols >= 1 << 13, 0}; }
 
-// Twice the midpoint below each level. The first is 0, as `lookup` needs for a lane's upper bytes.
+// Twice the midpoint below each level.
 struct Thresholds {
   uint8_t doubled[16] = {};
   constexpr Thresholds() {
@@ -36,22 +36,26 @@ constexpr Thresholds kThresholds;
 template <class F>
 constexpr bool kConsecutive = !std::is_same_v<F, Int4>;
 
-template <class F>
-FXLATHE_INLINE I32 nearest_code(F32 ratio) {
-  const F32 top = splat(2.f * F::kCentre - 1);
-  const F32 level = min(max(ratio + float(F::kCentre), F32{}), top);  // NaN becomes 0.
-  if constexpr (kConsecutive<F>) return round_to_int(level);
-  const I32 doubled = __builtin_convertvector(level + level, I32);
-  I32 code = {};
-  for (const int bit : {8, 4, 2, 1})
-    code = doubled >= (I32)lookup(kThresholds.doubled, (U8)(code | bit)) ? code | bit : code;
-  return code;
-}
-
-template <class F>
-FXLATHE_INLINE F32 level_of(I32 code) {
-  static_assert(Int4::kLevels[0] == 0, "a lane's upper bytes must look up zero");
-  return to_float((kConsecutive<F> ? code : (I32)lookup(Int4::kLevels, (U8)code)) - F::kCentre);
+// The code nearest to each ratio, and its level.
+template <class F, int kCount>
+FXLATHE_INLINE void nearest(const F32 (&ratios)[kCount], I32 (&codes)[kCount], F32 (&levels)[kCount]) {
+  I32 doubled = {};
+  FXLATHE_UNROLL for (int i = 0; i < kCount; ++i) {
+    const F32 top = splat(2.f * F::kCentre - 1);
+    const F32 level = min(max(ratios[i] + float(F::kCentre), F32{}), top);  // NaN becomes 0.
+    if constexpr (kConsecutive<F>) levels[i] = to_float((codes[i] = round_to_int(level)) - F::kCentre);
+    else doubled |= __builtin_convertvector(level + level, I32) << 8 * i;
+  }
+  if constexpr (kConsecutive<F>) return;
+  // One binary search serves up to four ratios, each in a byte of the lane.
+  U8 code = {};
+  for (const uint8_t bit : {8, 4, 2, 1})
+    code |= (U8)((I8)doubled >= (I8)lookup(kThresholds.doubled, code | bit)) & bit;
+  const I32 found = (I32)(lookup(Int4::kLevels, code) - F::kCentre);
+  FXLATHE_UNROLL for (int i = 0; i < kCount; ++i) {
+    codes[i] = (I32)code >> 8 * i & 15;
+    levels[i] = to_float((I32)((U32)found << (24 - 8 * i)) >> 24);
+  }
 }
 
 template <class F>
@@ -66,17 +70,25 @@ float best_scale(const Args& a, const float* w) {
   const float to_unit = __builtin_fabsf(peak) > 0x1p-110f ? 1 / peak : 0;
 
   float best = 0, scale = 0;
-  for (int64_t i = 0; i < a.reach_count; ++i) {
-    F32 overlaps = {}, norms = {};
+  for (int64_t first = 0; first < a.reach_count; first += 4) {
+    F32 reaches[4], overlaps[4] = {}, norms[4] = {};
+    for (int i = 0; i < 4; ++i) reaches[i] = splat(a.reaches[min(first + i, a.reach_count - 1)]);
     for (int64_t k = 0; k < a.size; k += kLanes) {
       const F32 unit = load<F32>(w + k) * to_unit;
-      const F32 level = level_of<F>(nearest_code<F>(unit * a.reaches[i]));
-      overlaps = mul_add(level, unit, overlaps);
-      norms = mul_add(level, level, norms);
+      F32 levels[4];
+      I32 codes[4];
+      nearest<F>({unit * reaches[0], unit * reaches[1], unit * reaches[2], unit * reaches[3]}, codes,
+                 levels);
+      FXLATHE_UNROLL for (int i = 0; i < 4; ++i) {
+        overlaps[i] = mul_add(levels[i], unit, overlaps[i]);
+        norms[i] = mul_add(levels[i], levels[i], norms[i]);
+      }
     }
-    const float overlap = reduce_sum(overlaps), fitted = overlap / max(reduce_sum(norms), 1.f);
-    scale = overlap * fitted > best ? fitted * peak : scale;
-    best = max(overlap * fitted, best);
+    FXLATHE_UNROLL for (int i = 0; i < 4; ++i) {
+      const float overlap = reduce_sum(overlaps[i]), fitted = overlap / max(reduce_sum(norms[i]), 1.f);
+      scale = overlap * fitted > best ? fitted * peak : scale;
+      best = max(overlap * fitted, best);
+    }
   }
   return scale;
 }
@@ -106,9 +118,11 @@ void round_row(const Args& a, int64_t row) {
     for (int64_t step = first; step < first + a.size; step += kStep) {
       float errors[kStep];
       FXLATHE_UNROLL for (int i = 0; i < kStep; i += kLanes) {
-        const I32 code = nearest_code<F>(target(a, w, step + i, drift) * inverse);
-        store_bytes(a.codes + row * a.cols + step + i, (code ^ 128) - 128);
-        store(errors + i, load<F32>(w + step + i) - level_of<F>(code) * scale);
+        I32 code[1];
+        F32 level[1];
+        nearest<F>({target(a, w, step + i, drift) * inverse}, code, level);
+        store_bytes(a.codes + row * a.cols + step + i, (code[0] ^ 128) - 128);
+        store(errors + i, load<F32>(w + step + i) - level[0] * scale);
       }
       if (!a.directions) continue;
       Drift sums[4] = {};  // Apart, so that the additions overlap.
