@@ -25,9 +25,10 @@ def main() -> None:
         os.environ["FXLATHE_CACHE"] = cache
         rounds = {"first": {}, "again": {}, "unverified": {"verify": False}}
         for name, keywords in rounds.items():
-            start = time.perf_counter()
+            start, used = time.perf_counter(), time.process_time()
             model = load(folder, **keywords)
-            print(f"{name}: {time.perf_counter() - start:.2f} s")
+            wall, cpu = time.perf_counter() - start, time.process_time() - used
+            print(f"{name}: {wall:.2f} s, {cpu:.2f} s of CPU")
             del model
             gc.collect()
 

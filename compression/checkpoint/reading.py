@@ -1,5 +1,6 @@
 """Opens a checkpoint and checks it. It builds no model, and imports no model library."""
 
+import functools
 import hashlib
 import os
 from pathlib import Path
@@ -15,7 +16,7 @@ from fxlathe.compression.checkpoint.manifest import (
     is_checkpoint,
     read_manifest,
 )
-from fxlathe.compression.checkpoint.tensor_reader import read_tensors
+from fxlathe.compression.checkpoint.tensor_reader import TensorReader
 from fxlathe.compression.files import SBS, kind_of
 
 # People edit these by hand, and no tensor follows from them.
@@ -35,22 +36,25 @@ class Checkpoint:
         record = files.pop(TENSORS)
         for name, other in files.items():
             _check_small_file(self.folder / name, other.sha256, verify)
-        stored = read_tensors(
-            self.folder / TENSORS, record, verify=verify is not False, mapped=mmap
-        )
-        self.entries: dict[str, Entry] = {}
-        self.tensors: dict[str, Tensor] = {}
-        """By each of its names. A packed weight is its uint8 data, under the parameter's name."""
+        self.entries = {name: entry for entry in self.manifest.tensors for name in entry.names}
+        self._reader = TensorReader(self.folder / TENSORS, record, mapped=mmap)
+        self._verify = verify is not False
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        """By each of its names. A packed weight is its uint8 data, under the parameter's name.
+
+        They are on their way from the start, so ask for them late.
+        """
+        stored = self._reader.finish(verify=self._verify)
         for entry in self.manifest.tensors:
             name = entry.names[0]
-            tensor = stored.get(name)
-            if tensor is None or not _fits(entry, tensor):
+            if name not in stored or not _fits(entry, stored[name]):
                 raise ValueError(
                     f"{self.folder} is corrupt: {name} is missing from {TENSORS}, or is not "
                     f"the {entry.layout or entry.role} that the manifest says."
                 )
-            self.entries |= dict.fromkeys(entry.names, entry)
-            self.tensors |= dict.fromkeys(entry.names, tensor)
+        return {name: stored[entry.names[0]] for name, entry in self.entries.items()}
 
 
 def _check_small_file(path: Path, sha256: str, verify: bool | None) -> None:

@@ -9,9 +9,9 @@ import contextlib
 import ctypes
 import functools
 import hashlib
-import itertools
 import mmap
 import os
+import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -26,43 +26,58 @@ from fxlathe.compression.checkpoint.tensor_file import TYPE_NAMES, memory_of
 from fxlathe.compression.files import SAFETENSORS, cache_folder, check_file, open_safetensors
 
 _PIECE_BYTES = 1 << 21
+_PIECES_A_READ = 32  # Each read waits for the GIL, which a busy thread gives up only every 5 ms.
 _NOTED_FROM_BYTES = 1 << 25
 _TYPES = {name: dtype for dtype, name in TYPE_NAMES.items()}
 
 
-def read_tensors(
-    path: Path, record: FileRecord, *, verify: bool, mapped: bool
-) -> dict[str, Tensor]:
-    """Every tensor of the file. Unless `mapped`, no later change to the file reaches them."""
-    check_file(path, SAFETENSORS, own_kind=SAFETENSORS)
-    with path.open("rb") as file:
-        status = os.fstat(file.fileno())
-        if (size := status.st_size) != record.bytes:
+class TensorReader:
+    """Starts to read in the background, since fresh memory is slow to get in a virtual machine.
+
+    Unless `mapped`, no later change to the file reaches the tensors.
+    """
+
+    def __init__(self, path: Path, record: FileRecord, *, mapped: bool) -> None:
+        check_file(path, SAFETENSORS, own_kind=SAFETENSORS)
+        self._path, self._record, self._file = path, record, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._file)
+        self._status = os.fstat(self._file)
+        if (size := self._status.st_size) != record.bytes:
             state = "truncated" if size < record.bytes else "corrupt"
             raise ValueError(
                 f"{path} is {state}: it has {size} bytes, and should have {record.bytes}."
             )
         index = open_safetensors(path)
         make = index.get_tensor if mapped else functools.partial(_empty, path, index)
-        tensors: dict[str, Tensor] = {name: make(name) for name in index.offset_keys()}
-        if mapped and not verify:
-            return tensors
+        self._tensors: dict[str, Tensor] = {name: make(name) for name in index.offset_keys()}
         # The format has no holes: the tensors follow the header and each other.
-        runs = list(map(memory_of, tensors.values()))
-        pieces = [memoryview(file.read(size - sum(map(len, runs))))]
-        pieces += [r[at : at + _PIECE_BYTES] for r in runs for at in range(0, len(r), _PIECE_BYTES)]
+        runs = list(map(memory_of, self._tensors.values()))
+        self._pieces = [memoryview(os.pread(self._file, size - sum(map(len, runs)), 0))]
+        for run in runs:
+            self._pieces += [run[at : at + _PIECE_BYTES] for at in range(0, len(run), _PIECE_BYTES)]
+        firsts = () if mapped else range(1, len(self._pieces), _PIECES_A_READ)
+        pool = ThreadPoolExecutor(max(torch.get_num_threads() - 1, 1))
+        self._reads = {first: pool.submit(self._read, first) for first in firsts}
+        pool.shutdown(wait=False)
 
-        def fill(piece: memoryview, offset: int) -> int:
-            if not mapped and os.preadv(file.fileno(), [piece], offset) != len(piece):
-                raise ValueError(f"{path} became shorter while it was being read.")
-            return _sum(piece) if verify else 0
+    def _read(self, first: int) -> None:
+        pieces = self._pieces[first : first + _PIECES_A_READ]
+        offset = sum(map(len, self._pieces[:first]))
+        if os.preadv(self._file, pieces, offset) != sum(map(len, pieces)):
+            raise ValueError(f"{self._path} became shorter while it was being read.")
 
-        offsets = itertools.accumulate(map(len, pieces))
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            sums = [_sum(pieces[0]), *pool.map(fill, pieces[1:], offsets)]
-    if verify:
-        _check(path, record, pieces, (status.st_ino, status.st_ctime_ns, sums))
-    return tensors
+    def finish(self, *, verify: bool) -> dict[str, Tensor]:
+        for first, read in reversed(self._reads.items()):
+            if read.cancel():  # It has not begun, and this thread has nothing else to do.
+                self._read(first)
+            else:
+                read.result()
+        if verify:
+            with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+                sums = list(pool.map(_sum, self._pieces))
+            state = self._status.st_ino, self._status.st_ctime_ns, sums
+            _check(self._path, self._record, self._pieces, state)
+        return self._tensors
 
 
 def _empty(path: Path, index: Any, name: str) -> Tensor:

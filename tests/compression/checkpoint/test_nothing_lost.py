@@ -142,7 +142,7 @@ def test_a_file_is_hashed_once_and_later_damage_is_still_found(saved, monkeypatc
 
     def decayed(descriptor, buffers, offset, read=os.preadv):
         count = read(descriptor, buffers, offset)
-        buffers[0][-1] ^= len(buffers[0]) == 1000
+        max(buffers, key=len)[-1] ^= 1
         return count
 
     with monkeypatch.context() as patch, one_line_error("is corrupt"):
