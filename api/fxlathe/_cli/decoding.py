@@ -77,8 +77,13 @@ def _build(arguments: argparse.Namespace, asked: bool, mesh: Any) -> Any:
     return model
 
 
-def open_model(arguments: argparse.Namespace, mesh: Any = None) -> Opened:
-    """A checkpoint that has been run before needs neither a model class nor a trace."""
+def open_model(
+    arguments: argparse.Namespace, mesh: Any = None, meanwhile: Callable[[], object] = lambda: None
+) -> Opened:
+    """A checkpoint that has been run before needs neither a model class nor a trace.
+
+    `meanwhile` runs before the slow part, while a checkpoint is read in the background.
+    """
     import_transformers()
     options_from(arguments)  # Refuses bad flags before the slow part.
     folder, key = Path(arguments.model), None
@@ -87,11 +92,14 @@ def open_model(arguments: argparse.Namespace, mesh: Any = None) -> Opened:
     if is_checkpoint(folder) and not asked:
         # A rank copies only its share, so that a model that is too large for one of them fits.
         checkpoint = Checkpoint(folder, mmap=mesh is not None)
+        meanwhile()
         key = stored.checkpoint_key(checkpoint, arguments.kv_dtype, mesh)
         if (found := stored.stored_decoder(checkpoint, key)) is not None:
             nbytes = _nbytes(checkpoint.tensors.values())
             return Opened(found, build, _stored_config(folder), nbytes, mesh)
         del checkpoint  # The model reads its own copy.
+    else:
+        meanwhile()
     imported, model = set(sys.modules), build()
     print("Preparing the model, which takes longer the first time.", file=sys.stderr)
     decoder = _generate.decoder_of(model, arguments.kv_dtype)

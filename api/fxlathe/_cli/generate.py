@@ -5,6 +5,7 @@ answer goes to stdout, and its speed to stderr. Under torchrun, the processes sh
 """
 
 import argparse
+import functools
 import json
 import sys
 import time
@@ -96,8 +97,9 @@ def _converse(arguments: argparse.Namespace, mesh: Any) -> None:
 
     settings = {name: getattr(arguments, name) for name in _SETTINGS}
     Settings.of({}, {**settings, "seed": None})  # Refuse a bad value before the slow part.
-    tokenizer, cache = load_tokenizer(arguments.model), KVCache()
-    model = open_model(arguments, mesh)
+    read_tokenizer = functools.cache(lambda: load_tokenizer(arguments.model))
+    model = open_model(arguments, mesh, read_tokenizer)
+    tokenizer, cache = read_tokenizer(), KVCache()
     settings["eos_token_id"] = end_tokens(model.config, tokenizer)
     raw = arguments.raw or not tokenizer.chat_template
     if raw and not arguments.raw:
