@@ -4,7 +4,7 @@
         --calibration calibration.txt self --run bits=4.7 weights=int8 bits=4.7,smoothing=0
 
 A run is a list of options of `compress`, of fields of the calibration `Recipe`, and perhaps its own
-`calibration=FILE+self`, `calibration=random` (256 random token ids) or `calibration=none`. Each
+`calibration=FILE+self` or `calibration=none`; `dry_run=False` leaves out the made-up tokens. Each
 prints one line of JSON. The protocol is that of `fxlathe eval`; this only keeps the dense
 predictions and the sampled text between runs.
 """
@@ -67,8 +67,6 @@ def parse_run(text: str) -> dict[str, Any]:
 
 
 def batches_of(sources: str, tokenizer: Any) -> list[Any] | None:
-    if sources == "random":
-        return [torch.randint(len(tokenizer), (4, 64), generator=torch.Generator().manual_seed(0))]
     return None if sources == "none" else read_calibration(sources.split("+"), tokenizer)
 
 
@@ -80,6 +78,7 @@ def compressed(arguments: argparse.Namespace, run: str, tokenizer: Any) -> tuple
     recipe = Recipe(**{key: options.pop(key) for key in fields & options.keys()})
     calibration = batches_of(options.pop("calibration", "+".join(arguments.calibration)), tokenizer)
     folder, costs = options.pop("save", None), {}
+    patches = {} if options.pop("dry_run", True) else {"measure_profiles": lambda model: {}}
 
     def sample_text(model: Any, weights: Any, tokens: int) -> list[Batch]:
         def sample() -> torch.Tensor:
@@ -91,7 +90,7 @@ def compressed(arguments: argparse.Namespace, run: str, tokenizer: Any) -> tuple
         return [Batch((ids,), {}) for ids in text.split(1)]
 
     model, start = load_model(arguments.model, "auto"), time.process_time()
-    with mock.patch.multiple(_compress, Recipe=lambda: recipe, sample_text=sample_text):
+    with mock.patch.multiple(_compress, Recipe=lambda: recipe, sample_text=sample_text, **patches):
         fxlathe.compress(model, calibration, **options)
     costs["cpu_seconds"] = round(time.process_time() - start)
     costs["peak_gb"] = round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9, 2)

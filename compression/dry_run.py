@@ -115,7 +115,9 @@ def _call(module: Any) -> None:
     table, takes = _table_of(module), _arguments(module)
     assert table is not None
     shape = 2 if sum(p.numel() for p in module.parameters()) > _LARGE else 4, _LENGTH
-    ids = torch.randint(table.num_embeddings, shape, device="cpu").to(table.weight.device)
+    random = torch.Generator().manual_seed(0)
+    ids = torch.randint(table.num_embeddings, shape, generator=random, device="cpu")
+    ids = ids.to(table.weight.device)
     if "input_ids" not in takes:
         module(ids)
         return

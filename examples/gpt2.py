@@ -11,8 +11,7 @@ NAME = "openai-community/gpt2"
 tokenizer = AutoTokenizer.from_pretrained(NAME)
 dense = AutoModelForCausalLM.from_pretrained(NAME)
 
-# `fxlathe.compare` shows that GPT-2's head causes most of int8's error, so it gets 16 bits.
-model = fxlathe.compress(copy.deepcopy(dense), overrides={"lm_head.weight": "bf16"})
+model = fxlathe.compress(copy.deepcopy(dense))
 prompt = tokenizer("A lathe is a machine tool that", return_tensors="pt")
 ids = fxlathe.generate(model, prompt, max_new_tokens=24)
 print(tokenizer.decode(ids[0]))
