@@ -31,7 +31,7 @@ ROUTES = {
     "plan, then plain": "The same answer, on the plan up to a switch or a window",
     "plain": "The same answer, in the plain loop",
     "refused": "An error that says to use `model.generate`",
-    "not built": "Not compared: the script builds no small model, or no input, that `model.generate` runs",
+    "not built": "Not compared: no small model and input were found that `model.generate` runs",
 }
 
 

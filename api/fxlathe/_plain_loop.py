@@ -53,6 +53,12 @@ def run(model: Any, request: Request, emit: Callable[[Tensor], None] = lambda _:
                 **request.settings.for_transformers(),
                 **request.extras,
             )
+    except TypeError as error:
+        if "multiple values" not in str(error):
+            raise
+        raise ValueError(
+            f"{type(model).__name__}.generate fixes a setting itself ({error}). Use model.generate."
+        ) from error
     except (IndexError, RuntimeError) as error:
         if (context := context_of(model)) is None or length <= context:
             raise
