@@ -24,7 +24,8 @@ def zero_padding(gm: fx.GraphModule, roots: Sequence[nn.Module]) -> None:
         str(id(module.layers[-1]))
         for root in roots
         for module in root.modules()
-        if type(module).forward is nn.TransformerEncoder.forward and module.use_nested_tensor  # type: ignore[comparison-overlap]
+        if isinstance(module, nn.TransformerEncoder) and module.use_nested_tensor
+        if type(module).forward is nn.TransformerEncoder.forward
     }
     for node in layers:
         # Dynamo keys the stack of modules by `id`, and then the number of the call.
@@ -32,7 +33,7 @@ def zero_padding(gm: fx.GraphModule, roots: Sequence[nn.Module]) -> None:
             continue
         users = set(node.users)
         with gm.graph.inserting_before(node.next):
-            y, padding = fx.Proxy(node), fx.Proxy(node.args[-2])  # type: ignore[arg-type]
+            y, padding = fx.Proxy(node), fx.Proxy(node.args[-2])
             padding.tracer = y.tracer
             zeroed = y.masked_fill(skipped_padding(padding), 0).node
         node.replace_all_uses_with(zeroed, users.__contains__)

@@ -1,6 +1,7 @@
 """Checks before each call that all ranks have the same plan, weights, buffers and inputs."""
 
 import ctypes
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from fxlathe.backends import store
 from fxlathe.backends.sharding import Sharded
 from fxlathe.kernels.mapped import private_mappings, reading
 from fxlathe.kernels.torch_private import address_of
-from fxlathe.sharding_prop.agreement import differing, disagreement, nearly_equal
+from fxlathe.sharding_prop.agreement import agree, differing, disagreement, nearly_equal
 
 _END_BYTES = 1 << 12
 # Ranks with different instruction sets compute the same tensor with different last bits. An input
@@ -89,14 +90,22 @@ def check_alike(
 
 class Checks:
     def __init__(self, sharded: Sharded, graph: fx.Graph, groups: Sequence[str]) -> None:
-        self._plan, self._groups = sharded.digest, groups
+        self._plan, self._groups, self._is_random = sharded.digest, groups, sharded.is_random
         metas = [node.meta for node in graph.find_nodes(op="placeholder")]
         self._places = (
             [at for at, m in enumerate(metas) if m.get("is_parameter") and "placements" not in m],
             [at for at in sharded.alike if metas[at].get("is_held")],
             [at for at in sharded.alike if not metas[at].get("is_held")],
         )
+        self._written = [at for at in sharded.written if metas[at].get("is_held")]
+        self._seen = weakref.WeakValueDictionary[int, Tensor]()
 
     def __call__(self, given: Sequence[Any]) -> None:
         weights, buffers, inputs = ([given[at] for at in places] for places in self._places)
-        check_alike(self._groups, self._plan, weights, buffers, inputs)
+        # State such as a cache is large. If it starts alike, the same calls keep it so.
+        new = {id(x): x for at in self._written if id(x := given[at]) not in self._seen}
+        check_alike(self._groups, self._plan, weights, buffers, [*inputs, *new.values()])
+        self._seen.update(new)
+        if self._is_random:
+            state = _digest([torch.get_rng_state()])
+            agree(self._groups, {"the random state, which torch.manual_seed sets": state})

@@ -15,7 +15,7 @@ from torch import fx
 
 from fxlathe.compression.options import Options
 from fxlathe.passes.driver import decline_record
-from fxlathe.passes.effects import is_number, name_of
+from fxlathe.passes.effects import is_number, is_random, name_of
 from fxlathe.passes.graphs import history
 from fxlathe.sharding_prop import groups
 from fxlathe.sharding_prop.choices import Choices
@@ -38,6 +38,9 @@ class Sharded:
     """Equal on all ranks, if they are to run together."""
     alike: tuple[int, ...]
     """The positions of the inputs that are equal on every rank, other than weights and state."""
+    written: tuple[int, ...]
+    """The positions of those that the graph writes to, and that each rank has whole."""
+    is_random: bool
 
 
 def rank_in(mesh: Any) -> Rank:
@@ -74,14 +77,21 @@ def shard(gm: fx.GraphModule, options: Options) -> tuple[fx.GraphModule, Sharded
         for op in problem.ops
         if op.lacks_rule and _loses_a_cut(op, solution)
     ]
-    inputs = (problem.op_of[node] for node in gm.graph.find_nodes(op="placeholder"))
+    inputs = [problem.op_of[node] for node in gm.graph.find_nodes(op="placeholder")]
     alike = (
         position
         for position, op in enumerate(inputs)
         if is_number(op.node)
         or (op.results and not (op.is_weight or op.holds_share or op.results[0].mutable))
     )
-    return local, Sharded(solution.digest(), tuple(alike))
+    written = (
+        position
+        for position, op in enumerate(inputs)
+        if op.results and op.results[0].mutable and not op.holds_share
+        if op.named == replicated(problem.mesh)
+    )
+    draws = any(map(is_random, gm.graph.nodes))
+    return local, Sharded(solution.digest(), tuple(alike), tuple(written), draws)
 
 
 def _loses_a_cut(op: Op, solution: Solution) -> bool:

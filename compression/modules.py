@@ -225,7 +225,7 @@ def install_all(model: nn.Module, weights: Mapping[str, PackedWeight]) -> None:
             vars(module)["save_pretrained"] = _refuse_save_pretrained
         stock = isinstance(module, tuple(_ENCODERS)) and not isinstance(module, _Compressed)
         if stock and any(_packed_places(module)):
-            module.__class__ = _subclass(type(module), (), None)
+            module.__class__ = _subclass(type(module), (), None)  # type: ignore[arg-type]
 
 
 def _refuse_save_pretrained(*_args: Any, **_kwargs: Any) -> NoReturn:

@@ -46,12 +46,9 @@ def linear(x: Tensor, data: Tensor, bias: Tensor | None, layout: str) -> Tensor:
     """`F.linear`, with its autocast and its biases that broadcast, which the op has not."""
     if not x.is_meta and torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
         x = x.to(torch.get_autocast_dtype(x.device.type))
-    y: Tensor
-    if bias is None or (bias.dim() == 1 and bias.shape[0] != 1):
-        y = packed_linear(x, data, bias, layout)
-        return y
-    y = packed_linear(x, data, None, layout)
-    return (y + bias).to(y.dtype)
+    broadcasts = bias is not None and (bias.dim() != 1 or bias.shape[0] == 1)
+    y: Tensor = packed_linear(x, data, None if broadcasts else bias, layout)
+    return (y + bias).to(y.dtype) if broadcasts and bias is not None else y
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fxlathe.kernels.torch_private import never_compiled, tree_leaves, tree_map_only
+from fxlathe.kernels.torch_private import never_compiled, shares_memory, tree_leaves, tree_map_only
 
 _NEED_STORAGE = (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__reduce_ex__)
 SET_DATA = inspect.getattr_static(Tensor, "data").__set__
@@ -87,7 +87,7 @@ class ReadOnly(Tensor):
         plain, kwargs = tree_map_only(ReadOnly, lambda each: each.values(), (args, kwargs))
 
         def guarded(result: Tensor) -> Tensor:
-            is_view = torch._C._is_alias_of(result, plain[0])
+            is_view = shares_memory(result, plain[0])
             return ReadOnly(args[0].weight_name, result) if is_view else result
 
         result = func(*plain, **kwargs)

@@ -108,6 +108,7 @@ def in_forward_mode() -> bool:
 
 
 in_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
+shares_memory: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 autocasts: Callable[[], bool] = torch._C._is_any_autocast_enabled
 
 

@@ -29,7 +29,7 @@ _UNKNOWN_SIZE = 64
 class Value:
     """One tensor. A packed weight has the shape of the matrix that it stands for."""
 
-    producer: "Op"
+    producer: "Op" = dataclasses.field(repr=False)  # Printing it would walk the whole graph.
     fake: Tensor
     shape: Shape
     """With the size in the traced example for a dimension that is `symbolic`."""
@@ -38,7 +38,7 @@ class Value:
     units: Shape
     """The multiples on which each dimension is cut."""
     layout: Layout | None = None
-    uses: list[tuple["Op", int]] = dataclasses.field(default_factory=list)
+    uses: list[tuple["Op", int]] = dataclasses.field(default_factory=list, repr=False)
     mutable: bool = False
     """Whether its memory is written to or read by stride, so that no copy can stand for it."""
     leaves_as: Spec | None = None

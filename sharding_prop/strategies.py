@@ -53,15 +53,15 @@ def _may_overflow(op: Op) -> bool:
     Terms may have opposite signs, or be zero. So their sum is then NaN, where the op on the whole
     value gives infinity or a finite result. Any float tensor among the factors can do the same.
     """
-    name, fakes = name_of(op.node), [value.fake for value in (*op.operands, *op.results) if value]
+    name = name_of(op.node)
     if name in ("mul", "div"):
         factor = op.node.args[1]
         if not isinstance(factor, int | float):
             return True
         return not (abs(factor) <= 1 if name == "mul" else abs(factor) >= 1)
     numbers = (op.node.kwargs.get(key, 1) for key in ("alpha", "beta"))
-    ranges = [torch.finfo(fake.dtype).max for fake in fakes if fake.is_floating_point()]
-    narrows = bool(op.results and ranges) and 2 * ranges[-1] < max(ranges)
+    halves = [value.fake.dtype == torch.float16 for value in (*op.operands, *op.results) if value]
+    narrows = bool(op.results) and halves[-1] and not all(halves)
     return narrows or not all(isinstance(n, int | float) and abs(n) <= 1 for n in numbers)
 
 

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from fxlathe.kernels import native
+from fxlathe.kernels.torch_private import address_of
 
 # torch takes `data_ptr` for a write. It moves a lazily cloned tensor, with its views, to memory of
 # its own, so a call asks for it on what it writes, and only then takes the addresses.
-_address, _own = Tensor.const_data_ptr, Tensor.data_ptr  # type: ignore[attr-defined]
+_address, _own = address_of, Tensor.data_ptr
 _CPU = torch.device("cpu")
 _Getter = Callable[[list[int]], tuple[int, ...]]
 

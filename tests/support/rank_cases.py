@@ -434,6 +434,19 @@ def generation_compares_every_bias_buffer_and_packed_byte(mesh):
 
 
 @on("2")
+def written_buffers_and_the_random_state_are_compared(mesh):
+    model, x = _Remembering(), torch.randn(1, 8)
+    model.cache[3, 5] = mesh.get_local_rank()
+    with pytest.raises(ShardingError, match="disagree on the inputs' values"):
+        compiled(model, mesh)(x, torch.tensor([0]))
+    noisy = compiled(lambda x: x + torch.rand(8), mesh)
+    noisy(x)
+    torch.manual_seed(mesh.get_local_rank())
+    with pytest.raises(ShardingError, match="disagree on the random state"):
+        noisy(x)
+
+
+@on("2")
 def mistakes_are_named(mesh):
     model, x = Mlp(), torch.randn(4, 8)
     with torch.enable_grad(), pytest.raises(Exception, match="inference only"):
