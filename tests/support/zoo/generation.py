@@ -238,7 +238,8 @@ def compare(name):
                     raise
                 return {"route": "refused", "reason": str(refusal)}
         shape = tuple(inputs["input_ids"].shape)
-        assert (found := error(our_steps, steps)) <= FLOAT_ERROR, f"{found:.2g} off at {shape}"
+        if steps:  # A model's own generate may drop the processor that notes them.
+            assert (found := error(our_steps, steps)) <= FLOAT_ERROR, f"{found:.2g} off at {shape}"
         assert torch.equal(ours, tokens), f"the tokens differ at {shape}"
         texts = (str(each.message) for each in caught)
         reasons.append(next((t.partition("because ")[2] for t in texts if "plain loop" in t), ""))
