@@ -18,6 +18,7 @@ from fxlathe.backends.devices import runnable
 from fxlathe.backends.floats import fix_floats
 from fxlathe.backends.fold import Recipe
 from fxlathe.backends.guards import flatten_guards
+from fxlathe.backends.padding import zero_padding
 from fxlathe.backends.parameters import (
     NEEDS_GRADIENT,
     Roots,
@@ -69,6 +70,7 @@ def compile_graph(
             f"The break: {cause}"
         )
     fix_floats(gm)
+    zero_padding(gm, torch_private.compiled_modules())
     compiled = CompiledGraph(gm, example_inputs, options, root)
     # Now, while Dynamo still collects guards, and so that a bad override fails here.
     variant = compiled.variant(compiled.describe(example_inputs).treatments)

@@ -113,8 +113,10 @@ def round_groups(
     scales = groups.new_empty(groups.shape[:-1], dtype=torch.bfloat16)
     rows = len(groups) if offsets else scales.numel()
     shape = (rows, groups.numel() // rows, groups.shape[-1], FORMATS.index(format))
-    search = (reaches, len(reaches), *(offsets or (None, None)))
-    native.run("round_groups", groups, codes, scales, *shape, *search)
+    directions, gains = offsets or (None, None)
+    native.run(
+        "round_groups", groups, codes, scales, *shape, reaches, len(reaches), directions, gains
+    )
     return codes, scales
 
 

@@ -136,7 +136,7 @@ def tensors_on(storage: torch.UntypedStorage) -> int:
 
 def move_to_new_memory(storage: torch.UntypedStorage) -> torch.UntypedStorage:
     """Every tensor on the storage moves with it. Returns the memory that it had."""
-    other: Any = storage.clone()  # type: ignore[no-untyped-call]
+    other: Any = storage.clone()
     storage._swap_data_ptr_(other)  # type: ignore[attr-defined]
     old: torch.UntypedStorage = other
     return old
