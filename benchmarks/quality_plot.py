@@ -14,7 +14,7 @@ def main() -> None:
     series = collections.defaultdict(list)
     for model, theirs, label, bits, kl in ROW.findall((DOCS / "quality.md").read_text()):
         plain = "no calibration" in label or label == "Q4_0"
-        if "self" not in label and "random" not in label:
+        if "self" not in label:
             series[model, bool(theirs), plain].append((float(bits), float(kl), label))
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "fxlathe", "font.size": 9}
     figure, panels = plt.subplots(1, 2, figsize=(8, 3.3), sharey=True, layout="constrained")
