@@ -18,6 +18,7 @@ from torch import Tensor
 
 from fxlathe.kernels import torch_private
 from fxlathe.kernels.mapped import private_mappings, reading
+from fxlathe.kernels.memory import empty_in_large_pages
 
 _NOTICEABLE_BYTES = 32 << 20
 
@@ -119,7 +120,9 @@ def _mark(tensor: Tensor, record: _Record) -> None:
     if record.in_a_file:
         # Only torch's own memory takes a mark, and transformers leaves weights in their files.
         with reading(tensor, ()):
-            record.left = torch_private.move_to_new_memory(storage)
+            record.left = empty_in_large_pages([storage.nbytes()]).untyped_storage()
+            record.left.copy_(storage)
+            torch_private.swap_memory(storage, record.left)
         record.address, record.in_a_file = _storage_address(tensor), False
     epoch += 1
     torch_private.mark_copy_on_write(tensor)

@@ -11,7 +11,7 @@ from timing import Bandwidth, interleaved, machine
 from fxlathe.compression.pack import pack
 from fxlathe.kernels.layout import FORMATS, Layout
 from fxlathe.kernels.linear import packed_linear
-from fxlathe.kernels.memory import empty_bytes
+from fxlathe.kernels.memory import empty_in_large_pages
 
 COLS, ROWS, TOKENS = 2048, 8192, 512
 
@@ -22,7 +22,7 @@ def tall(data: torch.Tensor, layout: Layout, nbytes: int) -> tuple[torch.Tensor,
     codes, scales, channels = data.tensor_split([layout.scales_offset, layout.channels_offset])
     sections = [codes] * times + [scales] * (times if layout.is_integer else 1) + [channels]
     whole = dataclasses.replace(layout, rows=times * layout.rows)
-    return torch.cat(sections, out=empty_bytes(whole.nbytes)), whole
+    return torch.cat(sections, out=empty_in_large_pages([whole.nbytes])), whole
 
 
 def product(x: torch.Tensor, data: torch.Tensor, layout: Layout) -> Callable[[], object]:

@@ -114,7 +114,7 @@ def _table_of(module: Any) -> nn.Embedding | None:
 def _call(module: Any) -> None:
     table, takes = _table_of(module), _arguments(module)
     assert table is not None
-    shape = 2 if sum(p.numel() for p in module.parameters()) > _LARGE else 4, _LENGTH
+    shape = 1 if sum(p.numel() for p in module.parameters()) > _LARGE else 4, _LENGTH
     random = torch.Generator().manual_seed(0)
     ids = torch.randint(table.num_embeddings, shape, generator=random, device="cpu")
     ids = ids.to(table.weight.device)

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 import xxhash
 from torch import Tensor, nn
 
-from fxlathe.compression.calibration.arithmetic import quick_linear
+from fxlathe.compression.calibration.arithmetic import quick_dtype
 from fxlathe.compression.discover import Weight
 from fxlathe.compression.dry_run import dry_run, token_readers
 from fxlathe.compression.pack import DIRECTIONS
@@ -26,7 +26,7 @@ _FLOOR = 0.1  # Times the median: real inputs wake channels that these leave dea
 _CLIP = 3.0  # Times the median norm, so that the few huge tokens do not claim every direction.
 _FEWEST_INPUTS = 16
 _POWER_STEPS = 3
-_WEIGHTS_AT_ONCE = 1 << 21  # Their float32 copy stays in the cache.
+_WEIGHTS_AT_ONCE = 1 << 20  # Their float32 copy stays in the cache.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -75,8 +75,10 @@ class _Tap(Weight):
             self.inputs[view.transposed, view.index].append(rows)
         matrix = take(self.parameter.detach(), view)
         parts = matrix.split(max(_WEIGHTS_AT_ONCE // max(matrix.shape[1], 1), 1))
-        ys = [quick_linear(x, part) for part in parts]
-        y = ys[0] if len(ys) == 1 else torch.cat(ys, -1)
+        # With the weights on the left, they need no transposing.
+        columns = x.reshape(-1, x.shape[-1]).T.to(quick_dtype())
+        y = torch.cat([part.to(quick_dtype()) @ columns for part in parts])
+        y = y.T.to(x.dtype).contiguous().view(*x.shape[:-1], len(matrix))
         return y if bias is None else y.add_(bias)
 
     def profile(self) -> Profile | None:

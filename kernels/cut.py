@@ -8,7 +8,7 @@ from torch import Tensor
 from fxlathe.kernels.layout import BITS, PANEL_ROWS, Layout
 from fxlathe.kernels.library import define
 from fxlathe.kernels.mapped import reading
-from fxlathe.kernels.memory import empty_bytes
+from fxlathe.kernels.memory import empty_in_large_pages
 from fxlathe.kernels.nuq_groups import GROUP, GROUP_BYTES
 from fxlathe.kernels.panels import assemble, check_data, disassemble
 
@@ -83,7 +83,7 @@ def _cut(data: Tensor, layout: str, top: int, bottom: int, left: int, right: int
     part = cut_layout(whole, top, bottom, left, right)
     if _on_panels(whole, top, bottom):
         check_data(data, whole)
-        cut = empty_bytes(part.nbytes) if data.is_cpu else data.new_empty(part.nbytes)
+        cut = empty_in_large_pages([part.nbytes]) if data.is_cpu else data.new_empty(part.nbytes)
         cut[part.scales_offset :] = 0
         for to, starts, width in _sections(whole, part, top, left):
             runs = data[starts[0] : starts[-1] + width].unfold(0, width, starts.step)

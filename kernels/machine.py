@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from fxlathe.kernels import native
-from fxlathe.kernels.memory import empty_bytes
+from fxlathe.kernels.memory import empty_in_large_pages
 
 
 def cpu_name() -> str:
@@ -35,7 +35,7 @@ class Bandwidth:
 
     def __init__(self, nbytes: int = 1 << 30) -> None:
         self.nbytes = nbytes
-        self._data = empty_bytes(nbytes).fill_(1)
+        self._data = empty_in_large_pages([nbytes]).fill_(1)
         self._checksum = torch.zeros(1, dtype=torch.int32)
         ways = [(streams, ahead) for streams in (1, 2, 3, 4, 6, 8) for ahead in (0, 1024)]
         self._way = min(ways, key=lambda way: statistics.median(self._read(*way) for _ in range(3)))

@@ -5,30 +5,21 @@ system runs short. Only Linux is told better. None of this changes any byte.
 """
 
 import contextlib
-import ctypes
-import functools
 import mmap
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from fxlathe.kernels.memory import madvise
 from fxlathe.kernels.torch_private import address_of
 
 # One request loads no more than the device's read-ahead, which is seldom less than this.
 _REQUEST = 1 << 17
 # The top three bits of an entry of /proc/self/pagemap: present, swapped, and a file's page.
 _FLAGS_SHIFT, _ABSENT, _OF_A_FILE = 61, 0b000, 0b101
-
-
-@functools.cache
-def _madvise() -> Any:
-    function = ctypes.CDLL(None).madvise
-    function.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-    return function
 
 
 def _pages(start: int, stop: int) -> tuple[int, int]:
@@ -45,7 +36,7 @@ def _load(address: int, runs: Iterable[range]) -> None:
             merged.append([start, stop])
     for start, stop in merged:
         for at in range(start, stop, _REQUEST):
-            _madvise()(at, min(_REQUEST, stop - at), mmap.MADV_WILLNEED)
+            madvise()(at, min(_REQUEST, stop - at), mmap.MADV_WILLNEED)
 
 
 def _let_go(start: int, stop: int) -> None:
@@ -55,7 +46,7 @@ def _let_go(start: int, stop: int) -> None:
         count = (stop - start) // mmap.PAGESIZE
         flags = np.frombuffer(file.read(count * 8), np.uint64) >> np.uint64(_FLAGS_SHIFT)
         if len(flags) == count and set(flags.tolist()) - {_ABSENT} == {_OF_A_FILE}:
-            _madvise()(start, stop - start, mmap.MADV_DONTNEED)
+            madvise()(start, stop - start, mmap.MADV_DONTNEED)
 
 
 def private_mappings() -> list[range]:

@@ -1,18 +1,27 @@
-"""Memory for data that is streamed: large pages spare the address translations."""
+"""Memory for weights: large pages spare the faults at first, and the address translations later."""
 
-import contextlib
+import ctypes
+import functools
 import mmap
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-_LARGE_PAGE = 2 << 20
+_WORTH_ASKING = 1 << 19  # Neighbours in the heap share a large page.
 
 
-def empty_bytes(count: int) -> torch.Tensor:
-    """An uninitialised uint8 tensor on the CPU, in large pages where the system offers them."""
-    if count < _LARGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return torch.empty(count, dtype=torch.uint8, device="cpu")
-    region = mmap.mmap(-1, count, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):  # A kernel built without large pages.
-        region.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(region, dtype=torch.uint8)
+@functools.cache
+def madvise() -> Any:
+    function = ctypes.CDLL(None).madvise
+    function.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    return function
+
+
+def empty_in_large_pages(shape: Sequence[int], dtype: torch.dtype = torch.uint8) -> torch.Tensor:
+    """`torch.empty` on the CPU, in large pages where the system offers them."""
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    if tensor.nbytes >= _WORTH_ASKING and hasattr(mmap, "MADV_HUGEPAGE"):
+        before = tensor.data_ptr() % mmap.PAGESIZE
+        madvise()(tensor.data_ptr() - before, before + tensor.nbytes, mmap.MADV_HUGEPAGE)
+    return tensor

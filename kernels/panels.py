@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fxlathe.kernels.layout import BITS, PANEL_ROWS, Layout
+from fxlathe.kernels.memory import empty_in_large_pages
 from fxlathe.kernels.nuq_groups import code_matrix
 
 # A line holds 4 bytes of each of a panel's rows, and a quad is 4 neighbouring columns. Each entry
@@ -52,10 +53,10 @@ def _move_bits(source: Tensor, fields: list[tuple[int, int, int, int, int]]) -> 
     return torch.stack([moved[i] for i in range(outputs)], 2).flatten(1)
 
 
-def _to_panels(matrix: Tensor, layout: Layout, unit: int) -> Tensor:
-    padded = torch.nn.functional.pad(matrix, (0, 0, 0, layout.padded_rows - layout.rows))
-    panels = padded.reshape(layout.padded_rows // PANEL_ROWS, PANEL_ROWS, -1, unit)
-    return panels.transpose(1, 2).flatten()
+def _to_panels(matrix: Tensor, layout: Layout) -> Tensor:
+    if padding := layout.padded_rows - layout.rows:
+        matrix = torch.nn.functional.pad(matrix, (0, 0, 0, padding))
+    return matrix.reshape(layout.padded_rows // PANEL_ROWS, PANEL_ROWS, -1).mT.flatten()
 
 
 def _from_panels(flat: Tensor, layout: Layout, unit: int) -> Tensor:
@@ -91,13 +92,16 @@ def assemble(
     elif layout.format == "sfp":
         lines = lines.masked_fill(lines == 0x80, 0)  # The kernels do not know the reserved -0.
     if layout.is_integer:
-        scales = _to_panels(scales, layout, 1)
+        scales = _to_panels(scales, layout)
     scale_bytes = scales.contiguous().view(torch.uint8)
     gap = layout.channels_offset - layout.scales_offset - scale_bytes.numel()
-    sections = [_to_panels(lines, layout, 4), scale_bytes, scale_bytes.new_zeros(gap)]
+    # A row's four bytes move as one word, which is several times as fast.
+    panels = _to_panels(lines.view(torch.int32), layout).contiguous().view(torch.uint8)
+    sections = [panels, scale_bytes, scale_bytes.new_zeros(gap)]
     if channels is not None:
         sections.append(channels.contiguous().view(torch.uint8))
-    return torch.cat(sections)
+    plain = codes.is_cpu and type(codes) is Tensor
+    return torch.cat(sections, out=empty_in_large_pages([layout.nbytes]) if plain else None)
 
 
 def disassemble(layout: Layout, data: Tensor) -> Parts:

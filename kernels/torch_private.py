@@ -134,12 +134,9 @@ def tensors_on(storage: torch.UntypedStorage) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 1  # Less the Python object.
 
 
-def move_to_new_memory(storage: torch.UntypedStorage) -> torch.UntypedStorage:
-    """Every tensor on the storage moves with it. Returns the memory that it had."""
-    other: Any = storage.clone()
+def swap_memory(storage: torch.UntypedStorage, other: torch.UntypedStorage) -> None:
+    """Every tensor on a storage goes along."""
     storage._swap_data_ptr_(other)  # type: ignore[attr-defined]
-    old: torch.UntypedStorage = other
-    return old
 
 
 def graph_break_log() -> list[Any]:

@@ -6,13 +6,10 @@ again: any write moves the time, and decay on the disk moves a sum.
 """
 
 import contextlib
-import ctypes
 import functools
 import hashlib
-import mmap
 import os
 import weakref
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -24,6 +21,7 @@ from torch import Tensor
 from fxlathe.compression.checkpoint.manifest import FileRecord
 from fxlathe.compression.checkpoint.tensor_file import TYPE_NAMES, memory_of
 from fxlathe.compression.files import SAFETENSORS, cache_folder, check_file, open_safetensors
+from fxlathe.kernels.memory import empty_in_large_pages
 
 _PIECE_BYTES = 1 << 21
 _PIECES_A_READ = 32  # Each read waits for the GIL, which a busy thread gives up only every 5 ms.
@@ -84,18 +82,7 @@ def _empty(path: Path, index: Any, name: str) -> Tensor:
     described = index.get_slice(name)
     if (dtype := _TYPES.get(described.get_dtype())) is None:
         raise ValueError(f"{path} is corrupt: {name!r} has the type {described.get_dtype()}.")
-    tensor = torch.empty(described.get_shape(), dtype=dtype, device="cpu")
-    # With small pages, the faults would take longer than the reading.
-    if tensor.nbytes >= _PIECE_BYTES // 4 and hasattr(mmap, "MADV_HUGEPAGE"):
-        before = tensor.data_ptr() % mmap.PAGESIZE
-        _madvise()(tensor.data_ptr() - before, before + tensor.nbytes, mmap.MADV_HUGEPAGE)
-    return tensor
-
-
-@functools.cache
-def _madvise() -> Callable[[int, int, int], int]:
-    signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
-    return signature(("madvise", ctypes.CDLL(None)))
+    return empty_in_large_pages(described.get_shape(), dtype)
 
 
 def _sum(piece: memoryview) -> int:
