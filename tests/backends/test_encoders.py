@@ -38,7 +38,7 @@ def encoder(heads=2, nested=True, batch_first=True, **settings):
         {"batch_first": False},
         {"activation": torch.tanh},
     ],
-    ids=str,
+    ids=lambda settings: "-".join(settings) or "default",
 )
 def test_a_compressed_encoder_reads_masks_as_the_dense_one_does(settings):
     dense = encoder(**settings)
