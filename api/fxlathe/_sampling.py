@@ -187,11 +187,13 @@ def _forbid(tokens: Sequence[int], until: float) -> Processor:
     return process
 
 
-def _check_finite(logits: Tensor, message: str) -> None:
-    """Minus infinity only rules a token out. NumPy is ten times as fast over a vocabulary."""
-    tops = logits.numpy().max(1) if logits.is_cpu else logits.amax(1)
-    if not all(map(math.isfinite, tops.tolist())):
+def _finite_best(logits: Tensor, message: str) -> list[int]:
+    """Each row's likeliest token. `argmax` takes a NaN for the highest."""
+    values = logits.numpy() if logits.is_cpu else logits  # Ten times as fast over a vocabulary.
+    best: list[int] = values.argmax(1).tolist()
+    if not all(math.isfinite(values[row, token]) for row, token in enumerate(best)):
         raise FloatingPointError(message)
+    return best
 
 
 class Sampler:
@@ -221,17 +223,17 @@ class Sampler:
             self._generator = torch.Generator(self._device).manual_seed(seed)
 
     def __call__(self, ids: Array, logits: Tensor) -> list[int]:
-        _check_finite(logits, _LOGITS)
+        best = _finite_best(logits, _LOGITS)
         for process in self._processors:
             scores = process(torch.from_numpy(ids).to(logits.device), logits)
             if not isinstance(scores, Tensor) or scores.shape != logits.shape:
                 raise TypeError("a logits_processor must return a tensor shaped like the logits.")
             logits = scores.detach().float()
         if self._processors:
-            _check_finite(logits, _SCORES)
+            best = _finite_best(logits, _SCORES)
         settings = self._settings
         if not settings.samples:
-            return list((logits.numpy() if logits.is_cpu else logits).argmax(1).tolist())
+            return best
         tokens = None
         if settings.top_k or settings.top_p < 1:
             logits, tokens = _highest(logits, int(settings.top_k or logits.shape[1]))
