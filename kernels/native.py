@@ -5,6 +5,7 @@ it in place of the `kernels` package that transformers imports.
 """
 
 import contextlib
+import ctypes
 import functools
 import os
 from collections.abc import Callable, Iterator
@@ -29,8 +30,9 @@ release_threads = _native.release_threads
 # A child has none of its parent's threads, and GNU OpenMP would wait for them for ever.
 os.register_at_fork(before=release_threads)
 
+# Not the affinity mask: with OMP_PROC_BIND, OpenMP has already bound this thread to one CPU.
+_CPUS: int = ctypes.CDLL(_native.__file__).omp_get_num_procs()
 # A thread that the system holds back for overrunning a quota holds up its whole team.
-_CPUS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _LARGEST_TEAM = min(_CPUS, cpu_quota() or _CPUS)
 _native.set_largest_team(_LARGEST_TEAM)
 

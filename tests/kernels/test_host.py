@@ -1,6 +1,8 @@
 """What fxlathe learns about the machine that it runs on."""
 
+import os
 import platform
+import subprocess
 import sys
 from pathlib import Path
 
@@ -26,6 +28,14 @@ def test_instruction_sets_follow_the_flags_that_linux_lists():
         needed.update(more.split())
         assert _native.cpu_has(isa) == (needed <= flags)
     assert not _native.cpu_has("neon")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="no affinity")
+def test_binding_the_threads_does_not_shrink_the_team():
+    code = "from fxlathe.kernels import native; print(native.threads())"
+    bound = os.environ | {"OMP_PROC_BIND": "true", "OMP_NUM_THREADS": "2"}
+    threads = int(subprocess.check_output([sys.executable, "-c", code], env=bound))
+    assert threads == min(2, len(os.sched_getaffinity(0)), cpu_quota() or 2)
 
 
 V1, V2 = "cgroup cgroup rw,cpu,cpuacct", "cgroup2 cgroup2 rw"
