@@ -72,8 +72,8 @@ def outline_of(model: nn.Module) -> Outline:
         held = dict(vars(owner))
         if isinstance(owner, nn.Module):
             held |= {local: None for local, child in owner._modules.items() if child is None}
-            if prefix:
-                outline[prefix] = _code(type(owner))
+            if prefix:  # A lazy module changes its class as it first runs.
+                outline[prefix] = _code(getattr(type(owner), "cls_to_become", None) or type(owner))
             hooks = map(_code, (*owner._forward_pre_hooks.values(), *owner._forward_hooks.values()))
             # transformers' own only record outputs, and it adds them again when it needs them.
             if foreign := [hook for hook in hooks if not hook.startswith("<transformers.")]:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from fxlathe.compression.checkpoint.manifest import Entry
 from fxlathe.compression.checkpoint.outline import (
+    Outline,
     apply_settings,
     differences,
     other_code,
@@ -16,6 +17,8 @@ from fxlathe.compression.checkpoint.places import Place, places_of, with_extra_s
 from fxlathe.compression.checkpoint.reading import Checkpoint
 from fxlathe.compression.modules import install_all
 from fxlathe.compression.packed import PackedWeight
+
+_EMPTY = ("None", "()", "[]", "{}")
 
 
 def restore(model: nn.Module, checkpoint: Checkpoint) -> None:
@@ -47,13 +50,24 @@ def restore(model: nn.Module, checkpoint: Checkpoint) -> None:
         if name in checkpoint.manifest.extra_state:
             module.set_extra_state(checkpoint.manifest.extra_state[name])
     changed = differences(saved.outline, model) if saved.outline else {}
-    if is_whole and (overruled := sorted(changed.keys() & outline_of(model).keys())):
-        warnings.warn(
-            f"the model takes {len(overruled)} of its settings from {checkpoint.folder}, such as "
-            f"{overruled[0]} = {changed[overruled[0]]}. For another value, set it after loading.",
-            stacklevel=3,
-        )
-    apply_settings(changed, model)
+    apply_settings(_to_overrule(changed, model, checkpoint) if is_whole else changed, model)
+
+
+def _to_overrule(changed: Outline, model: nn.Module, checkpoint: Checkpoint) -> Outline:
+    """Leaves out each module that lacks a cache of the saved one's: a setting may be its length."""
+    own, saved = outline_of(model), checkpoint.manifest.outline
+    lacking = {name for name, text in own.items() if text in _EMPTY and name not in saved}
+    lacking |= checkpoint.entries.keys() - places_of(model).keys()
+    owners = {name.rpartition(".")[0] for name in lacking}
+    taken = {name: text for name, text in changed.items() if name.rpartition(".")[0] not in owners}
+    for verb, names in (("takes", taken.keys()), ("does not take", changed.keys() - taken.keys())):
+        if found := sorted(names & own.keys()):
+            warnings.warn(
+                f"the model {verb} {len(found)} of its settings from {checkpoint.folder}, such as "
+                f"{found[0]} = {changed[found[0]]}. For another value, set it after loading.",
+                stacklevel=5,
+            )
+    return taken
 
 
 def _put_attribute(tensor: Tensor, model: nn.Module, name: str) -> None:

@@ -83,8 +83,11 @@ def _source_of(model: Any, name: str) -> Path | None:
         likeness = {folder: _likeness(model, folder) for folder in sources}
         best = max(likeness.values())
         sources = {folder: sources[folder] for folder in sources if likeness[folder] == best}
-    if len(found := _distinct(list(sources.values()))) > 1:
-        first, second, *_ = (source or "one without any" for source in found)
+    # The hub's cache has only the files that were asked for, so a part of another is no rival.
+    distinct = _distinct(list(sources.values()))
+    found = [each for files, each in distinct.items() if not any(files < more for more in distinct)]
+    if len(found) > 1:
+        first, second, *_ = found
         raise ValueError(
             f"cannot tell which tokenizer goes with the model: {first} or {second}. transformers "
             "does not record a model's subfolder or revision, so pass tokenizer= to fxlathe.save."
@@ -111,13 +114,12 @@ def _inputs(folder: Path) -> list[Path]:
     return _files(folder, (*TOKENIZER_SIGNS, *PROCESSOR_FILES, *others))
 
 
-def _distinct(sources: list[Path | None]) -> list[Path | None]:
-    """One folder for each different tokenizer."""
-    by_contents = {
-        source and tuple((path.name, path.read_bytes()) for path in _inputs(source)): source
+def _distinct(sources: list[Path | None]) -> dict[frozenset[tuple[str, bytes]], Path | None]:
+    """One folder for each different tokenizer, by its files."""
+    return {
+        frozenset((p.name, p.read_bytes()) for p in (_inputs(source) if source else ())): source
         for source in dict.fromkeys(sources)
     }
-    return list(by_contents.values())
 
 
 def _likeness(model: Any, folder: Path) -> tuple[bool, bool]:

@@ -133,6 +133,41 @@ def test_a_model_of_ones_own(tmp_path):
         fxlathe.load(tmp_path, make())
 
 
+class GrowingTable(nn.Module):
+    def __init__(self, kept_as):
+        super().__init__()
+        self.length, self.kept_as, self.pair = 0, kept_as, None
+
+    def forward(self, x):
+        if len(x) > self.length:
+            self.length, table = len(x), torch.arange(len(x))[:, None]
+            setattr(self, self.kept_as, (table, table) if self.kept_as == "pair" else table[None])
+        return x + getattr(self, self.kept_as)[0]
+
+
+@pytest.mark.parametrize("kept_as", ["pair", "new_attribute"])
+def test_a_cache_that_is_not_restored_leaves_its_length_behind(tmp_path, kept_as):
+    def make():
+        return nn.Sequential(nn.Linear(32, 32), GrowingTable(kept_as))
+
+    model, x = fxlathe.compress(make()), torch.randn(3, 32)
+    expected = model(x)
+    fxlathe.save(model, tmp_path)
+    with pytest.warns(UserWarning, match="does not take 1 of its settings .*1.length = 3"):
+        assert torch.equal(fxlathe.load(tmp_path, make())(x), expected)
+
+
+@pytest.mark.filterwarnings("ignore:the model takes")
+def test_a_skeleton_may_have_a_lazy_module(tmp_path):
+    def make():
+        return nn.Sequential(nn.Linear(32, 32), nn.LazyBatchNorm1d())
+
+    model, x = make(), torch.randn(3, 32)
+    model(x)
+    fxlathe.save(fxlathe.compress(model.eval()), tmp_path)
+    assert torch.equal(fxlathe.load(tmp_path, make())(x), model(x))
+
+
 @pytest.mark.parametrize("device", ["meta", "cpu"])
 def test_a_skeleton_with_another_config_gets_its_own_tables(tmp_path, device):
     dense = randomised(tiny_hf("llama"))

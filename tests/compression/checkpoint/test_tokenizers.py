@@ -41,6 +41,8 @@ def test_a_revision(tmp_path, monkeypatch):
     (repository / "refs/main").write_text("0" * 40)
     assert first_letter(tmp_path, "nobody/model") == "a"
     assert first_letter(tmp_path, "nobody/model", revision="1" * 40) == "x"
+    model.save_pretrained(repository / "snapshots" / ("2" * 40))  # Its tokenizer was not fetched.
+    assert first_letter(tmp_path, "nobody/model", revision="2" * 40) == "x"
     publish(repository / "snapshots" / ("2" * 40), "pqr", model)
     with one_line_error("cannot tell which tokenizer.*pass tokenizer="):
         first_letter(tmp_path, "nobody/model", revision="1" * 40)
