@@ -49,6 +49,10 @@ class ReadOnly(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.values())
 
+    def __format__(self, spec: str) -> str:
+        """torch formats only a plain tensor of one element as a number."""
+        return format(self.item(), spec) if self.dim() == 0 else object.__format__(self, spec)
+
     def values(self) -> Tensor:
         return self._unpacked
 

@@ -388,3 +388,9 @@ def test_a_weight_in_a_product_follows_autocast_and_an_empty_batch():
         x = torch.randn(batch, 3, 8)
         with torch.autocast("cpu", enabled=narrow):
             torch.testing.assert_close(products(model, x), products(dense, x), atol=0.05, rtol=0)
+
+
+def test_an_element_of_a_packed_weight_formats_as_a_number():
+    layer = torch.nn.Linear(32, 32)
+    torch.nn.init.constant_(layer.weight, 0.25)
+    assert f"{fxlathe.compress(layer, weights='bf16').weight[0, 0]:.3f}" == "0.250"
