@@ -1,5 +1,6 @@
 """Runs a model on made-up tokens, and leaves no trace on it."""
 
+import collections
 import contextlib
 import copy
 import functools
@@ -64,7 +65,9 @@ def _copied_readers(model: nn.Module, sources: Mapping[int, Source]) -> list[nn.
             memo[id(tensor)] = tensor.detach().to(torch.float32, copy=True)
     for module in model.modules():
         # Hooks, and a forward that was set on the instance, would still act on the original.
-        memo |= {id(table): {} for name, table in vars(module).items() if name.endswith("_hooks")}
+        tables = (table for name, table in vars(module).items() if name.endswith("_hooks"))
+        # A hook's handle refers weakly to its table, which a plain dict does not allow.
+        memo |= {id(table): collections.OrderedDict() for table in tables}
         memo[id(vars(module).get("forward"))] = None
     readers, copies = copy.deepcopy((token_readers(model), list(model.modules())), memo)
     for module in copies:

@@ -56,6 +56,8 @@ def measure_profiles(model: nn.Module) -> dict[int, Profile]:
         dry_run(model, taps)
     with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
         found = {key: tap.profile() for key, tap in taps.items()}
+    for tap in taps.values():
+        vars(tap).clear()  # The model's copy has cycles, and would keep the dense weights alive.
     return {key: profile for key, profile in found.items() if profile is not None}
 
 

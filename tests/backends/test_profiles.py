@@ -1,6 +1,8 @@
 """With no data, compression finds a model's outlier channels, and leaves no trace of the search."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -126,6 +128,23 @@ def test_the_search_leaves_no_trace():
         assert len(measure_profiles(model)) == 2
     assert (seen, model.calls, model.steps, model.gain, model.training) == ([], [], 0, 1, True)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_model_may_hold_the_handle_of_a_hook():
+    model = Spiky()
+    model.handle = model.embed.register_forward_hook(lambda *_: None)
+    assert len(measure_profiles(model)) == 2
+
+
+def test_compress_frees_the_dense_weights_at_once():
+    model = Spiky()
+    dense = weakref.ref(model.right.weight.untyped_storage())
+    gc.disable()
+    try:
+        fxlathe.compress(model, **SETTINGS)
+        assert dense() is None
+    finally:
+        gc.enable()
 
 
 def test_a_language_model_is_found_inside_a_module_that_takes_other_inputs():
