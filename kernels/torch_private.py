@@ -90,6 +90,13 @@ def shapes_only() -> Iterator[None]:
         yield
 
 
+def compile_lock() -> contextlib.AbstractContextManager[Any]:
+    """While one thread holds it, Dynamo compiles on no other."""
+    from torch._dynamo import convert_frame
+
+    return convert_frame.compile_lock
+
+
 def never_compiled(function: Callable[..., Any]) -> None:
     """Has Dynamo run `function` and all that it calls as it is, without importing Dynamo."""
     frames: Any = torch._C._dynamo.eval_frame

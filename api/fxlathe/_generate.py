@@ -137,11 +137,17 @@ def decode(
             decoder = decoder_of(model(), torch.float32)
     if not request.left:
         return
+    root = checked_root(model(), "generate")
+    if root is not model() and decoders.compiled_options(model()).hadamard == "prerotated":
+        raise ValueError(
+            f"this needs the model's own generate, because {decoder}. That skips torch.compile's "
+            "wrapper, and so the transform of hadamard='prerotated'. Use fxlathe.compile(model)."
+        )
     warnings.warn(
         f"fxlathe generates with a slower, plain loop, the model's own, because {decoder}.",
         stacklevel=2 if streams else 3,
     )
-    cache._past, root = None, checked_root(model(), "generate")
+    cache._past = None
     if streams:
         yield from _plain_loop.stream(root, request)
     else:

@@ -126,7 +126,8 @@ class Settings:
 
     @property
     def pad(self) -> int:
-        return next(iter(self.stops), 0) if self.pad_token_id is None else int(self.pad_token_id)
+        pad = self.pad_token_id
+        return next(iter(self.stops if pad is None else _token_ids("pad_token_id", pad)), 0)
 
     def for_transformers(self) -> dict[str, Any]:
         """Arguments for a `model.generate` that leaves the choice of tokens to a `Sampler`."""

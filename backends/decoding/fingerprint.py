@@ -109,7 +109,7 @@ def members(kind: type, names: Container[str] | None = None) -> dict[str, Any]:
 
 @functools.lru_cache(4096)
 def _library_function(function: Any, code: types.CodeType) -> str:
-    held = function.__defaults__, function.__kwdefaults__, getattr(function, "__wrapped__", None)
+    held = function.__defaults__, function.__kwdefaults__
     return hashlib.sha256(repr((_code(code), setting(held, {}))).encode()).hexdigest()[:16]
 
 
@@ -119,7 +119,9 @@ def setting(value: Any, seen: dict[int, int]) -> Any:
     if type(value) in _PLAIN_TYPES:
         return value
     if type(value) is types.FunctionType and _is_library(value):
-        return _library_function(value, value.__code__)
+        # What a decorator wraps may be the user's, or bound to the model, so it is not cached.
+        own, inner = _library_function(value, value.__code__), vars(value).get("__wrapped__")
+        return own if inner is None else (own, setting(inner, seen))
     if isinstance(value, _PLAIN):
         return value
     if isinstance(value, tuple):

@@ -21,7 +21,7 @@ from fxlathe.compression.language_models import context_of
 from fxlathe.compression.modules import packed_weights
 from fxlathe.compression.options import Options
 from fxlathe.kernels.cache import extend_cache
-from fxlathe.kernels.torch_private import as_if_compiling, shapes_only
+from fxlathe.kernels.torch_private import as_if_compiling, compile_lock, shapes_only
 from fxlathe.passes.effects import SHAPE_CHECK
 from fxlathe.passes.graphs import attribute
 
@@ -158,7 +158,8 @@ def trace_step(
     """A program of (ids, positions, mask, caches...) that returns the last position's logits."""
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         try:
-            step, gm, facts = _trace(model, kv_dtype, options.mesh is not None, recorder)
+            with compile_lock():  # Dynamo fails on the `nn.Module` that an export has patched.
+                step, gm, facts = _trace(model, kv_dtype, options.mesh is not None, recorder)
         except UntraceableError:
             raise
         except Exception as error:  # Model code and torch.export raise all kinds.

@@ -5,6 +5,7 @@ import sys
 import threading
 import types
 import warnings
+from concurrent import futures
 
 import peft
 import pytest
@@ -17,7 +18,8 @@ import fxlathe
 from fxlathe._generate import decoder_of
 from fxlathe._sampling import Sampler, Settings
 from fxlathe.backends.decoding import decoder as decoders
-from fxlathe.backends.decoding import rehearsal, shelf, sources, stored, tracing
+from fxlathe.backends.decoding import fingerprint, rehearsal, shelf, sources, stored, tracing
+from support.backend import Mlp
 from support.checkpoints import tiny_hf
 from support.rewriting import randomised
 from support.zoo import generation
@@ -177,6 +179,42 @@ def test_a_direct_call_during_a_trace_meets_real_weights(monkeypatch):
     assert planned(model) == stock(model)
     assert type(seen[0]) is torch.Tensor
     torch.testing.assert_close(seen[0], expected, atol=1e-4, rtol=0)
+
+
+def test_a_thread_that_has_to_compile_waits_for_a_trace(monkeypatch):
+    other, x, extend = fxlathe.compile(Mlp()), torch.randn(3, 32), tracing._Layer._extend
+    calls = []
+
+    def with_a_call(layer, side, new):
+        if not calls and torch.compiler.is_exporting():
+            calls.append(pool.submit(other, x))
+            futures.wait(calls, 1)  # Time for it to go wrong.
+        return extend(layer, side, new)
+
+    monkeypatch.setattr(tracing._Layer, "_extend", with_a_call)
+    with futures.ThreadPoolExecutor(1) as pool:
+        planned(causal(rms_norm_eps=0.03))
+    torch.testing.assert_close(calls[0].result(), other.forward(x))
+
+
+def test_what_a_library_wraps_is_described_as_it_is_now():
+    model, factor = causal(), 1
+    model.forward = torch.compile(model.forward, backend="fxlathe")
+    model.model.norm.forward = torch.no_grad()(lambda x: x * factor)
+    before = fingerprint.describe(model)
+    assert fingerprint.describe(model) == before
+    factor = 2
+    assert fingerprint.describe(model) != before
+
+
+def test_the_plain_loop_refuses_to_drop_a_wrappers_transform():
+    options = {"hadamard": "prerotated"}
+    with pytest.raises(ValueError, match=r"Use fxlathe\.compile"):
+        ours(torch.compile(causal().double(), backend="fxlathe", options=options))
+
+
+def test_a_pad_token_may_come_in_a_list():
+    assert Settings(pad_token_id=[3], eos_token_id=2).pad == 3
 
 
 def _nothing(*_):
