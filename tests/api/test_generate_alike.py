@@ -19,7 +19,6 @@ from fxlathe._generate import decoder_of
 from fxlathe._sampling import Sampler, Settings
 from fxlathe.backends.decoding import decoder as decoders
 from fxlathe.backends.decoding import fingerprint, rehearsal, shelf, sources, stored, tracing
-from support.backend import Mlp
 from support.checkpoints import tiny_hf
 from support.rewriting import randomised
 from support.zoo import generation
@@ -182,19 +181,19 @@ def test_a_direct_call_during_a_trace_meets_real_weights(monkeypatch):
 
 
 def test_a_thread_that_has_to_compile_waits_for_a_trace(monkeypatch):
-    other, x, extend = fxlathe.compile(Mlp()), torch.randn(3, 32), tracing._Layer._extend
-    calls = []
+    """A compile that is still going when the export starts would fail."""
+    double, calls, early = torch.compile(lambda x: x * 2, backend="eager"), [], []
+    double(torch.ones(()))
 
-    def with_a_call(layer, side, new):
-        if not calls and torch.compiler.is_exporting():
-            calls.append(pool.submit(other, x))
-            futures.wait(calls, 1)  # Time for it to go wrong.
-        return extend(layer, side, new)
+    def trace(*_):
+        calls.append(pool.submit(double, PROMPT))
+        early.extend(futures.wait(calls, 1).done)
+        raise decoders.UntraceableError
 
-    monkeypatch.setattr(tracing._Layer, "_extend", with_a_call)
+    monkeypatch.setattr(tracing, "_trace", trace)
     with futures.ThreadPoolExecutor(1) as pool:
-        planned(causal(rms_norm_eps=0.03))
-    torch.testing.assert_close(calls[0].result(), other.forward(x))
+        decoder_of(causal(rms_norm_eps=0.03), "f32")
+    assert torch.equal(calls[0].result(), PROMPT * 2) and not early
 
 
 def test_what_a_library_wraps_is_described_as_it_is_now():
