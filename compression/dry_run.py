@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from fxlathe.compression.proxy import Source, WeightProxy
 from fxlathe.kernels.torch_private import has_plain_storage, original_module
 
-_LENGTH = 64
+_LENGTHS = (64, 16)  # The second is for a model with fewer positions.
 _LARGE = 1 << 29  # Parameters, from which the run would take longer than tracing does.
 _signature = functools.lru_cache(1024)(inspect.signature)
 
@@ -44,15 +44,31 @@ def token_readers(model: nn.Module) -> list[nn.Module]:
 def dry_run(model: nn.Module, sources: Mapping[int, Source]) -> None:
     """Calls a float32 copy of the model, with `sources` for some parameters, keyed by `id`.
 
-    Its inputs are a guess, so a call that fails is no error: the modules inside then get a turn.
+    Its inputs are a guess, so after a call that fails, the modules inside get a turn.
     """
-    with _plain_torch(), contextlib.suppress(Exception):
-        done: set[nn.Module] = set()
+    done: set[nn.Module] = set()
+    failures: list[str] = []
+
+    @contextlib.contextmanager
+    def trying() -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Model code raises all kinds.
+            failures.append(f"{type(error).__name__}: {error}".partition("\n")[0])
+
+    with _plain_torch(), trying():
         for module in _copied_readers(model, sources):
-            if module not in done:
-                with contextlib.suppress(Exception):
-                    _call(module)
-                    done.update(module.modules())
+            for length in _LENGTHS:
+                with trying():
+                    if module not in done:
+                        _call(module, length)
+                        done.update(module.modules())
+    if failures and not done and any("input_ids" in _arguments(m) for m in token_readers(model)):
+        warnings.warn(
+            f"a copy of this model did not run on made-up tokens ({failures[0]}), so its weights "
+            "are rounded more coarsely. Use fxlathe.compress with calibration.",
+            stacklevel=1,
+        )
 
 
 def _copied_readers(model: nn.Module, sources: Mapping[int, Source]) -> list[nn.Module]:
@@ -114,10 +130,10 @@ def _table_of(module: Any) -> nn.Embedding | None:
     return max(tables, key=lambda table: table.num_embeddings, default=None)
 
 
-def _call(module: Any) -> None:
+def _call(module: Any, length: int) -> None:
     table, takes = _table_of(module), _arguments(module)
     assert table is not None
-    shape = 1 if sum(p.numel() for p in module.parameters()) > _LARGE else 4, _LENGTH
+    shape = 1 if sum(p.numel() for p in module.parameters()) > _LARGE else 4, length
     random = torch.Generator().manual_seed(0)
     ids = torch.randint(table.num_embeddings, shape, generator=random, device="cpu")
     ids = ids.to(table.weight.device)

@@ -49,12 +49,12 @@ def load(
             SentenceTransformer needs none.
         verify: By default every file has to match its checksum, except the generation settings,
             the tokenizer's settings and the chat template, which may be edited. True checks those
-            too, and False only the model's config.
+            too, and False only a config that the model is built from.
         mmap: Whether to leave the tensors in the file, for a model that is too large for memory.
             The file must then stay as it is for as long as the model lives.
     """
     with torch.inference_mode(False):  # Or the model would work only inside that mode.
-        checkpoint = Checkpoint(folder, verify=verify, mmap=mmap)
+        checkpoint = Checkpoint(folder, verify=verify, mmap=mmap, builds=model is None)
         if model is None:
             return build(checkpoint).eval()
         fill(_unwrapped(model, "load"), checkpoint)

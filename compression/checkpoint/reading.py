@@ -27,15 +27,22 @@ class Checkpoint:
     """A checkpoint whose files are as they were written. The keywords are `fxlathe.load`'s."""
 
     def __init__(
-        self, folder: str | os.PathLike[str], *, verify: bool | None = None, mmap: bool = False
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        verify: bool | None = None,
+        mmap: bool = False,
+        builds: bool = True,
     ) -> None:
+        """`builds` says that a model is to be built from the config."""
         self.folder = Path(folder)
         _check_folder(self.folder)
         self.manifest: Manifest = read_manifest(self.folder)
         files = dict(self.manifest.files)
         record = files.pop(TENSORS)
         for name, other in files.items():
-            _check_small_file(self.folder / name, other.sha256, verify)
+            if verify is not False or (builds and Path(name).name == "config.json"):
+                _check_small_file(self.folder / name, other.sha256, verify)
         self.entries = {name: entry for entry in self.manifest.tensors for name in entry.names}
         self._reader = TensorReader(self.folder / TENSORS, record, mapped=mmap)
         self._verify = verify is not False
@@ -58,9 +65,6 @@ class Checkpoint:
 
 
 def _check_small_file(path: Path, sha256: str, verify: bool | None) -> None:
-    is_config = path.name == "config.json"
-    if verify is False and not is_config:
-        return
     if not path.is_file():
         raise ValueError(f"{path} is missing, so the checkpoint is incomplete.")
     if verify is None and path.name in _EDITABLE:
@@ -70,10 +74,10 @@ def _check_small_file(path: Path, sha256: str, verify: bool | None) -> None:
     if any(hashlib.sha256(d).hexdigest() == sha256 for d in (data, data.replace(b"\r\n", b"\n"))):
         return
     advice = "To keep an edit, load with verify=False and save again."
-    if is_config:
+    if path.name == "config.json":
         advice = (
-            "The stored tensors follow from it as it was, so undo the edit. For other settings, "
-            "give fxlathe.load a model= that was built with them, and save that."
+            "The stored tensors follow from it as it was, so undo the edit. To keep it, give "
+            "fxlathe.load verify=False and a model= that was built with it, and save that."
         )
     raise ValueError(f"{path} is corrupt or was edited: its checksum does not match. {advice}")
 

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import fxlathe
-from fxlathe.backends import devices, pipeline
+from fxlathe.backends import devices, pipeline, store
 from fxlathe.compression.options import Options
 from fxlathe.passes.render import render
 from support.backend import Broken, Mlp, Stack, TinyLm, compressed, error, stored, tiny_llama
@@ -30,8 +30,9 @@ def lowered_without_dynamo(model, x, **options):
     lowered = pipeline.lower(
         gm, parsed, treatments, observe=lambda stage, graph: stages.update({stage: render(graph)})
     )
+    profiles = store.profiles_for(lowered.recipes, [model])
     folded = [
-        recipe.evaluate([parameters[name] for name in recipe.parameters])
+        store.fetch(recipe, [parameters[name] for name in recipe.parameters], None, profiles)
         for recipe in lowered.recipes
     ]
     (y,) = lowered.graph(x, *folded)

@@ -1,6 +1,7 @@
 """With no data, compression finds a model's outlier channels, and leaves no trace of the search."""
 
 import copy
+import threading
 import gc
 import weakref
 
@@ -158,6 +159,18 @@ def test_a_model_that_takes_floats_is_not_given_tokens():
             return self.right(x.repeat(1, 2)) + self.embed.weight[0, :64]
 
     assert not measure_profiles(Conditioned())
+
+
+def test_a_language_model_that_cannot_be_run_is_not_passed_over_in_silence():
+    model = tiny_llama()
+    model.lock = threading.Lock()
+    with pytest.warns(UserWarning, match="did not run on made-up tokens .*lock"):
+        assert not measure_profiles(model)
+
+
+def test_a_model_with_few_positions_gets_shorter_texts():
+    config = transformers.GPT2Config(n_embd=32, n_layer=1, n_head=2, n_positions=20, vocab_size=99)
+    assert len(measure_profiles(transformers.GPT2Model(config))) == 4
 
 
 def test_a_decoder_of_speech_is_not_run_without_any():

@@ -187,6 +187,12 @@ def test_only_settings_may_be_edited(tmp_path):
     for verify in (None, False):
         with one_line_error("/config.json is corrupt or was edited.*model="):
             fxlathe.load(tmp_path, verify=verify)
+    transformers = pytest.importorskip("transformers")
+    config = transformers.AutoConfig.from_pretrained(tmp_path)
+    skeleton = transformers.AutoModelForCausalLM.from_config(config)
+    expected = skeleton.model.rotary_emb.inv_freq.clone()
+    loaded = fxlathe.load(tmp_path, skeleton, verify=False)
+    assert torch.equal(loaded.model.rotary_emb.inv_freq, expected)
 
 
 def first_packed(document):
