@@ -127,9 +127,12 @@ def follow_config(model: Any, checkpoint: Checkpoint) -> None:
             compute_buffers(skeleton)
         return {name: tensor for name, tensor in _derived(skeleton).items() if not tensor.is_meta}
 
-    stored = derived_by(type(model.config).from_pretrained(checkpoint.folder))
+    # After an edit, the folder's config no longer says what the stored tensors were derived from.
+    intact = checkpoint.is_intact("config.json")
+    stored = derived_by(type(model.config).from_pretrained(checkpoint.folder)) if intact else {}
     for name, tensor in derived_by(copy.deepcopy(model.config)).items():
-        if name in stored and name in checkpoint.tensors and not torch.equal(tensor, stored[name]):
+        differs = not intact or (name in stored and not torch.equal(tensor, stored[name]))
+        if differs and name in checkpoint.tensors:
             checkpoint.tensors[name] = tensor.to(checkpoint.tensors[name].dtype)
 
 

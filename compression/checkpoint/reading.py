@@ -47,6 +47,10 @@ class Checkpoint:
         self._reader = TensorReader(self.folder / TENSORS, record, mapped=mmap)
         self._verify = verify is not False
 
+    def is_intact(self, name: str) -> bool:
+        path, record = self.folder / name, self.manifest.files.get(name)
+        return record is not None and path.is_file() and _matches(path, record.sha256)
+
     @functools.cached_property
     def tensors(self) -> dict[str, Tensor]:
         """By each of its names. A packed weight is its uint8 data, under the parameter's name.
@@ -64,14 +68,20 @@ class Checkpoint:
         return {name: stored[entry.names[0]] for name, entry in self.entries.items()}
 
 
+def _matches(path: Path, sha256: str) -> bool:
+    data = path.read_bytes()
+    # Git may have changed the line endings.
+    return any(
+        hashlib.sha256(d).hexdigest() == sha256 for d in (data, data.replace(b"\r\n", b"\n"))
+    )
+
+
 def _check_small_file(path: Path, sha256: str, verify: bool | None) -> None:
     if not path.is_file():
         raise ValueError(f"{path} is missing, so the checkpoint is incomplete.")
     if verify is None and path.name in _EDITABLE:
         return
-    data = path.read_bytes()
-    # Git may have changed the line endings.
-    if any(hashlib.sha256(d).hexdigest() == sha256 for d in (data, data.replace(b"\r\n", b"\n"))):
+    if _matches(path, sha256):
         return
     advice = "To keep an edit, load with verify=False and save again."
     if path.name == "config.json":

@@ -1,8 +1,8 @@
 """With no data, compression finds a model's outlier channels, and leaves no trace of the search."""
 
 import copy
-import threading
 import gc
+import threading
 import weakref
 
 import pytest
