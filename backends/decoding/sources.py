@@ -2,6 +2,7 @@
 
 import contextlib
 import dis
+import gc
 import hashlib
 import importlib.util
 import inspect
@@ -41,11 +42,16 @@ class Recorder:
             self._ran[frame.f_code] = frame.f_globals
             return before and before(frame, event, argument)  # A debugger's, or coverage's.
 
+        # A collection would run the finalisers of unrelated objects, as if the model called them.
+        collects = gc.isenabled()
+        gc.disable()
         sys.settrace(note)
         try:
             yield
         finally:
             sys.settrace(before)
+            if collects:
+                gc.enable()
 
     def ran(self, function: Any) -> bool:
         return function.__code__ in self._ran

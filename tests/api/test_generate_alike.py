@@ -244,6 +244,20 @@ def test_a_plan_notes_every_change_to_the_code_that_it_ran(llama, monkeypatch):
     assert sources.unchanged(noted, {})
 
 
+def test_a_plan_notes_no_finaliser_of_unrelated_garbage():
+    class Cycle:
+        def __del__(self):
+            pass
+
+    recorder, garbage = sources.Recorder(), Cycle()
+    garbage.own = garbage
+    with recorder.recording():
+        del garbage
+        many = [[] for _ in range(100_000)]  # Enough for a collection.
+    assert many
+    assert not recorder.ran(Cycle.__del__)
+
+
 def test_neither_a_stored_plan_nor_a_cache_survives_a_patch(monkeypatch):
     model, cache = causal(rms_norm_eps=0.02), fxlathe.KVCache()
     before = planned(model, cache=cache)
