@@ -53,6 +53,7 @@ class TensorReader:
         self._pieces = [memoryview(os.pread(self._file, size - sum(map(len, runs)), 0))]
         for run in runs:
             self._pieces += [run[at : at + _PIECE_BYTES] for at in range(0, len(run), _PIECE_BYTES)]
+        self._sums: dict[int, int] = {}
         firsts = () if mapped else range(1, len(self._pieces), _PIECES_A_READ)
         pool = ThreadPoolExecutor(max(torch.get_num_threads() - 1, 1))
         self._reads = {first: pool.submit(self._read, first) for first in firsts}
@@ -63,6 +64,7 @@ class TensorReader:
         offset = sum(map(len, self._pieces[:first]))
         if os.preadv(self._file, pieces, offset) != sum(map(len, pieces)):
             raise ValueError(f"{self._path} became shorter while it was being read.")
+        self._sums.update(enumerate(map(_sum, pieces), first))  # While the caller is busy anyway.
 
     def finish(self, *, verify: bool) -> dict[str, Tensor]:
         for first, read in reversed(self._reads.items()):
@@ -71,8 +73,11 @@ class TensorReader:
             else:
                 read.result()
         if verify:
+            left = [at for at in range(len(self._pieces)) if at not in self._sums]
             with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-                sums = list(pool.map(_sum, self._pieces))
+                found = pool.map(_sum, (self._pieces[at] for at in left))
+                self._sums.update(zip(left, found, strict=True))
+            sums = sorted(self._sums.items())
             state = self._status.st_ino, self._status.st_ctime_ns, sums
             _check(self._path, self._record, self._pieces, state)
         return self._tensors

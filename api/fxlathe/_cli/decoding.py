@@ -84,7 +84,6 @@ def open_model(
 
     `meanwhile` runs before the slow part, while a checkpoint is read in the background.
     """
-    import_transformers()
     options_from(arguments)  # Refuses bad flags before the slow part.
     folder, key = Path(arguments.model), None
     asked = bool(arguments.weights or arguments.override or arguments.hadamard != "auto")
@@ -92,6 +91,7 @@ def open_model(
     if is_checkpoint(folder) and not asked:
         # A rank copies only its share, so that a model that is too large for one of them fits.
         checkpoint = Checkpoint(folder, mmap=mesh is not None)
+        import_transformers()
         meanwhile()
         key = stored.checkpoint_key(checkpoint, arguments.kv_dtype, mesh)
         if (found := stored.stored_decoder(checkpoint, key)) is not None:
@@ -99,6 +99,7 @@ def open_model(
             return Opened(found, build, _stored_config(folder), nbytes, mesh)
         del checkpoint  # The model reads its own copy.
     else:
+        import_transformers()
         meanwhile()
     imported, model = set(sys.modules), build()
     print("Preparing the model, which takes longer the first time.", file=sys.stderr)
