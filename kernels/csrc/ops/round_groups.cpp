@@ -107,8 +107,8 @@ template <class F>
 void round_row(const Args& a, int64_t row) {
   const float* const w = a.weights + row * a.cols;
   Drift drift = {};
+  float targets[kLargestGroup] = {};
   for (int64_t first = 0; first < a.cols; first += a.size) {
-    float targets[kLargestGroup];
     for (int64_t k = 0; first && k < a.size; k += kLanes)
       store(targets + k, target(a, w, first + k, drift));
     BF16* const stored = a.scales + (row * a.cols + first) / a.size;
