@@ -16,6 +16,7 @@ from fxlathe.backends.decoding.program import Program
 from fxlathe.backends.dynamo import backend, backend_options, compile_graph
 from fxlathe.compression.options import Options
 from fxlathe.kernels import native, torch_private
+from fxlathe.kernels.torch_private import address_of
 
 _SPARE_SLOTS = 256
 _AS_IS = contextlib.nullcontext()
@@ -64,7 +65,7 @@ class PlannedDecoder:
         self.whole: bool = program.facts["whole"]
         """Whether a token's keys depend on the later ones that are read with it."""
         self._bound: tuple[Any, Any, int] = None, None, 0
-        self._sample: Any = next(iter(tensors.values()))
+        self._sample = next(iter(tensors.values()))
         self._peers, self._bind = None, program.bind
         if "groups" in program.facts:
             from fxlathe.backends.decoding.peers import Peers, without_dispatch  # Slow to import.
@@ -93,7 +94,7 @@ class PlannedDecoder:
             self._peers.check(ids, positions, mask)
         state = self.rewind(past, start, length)
         # A bound program holds addresses, and `model.share_memory()` moves every tensor.
-        address = self._sample.const_data_ptr()
+        address = address_of(self._sample)
         if self._bound[0] is not state or self._bound[2] != address:
             self._bound = state, self._bind([*state, *self._weights]), address
         run, inputs = self._bound[1], map(_tensor, (ids[:, start:], positions, mask))

@@ -3,10 +3,8 @@
 import contextlib
 import hashlib
 import json
-import os
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
 
 import safetensors
 import safetensors.torch
@@ -15,15 +13,10 @@ from torch import Tensor
 
 from fxlathe.backends.decoding.program import Program
 from fxlathe.compression.atomic import replacing
+from fxlathe.compression.files import cache_folder
 
 _MOST_IN_MEMORY, _MOST_ON_DISK = 16, 64
 _in_memory: dict[str, Program] = {}
-
-
-def folder() -> Path:
-    if chosen := os.environ.get("FXLATHE_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "fxlathe"
 
 
 def _checksum(key: str, text: str, constants: Mapping[str, Tensor]) -> str:
@@ -36,7 +29,7 @@ def _checksum(key: str, text: str, constants: Mapping[str, Tensor]) -> str:
 
 def _read(key: str) -> Program | None:
     try:
-        path = folder() / f"{key}.plan"
+        path = cache_folder() / f"{key}.plan"
         with safetensors.safe_open(path, "pt") as file:
             header = file.metadata()
             constants = {name: file.get_tensor(name).clone() for name in list(file.keys())}
@@ -69,7 +62,7 @@ def keep(key: str, program: Program) -> None:
         text = json.dumps(program.to_data(), separators=(",", ":"))
         constants = {name: tensor.clone() for name, tensor in program.constants.items()}
         header = {"program": text, "checksum": _checksum(key, text, constants)}
-        with replacing(folder() / f"{key}.plan") as path:
+        with replacing(cache_folder() / f"{key}.plan") as path:
             path.write_bytes(safetensors.torch.save(constants, header))
     except (OSError, RuntimeError, ValueError) as error:
         warnings.warn(
@@ -78,6 +71,6 @@ def keep(key: str, program: Program) -> None:
             stacklevel=2,
         )
     with contextlib.suppress(OSError, RuntimeError):
-        ours = folder().glob("[0-9a-f]" * len(key) + ".plan")
+        ours = cache_folder().glob("[0-9a-f]" * len(key) + ".plan")
         for stale in sorted(ours, key=lambda path: path.stat().st_mtime)[:-_MOST_ON_DISK]:
             stale.unlink()

@@ -14,6 +14,7 @@ from torch import Tensor
 from fxlathe.compression.atomic import start_writeback
 from fxlathe.compression.checkpoint.manifest import FileRecord
 from fxlathe.kernels.layout import ALIGNMENT
+from fxlathe.kernels.torch_private import address_of
 
 TYPE_NAMES = {
     torch.float64: "F64",
@@ -39,7 +40,7 @@ def memory_of(tensor: Tensor) -> memoryview:
     """A contiguous tensor's bytes, while it lives. `numpy()` would mark them as shared for good."""
     if not tensor.nbytes:
         return memoryview(b"")
-    address = tensor.const_data_ptr()  # type: ignore[attr-defined]
+    address = address_of(tensor)
     pointer = ctypes.cast(address, ctypes.POINTER(ctypes.c_ubyte))
     return np.ctypeslib.as_array(pointer, (tensor.nbytes,)).data
 

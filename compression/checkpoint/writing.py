@@ -32,6 +32,7 @@ from fxlathe.compression.checkpoint.places import Place, places_of, with_extra_s
 from fxlathe.compression.checkpoint.restoring import misfit
 from fxlathe.compression.checkpoint.tensor_file import TYPE_NAMES, write_tensors
 from fxlathe.compression.modules import packed_weights
+from fxlathe.kernels.torch_private import address_of
 
 
 def write_checkpoint(
@@ -164,7 +165,7 @@ def _identity(tensor: Tensor) -> Hashable:
     if tensor.numel() == 0:
         return id(tensor)
     view = (tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
-    return tensor.device, tensor.const_data_ptr(), view  # type: ignore[attr-defined]
+    return tensor.device, address_of(tensor), view
 
 
 def _as_json(name: str, module: nn.Module) -> Any:

@@ -24,6 +24,7 @@ from fxlathe.compression.checkpoint.reading import Checkpoint
 from fxlathe.compression.files import read_json
 from fxlathe.compression.modules import packed_weights
 from fxlathe.compression.skeleton import import_transformers
+from fxlathe.kernels.torch_private import address_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Opened:
 
 
 def _nbytes(tensors: Any) -> int:
-    return sum({tensor.const_data_ptr(): tensor.nbytes for tensor in tensors}.values())
+    return sum({address_of(tensor): tensor.nbytes for tensor in tensors}.values())
 
 
 def _stored_config(folder: Path) -> dict[str, Any]:
