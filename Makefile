@@ -34,7 +34,7 @@ lint:
 types:
 	mkdir -p build/types/fxlathe
 	find build/types -xtype l -delete
-	ln -sf $(addprefix $(CURDIR)/,$(wildcard api/fxlathe/* backends passes sharding_prop compression kernels)) build/types/fxlathe/
+	ln -sf $(addprefix $(CURDIR)/,$(wildcard api/fxlathe/* generation backends checkpoints compression sharding_prop passes formats kernels)) build/types/fxlathe/
 	cd build/types && $(CURDIR)/$(BIN)/mypy --config-file $(CURDIR)/pyproject.toml --strict -p fxlathe
 
 clean:

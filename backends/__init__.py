@@ -1,5 +1,5 @@
 """The `torch.compile` backend."""
 
-from fxlathe.backends.dynamo import backend
+from fxlathe.backends.dynamo.entry import backend
 
 __all__ = ["backend"]

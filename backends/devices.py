@@ -9,7 +9,7 @@ from torch import fx
 
 from fxlathe.backends.plan.planner import plan
 from fxlathe.compression.readonly import ReadOnly
-from fxlathe.kernels.linear import packed_linear
+from fxlathe.formats.linear import packed_linear
 from fxlathe.kernels.torch_private import in_forward_mode
 from fxlathe.passes.decompose import decompose
 from fxlathe.passes.unpacked import views_of_unpacked

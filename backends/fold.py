@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from fxlathe.compression.pack import pack
 from fxlathe.compression.profiles import Profile
-from fxlathe.kernels.cut import cut_packed
+from fxlathe.formats.cut import cut_packed
+from fxlathe.formats.layout import Layout
+from fxlathe.formats.pack import pack
 from fxlathe.kernels.hadamard import hadamard
-from fxlathe.kernels.layout import Layout
 from fxlathe.passes.driver import remove_dead_code
 from fxlathe.passes.linears import as_linear
 from fxlathe.passes.weights import VIEWS, parameters_of

@@ -10,7 +10,7 @@ from torch import fx
 
 from fxlathe.backends.fold import Recipe, fold
 from fxlathe.compression.options import Options
-from fxlathe.kernels.layout import LEVELS, PANEL_ROWS, STEP_COLS, Layout
+from fxlathe.formats.layout import LEVELS, PANEL_ROWS, STEP_COLS, Layout
 from fxlathe.passes.attention import ATTENTION_RULES
 from fxlathe.passes.driver import Declined, Program, rewrite
 from fxlathe.passes.experts import find_stack_products
@@ -23,7 +23,7 @@ from fxlathe.passes.split import split_rule
 from fxlathe.passes.values import tensor_of
 
 if TYPE_CHECKING:
-    from fxlathe.backends.sharding import Sharded
+    from fxlathe.backends.mesh.shard import Sharded
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +64,7 @@ def lower(
     rewrite(gm, ATTENTION_RULES, recompile=False)
     rotated, sharded = _rotate(gm, options), None
     if options.mesh is not None:
-        from fxlathe.backends.sharding import shard  # Slow to import.
+        from fxlathe.backends.mesh.shard import shard  # Slow to import.
 
         # Before the split and the packing, which then fit each rank's own share.
         gm, sharded = shard(gm, options)

@@ -3,7 +3,7 @@
 import torch
 from timing import machine, medians
 
-from fxlathe.compression import nuq, sfp
+from fxlathe.formats import nuq, sfp
 
 
 def main() -> None:

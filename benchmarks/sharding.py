@@ -19,9 +19,9 @@ from fxlathe._cli.arguments import add_decoding
 from fxlathe._cli.decoding import open_model
 from fxlathe._cli.loading import load_model, load_tokenizer
 from fxlathe._cli.text import read_chunks
-from fxlathe.backends.decoding.cache import Past
-from fxlathe.backends.sharding import rank_in
+from fxlathe.backends.mesh.shard import rank_in
 from fxlathe.compression.divergence import divergence, predictions
+from fxlathe.generation.cache import Past
 from fxlathe.sharding_prop import collectives
 from fxlathe.sharding_prop.agreement import agree
 from fxlathe.sharding_prop.groups import Group

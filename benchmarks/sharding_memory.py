@@ -20,7 +20,7 @@ from fxlathe._cli import ranks
 from fxlathe._cli.arguments import add_decoding
 from fxlathe._cli.decoding import open_model
 from fxlathe.backends import store
-from fxlathe.compression.checkpoint.manifest import TENSORS
+from fxlathe.checkpoints.manifest import TENSORS
 
 
 def evict(path):

@@ -1,4 +1,4 @@
-"""Formats, quantisers and checkpoints."""
+"""A dense model in, a packed one out."""
 
 import importlib
 from typing import Any

@@ -17,8 +17,8 @@ from fxlathe.compression.discover import LinearForm, owned_parameters, plain_lin
 from fxlathe.compression.encoders import Encoder, EncoderLayer
 from fxlathe.compression.packed import PackedSource, PackedWeight, linear, unpacked
 from fxlathe.compression.proxy import WeightProxy
-from fxlathe.kernels.layout import Layout
-from fxlathe.kernels.linear import packed_embedding
+from fxlathe.formats.layout import Layout
+from fxlathe.formats.linear import packed_embedding
 
 _Slots = tuple[tuple[str, bool], ...]
 """Each packed weight's name in its module, and whether it is transposed."""

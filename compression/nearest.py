@@ -4,10 +4,10 @@ import torch
 
 from fxlathe.compression.discover import Weight
 from fxlathe.compression.options import Options
-from fxlathe.compression.pack import pack
 from fxlathe.compression.packed import PackedWeight
 from fxlathe.compression.profiles import Profile
-from fxlathe.kernels.layout import Layout
+from fxlathe.formats.layout import Layout
+from fxlathe.formats.pack import pack
 
 _SIDE_TABLES_SHARE = 0.03
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from fxlathe.kernels.layout import FORMATS
+from fxlathe.formats.layout import FORMATS
 
 HADAMARD_CHOICES = ("auto", "ffn", "all", "prerotated", None)
 SPLIT_SIZES = ("out_target_split_size", "out_max_splits", "in_target_split_size", "in_max_splits")

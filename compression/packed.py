@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxlathe.compression.proxy import View, take
-from fxlathe.kernels.experts import packed_experts, unpack_stack
-from fxlathe.kernels.layout import Layout
-from fxlathe.kernels.linear import packed_embedding, packed_linear, unpack
+from fxlathe.formats.experts import packed_experts, unpack_stack
+from fxlathe.formats.layout import Layout
+from fxlathe.formats.linear import packed_embedding, packed_linear, unpack
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from fxlathe.compression.calibration.arithmetic import quick_dtype
 from fxlathe.compression.discover import Weight
 from fxlathe.compression.dry_run import dry_run, token_readers
-from fxlathe.compression.pack import DIRECTIONS
 from fxlathe.compression.proxy import View, take
+from fxlathe.formats.pack import DIRECTIONS
 
 # A quarter would be best for the made-up inputs themselves, and is too sure of them.
 _SMOOTHING = 0.2

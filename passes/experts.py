@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxlathe.kernels.experts import unpack_stack
+from fxlathe.formats.experts import unpack_stack
 from fxlathe.passes.effects import name_of
 from fxlathe.passes.spellings import einsum_axes, einsum_terms, in_type_of, permuted
 from fxlathe.passes.values import argument, shape_of, tensor_of

@@ -6,8 +6,8 @@ from typing import Any, cast
 import torch
 from torch import fx
 
-from fxlathe.kernels.layout import Layout
-from fxlathe.kernels.linear import packed_linear
+from fxlathe.formats.layout import Layout
+from fxlathe.formats.linear import packed_linear
 from fxlathe.passes.driver import Declined, Program
 from fxlathe.passes.graphs import module_of
 from fxlathe.passes.normalise import as_normalised

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fxlathe.kernels.cut import cut_packed
-from fxlathe.kernels.experts import packed_experts, unpack_stack
-from fxlathe.kernels.linear import packed_embedding, packed_linear, unpack
+from fxlathe.formats.cut import cut_packed
+from fxlathe.formats.experts import packed_experts, unpack_stack
+from fxlathe.formats.linear import packed_embedding, packed_linear, unpack
 from fxlathe.kernels.torch_private import OpOverload
 from fxlathe.passes import spellings
 from fxlathe.passes.aten import to_aten

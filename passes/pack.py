@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxlathe.compression.pack import pack
-from fxlathe.kernels.experts import packed_experts, unpack_stack
-from fxlathe.kernels.layout import Layout
-from fxlathe.kernels.linear import packed_embedding, packed_linear, unpack
+from fxlathe.formats.experts import packed_experts, unpack_stack
+from fxlathe.formats.layout import Layout
+from fxlathe.formats.linear import packed_embedding, packed_linear, unpack
+from fxlathe.formats.pack import pack
 from fxlathe.passes.driver import Declined, Rule, rewrite, rule
 from fxlathe.passes.effects import name_of
 from fxlathe.passes.experts import StackProduct, as_stack_product, stack_readers

@@ -6,7 +6,7 @@ from typing import Any, cast
 import torch
 from torch import fx
 
-from fxlathe.kernels.experts import unpack_stack
+from fxlathe.formats.experts import unpack_stack
 from fxlathe.passes.driver import Declined, rule
 from fxlathe.passes.values import argument, shape_of, tensor_of
 from fxlathe.passes.weights import is_weight, swaps_last_axes, untransposed

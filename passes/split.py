@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxlathe.kernels.cut import column_step, cut_layout, cut_packed
+from fxlathe.formats.cut import column_step, cut_layout, cut_packed
+from fxlathe.formats.layout import PANEL_ROWS, Layout
+from fxlathe.formats.linear import packed_linear
 from fxlathe.kernels.hadamard import hadamard
-from fxlathe.kernels.layout import PANEL_ROWS, Layout
-from fxlathe.kernels.linear import packed_linear
 from fxlathe.passes.cuts import Cuts, NameFilter, chosen_by
 from fxlathe.passes.driver import Declined, Program, Rule, rewrite, rule
 from fxlathe.passes.linears import LINEAR_OPS, NOT_A_LAYER, Linear, as_linear, find_linears

@@ -3,8 +3,8 @@
 from torch import fx
 
 from fxlathe.compression.readonly import unchangeable
-from fxlathe.kernels.experts import unpack_stack
-from fxlathe.kernels.linear import unpack
+from fxlathe.formats.experts import unpack_stack
+from fxlathe.formats.linear import unpack
 from fxlathe.kernels.torch_private import OpOverload
 from fxlathe.passes.effects import aliased_by, is_plain_call, name_of, written_by
 from fxlathe.passes.values import argument, tensor_of

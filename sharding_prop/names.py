@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from fxlathe.kernels.cut import column_step
+from fxlathe.formats.cut import column_step
 from fxlathe.sharding_prop.placements import PARTIALS, ShardingError, from_torch
 from fxlathe.sharding_prop.problem import Problem
 

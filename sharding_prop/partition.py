@@ -10,7 +10,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
-from fxlathe.kernels.cut import cut_packed
+from fxlathe.formats.cut import cut_packed
 from fxlathe.passes.effects import name_of
 from fxlathe.passes.graphs import empty_like, inherited_meta
 from fxlathe.passes.sizes import Sizes

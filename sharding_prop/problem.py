@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxlathe.kernels.layout import Layout
-from fxlathe.kernels.linear import packed_embedding, packed_linear, unpack
+from fxlathe.formats.layout import Layout
+from fxlathe.formats.linear import packed_embedding, packed_linear, unpack
 from fxlathe.kernels.torch_private import OpOverload
 from fxlathe.passes import effects
 from fxlathe.passes.graphs import attribute

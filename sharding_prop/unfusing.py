@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from fxlathe.kernels.cut import cut_layout, cut_packed
-from fxlathe.kernels.layout import PANEL_ROWS
+from fxlathe.formats.cut import cut_layout, cut_packed
+from fxlathe.formats.layout import PANEL_ROWS
 from fxlathe.passes.driver import remove_dead_code
 from fxlathe.passes.effects import name_of
 from fxlathe.passes.graphs import inherited_meta

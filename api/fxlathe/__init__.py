@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from fxlathe._generate import generate, stream
     from fxlathe._text_stream import stream_text
     from fxlathe._trace import trace
-    from fxlathe.backends.decoding.cache import KVCache
+    from fxlathe.generation.cache import KVCache
     from fxlathe.nn._hadamard import hadamard_transform
 
 # Names load on first use, so that the command line answers `--help` without importing torch.
@@ -24,7 +24,7 @@ _HOMES: dict[str, str] = {
     "generate": "fxlathe._generate",
     "stream": "fxlathe._generate",
     "stream_text": "fxlathe._text_stream",
-    "KVCache": "fxlathe.backends.decoding.cache",
+    "KVCache": "fxlathe.generation.cache",
     "trace": "fxlathe._trace",
     "compress": "fxlathe._compress",
     "compare": "fxlathe._compare",

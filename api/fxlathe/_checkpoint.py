@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxlathe.compression.checkpoint.libraries import build, fill
-from fxlathe.compression.checkpoint.reading import Checkpoint
-from fxlathe.compression.checkpoint.writing import write_checkpoint
+from fxlathe.checkpoints.libraries import build, fill
+from fxlathe.checkpoints.reading import Checkpoint
+from fxlathe.checkpoints.writing import write_checkpoint
 from fxlathe.compression.modules import packed_weights
 from fxlathe.kernels.torch_private import original_module
 

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 from torch import nn
 
 from fxlathe.backends import store
-from fxlathe.backends.capture import after_first_call, checked_root, compile_in_place
-from fxlathe.backends.coverage import check_model
-from fxlathe.backends.dynamo import backend_options, compile_graph
+from fxlathe.backends.dynamo.capture import after_first_call, checked_root, compile_in_place
+from fxlathe.backends.dynamo.coverage import check_model
+from fxlathe.backends.dynamo.entry import backend_options, compile_graph
 from fxlathe.backends.parameters import Roots
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -33,7 +33,7 @@ def compile(
     fullgraph = fullgraph or parsed.hadamard == "prerotated"
     compile_in_place(root, backend, dynamic=dynamic, fullgraph=fullgraph)
     if parsed.mesh is not None:
-        from fxlathe.backends.sharded_call import accept_dtensors  # Slow to import.
+        from fxlathe.backends.mesh.call import accept_dtensors  # Slow to import.
 
         accept_dtensors(root)
     after_first_call(root, functools.partial(check_model, options=parsed))

@@ -21,7 +21,7 @@ from fxlathe.compression.modules import install_all, packed_weights
 from fxlathe.compression.nearest import check_weight, chosen_layouts, pack_nearest
 from fxlathe.compression.options import Options
 from fxlathe.compression.profiles import measure_profiles
-from fxlathe.kernels.layout import Layout
+from fxlathe.formats.layout import Layout
 
 Model = TypeVar("Model", bound=nn.Module)
 

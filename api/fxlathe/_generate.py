@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxlathe import _plain_loop
-from fxlathe._request import Request, split_inputs
-from fxlathe._sampling import Processor, Settings
-from fxlathe.backends.capture import checked_root
-from fxlathe.backends.decoding import decoder as decoders
-from fxlathe.backends.decoding.cache import Array, KVCache, Past
-from fxlathe.backends.decoding.decoder import PlannedDecoder
+from fxlathe.backends.dynamo.capture import checked_root
+from fxlathe.generation import decoder as decoders
+from fxlathe.generation import plain_loop
+from fxlathe.generation.cache import Array, KVCache, Past
+from fxlathe.generation.decoder import PlannedDecoder
+from fxlathe.generation.request import Request, split_inputs
+from fxlathe.generation.sampling import Processor, Settings
 
 KV_DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "int8": torch.int8}
 
@@ -149,9 +149,9 @@ def decode(
     )
     cache._past = None
     if streams:
-        yield from _plain_loop.stream(root, request)
+        yield from plain_loop.stream(root, request)
     else:
-        _plain_loop.run(root, request)
+        plain_loop.run(root, request)
 
 
 def _resume(decoder: PlannedDecoder, cache: KVCache, ids: Array, mask: Array) -> Past:

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from fxlathe._generate import generation_config, stream
-from fxlathe._sampling import Settings
-from fxlathe.backends.capture import checked_root
+from fxlathe.backends.dynamo.capture import checked_root
+from fxlathe.generation.sampling import Settings
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 

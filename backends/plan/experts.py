@@ -6,10 +6,10 @@ from torch import fx
 from fxlathe.backends.plan.builder import Builder
 from fxlathe.backends.plan.steps import Step, Views, walkable
 from fxlathe.backends.plan.views import View, is_plain
+from fxlathe.formats.experts import packed_experts
+from fxlathe.formats.layout import Layout
+from fxlathe.formats.linear import shape_arguments
 from fxlathe.kernels import native
-from fxlathe.kernels.experts import packed_experts
-from fxlathe.kernels.layout import Layout
-from fxlathe.kernels.linear import shape_arguments
 from fxlathe.passes.experts import IN_ORDER
 from fxlathe.passes.values import argument
 

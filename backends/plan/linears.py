@@ -11,9 +11,9 @@ from fxlathe.backends.plan import patterns
 from fxlathe.backends.plan.builder import Builder
 from fxlathe.backends.plan.steps import Step, Views, norm_arguments, present, vectors_as, walkable
 from fxlathe.backends.plan.views import RESHAPES, View, aten_name, is_plain, is_view
+from fxlathe.formats.layout import Layout
+from fxlathe.formats.linear import kernel_name, packed_linear, shape_arguments
 from fxlathe.kernels import native
-from fxlathe.kernels.layout import Layout
-from fxlathe.kernels.linear import kernel_name, packed_linear, shape_arguments
 from fxlathe.passes.values import argument, shape_of
 
 _MOST_WEIGHTS = 3

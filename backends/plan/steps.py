@@ -20,9 +20,9 @@ from fxlathe.backends.plan.views import (
     is_plain,
     source_of,
 )
+from fxlathe.formats.layout import Layout
+from fxlathe.formats.linear import packed_embedding, rows_kernel_name, shape_arguments
 from fxlathe.kernels import native
-from fxlathe.kernels.layout import Layout
-from fxlathe.kernels.linear import packed_embedding, rows_kernel_name, shape_arguments
 from fxlathe.passes.values import argument, shape_of, tensor_of
 
 Views = Callable[[fx.Node], View]

@@ -10,7 +10,7 @@ from torch import nn
 from fxlathe.compression.discover import Weight
 from fxlathe.compression.modules import stored_size
 from fxlathe.compression.nearest import default_layout
-from fxlathe.kernels.layout import Layout
+from fxlathe.formats.layout import Layout
 
 # The mean squared error of rounding unit Gaussian weights, which rotated weights are.
 NOISE = {

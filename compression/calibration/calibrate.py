@@ -11,14 +11,14 @@ from fxlathe.compression.calibration import budget
 from fxlathe.compression.calibration.gradients import trace_gradients
 from fxlathe.compression.calibration.probes import real_positions
 from fxlathe.compression.calibration.recipe import Recipe
+from fxlathe.compression.calibration.sensitivity import Stage, Survey
 from fxlathe.compression.calibration.smoothing import has_gradient, smooth
-from fxlathe.compression.calibration.survey import Stage, Survey
 from fxlathe.compression.calibration.sweep import Sweep
 from fxlathe.compression.discover import Weight
 from fxlathe.compression.inputs import Batch, evaluating, progress
 from fxlathe.compression.nearest import joined
 from fxlathe.compression.packed import PackedWeight
-from fxlathe.kernels.layout import Layout
+from fxlathe.formats.layout import Layout
 
 _SURVEYED_TOKENS = 3072
 _GOLDEN_RATIO = 0.618034  # Its multiples spread evenly over the unit interval, however few.

@@ -7,12 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxlathe.compression.calibration.arithmetic import quick_dtype
-from fxlathe.compression.calibration.feedback import Feedback, round_with_feedback
+from fxlathe.compression.calibration.gptq import Feedback, round_with_feedback
 from fxlathe.compression.calibration.recipe import Recipe
-from fxlathe.compression.pack import round_groups
+from fxlathe.formats.layout import Layout
+from fxlathe.formats.pack import round_groups
+from fxlathe.formats.panels import assemble
 from fxlathe.kernels.hadamard import hadamard
-from fxlathe.kernels.layout import Layout
-from fxlathe.kernels.panels import assemble
 
 _TOKENS_AT_ONCE = 2048
 _WEIGHTS_AT_ONCE = 1 << 23

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fxlathe.compression.calibration.recipe import Recipe
-from fxlathe.compression.calibration.survey import Matrix, Stage
+from fxlathe.compression.calibration.sensitivity import Matrix, Stage
 
 # Every channel and row is taken to matter at least this share of the typical one: other inputs
 # wake channels that these left dead.

@@ -13,16 +13,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxlathe.compression.calibration.arithmetic import QuickAttention, quick_linear
-from fxlathe.compression.calibration.lockstep import Coroutine, release_free_memory
+from fxlathe.compression.calibration.coroutines import Coroutine, release_free_memory
 from fxlathe.compression.calibration.moments import Moments
 from fxlathe.compression.calibration.recipe import Recipe
-from fxlathe.compression.calibration.survey import Matrix, Stage
+from fxlathe.compression.calibration.sensitivity import Matrix, Stage
 from fxlathe.compression.discover import Weight, substituted
 from fxlathe.compression.inputs import Batch
-from fxlathe.compression.pack import sign_channels
 from fxlathe.compression.packed import PackedSource
 from fxlathe.compression.proxy import View, take
-from fxlathe.kernels.layout import Layout
+from fxlathe.formats.layout import Layout
+from fxlathe.formats.pack import sign_channels
 
 
 class _Pass(Coroutine[tuple[Stage, Tensor]]):

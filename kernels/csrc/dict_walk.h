@@ -1,4 +1,4 @@
-// Looks up a tree of values in nested Python dicts, and checks them. See backends/guards.py.
+// Looks up a tree of values in nested Python dicts, and checks them. See backends/dynamo/guards.py.
 #pragma once
 
 #include <nanobind/nanobind.h>

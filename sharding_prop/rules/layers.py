@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import fx
 
+from fxlathe.formats.layout import Layout
+from fxlathe.formats.linear import packed_embedding
 from fxlathe.kernels.attention import attention
 from fxlathe.kernels.cache import extend_cache
-from fxlathe.kernels.layout import Layout
-from fxlathe.kernels.linear import packed_embedding
 from fxlathe.passes.effects import is_random
 from fxlathe.passes.values import argument, shape_of
 from fxlathe.sharding_prop.local import Local

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import fx
 
-from fxlathe.kernels.cut import column_step
+from fxlathe.formats.cut import column_step
+from fxlathe.formats.layout import PANEL_ROWS, Layout
+from fxlathe.formats.linear import packed_linear, unpack
 from fxlathe.kernels.hadamard import hadamard
-from fxlathe.kernels.layout import PANEL_ROWS, Layout
-from fxlathe.kernels.linear import packed_linear, unpack
 from fxlathe.passes.values import argument, shape_of
 from fxlathe.sharding_prop.local import Local
 from fxlathe.sharding_prop.rule import Rule

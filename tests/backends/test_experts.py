@@ -7,7 +7,7 @@ from torch import nn
 
 import fxlathe
 from fxlathe.compression.modules import packed_weights
-from fxlathe.kernels.experts import packed_experts
+from fxlathe.formats.experts import packed_experts
 from fxlathe.passes.effects import name_of
 from support.backend import compressed, error
 from support.checkpoints import tiny_hf

@@ -9,8 +9,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import fxlathe
-from fxlathe.kernels.layout import FORMATS, Layout
-from fxlathe.kernels.linear import packed_linear
+from fxlathe.formats.layout import FORMATS, Layout
+from fxlathe.formats.linear import packed_linear
 from support.backend import Broken, Mlp, Stack, TinyLm, compressed, error, stored
 
 pytestmark = [

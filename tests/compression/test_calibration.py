@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import fxlathe
 from fxlathe.compression.modules import bits_per_weight, packed_weights
-from fxlathe.kernels.panels import disassemble
+from fxlathe.formats.panels import disassemble
 
 pytestmark = pytest.mark.filterwarnings("ignore:int4 without calibration")
 

@@ -15,9 +15,9 @@ import torch
 
 with atheris.instrument_imports(include=["fxlathe"]):
     from fxlathe import compress, load, save
-    from fxlathe.compression import gemma_cpp
-    from fxlathe.compression.checkpoint.manifest import checksum
-    from fxlathe.compression.gemma_cpp._models import resolve
+    from fxlathe.checkpoints import gemma_cpp
+    from fxlathe.checkpoints.gemma_cpp._models import resolve
+    from fxlathe.checkpoints.manifest import checksum
 
 SIZES = {"L": 1, "V": 2, "D": 2, "F": 2, "H": 1, "K": 1, "Q": 2}
 SBS, MANIFEST = b"s", b"m"

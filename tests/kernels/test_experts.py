@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from fxlathe.compression.pack import pack
-from fxlathe.kernels.experts import packed_experts, unpack_stack
-from fxlathe.kernels.layout import FORMATS, Layout
+from fxlathe.formats.experts import packed_experts, unpack_stack
+from fxlathe.formats.layout import FORMATS, Layout
+from fxlathe.formats.linear import packed_linear, unpack
+from fxlathe.formats.pack import pack
 from fxlathe.kernels.library import DEFINITIONS
-from fxlathe.kernels.linear import packed_linear, unpack
 
 
 def stack(format, rows=21, cols=40, count=3):

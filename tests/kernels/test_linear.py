@@ -3,12 +3,12 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from fxlathe.compression import sfp
-from fxlathe.compression.pack import pack
-from fxlathe.kernels.layout import BITS, LEVELS, Layout
+from fxlathe.formats import sfp
+from fxlathe.formats.layout import BITS, LEVELS, Layout
+from fxlathe.formats.linear import packed_embedding, packed_linear, unpack
+from fxlathe.formats.pack import pack
+from fxlathe.formats.panels import assemble, disassemble
 from fxlathe.kernels.library import DEFINITIONS
-from fxlathe.kernels.linear import packed_embedding, packed_linear, unpack
-from fxlathe.kernels.panels import assemble, disassemble
 
 FORMATS = list(BITS)[:6]
 EPSILON = torch.finfo(torch.float32).eps

@@ -2,13 +2,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fxlathe.compression import nuq, sfp
-from fxlathe.compression.pack import pack
+from fxlathe.formats import nuq, sfp
+from fxlathe.formats.layout import Layout
+from fxlathe.formats.linear import packed_embedding, packed_linear, shape_arguments, unpack
+from fxlathe.formats.nuq_groups import assemble_stream
+from fxlathe.formats.pack import pack
 from fxlathe.kernels import native
-from fxlathe.kernels.layout import Layout
 from fxlathe.kernels.library import DEFINITIONS
-from fxlathe.kernels.linear import packed_embedding, packed_linear, shape_arguments, unpack
-from fxlathe.kernels.nuq_groups import assemble_stream
 
 # Groups that span rows, rows that span groups, and widths that need padding.
 SHAPES = [(1, 1), (19, 32), (33, 171), (18, 576), (5, 1024)]

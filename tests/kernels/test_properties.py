@@ -11,13 +11,13 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from fxlathe.compression import nuq, sfp
-from fxlathe.compression.pack import pack, sign_channels
+from fxlathe.formats import nuq, sfp
+from fxlathe.formats.layout import FORMATS, Layout
+from fxlathe.formats.linear import packed_embedding, packed_linear, unpack
+from fxlathe.formats.pack import pack, sign_channels
 from fxlathe.kernels.attention import attention
 from fxlathe.kernels.hadamard import hadamard
-from fxlathe.kernels.layout import FORMATS, Layout
 from fxlathe.kernels.library import DEFINITIONS
-from fxlathe.kernels.linear import packed_embedding, packed_linear, unpack
 from support.attention import assert_matches, reference
 from support.op_samples import LAYOUTS
 

@@ -8,7 +8,7 @@ from torch._subclasses import FakeTensor
 from torch.testing import assert_close
 
 import fxlathe
-from fxlathe.compression import nuq, sfp
+from fxlathe.formats import nuq, sfp
 from fxlathe.kernels import native
 from fxlathe.kernels.library import DEFINITIONS
 from fxlathe.sharding_prop.groups import register

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import fxlathe
-from fxlathe.compression import sfp
+from fxlathe.formats import sfp
 from fxlathe.kernels.attention import attention
 
 PERIOD, WIDTH = 61, 4096

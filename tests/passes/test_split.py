@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fxlathe
-from fxlathe.compression.pack import pack
-from fxlathe.kernels.cut import cut_layout, cut_packed
-from fxlathe.kernels.layout import FORMATS, Layout
-from fxlathe.kernels.linear import packed_linear, unpack
+from fxlathe.formats.cut import cut_layout, cut_packed
+from fxlathe.formats.layout import FORMATS, Layout
+from fxlathe.formats.linear import packed_linear, unpack
+from fxlathe.formats.pack import pack
 from fxlathe.nn import SplitLinear, replace_linear_with_split_linear
 from fxlathe.passes import find_linears, insert_hadamard, split_linear
 from fxlathe.passes.cuts import Cuts

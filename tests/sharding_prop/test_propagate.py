@@ -7,8 +7,8 @@ from torch import nn
 from torch.distributed.tensor import Partial, Replicate, Shard
 
 import fxlathe
-from fxlathe.compression.pack import pack
-from fxlathe.kernels.linear import packed_linear
+from fxlathe.formats.linear import packed_linear
+from fxlathe.formats.pack import pack
 from fxlathe.passes import fuse_attention
 from fxlathe.sharding_prop import Rule, ShardingError, describe, propagate, register_rule
 from fxlathe.sharding_prop.names import apply_names

@@ -5,8 +5,8 @@ from torch import nn
 from torch.distributed.tensor import Shard
 
 import fxlathe
-from fxlathe.backends.sharding import solve
-from fxlathe.kernels.cut import cut_packed
+from fxlathe.backends.mesh.shard import solve
+from fxlathe.formats.cut import cut_packed
 from fxlathe.passes import insert_hadamard
 from fxlathe.sharding_prop.partition import partition
 from support.shards import rank_at, simulate

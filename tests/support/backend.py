@@ -9,8 +9,8 @@ from torch import nn
 
 import fxlathe
 from fxlathe.backends import pipeline, store
+from fxlathe.formats.linear import packed_linear
 from fxlathe.kernels import native
-from fxlathe.kernels.linear import packed_linear
 
 
 class Spy:
@@ -33,10 +33,10 @@ class Spy:
 @pytest.fixture
 def spy(monkeypatch):
     """Starts Dynamo afresh, and turns gradients off, as inference does."""
-    from fxlathe.backends import dynamo
+    from fxlathe.backends.dynamo import entry
 
     torch.compiler.reset()
-    seen, lower, runnable, run = Spy(), pipeline.lower, dynamo.runnable, native.run
+    seen, lower, runnable, run = Spy(), pipeline.lower, entry.runnable, native.run
 
     def spied_lower(*args, **kwargs):
         lowered = lower(*args, **kwargs)
@@ -59,7 +59,7 @@ def spy(monkeypatch):
         return run(kernel, *arguments)
 
     monkeypatch.setattr(pipeline, "lower", spied_lower)
-    monkeypatch.setattr(dynamo, "runnable", spied_runnable)
+    monkeypatch.setattr(entry, "runnable", spied_runnable)
     monkeypatch.setattr(native, "run", spied_run)
     with torch.no_grad():
         yield seen

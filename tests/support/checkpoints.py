@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import fxlathe
-from fxlathe.compression.checkpoint.manifest import checksum
+from fxlathe.checkpoints.manifest import checksum
 
 FORMATS = ("bf16", "sfp", "nuq", "int8", "int6", "int5", "int4")
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from fxlathe.compression.gemma_cpp._models import resolve
+from fxlathe.checkpoints.gemma_cpp._models import resolve
 
 SIZES = {"L": 3, "V": 120, "D": 32, "F": 64, "H": 2, "Q": 16}
 CONFIGS = {

@@ -8,9 +8,9 @@ import pkgutil
 import torch
 
 import fxlathe
-from fxlathe.compression.pack import pack
+from fxlathe.formats.layout import FORMATS, Layout
+from fxlathe.formats.pack import pack
 from fxlathe.kernels.attention import to_int8
-from fxlathe.kernels.layout import FORMATS, Layout
 
 ROWS, COLS = 19, 40
 

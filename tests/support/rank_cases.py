@@ -17,12 +17,13 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import fxlathe
-from fxlathe.backends import sharding, store
+from fxlathe.backends import store
+from fxlathe.backends.mesh import shard
 from fxlathe.compression.modules import packed_weights
-from fxlathe.compression.pack import pack
-from fxlathe.kernels.cut import cut_layout, cut_packed
-from fxlathe.kernels.layout import Layout
-from fxlathe.kernels.linear import packed_linear, unpack
+from fxlathe.formats.cut import cut_layout, cut_packed
+from fxlathe.formats.layout import Layout
+from fxlathe.formats.linear import packed_linear, unpack
+from fxlathe.formats.pack import pack
 from fxlathe.sharding_prop import ShardingError, collectives
 from fxlathe.sharding_prop.agreement import agree, announce
 from fxlathe.sharding_prop.costs import Machine
@@ -67,7 +68,7 @@ def error(actual, expected):
 
 @on("3", "rotated 3")
 def collectives_take_uneven_and_empty_shards(mesh):
-    (group,), (rank,) = sharding.rank_in(mesh).groups, mesh.get_coordinate()
+    (group,), (rank,) = shard.rank_in(mesh).groups, mesh.get_coordinate()
     x, rows, columns = torch.randn(5, 2), [2, 2, 1], [1, 1, 0]
     by_rows, by_columns = (scatter(x, [dim], (3,))[rank,] for dim in (0, 1))
     assert torch.equal(collectives.all_gather(by_columns, 1, columns, group), x)
@@ -89,7 +90,7 @@ def collectives_take_uneven_and_empty_shards(mesh):
 @on("2", "3")
 def collectives_of_all_sizes_follow_each_other(mesh):
     """Small ones land in buffers that are used again, and larger ones take other routes."""
-    (group,), (rank,), ranks = sharding.rank_in(mesh).groups, mesh.get_coordinate(), mesh.size()
+    (group,), (rank,), ranks = shard.rank_in(mesh).groups, mesh.get_coordinate(), mesh.size()
     results, limit = [], SMALL_BYTES // 4
     for shape in [(3,), (), (limit,), (2, 3), (limit + 1,), (0,), (3,), (3,), (3,), (limit // 2,)]:
         for dtype in (torch.float32, torch.bfloat16, torch.int64):
@@ -122,7 +123,7 @@ def a_block_equals_one_process(mesh):
 @on("other 2", "2x2")
 def the_planner_is_the_default(mesh):
     model, x = Block(64, 4, 4), torch.randn(2, 3, 64)
-    with mock.patch.object(sharding, "Machine", functools.partial(Machine, 1e-9, 2e10)):
+    with mock.patch.object(shard, "Machine", functools.partial(Machine, 1e-9, 2e10)):
         actual, count = counted(compiled(model, mesh), x)
     torch.testing.assert_close(actual, model(x))
     assert count
@@ -278,7 +279,7 @@ def generation_shards_9_and_3_heads_and_an_odd_vocabulary(mesh):
     assert heads == [2 - mesh.get_local_rank()] * 2
     torch.manual_seed(dist.get_rank())
     drawn = fxlathe.generate(model, ids, 8, do_sample=True, kv_dtype="f32")
-    agree(sharding.rank_in(mesh).groups, {"the samples": drawn.tolist()})
+    agree(shard.rank_in(mesh).groups, {"the samples": drawn.tolist()})
     with pytest.raises(ShardingError, match="disagree on the tokens"):
         fxlathe.generate(model, ids[:, mesh.get_local_rank() :], 2, kv_dtype="f32")
 
@@ -371,7 +372,7 @@ def numbers_buffers_and_later_weights_are_compared(mesh):
     model[0].weight.data[7, 7] += rank
     with pytest.raises(ShardingError, match="disagree on the weights"):
         sharded(x)
-    groups = sharding.rank_in(mesh).groups
+    groups = shard.rank_in(mesh).groups
     with pytest.raises(ShardingError, match="order of their calls"):
         agree(groups, {}) if rank else announce(groups, b"a seed")
 
@@ -379,7 +380,7 @@ def numbers_buffers_and_later_weights_are_compared(mesh):
 @on("3", "other 2")
 def a_rank_that_has_left_a_call_is_not_taken_for_a_tensor(mesh):
     """The last rank goes on to its next call, as after an error that only its shard causes."""
-    groups, left = sharding.rank_in(mesh).groups, mesh.get_local_rank() == mesh.size() - 1
+    groups, left = shard.rank_in(mesh).groups, mesh.get_local_rank() == mesh.size() - 1
     for x in (torch.ones(1, dtype=torch.uint8), torch.ones(12), torch.ones(99)):
         for collective in (
             functools.partial(collectives.all_reduce, x, "sum", *groups),
@@ -396,7 +397,7 @@ def a_rank_that_has_left_a_call_is_not_taken_for_a_tensor(mesh):
 
 @on("reversed 2")
 def the_meshs_order_says_who_is_first_and_dtensors_cannot_follow_it(mesh):
-    assert announce(sharding.rank_in(mesh).groups, b"%d" % dist.get_rank()) == b"1"
+    assert announce(shard.rank_in(mesh).groups, b"%d" % dist.get_rank()) == b"1"
     rows = DTensor.from_local(torch.ones(2, 8), mesh, [Shard(0)])
     with pytest.raises(Exception, match="Sort the mesh's ranks"):
         fxlathe.compile(Mlp(), mesh=mesh)(rows)

@@ -3,11 +3,11 @@
 import torch
 import torch.nn.functional as F
 
-from fxlathe.compression.pack import pack
+from fxlathe.formats.linear import packed_embedding, packed_linear, unpack
+from fxlathe.formats.pack import pack
 from fxlathe.kernels.attention import attention, to_int8
 from fxlathe.kernels.cache import extend_cache
 from fxlathe.kernels.hadamard import hadamard
-from fxlathe.kernels.linear import packed_embedding, packed_linear, unpack
 
 aten = torch.ops.aten
 _generator = torch.Generator().manual_seed(0)

@@ -55,8 +55,8 @@ def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
     from tqdm import tqdm
 
     from fxlathe._cli.decoding import open_model
-    from fxlathe.backends.decoding.cache import KVCache
-    from fxlathe.backends.decoding.decoder import TooLongError
+    from fxlathe.generation.cache import KVCache
+    from fxlathe.generation.decoder import TooLongError
     from fxlathe.kernels.machine import Bandwidth, machine, peak_bytes
 
     start = time.perf_counter()

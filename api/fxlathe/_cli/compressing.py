@@ -11,17 +11,17 @@ from torch import Tensor
 from fxlathe._cli.loading import load_checked, load_model, load_tokenizer, local_folder, locate
 from fxlathe._cli.text import read_calibration
 from fxlathe._compress import checked_options, compress
-from fxlathe.compression.checkpoint import sentence_models
-from fxlathe.compression.checkpoint.hugging_face import is_one, one_line_errors
-from fxlathe.compression.checkpoint.manifest import TENSORS
-from fxlathe.compression.checkpoint.writing import check_replaceable, write_checkpoint
-from fxlathe.compression.hf_folder import HfFolder, dense_config, safetensors_of
+from fxlathe.checkpoints import sentence_models
+from fxlathe.checkpoints.hf_folder import HfFolder, dense_config, safetensors_of
+from fxlathe.checkpoints.hugging_face import is_one, one_line_errors
+from fxlathe.checkpoints.manifest import TENSORS
+from fxlathe.checkpoints.skeleton import import_transformers
+from fxlathe.checkpoints.writing import check_replaceable, write_checkpoint
 from fxlathe.compression.language_models import context_of, is_causal
 from fxlathe.compression.modules import bits_per_weight, packed_weights
 from fxlathe.compression.packed import PackedWeight
-from fxlathe.compression.skeleton import import_transformers
-from fxlathe.kernels.layout import LEVELS
-from fxlathe.kernels.linear import packed_embedding
+from fxlathe.formats.layout import LEVELS
+from fxlathe.formats.linear import packed_embedding
 
 _CHUNK_WEIGHTS = 1 << 20
 

@@ -14,16 +14,16 @@ from fxlathe import _generate
 from fxlathe._checkpoint import load
 from fxlathe._cli.arguments import options_from
 from fxlathe._cli.loading import load_model
-from fxlathe._request import Request
-from fxlathe._sampling import Settings
-from fxlathe.backends.decoding import decoder as decoders
-from fxlathe.backends.decoding import stored
-from fxlathe.backends.decoding.cache import KVCache
-from fxlathe.compression.checkpoint.manifest import is_checkpoint
-from fxlathe.compression.checkpoint.reading import Checkpoint
-from fxlathe.compression.files import read_json
+from fxlathe.checkpoints.files import read_json
+from fxlathe.checkpoints.manifest import is_checkpoint
+from fxlathe.checkpoints.reading import Checkpoint
+from fxlathe.checkpoints.skeleton import import_transformers
 from fxlathe.compression.modules import packed_weights
-from fxlathe.compression.skeleton import import_transformers
+from fxlathe.generation import decoder as decoders
+from fxlathe.generation import stored
+from fxlathe.generation.cache import KVCache
+from fxlathe.generation.request import Request
+from fxlathe.generation.sampling import Settings
 from fxlathe.kernels.torch_private import address_of
 
 

@@ -91,9 +91,9 @@ def run(arguments: argparse.Namespace) -> None:
 def _converse(arguments: argparse.Namespace, mesh: Any) -> None:
     from fxlathe._cli.decoding import open_model
     from fxlathe._cli.loading import load_tokenizer
-    from fxlathe._sampling import Settings
     from fxlathe._text_stream import end_tokens
-    from fxlathe.backends.decoding.cache import KVCache
+    from fxlathe.generation.cache import KVCache
+    from fxlathe.generation.sampling import Settings
 
     settings = {name: getattr(arguments, name) for name in _SETTINGS}
     Settings.of({}, {**settings, "seed": None})  # Refuse a bad value before the slow part.

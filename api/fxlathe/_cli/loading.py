@@ -8,17 +8,17 @@ from typing import Any
 import torch
 
 from fxlathe._checkpoint import load
-from fxlathe.compression.checkpoint.hugging_face import one_line_errors
-from fxlathe.compression.checkpoint.manifest import is_checkpoint
-from fxlathe.compression.checkpoint.tokenizers import (
+from fxlathe.checkpoints.files import SBS, kind_of, read_json
+from fxlathe.checkpoints.gemma_cpp import _tokenizer, to_hf
+from fxlathe.checkpoints.hf_folder import check_has_config
+from fxlathe.checkpoints.hugging_face import one_line_errors
+from fxlathe.checkpoints.manifest import is_checkpoint
+from fxlathe.checkpoints.skeleton import import_transformers
+from fxlathe.checkpoints.tokenizers import (
     PROCESSOR_FILES,
     TOKENIZER_SIGNS,
     has_tokenizer,
 )
-from fxlathe.compression.files import SBS, kind_of, read_json
-from fxlathe.compression.gemma_cpp import _tokenizer, to_hf
-from fxlathe.compression.hf_folder import check_has_config
-from fxlathe.compression.skeleton import import_transformers
 
 _MODEL_FILES = ("*config*.json", "modules.json", "model*.safetensors*", "*/model.safetensors")
 

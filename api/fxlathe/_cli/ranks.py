@@ -52,7 +52,7 @@ def from_first(mesh: Any, lines: Iterator[str]) -> Iterator[str]:
     if mesh is None:
         yield from lines
         return
-    from fxlathe.backends.sharding import rank_in
+    from fxlathe.backends.mesh.shard import rank_in
     from fxlathe.sharding_prop.agreement import announce
 
     groups = rank_in(mesh).groups

@@ -9,10 +9,10 @@ from torch import nn
 
 from fxlathe._explain.facts import GraphBreak
 from fxlathe._explain.flops import FlopCounter
+from fxlathe._explain.recording import Survey
 from fxlathe._explain.report import Report
-from fxlathe._explain.survey import Survey
-from fxlathe.backends.capture import checked_root, compiled_for_now
-from fxlathe.backends.dynamo import backend_options
+from fxlathe.backends.dynamo.capture import checked_root, compiled_for_now
+from fxlathe.backends.dynamo.entry import backend_options
 from fxlathe.backends.parameters import Roots
 from fxlathe.compression.modules import packed_weights
 from fxlathe.kernels import native, torch_private

@@ -6,7 +6,7 @@ from torch import Tensor, fx
 
 from fxlathe._explain.facts import Block, Step
 from fxlathe._explain.reading import Names
-from fxlathe.kernels.layout import Layout
+from fxlathe.formats.layout import Layout
 from fxlathe.passes.effects import name_of
 from fxlathe.passes.graphs import dotted
 from fxlathe.passes.linears import as_linear, find_linears

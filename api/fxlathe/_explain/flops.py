@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
+from fxlathe.formats.experts import packed_experts
+from fxlathe.formats.linear import packed_linear
 from fxlathe.kernels.attention import attention
-from fxlathe.kernels.experts import packed_experts
-from fxlathe.kernels.linear import packed_linear
 from fxlathe.kernels.torch_private import FakeTensor, TorchDispatchMode
 from fxlathe.passes.experts import GROUPED_MATMULS
 

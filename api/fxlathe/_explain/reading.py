@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, fx
 
 from fxlathe._explain.facts import Layer
+from fxlathe.formats.experts import packed_experts
+from fxlathe.formats.layout import Layout
+from fxlathe.formats.linear import kernel_name, packed_embedding
 from fxlathe.kernels.attention import attention
-from fxlathe.kernels.experts import packed_experts
 from fxlathe.kernels.hadamard import hadamard
-from fxlathe.kernels.layout import Layout
-from fxlathe.kernels.linear import kernel_name, packed_embedding
 from fxlathe.passes.effects import aliased_by, name_of
 from fxlathe.passes.experts import find_stack_products
 from fxlathe.passes.ffns import find_ffns

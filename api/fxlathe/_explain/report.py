@@ -8,7 +8,7 @@ from typing import Any
 
 from fxlathe._explain import page, table
 from fxlathe._explain.facts import Block, GraphBreak, Layer
-from fxlathe.compression.atomic import replacing
+from fxlathe.checkpoints.atomic import replacing
 from fxlathe.compression.options import Options
 
 

@@ -29,7 +29,7 @@ def prepare(name: str, source: str, threads: int, model_class: Any) -> Any:
 
 def _ours(name: str, source: str, model_class: Any) -> Any:
     import fxlathe
-    from fxlathe.compression.checkpoint.manifest import is_checkpoint
+    from fxlathe.checkpoints.manifest import is_checkpoint
 
     if is_checkpoint(Path(source)):
         model = fxlathe.load(source)

@@ -8,9 +8,9 @@ from torch.testing import assert_close
 
 import fxlathe
 from fxlathe.backends import devices
+from fxlathe.formats.linear import packed_linear
 from fxlathe.kernels.attention import attention
 from fxlathe.kernels.cache import extend_cache
-from fxlathe.kernels.linear import packed_linear
 from support.backend import TinyLm, compressed
 from support.plans import segments_of
 

@@ -11,11 +11,11 @@ import fxlathe
 from fxlathe.backends import pipeline
 from fxlathe.backends.plan.planner import plan
 from fxlathe.compression.options import Options
-from fxlathe.compression.pack import pack
+from fxlathe.formats.layout import Layout
+from fxlathe.formats.linear import packed_embedding, packed_linear
+from fxlathe.formats.pack import pack
+from fxlathe.formats.panels import assemble, disassemble
 from fxlathe.kernels.cache import extend_cache
-from fxlathe.kernels.layout import Layout
-from fxlathe.kernels.linear import packed_embedding, packed_linear
-from fxlathe.kernels.panels import assemble, disassemble
 from support.plans import kernels_of, run_call_by_call
 
 

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import fxlathe
-from fxlathe.backends.decoding.decoder import PlannedDecoder
+from fxlathe.generation.decoder import PlannedDecoder
 from support.zoo.architectures import VOCABULARY, randomised
 from support.zoo.checks import error
 

@@ -1,0 +1,1 @@
+"""The backend under Dynamo: its entry, and what keeps Dynamo from tracing or checking wrongly."""

@@ -1,0 +1,207 @@
+"""The `torch.compile` entry.
+
+One Dynamo graph serves every instance of a class, and parameters arrive as its inputs. So nothing
+here holds a parameter: each call looks up the folded weights of those that it is given.
+"""
+
+import dataclasses
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from fxlathe.backends import pipeline, store
+from fxlathe.backends.devices import runnable
+from fxlathe.backends.dynamo.coverage import MOSTLY_DENSE, TRAINABLE, warn_once
+from fxlathe.backends.dynamo.guards import flatten_guards
+from fxlathe.backends.dynamo.padding import zero_padding
+from fxlathe.backends.dynamo.specialise import fix_floats
+from fxlathe.backends.fold import Recipe
+from fxlathe.backends.parameters import (
+    NEEDS_GRADIENT,
+    Roots,
+    may_need_gradients,
+    read_with_gradients,
+    why_live,
+)
+from fxlathe.backends.pipeline import Treatment
+from fxlathe.compression.options import Options
+from fxlathe.kernels import torch_private
+from fxlathe.passes.graphs import dotted
+
+Runnable = Callable[..., Any]
+
+_LOOKUPS = (torch.nn.functional.embedding, torch.embedding, torch.ops.aten.embedding.default)
+
+
+def backend(
+    gm: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Runnable:
+    """`torch.compile(backend="fxlathe")`. Inductor's modes are accepted, and change nothing."""
+    return compile_graph(gm, example_inputs, backend_options(options))
+
+
+def backend_options(given: Mapping[str, Any] | None) -> Options:
+    options = Options.parse(given)
+    if options.bits is not None:
+        raise ValueError(
+            "bits needs calibration data, which torch.compile cannot take. Call "
+            "fxlathe.compress(model, bits=..., calibration=...), and then compile with no options."
+        )
+    return options
+
+
+def compile_graph(
+    gm: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    options: Options,
+    root: weakref.ref[nn.Module] | None = None,
+) -> Runnable:
+    """What Dynamo calls in place of `gm`. Without a `root`, the call stack tells the model."""
+    if options.hadamard == "prerotated" and (cause := torch_private.graph_break_after(gm)):
+        raise ValueError(
+            "hadamard='prerotated' needs the model in one graph, since an FFN that a graph break "
+            "cuts would get no transform. Remove the break, or compile each FFN on its own. "
+            f"The break: {cause}"
+        )
+    fix_floats(gm)
+    zero_padding(gm, torch_private.compiled_modules())
+    compiled = CompiledGraph(gm, example_inputs, options, root)
+    # Now, while Dynamo still collects guards, and so that a bad override fails here.
+    variant = compiled.variant(compiled.describe(example_inputs).treatments)
+    flatten_guards()
+    return compiled if options.compresses or variant.recipes else variant.run
+
+
+@dataclasses.dataclass(frozen=True)
+class Description:
+    """The parameters of one call, each under its `meta["source"]` in the graph."""
+
+    roots: Roots
+    tensors: dict[str, Tensor]
+    names: dict[str, list[str]]
+    treatments: dict[str, Treatment]
+
+    def operands(self, recipe: Recipe) -> tuple[list[Tensor], str]:
+        """The tensors that a recipe reads, and the user's name for the first."""
+        tensors = [self.tensors[source] for source in recipe.parameters]
+        return tensors, self.names[recipe.parameters[0]][0]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Variant:
+    run: Runnable
+    recipes: tuple[Recipe, ...]
+
+
+class CompiledGraph:
+    """A Dynamo graph, lowered once for each way in which the options treat its parameters.
+
+    There are several if, after a graph break, layers with different overrides share the graph.
+    """
+
+    def __init__(
+        self,
+        gm: fx.GraphModule,
+        example_inputs: Sequence[Any],
+        options: Options,
+        root: weakref.ref[nn.Module] | None,
+    ) -> None:
+        self.gm, self.options, self._root = gm, options, root
+        self._variants: dict[tuple[Treatment, ...], _Variant] = {}
+        self._positions: dict[str, int] = {}
+        self._live: dict[str, str | None] = {}
+        self._looked_up: set[str] = set()
+        with_gradients = read_with_gradients(gm.graph)
+        self._gradients = may_need_gradients(gm.graph, with_gradients)
+        if options.mesh is not None:
+            from fxlathe.backends.mesh.call import prepare  # Slow to import.
+
+            prepare(gm, example_inputs, options, self._modules(), gradients=self._gradients)
+        cuts = options.split or options.mesh is not None
+        for position, node in enumerate(gm.graph.find_nodes(op="placeholder")):
+            example, source = example_inputs[position], _source(node)
+            # Only a cut computes anything from a compressed module's buffers.
+            if isinstance(example, nn.Parameter) or (cuts and source.endswith("_packed")):
+                source = source if source and source not in self._positions else node.name
+                node.meta.update(source=source, is_parameter=True)
+                self._positions[source] = position
+                self._live[source] = why_live(example, node in with_gradients)
+                if any(user.target in _LOOKUPS for user in node.users):
+                    self._looked_up.add(source)
+        self._watched = [at for name, at in self._positions.items() if self._live[name] is None]
+        self._folded: list[int] = []
+        """The inputs of which a variant takes a copy."""
+
+    def __call__(self, *inputs: Any) -> Any:
+        watched = [inputs[position] for position in self._watched]
+        read = [inputs[position] for position in self._folded]
+        run, folded = store.bindings.get(self, watched, lambda: self._bind(inputs), read=read)
+        return run(*inputs, *folded)
+
+    def _modules(self) -> list[nn.Module]:
+        root = None if self._root is None else self._root()
+        return torch_private.compiled_modules() if root is None else [root]
+
+    def describe(self, inputs: Sequence[Any]) -> Description:
+        """Names the parameters among `inputs`, and picks a format for each."""
+        options, roots = self.options, Roots(self._modules())
+        tensors = {source: inputs[position] for source, position in self._positions.items()}
+        names = {source: roots.names.get(id(t), [source]) for source, t in tensors.items()}
+        if options.overrides and (roots.modules or names):
+            options.check_overrides([*roots.all_names(), *(each[0] for each in names.values())])
+        apart = options.format_for((), vocabulary=True) != options.format_for(())
+        vocabularies = roots.vocabularies() if apart else set()
+        treatments = {}
+        for source, tensor in tensors.items():
+            vocabulary = id(tensor) in vocabularies or source in self._looked_up
+            format = options.format_for(names[source], vocabulary=vocabulary)
+            treatments[source] = Treatment(format, self._live[source])
+        return Description(roots, tensors, names, treatments)
+
+    def variant(self, treatments: dict[str, Treatment]) -> _Variant:
+        key = tuple(treatments.values())
+        if key not in self._variants:
+            lowered = pipeline.lower(self.gm, self.options, treatments)
+            run = runnable(lowered.graph, gradients=self._gradients)
+            if lowered.sharded is not None:
+                from fxlathe.backends.mesh.call import ShardedCall
+
+                run = ShardedCall(run, lowered.sharded, self.gm.graph, self.options.mesh)
+            self._variants[key] = _Variant(run, lowered.recipes)
+            read = (self._positions[name] for each in lowered.recipes for name in each.parameters)
+            self._folded = sorted({*self._folded, *read})
+        return self._variants[key]
+
+    def _bind(self, inputs: Sequence[Any]) -> tuple[Runnable, list[Tensor]]:
+        call = self.describe(inputs)
+        variant = self.variant(call.treatments)
+        self._warn_if_dense(call, variant)
+        profiles = store.profiles_for(variant.recipes, call.roots.modules)
+        folded = [store.fetch(each, *call.operands(each), profiles) for each in variant.recipes]
+        return variant.run, folded
+
+    def _warn_if_dense(self, call: Description, variant: _Variant) -> None:
+        owner = call.roots.modules[0] if call.roots.modules else self
+        packed = {source for recipe in variant.recipes for source in recipe.parameters}
+        dense = 0
+        for source, treatment in call.treatments.items():
+            if treatment.format is None or call.tensors[source].dim() < 2 or source in packed:
+                continue
+            if treatment.live == NEEDS_GRADIENT:
+                warn_once(owner, TRAINABLE)
+            elif source not in self._looked_up:
+                dense += call.tensors[source].nbytes
+        totals = (call.roots.matrices(), call.tensors.values()) if dense else ((),)
+        if 2 * dense > max(sum(tensor.nbytes for tensor in each) for each in totals):
+            warn_once(owner, MOSTLY_DENSE)
+
+
+def _source(node: fx.Node) -> str:
+    source = getattr(node.meta.get("grapharg"), "source", None)
+    return dotted(source.name) if source else node.name

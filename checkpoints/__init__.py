@@ -1,0 +1,1 @@
+"""Files in and out: fxlathe's checkpoints, Hugging Face folders and gemma.cpp's files."""

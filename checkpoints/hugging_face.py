@@ -1,0 +1,141 @@
+"""Saves and builds the models of transformers."""
+
+import contextlib
+import copy
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxlathe.checkpoints.files import check_file
+from fxlathe.checkpoints.holders import places_of
+from fxlathe.checkpoints.reading import Checkpoint
+from fxlathe.checkpoints.skeleton import compute_buffers, hf_skeleton, import_transformers
+
+_ATTENTIONS = ("eager", "sdpa")
+
+
+def is_one(model: nn.Module) -> bool:
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    return isinstance(model, base)
+
+
+def is_stock(model: nn.Module) -> bool:
+    """Whether transformers itself has the model's class."""
+    name = type(model).__name__
+    stock = getattr(import_transformers(), name, None)
+    return stock is not None and stock.__module__ == type(model).__module__
+
+
+def describe(model: Any, folder: str | Path) -> dict[str, Any]:
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    config.dtype = next(
+        (p.dtype for p in model.parameters() if p.is_floating_point()), config.dtype
+    )
+    config.save_pretrained(folder)
+    if getattr(model, "generation_config", None) is not None:
+        # Not save_pretrained, which refuses settings that many published models have.
+        model.generation_config.to_json_file(Path(folder) / "generation_config.json")
+    attention = model.config._attn_implementation
+    function = import_transformers().AttentionInterface().get(attention)
+    if is_stock(model) and function and not function.__module__.startswith("transformers."):
+        raise ValueError(
+            f"cannot save the model: its attention is {attention!r}, whose code a checkpoint "
+            "cannot hold. Save it with eager or sdpa, and set that again after loading."
+        )
+    return {
+        "library": "transformers" if is_stock(model) else None,
+        "attention": attention if attention in _ATTENTIONS else None,
+    }
+
+
+@contextlib.contextmanager
+def one_line_errors(what: str) -> Iterator[None]:
+    """The hub client, configs and tokenizers each raise errors of their own, often long ones."""
+    try:
+        yield
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise OSError(f"{what}: {cause}") from error
+
+
+def skeleton_for(config: Any, attention: object = None) -> Any:
+    """The model that a saved config names, on the meta device."""
+    transformers = import_transformers()
+    name = (config.architectures or [""])[0]
+    model_class = getattr(transformers, name, None)
+    if not (
+        isinstance(model_class, type) and issubclass(model_class, transformers.PreTrainedModel)
+    ):
+        raise ValueError(f"transformers {transformers.__version__} has no model class {name!r}")
+    if attention in _ATTENTIONS:
+        config._attn_implementation = attention
+    return hf_skeleton(model_class, config, config.dtype or torch.float32)
+
+
+def skeleton_of(folder: Path, description: dict[str, Any]) -> nn.Module:
+    transformers = import_transformers()
+    check_file(folder / "config.json", "JSON")
+    with one_line_errors(f"cannot build the model of {folder}"):
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config.name_or_path = folder
+        model: Any = skeleton_for(config, description.get("attention"))
+    read_generation_config(model, folder)
+    skeleton: nn.Module = model
+    return skeleton
+
+
+def read_generation_config(model: Any, folder: Path) -> None:
+    if (folder / "generation_config.json").exists():
+        with one_line_errors(f"cannot read the generation settings of {folder}"):
+            model.generation_config = import_transformers().GenerationConfig.from_pretrained(folder)
+
+
+def has_own_generation_config(model: Any) -> bool:
+    """Whether it was given settings beyond those that follow from its config."""
+    own = getattr(model, "generation_config", None)
+    return own is not None and own != import_transformers().GenerationConfig.from_model_config(
+        model.config
+    )
+
+
+def outermost_models(module: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
+    """The models of transformers in a module, by the prefixes of their tensors' names."""
+    if is_one(module):
+        return {prefix: module}
+    inner = (outermost_models(child, f"{prefix}{name}.") for name, child in module.named_children())
+    return {name: model for found in inner for name, model in found.items()}
+
+
+def add_new_buffers(skeleton: nn.Module, checkpoint: Checkpoint) -> None:
+    """A later transformers may derive buffers that the saved model did not have."""
+    for prefix, model in outermost_models(skeleton).items():
+        if any(prefix + name not in checkpoint.entries for name in _derived(model)):
+            compute_buffers(model)
+
+
+def follow_config(model: Any, checkpoint: Checkpoint) -> None:
+    """Replaces the stored tensors that the model's own config derives otherwise, as with YaRN."""
+
+    def derived_by(config: Any) -> dict[str, Tensor]:
+        with torch.random.fork_rng(devices=()):  # The same random numbers for both.
+            skeleton = hf_skeleton(type(model), config, torch.float32)
+            compute_buffers(skeleton)
+        return {name: tensor for name, tensor in _derived(skeleton).items() if not tensor.is_meta}
+
+    # After an edit, the folder's config no longer says what the stored tensors were derived from.
+    intact = checkpoint.is_intact("config.json")
+    stored = derived_by(type(model.config).from_pretrained(checkpoint.folder)) if intact else {}
+    for name, tensor in derived_by(copy.deepcopy(model.config)).items():
+        differs = not intact or (name in stored and not torch.equal(tensor, stored[name]))
+        if differs and name in checkpoint.tensors:
+            checkpoint.tensors[name] = tensor.to(checkpoint.tensors[name].dtype)
+
+
+def _derived(model: nn.Module) -> dict[str, Tensor]:
+    places = places_of(model).items()
+    return {n: p.tensor for n, p in places if p.role == "derived" and p.tensor is not None}

@@ -1,0 +1,145 @@
+"""Finds the tokenizer that goes with a model of transformers, and has it save itself.
+
+transformers records a model's repository, but not its subfolder or revision. So each one that is on
+this machine is a candidate, and their weights tell them apart.
+"""
+
+import contextlib
+import shutil
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxlathe.checkpoints.files import read_json
+from fxlathe.checkpoints.gemma_cpp import _tokenizer
+from fxlathe.checkpoints.hf_folder import HfFolder
+from fxlathe.checkpoints.hugging_face import one_line_errors
+from fxlathe.checkpoints.manifest import is_checkpoint
+from fxlathe.checkpoints.skeleton import import_transformers
+from fxlathe.compression.modules import packed_weights
+
+TOKENIZER_SIGNS = ("tokenizer*", "vocab*", "*.model", "*.spm", "tekken.json")
+"""Without such a file, transformers would build a tokenizer that knows no words."""
+PROCESSOR_FILES = ("*processor_config.json", "chat_template.json", "normalizer.json")
+"""Copied, since a processor of pictures loads only with libraries that the model may not need, and
+Whisper's tokenizer does not save its normaliser."""
+
+_ROWS_COMPARED = 64
+_COARSEST_ROUNDING = 0.3
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return bool(_files(folder, TOKENIZER_SIGNS))
+
+
+def _files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    return sorted({path for each in patterns for path in folder.glob(each) if path.is_file()})
+
+
+def save_tokenizer_of(model: Any, folder: Path, origin: Path | None) -> None:
+    name = str(model.config.name_or_path)
+    is_sbs = origin is None and (Path(name).is_file() or name.endswith(".sbs"))
+    source = Path(name) if is_sbs else origin or _source_of(model, name)
+    if source is None:
+        return
+    for path in _files(source, PROCESSOR_FILES):
+        shutil.copyfile(path, folder / path.name)
+    if not (is_sbs or has_tokenizer(source)):
+        return
+    try:
+        with one_line_errors(f"cannot load the tokenizer of {source}"):
+            auto = import_transformers().AutoTokenizer
+            tokenizer = (
+                _tokenizer.load_tokenizer(source)
+                if is_sbs
+                else auto.from_pretrained(source, trust_remote_code=False)
+            )
+    except OSError as error:
+        if not isinstance(error.__cause__, _tokenizer.NoTokenizerError):
+            warnings.warn(f"the checkpoint gets no tokenizer: {error}", stacklevel=5)
+    else:
+        tokenizer.save_pretrained(folder)
+
+
+def _source_of(model: Any, name: str) -> Path | None:
+    """The folder with the tokenizer of the place that the model was loaded from."""
+    roots = [Path(name)] if name and Path(name).is_dir() else _revisions(name)
+    if len(roots) == 1 and is_checkpoint(roots[0]):
+        return roots[0]
+    # For each folder with a model, the nearest one that has a tokenizer.
+    sources = {
+        config.parent: next(
+            (root / up for up in config.relative_to(root).parents if _inputs(root / up)), None
+        )
+        for root in roots
+        for config in _files(root, ("config.json", "*/config.json", "*/*/config.json"))
+        if not is_checkpoint(config.parent) and _is_a_models(config)
+    }
+    sources = sources or {root: root for root in roots}
+    if len(_distinct(list(sources.values()))) > 1:
+        likeness = {folder: _likeness(model, folder) for folder in sources}
+        best = max(likeness.values())
+        sources = {folder: sources[folder] for folder in sources if likeness[folder] == best}
+    # The hub's cache has only the files that were asked for, so a part of another is no rival.
+    distinct = _distinct(list(sources.values()))
+    found = [each for files, each in distinct.items() if not any(files < more for more in distinct)]
+    if len(found) > 1:
+        first, second, *_ = found
+        raise ValueError(
+            f"cannot tell which tokenizer goes with the model: {first} or {second}. transformers "
+            "does not record a model's subfolder or revision, so pass tokenizer= to fxlathe.save."
+        )
+    return found[0] if found else None
+
+
+def _revisions(name: str) -> list[Path]:
+    from huggingface_hub import constants
+
+    repository = Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
+    return sorted(repository.glob("snapshots/*"))
+
+
+def _is_a_models(config: Path) -> bool:
+    try:
+        return "model_type" in read_json(config)
+    except (OSError, ValueError):
+        return False
+
+
+def _inputs(folder: Path) -> list[Path]:
+    others = ("merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.*")
+    return _files(folder, (*TOKENIZER_SIGNS, *PROCESSOR_FILES, *others))
+
+
+def _distinct(sources: list[Path | None]) -> dict[frozenset[tuple[str, bytes]], Path | None]:
+    """One folder for each different tokenizer, by its files."""
+    return {
+        frozenset((p.name, p.read_bytes()) for p in (_inputs(source) if source else ())): source
+        for source in dict.fromkeys(sources)
+    }
+
+
+def _likeness(model: Any, folder: Path) -> tuple[bool, bool]:
+    """Whether the folder's weights are the model's packed ones, and whether its dense ones."""
+    packed, dense = [], []
+    with contextlib.suppress(OSError, ValueError):  # It has none that can be compared.
+        stored, prefix = HfFolder(folder), f"{model.base_model_prefix}."
+
+        def counterpart(name: str, ours: Tensor) -> Tensor | None:
+            spellings = (name, name.removeprefix(prefix), prefix + name)
+            found = next((n for n in spellings if stored.shapes.get(n) == ours.shape), None)
+            return None if found is None else stored.tensor(found)
+
+        for name, parameter in model.named_parameters():
+            if (theirs := counterpart(name, parameter)) is not None:
+                dense.append(torch.equal(theirs.to(parameter), parameter))
+        for name in list(packed_weights(model))[:2]:
+            ours = model.get_parameter(name)
+            if (theirs := counterpart(name, ours)) is not None:
+                rows = theirs[:_ROWS_COMPARED].float()
+                error = (ours[:_ROWS_COMPARED].float().cpu() - rows).norm()
+                packed.append(bool(error <= _COARSEST_ROUNDING * rows.norm()))
+    return bool(packed) and all(packed), bool(dense) and all(dense)

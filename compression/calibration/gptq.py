@@ -1,0 +1,66 @@
+"""GPTQ in its LDL form: each column is rounded after taking on the errors of those before it.
+
+With the inputs' second moment H = L L^T, the loss |(W - Q) L|^2 is a sum over columns j of
+L[j, j]^2 (target - Q[:, j])^2, where the target depends only on the errors of columns after j.
+So columns go from last to first, and H is never inverted.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxlathe.compression.calibration.arithmetic import quick_dtype
+from fxlathe.formats.layout import LEVELS, PANEL_ROWS, Layout
+from fxlathe.formats.pack import round_groups
+from fxlathe.kernels import native
+
+_WIDEST_STEP = 128  # The most columns that the kernel takes.
+
+
+class Feedback:
+    """What rounding needs of the Cholesky factor L."""
+
+    def __init__(self, factor: Tensor) -> None:
+        self.costs = factor.diagonal().square()
+        self.shares = factor.div_(factor.diagonal().clone()).T.to(quick_dtype()).contiguous()
+        """[j, i]: how much of column i's error column j takes on."""
+
+
+def _candidates(targets: Tensor, format: str, count: int) -> Tensor:
+    """Scales to try for each row: `[count, rows]`, spread around the best without feedback."""
+    best = round_groups(targets.T, format)[1].float()
+    if count == 1:
+        return best[None]
+    factors = torch.linspace(0.95, 1.07, count - 1)
+    return (torch.cat((torch.ones(1), factors))[:, None] * best).bfloat16().float()
+
+
+def round_with_feedback(
+    weight: Tensor, feedback: Feedback, layout: Layout, tries: int
+) -> tuple[Tensor, Tensor]:
+    """The codes and scales of some rows of a rotated, padded weight.
+
+    `tries`, 1 or a multiple of 4, is how many scales each group tries.
+    """
+    padding = (0, -len(weight) % PANEL_ROWS)
+    columns = F.pad(weight.float().T, padding).contiguous()
+    width, rows = columns.shape
+    step = layout.group or min(width & -width, _WIDEST_STEP)
+    levels = torch.tensor(LEVELS[layout.format], dtype=torch.float32)
+    codes = torch.empty(width, rows, dtype=torch.uint8)
+    scales = torch.empty(width // step, rows, dtype=torch.float32)
+    errors = torch.empty(width, rows, dtype=feedback.shares.dtype)
+    latest = torch.empty(step, rows, dtype=torch.float32)
+    fixed = None if layout.group else _candidates(columns, layout.format, 1)
+    for start in reversed(range(0, width, step)):
+        here, after = slice(start, start + step), slice(start + step, None)
+        targets = (columns[here] + feedback.shares[here, after] @ errors[after]).contiguous()
+        tried = _candidates(targets, layout.format, tries) if fixed is None else fixed
+        native.run(
+            "round_feedback",
+            *(columns[here], targets, feedback.shares[here, here].float().contiguous()),
+            *(feedback.costs[here], tried, levels, codes[here], scales[start // step], latest),
+            *(rows, step, len(tried), len(levels)),
+        )
+        errors[here] = latest
+    return codes.T[: len(weight)], scales.T[: len(weight), : layout.groups].bfloat16()

@@ -1,1 +1,0 @@
-"""fxlathe's own checkpoint, a folder that docs/checkpoints.md specifies."""

@@ -1,0 +1,1 @@
+"""What each weight format is, its codec, and the ops that read it."""

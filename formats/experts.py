@@ -1,0 +1,133 @@
+"""The ops that read a stack of packed weights: `packed_experts` and `unpack_stack`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxlathe.formats.layout import Layout
+from fxlathe.formats.linear import packed_linear, shape_arguments, unpack
+from fxlathe.kernels import native
+from fxlathe.kernels.library import DEFINITIONS, define
+
+
+def _check_stack(data: Tensor, text: str, dtype: torch.dtype) -> Layout:
+    layout = Layout.parse(text)
+    if data.dtype != torch.uint8 or data.shape[1:] != (layout.nbytes,) or not data.shape[0]:
+        raise ValueError(
+            f"a stack of weights packed as {layout} is one or more rows of {layout.nbytes} uint8 "
+            f"bytes, not {data.dtype} of shape {tuple(data.shape)}."
+        )
+    if not dtype.is_floating_point:
+        raise TypeError(f"a packed weight computes in a floating-point type, not in {dtype}.")
+    return layout
+
+
+def _unpacker(each: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def unpack_all(data: Tensor, layout: str, dtype: torch.dtype) -> Tensor:
+        _check_stack(data, layout, dtype)
+        return torch.stack([each(part, layout, dtype) for part in data.unbind()])
+
+    return unpack_all
+
+
+def _unpack_fake(data: Tensor, layout: str, dtype: torch.dtype) -> Tensor:
+    parsed = _check_stack(data, layout, dtype)
+    return data.new_empty((data.shape[0], parsed.rows, parsed.cols), dtype=dtype)
+
+
+unpack_stack = define(
+    "unpack_stack(Tensor data, str layout, ScalarType dtype) -> Tensor",
+    aten=_unpacker(DEFINITIONS[unpack]),
+    cpu=_unpacker(unpack),
+    fake=_unpack_fake,
+)
+
+
+def _checked(x: Tensor, data: Tensor, experts: Tensor, text: str) -> tuple[Layout, torch.Size]:
+    """The layout, and the shape that the rows of `x` and their experts broadcast to."""
+    layout = _check_stack(data, text, x.dtype)
+    if x.dim() == 0 or x.shape[-1] != layout.cols:
+        raise ValueError(
+            f"experts with {layout.cols} input features cannot take an input of shape "
+            f"{tuple(x.shape)}."
+        )
+    if experts.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"experts are picked by int32 or int64 indices, not {experts.dtype}.")
+    rows = x.shape[:-1]
+    return layout, rows if rows == experts.shape else torch.broadcast_shapes(rows, experts.shape)
+
+
+def _masked_sum(product: Callable[[Tensor], Tensor], data: Tensor, experts: Tensor) -> Tensor:
+    """Runs every expert on every row, so that no shape depends on the routing."""
+    y: Any = 0
+    for index, part in enumerate(data.unbind()):
+        y = torch.where(experts[..., None] == index, product(part), y)
+    result: Tensor = y
+    return result
+
+
+def _experts_aten(x: Tensor, data: Tensor, experts: Tensor, layout: str) -> Tensor:
+    _checked(x, data, experts, layout)
+    linear = DEFINITIONS[packed_linear]
+    return _masked_sum(lambda part: linear(x, part, None, layout), data, experts).contiguous()
+
+
+def _experts_cpu(x: Tensor, data: Tensor, experts: Tensor, layout: str) -> Tensor:
+    parsed, shape = _checked(x, data, experts, layout)
+    if x.dtype not in native.DTYPES:
+        return _experts_cpu(x.float(), data, experts, layout).to(x.dtype)
+    if x.shape[:-1] != experts.shape:
+        x, experts = x.expand(*shape, -1), experts.expand(shape)
+    count, stacked = experts.numel(), data.shape[0]
+    x, experts = x.contiguous(), experts.long().contiguous()
+    y = x.new_empty((*shape, parsed.rows))
+    # The kernel reads a weight once for each run of rows that share it.
+    if count > stacked and (experts.view(-1).diff() < 0).any():
+        experts, order = experts.view(-1).sort(stable=True)
+        by_expert = _experts_cpu(x.view(count, -1)[order], data, experts, layout)
+        y.view(count, -1).index_copy_(0, order, by_expert)
+    elif count:
+        native.run(
+            "experts",
+            *(x, count, native.DTYPES[x.dtype], *shape_arguments(parsed)),
+            *(data.contiguous(), parsed.rows, stacked, parsed.nbytes, experts, y),
+        )
+    return y
+
+
+def _experts_fake(x: Tensor, data: Tensor, experts: Tensor, layout: str) -> Tensor:
+    parsed, shape = _checked(x, data, experts, layout)
+    return x.new_empty((*shape, parsed.rows))
+
+
+def _remember(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor, str], output: Tensor) -> None:
+    x, ctx.data, experts, ctx.layout = inputs
+    ctx.shape, ctx.experts = x.shape, experts.clone()
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+    def weight(part: Tensor) -> Any:
+        return unpack(part, ctx.layout, grad.dtype)
+
+    experts = ctx.experts.expand(grad.shape[:-1])
+    if type(grad) is not Tensor or grad.is_meta:  # A trace cannot see which experts were picked.
+        to_x = _masked_sum(lambda part: grad @ weight(part), ctx.data, experts)
+    else:
+        to_x = grad.new_zeros((*experts.shape, ctx.shape[-1]))
+        for index in set(experts.unique().tolist()).intersection(range(len(ctx.data))):
+            to_x[experts == index] = grad[experts == index] @ weight(ctx.data[index])
+    return to_x.sum_to_size(ctx.shape), None, None, None
+
+
+# `y[i] = x[i] @ weights[experts[i]].T`, where the rows of `x` and `experts` broadcast. A row whose
+# expert is not in the stack gives zeros.
+packed_experts = define(
+    "packed_experts(Tensor x, Tensor data, Tensor experts, str layout) -> Tensor",
+    aten=_experts_aten,
+    cpu=_experts_cpu,
+    fake=_experts_fake,
+    backward=_backward,
+    setup_context=_remember,
+)

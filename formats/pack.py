@@ -1,0 +1,211 @@
+"""`fxlathe::pack`: rounds a weight to the codes of a layout, with searched scales.
+
+An integer format may be given a profile of the layer's inputs, `[cols, 1 + DIRECTIONS]`. Its first
+column is the factors that smooth them. The rest, D, models the smoothed inputs' second moment as
+D D^T + I. Rounding then goes along each row, and each step offsets the error so far along D. That
+is GPTQ for such a moment, at almost no cost.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxlathe.formats import nuq, sfp
+from fxlathe.formats.layout import FORMATS, LEVELS, STEP_COLS, Layout
+from fxlathe.formats.nuq_groups import assemble_stream
+from fxlathe.formats.panels import assemble
+from fxlathe.kernels import native
+from fxlathe.kernels.hadamard import hadamard, sign_list
+from fxlathe.kernels.library import DEFINITIONS, define
+
+# The levels at which the search tries a group's largest weight. A negative scale mirrors the grid,
+# so an asymmetric grid offers two in one.
+_REACHES = {
+    "int8": (-128.0, -130.0, -133.0, -137.0),
+    "int6": (-33.0, -32.5, -32.0, -31.5, -31.0, -30.5, -30.0, 31.3, 30.7, 30.0),
+    "int5": (-17.0, -16.6, -16.3, -16.0, -15.7, -15.3, -15.0, -14.5, 15.4, 15.0, 14.6),
+    "int4": (*(-38 + 1.25 * i for i in range(10)), *(33 - 1.1 * i for i in range(10))),
+}
+_CHUNK_WEIGHTS = 1 << 20  # Bounds the float32 temporaries of a large weight.
+
+DIRECTIONS = 8  # As in round_groups.cpp.
+
+
+class Offsets(NamedTuple):
+    """What rounding needs of a profile, for each step of STEP_COLS rotated columns."""
+
+    directions: Tensor
+    """[steps, STEP_COLS, DIRECTIONS]"""
+    gains: Tensor
+    """[steps, DIRECTIONS, STEP_COLS]: what a weight adds for an error along a direction."""
+
+    @classmethod
+    def of(cls, rotated: Tensor) -> "Offsets":
+        """Spreads an error over all the columns that are left, at the least cost."""
+        directions = rotated.unflatten(0, (-1, STEP_COLS)).contiguous()
+        left = (directions.mT @ directions).flip(0).cumsum(0).flip(0)
+        left.diagonal(dim1=1, dim2=2).add_(1)
+        gains = torch.cholesky_solve(directions.mT, torch.linalg.cholesky(left))
+        return cls(directions, gains.contiguous())
+
+
+Rounder = Callable[[Tensor, str, Offsets | None], tuple[Tensor, Tensor]]
+
+
+def nearest_codes(ratios: Tensor, format: str) -> Tensor:
+    """The uint8 index of the level nearest to each weight-over-scale."""
+    levels = torch.tensor(LEVELS[format], dtype=ratios.dtype, device=ratios.device)
+    midpoints = (levels[1:] + levels[:-1]) / 2
+    return torch.bucketize(ratios.contiguous(), midpoints, right=True).to(torch.uint8)
+
+
+def _best_scales(groups: Tensor, format: str) -> Tensor:
+    levels = torch.tensor(LEVELS[format], dtype=groups.dtype, device=groups.device)
+    high, low = groups.amax(-1, keepdim=True), groups.amin(-1, keepdim=True)
+    peak = torch.where(high > -low, high, low)
+    unit = (groups / peak).nan_to_num(0)
+    best, scale = torch.zeros_like(peak), torch.zeros_like(peak)
+    for reach in _REACHES[format]:
+        rounded = levels[nearest_codes(unit * reach, format).int()]
+        overlap = (rounded * unit).sum(-1, keepdim=True)
+        fitted = overlap / rounded.square().sum(-1, keepdim=True).clamp(min=1)
+        scale = torch.where(overlap * fitted > best, fitted * peak, scale)
+        best = torch.maximum(best, overlap * fitted)
+    return scale.bfloat16()
+
+
+def _round_groups_aten(
+    groups: Tensor, format: str, offsets: Offsets | None
+) -> tuple[Tensor, Tensor]:
+    if offsets is None:
+        scale = _best_scales(groups, format)
+        return nearest_codes((groups / scale).nan_to_num(0), format), scale.squeeze(-1)
+    levels = torch.tensor(LEVELS[format], dtype=groups.dtype, device=groups.device)
+    drift, codes, scales = groups.new_zeros(len(groups), DIRECTIONS), [], []
+    by_group = (each.unflatten(0, (groups.shape[1], -1)) for each in offsets)
+    for group, directions, gains in zip(groups.unbind(1), *by_group, strict=True):
+        scales.append(_best_scales(group + drift @ gains.transpose(0, 1).flatten(1), format))
+        for step, direction, gain in zip(group.split(STEP_COLS, 1), directions, gains, strict=True):
+            codes.append(nearest_codes(((step + drift @ gain) / scales[-1]).nan_to_num(0), format))
+            drift = drift + (step - levels[codes[-1].int()] * scales[-1]) @ direction
+    return torch.cat(codes, 1).view(groups.shape), torch.cat(scales, 1)
+
+
+@functools.cache
+def _reaches(format: str) -> Tensor:
+    return torch.tensor(_REACHES[format], dtype=torch.float32, device="cpu")
+
+
+def round_groups(
+    groups: Tensor, format: str, offsets: Offsets | None = None
+) -> tuple[Tensor, Tensor]:
+    """The uint8 codes of [..., group] weights, and the bfloat16 scale of least error per group.
+
+    With `offsets`, they are [rows, groups, group].
+    """
+    if groups.device.type != "cpu" or groups.shape[-1] % STEP_COLS or groups.numel() == 0:
+        return _round_groups_aten(groups.float(), format, offsets)
+    groups, reaches = groups.float().contiguous(), _reaches(format)
+    codes = groups.new_empty(groups.shape, dtype=torch.uint8)
+    scales = groups.new_empty(groups.shape[:-1], dtype=torch.bfloat16)
+    rows = len(groups) if offsets else scales.numel()
+    shape = (rows, groups.numel() // rows, groups.shape[-1], FORMATS.index(format))
+    directions, gains = offsets or (None, None)
+    native.run(
+        "round_groups", groups, codes, scales, *shape, reaches, len(reaches), directions, gains
+    )
+    return codes, scales
+
+
+def sign_channels(layout: Layout, device: torch.device | str = "cpu") -> Tensor:
+    """The channel factors of a weight that is not smoothed: the rotation's signs alone."""
+    signs = sign_list(layout.block) if layout.block > 1 else [1.0]
+    block = torch.tensor(signs, dtype=torch.bfloat16, device=device)
+    return block.repeat(layout.padded_cols // layout.block)
+
+
+def _padded(weight: Tensor, layout: Layout) -> Tensor:
+    padding = layout.padded_cols - layout.cols
+    return torch.nn.functional.pad(weight, (0, padding)) if padding else weight
+
+
+def _check(weight: Tensor, text: str, profile: Tensor | None) -> Layout:
+    layout = Layout.parse(text)
+    matrix = weight.shape[1:] if weight.dim() == 3 else weight.shape
+    if not weight.is_floating_point() or matrix != (layout.rows, layout.cols):
+        raise ValueError(
+            f"the layout {layout} takes a floating-point weight of {layout.rows} x {layout.cols} "
+            f"or a stack of them, not {weight.dtype} of shape {tuple(weight.shape)}."
+        )
+    wanted = (*weight.shape[:-2], layout.cols, 1 + DIRECTIONS)
+    if profile is not None and profile.shape != wanted:
+        raise ValueError(f"a profile for {layout} is {wanted}, not {tuple(profile.shape)}.")
+    return layout
+
+
+def _pack_floats(weight: Tensor, layout: Layout) -> Tensor:
+    scale = 1.0
+    if layout.format == "bf16":
+        codes = weight.bfloat16()
+    else:
+        weight = weight if weight.dtype == torch.bfloat16 else weight.float()
+        scale = sfp.scale_for(weight)
+        weight = sfp.scaled(weight, scale)
+        if layout.format == "nuq":
+            return assemble_stream(layout, nuq.encode(_padded(weight, layout)), scale)
+        codes = sfp.encode(weight)
+    scales = torch.tensor([scale], dtype=torch.float32, device=weight.device)
+    return assemble(layout, _padded(codes, layout), scales)
+
+
+def _pack(
+    weight: Tensor, text: str, profile: Tensor | None, rotate: Callable[..., Tensor], round: Rounder
+) -> Tensor:
+    layout = _check(weight, text, profile)
+    weight = weight.detach()
+    if weight.dim() == 3:
+        data = weight.new_empty((len(weight), layout.nbytes), dtype=torch.uint8)
+        for index, matrix in enumerate(weight):
+            data[index] = _pack(
+                matrix, text, None if profile is None else profile[index], rotate, round
+            )
+        return data
+    if not layout.is_integer:
+        return _pack_floats(weight, layout)
+    channels, offsets = sign_channels(layout, weight.device), None
+    if profile is not None:
+        directions = _padded(profile[:, 1:].T.float(), layout) * channels
+        offsets = Offsets.of(rotate(directions, layout.block).T)
+        channels[: layout.cols] *= profile[:, 0]
+    inverses = channels.float().reciprocal()
+    codes, scales = [], []
+    for rows in weight.split(max(_CHUNK_WEIGHTS // layout.cols, 1)):
+        rotated = rotate(_padded(rows, layout).float() * inverses, layout.block)
+        rounded = round(rotated.unflatten(1, (layout.groups, -1)), layout.format, offsets)
+        codes.append(rounded[0].flatten(1))
+        scales.append(rounded[1])
+    return assemble(layout, torch.cat(codes), torch.cat(scales), channels)
+
+
+def _pack_aten(weight: Tensor, layout: str, profile: Tensor | None = None) -> Tensor:
+    return _pack(weight, layout, profile, DEFINITIONS[hadamard], _round_groups_aten)
+
+
+def _pack_cpu(weight: Tensor, layout: str, profile: Tensor | None = None) -> Tensor:
+    return _pack(weight, layout, profile, hadamard, round_groups)
+
+
+def _pack_fake(weight: Tensor, layout: str, profile: Tensor | None = None) -> Tensor:
+    nbytes = _check(weight, layout, profile).nbytes
+    return weight.new_empty((*weight.shape[:-2], nbytes), dtype=torch.uint8)
+
+
+pack = define(
+    "pack(Tensor weight, str layout, Tensor? profile=None) -> Tensor",
+    aten=_pack_aten,
+    cpu=_pack_cpu,
+    fake=_pack_fake,
+)

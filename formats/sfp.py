@@ -1,0 +1,96 @@
+"""SFP, gemma.cpp's 8-bit float: a sign, then magnitudes from 1.25 * 2^-23 to 1.875, or zero."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fxlathe.kernels import native
+
+__all__ = ["decode", "encode"]
+
+LARGEST = 1.875
+LIMIT = 1.9375
+"""Magnitudes under this round to a code. gemma.cpp turns larger ones into zero, or aborts."""
+
+
+def _magnitude(code: int) -> float:
+    if code >= 64:
+        return math.ldexp(1 + code % 8 / 8, code // 8 - 15)
+    return math.ldexp(1 + code % 4 / 4, code // 4 - 23) if code else 0.0
+
+
+_VALUES = [sign * _magnitude(code) for sign in (1, -1) for code in range(128)]
+
+
+def encode(x: Tensor) -> Tensor:
+    """One uint8 code for each value, the same as gemma.cpp's. No scale is applied.
+
+    Raises ValueError if a magnitude is 1.9375 or more, or is not a number.
+    """
+    values = plain_values(x)
+    codes = torch.empty(values.shape, dtype=torch.uint8, device="cpu")
+    out_of_range = torch.zeros(1, dtype=torch.int32, device="cpu")
+    dtype = native.DTYPES[values.dtype]
+    native.run("sfp_encode", values, codes, out_of_range, values.numel(), dtype)
+    if out_of_range.item():
+        raise out_of_range_error(values)
+    return codes.to(x.device)
+
+
+def decode(codes: Tensor) -> Tensor:
+    """The f32 value of each uint8 code. All of them are exact in bf16 too."""
+    if not isinstance(codes, Tensor) or codes.dtype != torch.uint8:
+        raise TypeError(
+            f"SFP codes are a uint8 tensor, not {getattr(codes, 'dtype', type(codes))}."
+        )
+    table = torch.tensor(_VALUES, dtype=torch.float32, device=codes.device)
+    return table.index_select(0, codes.flatten().int()).view(codes.shape)
+
+
+def plain_values(x: Tensor) -> Tensor:
+    """`x` as contiguous f32 or bf16 on the CPU, where a kernel can read it."""
+    if not isinstance(x, Tensor) or not x.is_floating_point():
+        kind = getattr(x, "dtype", type(x))
+        raise TypeError(f"only a floating-point tensor can be encoded, not {kind}.")
+    dtype = torch.bfloat16 if x.dtype == torch.bfloat16 else torch.float32
+    values = x.detach().resolve_neg().to("cpu", dtype).contiguous()
+    # A subclass, such as a compressed layer's weight, may have no memory of its own.
+    if type(values) is not Tensor:
+        return torch.empty(values.shape, dtype=dtype, device="cpu").copy_(values)
+    return values
+
+
+def out_of_range_error(values: Tensor) -> ValueError:
+    """Names the first of `values` that has no code."""
+    flat = values.flatten()
+    first = flat[~(flat.abs() < LIMIT)][0].item()
+    return ValueError(f"the value {first:g} is outside SFP's range of -{LARGEST} to {LARGEST}.")
+
+
+def _largest_magnitude(x: Tensor) -> float:
+    """max |x|, or 0 for an empty tensor. Raises ValueError unless every value is finite."""
+    if x.numel() == 0:
+        return 0.0
+    low, high = (bound.item() for bound in x.detach().aminmax())
+    if not (math.isfinite(low) and math.isfinite(high)):
+        raise ValueError("it holds NaN or infinity, which no scale brings into range.")
+    return float(max(-low, high))
+
+
+def scale_for(x: Tensor) -> float:
+    """gemma.cpp's scale for a tensor: 1 if it is in range, else what brings it to the limit."""
+    largest = _largest_magnitude(x)
+    return float(np.float32(largest) / np.float32(LARGEST)) if largest > LARGEST else 1.0
+
+
+def scaled(x: Tensor, scale: float, *, clamp: bool = True) -> Tensor:
+    """x / scale as gemma.cpp computes it: in f32, by multiplying with the rounded reciprocal.
+
+    The product can land just over the limit. gemma.cpp clamps it since 2025, and did not in 2024.
+    """
+    if scale == 1:
+        return x
+    product = x.float() * float(np.float32(1) / np.float32(scale))
+    return product.clamp_(-LARGEST, LARGEST) if clamp else product

@@ -1,0 +1,76 @@
+"""Keeps programs in memory and on disk. A file that is damaged or cannot be written costs time."""
+
+import contextlib
+import hashlib
+import json
+import warnings
+from collections.abc import Mapping
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from fxlathe.checkpoints.atomic import replacing
+from fxlathe.checkpoints.files import cache_folder
+from fxlathe.generation.program import Program
+
+_MOST_IN_MEMORY, _MOST_ON_DISK = 16, 64
+_in_memory: dict[str, Program] = {}
+
+
+def _checksum(key: str, text: str, constants: Mapping[str, Tensor]) -> str:
+    total = hashlib.sha256((key + text).encode())
+    for name, tensor in sorted(constants.items()):
+        total.update(repr((name, tensor.dtype, tensor.shape)).encode())
+        total.update(tensor.flatten().view(torch.uint8).numpy().data)
+    return total.hexdigest()
+
+
+def _read(key: str) -> Program | None:
+    try:
+        path = cache_folder() / f"{key}.plan"
+        with safetensors.safe_open(path, "pt") as file:
+            header = file.metadata()
+            constants = {name: file.get_tensor(name).clone() for name in list(file.keys())}
+        if header["checksum"] != _checksum(key, header["program"], constants):
+            return None
+        program = Program.from_data(json.loads(header["program"]), constants)
+    except Exception:  # Missing or damaged in whatever way, it is traced again.
+        return None
+    with contextlib.suppress(OSError):
+        path.touch()
+    return program
+
+
+def _remember(key: str, program: Program) -> None:
+    _in_memory[key] = program
+    for oldest in list(_in_memory)[:-_MOST_IN_MEMORY]:
+        _in_memory.pop(oldest, None)
+
+
+def find(key: str) -> Program | None:
+    program = _in_memory.get(key) or _read(key)
+    if program is not None:
+        _remember(key, program)
+    return program
+
+
+def keep(key: str, program: Program) -> None:
+    _remember(key, program)
+    try:
+        text = json.dumps(program.to_data(), separators=(",", ":"))
+        constants = {name: tensor.clone() for name, tensor in program.constants.items()}
+        header = {"program": text, "checksum": _checksum(key, text, constants)}
+        with replacing(cache_folder() / f"{key}.plan") as path:
+            path.write_bytes(safetensors.torch.save(constants, header))
+    except (OSError, RuntimeError, ValueError) as error:
+        warnings.warn(
+            f"fxlathe cannot store its plan, so the next process will trace again: {error} "
+            "(FXLATHE_CACHE chooses the folder.)",
+            stacklevel=2,
+        )
+    with contextlib.suppress(OSError, RuntimeError):
+        ours = cache_folder().glob("[0-9a-f]" * len(key) + ".plan")
+        for stale in sorted(ours, key=lambda path: path.stat().st_mtime)[:-_MOST_ON_DISK]:
+            stale.unlink()

@@ -1,0 +1,86 @@
+"""Runs a model for two steps, to find what a trace would freeze or drop. No check has a margin."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxlathe.compression.modules import packed_weights
+from fxlathe.generation.decoder import UntraceableError
+from fxlathe.kernels.torch_private import TorchDispatchMode, tree_leaves
+
+_HIDDEN_STATE = "it keeps state that a trace does not capture"
+
+
+def inputs(batch: int, past: int, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
+    positions = torch.arange(past, past + tokens).repeat(batch, 1)
+    return positions + 1, positions, torch.ones(batch, past + tokens, dtype=torch.long)
+
+
+def two_steps(step: Callable[..., Tensor]) -> Iterator[Tensor]:
+    """A prompt and one token: the sizes at which a model may branch, and which no trace has."""
+    yield step(*inputs(1, 0, 3))
+    yield step(*inputs(1, 3, 1))
+
+
+class Writes(TorchDispatchMode):
+    """Notes whether a twin writes to a buffer, and stops it before it writes to a shared weight."""
+
+    def __init__(self, twin: nn.Module) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        weights = (*twin.parameters(), *(each.data for each in packed_weights(twin).values()))
+        self._weights = {id(tensor.untyped_storage()) for tensor in weights}
+        self._buffers = {id(tensor.untyped_storage()) for tensor in twin.buffers()}
+        self.to_buffers = False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op._schema.is_mutable:
+            given = dict(zip((each.name for each in op._schema.arguments), args, strict=False))
+            given |= kwargs or {}
+            written = [given.get(each.name) for each in op._schema.arguments if each.is_write]
+            places = {id(x.untyped_storage()) for x in tree_leaves(written) if x is not None}
+            if places & self._weights:
+                raise UntraceableError("it writes to its own weights")
+            self.to_buffers |= bool(places & self._buffers)
+        return op(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def looking_ahead(twin: nn.Module) -> Iterator[list[nn.Module]]:
+    """Collects the attentions that run and are not causal."""
+    ran: list[nn.Module] = []
+    with contextlib.ExitStack() as hooks:
+        for module in twin.modules():
+            if getattr(module, "is_causal", True) is False:
+                hooks.enter_context(module.register_forward_pre_hook(lambda m, _: ran.append(m)))
+        yield ran
+
+
+def _attributes(owners: list[Any]) -> list[Any]:
+    return tree_leaves([{**vars(owner), "_modules": None} for owner in owners])
+
+
+def stateless_steps(step: Callable[..., Tensor], owners: list[Any]) -> list[Tensor]:
+    """The logits of `two_steps`, if the second leaves the attributes of `owners` as they were."""
+    steps = two_steps(step)
+    first, before = next(steps), _attributes(owners)
+    second, after = next(steps), _attributes(owners)
+    if len(before) != len(after) or not all(
+        a is b or (isinstance(a, int | float | str) and type(a) is type(b) and a == b)
+        for a, b in zip(before, after, strict=True)
+    ):
+        raise UntraceableError(_HIDDEN_STATE)
+    return [first, second]
+
+
+def check_same(traced: Callable[..., Tensor], expected: list[Tensor]) -> None:
+    """The graph has to give the model's logits to the bit.
+
+    Both ran the same ops on the same type of cache. Nothing looser can be judged: rounding
+    activations to int8 can turn a difference in the last bit into a large one.
+    """
+    for ours, theirs in zip(two_steps(traced), expected, strict=True):
+        if not torch.allclose(ours, theirs, rtol=0, atol=0, equal_nan=True):
+            raise UntraceableError("its trace computes something else at another length")

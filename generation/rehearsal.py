@@ -1,0 +1,148 @@
+"""Learns how `model.generate` calls a model, by running it with a stand-in for the forward pass.
+
+A plan is one call for all steps. It may serve only a model whose own `generate`, with all that it
+overrides and wraps, makes just that call.
+"""
+
+import bisect
+import dataclasses
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import (
+    DynamicCache,
+    GenerationConfig,
+    GenerationMixin,
+    MaxLengthCriteria,
+    StoppingCriteriaList,
+)
+from transformers.cache_utils import DummyLayer, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from fxlathe.generation.decoder import UntraceableError, check_hooks
+from fxlathe.generation.twin import twin_of
+
+OTHER_STATE = "its state is not one key and value cache per layer"
+
+_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer, DummyLayer)
+_CHOICES = ("_get_logits_processor", "_get_stopping_criteria")
+_STEPS, _PROMPT, _LONGEST = 3, 4, 2**18
+
+
+def _feeds(ids: Tensor, positions: Tensor, mask: Tensor) -> dict[str, Tensor]:
+    slots = torch.arange(mask.shape[1] - ids.shape[1], mask.shape[1])
+    feeds = {"input_ids": ids, "position_ids": positions, "attention_mask": mask}
+    return feeds | {"cache_position": slots}
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """What `generate` does at each step."""
+
+    path: str
+    """Of the module that it calls: a wrapper hands `generate` on to the model inside."""
+    feeds: frozenset[str]
+    constants: dict[str, Any]
+    window: int | None
+    """The fewest positions to which its cache limits a layer."""
+
+    def __call__(
+        self, model: nn.Module, ids: Tensor, positions: Tensor, mask: Tensor, cache: Any
+    ) -> Tensor:
+        """The last position's logits."""
+        given = {name: x for name, x in _feeds(ids, positions, mask).items() if name in self.feeds}
+        output = model.get_submodule(self.path)(**given, **self.constants, cache=cache)
+        if output.get("cache", cache) is not cache:
+            raise UntraceableError(OTHER_STATE)
+        logits: Tensor = output.logits[:, -1].float()
+        return logits
+
+
+class _Rehearsal:
+    """One `generate` on a padded batch. Raises `UntraceableError` unless a plan would do alike."""
+
+    def __init__(self, model: nn.Module, length: int) -> None:
+        self.model, self.calls = twin_of(model), list[Call]()
+        self._ids = torch.arange(length + _STEPS).remainder(5).add(3).repeat(2, 1)
+        self._mask = torch.ones_like(self._ids)
+        self._mask[0, 0] = 0
+        self._read, self._length, self._cache = 0, length, None
+        stop = StoppingCriteriaList([MaxLengthCriteria(length + _STEPS)])
+        for path, module in self.model.named_modules():
+            if "generation_config" in vars(module):
+                module.generation_config = GenerationConfig()
+            if isinstance(module, GenerationMixin):
+                vars(module)["_compiled_call_impl"] = functools.partial(self._forward, path, module)
+                # transformers' own would log that a long text is past the model's context.
+                vars(module)["_get_stopping_criteria"] = lambda *_, **__: stop
+
+    def run(self) -> Call:
+        ids, mask = (x[:, : self._length].clone() for x in (self._ids, self._mask))
+        generate: Any = self.model.generate
+        result = generate(input_ids=ids, attention_mask=mask, max_new_tokens=_STEPS)
+        if not (isinstance(result, Tensor) and torch.equal(result, self._ids) and self.calls):
+            raise UntraceableError("its generate does more than pick a token at each step")
+        if any(call != self.calls[0] for call in self.calls):
+            raise UntraceableError("its generate calls it differently from step to step")
+        return self.calls[0]
+
+    def _forward(self, path: str, module: Any, /, cache: Any = None, **given: Any) -> Any:
+        if any(getattr(type(module), x) is not getattr(GenerationMixin, x) for x in _CHOICES):
+            raise UntraceableError("its generate has rules of its own for the tokens")
+        if not self.calls:
+            check_hooks(self.model)
+            self.as_called, self._cache = twin_of(self.model), cache
+        layers: Any = (
+            cache.layers if type(cache) is DynamicCache and cache is self._cache else [None]
+        )
+        if any(type(layer) not in _LAYERS for layer in layers):
+            raise UntraceableError(OTHER_STATE)
+        start, stop = self._read, self._length + len(self.calls)
+        mask = self._mask[:, :stop]
+        feeds = _feeds(self._ids[:, start:stop], (mask.cumsum(1) - 1).clamp(0)[:, start:], mask)
+        given = {name: value for name, value in given.items() if not _is_absent(value)}
+        for name, value in given.items():
+            if not _is_constant(value) and not (name in feeds and _same(value, feeds[name])):
+                raise UntraceableError(f"its generate prepares its own {name}")
+        constants = {name: value for name, value in given.items() if _is_constant(value)}
+        windows = [layer.sliding_window for layer in layers if getattr(layer, "is_sliding", False)]
+        named = frozenset(given.keys() - constants.keys())
+        self.calls.append(Call(path, named, constants, min(windows, default=None)))
+
+        entries, self._read = torch.zeros(2, 1, stop - start, 1), stop
+        cache.update(entries, entries, 0)
+        logits = nn.functional.one_hot(self._ids[:, stop, None], 8).float()
+        return CausalLMOutputWithPast(logits=logits, cache=cache)
+
+
+def _is_absent(value: Any) -> bool:
+    return value is None or (isinstance(value, dict) and not value)
+
+
+def _is_constant(value: Any) -> bool:
+    return isinstance(value, int | float | str)
+
+
+def _same(given: Any, ours: Tensor) -> bool:
+    """Positions may come once for each axis of a picture, which for text are all alike."""
+    fits = isinstance(given, Tensor) and given.shape[-ours.dim() :] == ours.shape
+    return fits and bool((given == ours).all())
+
+
+def rehearse(model: nn.Module) -> tuple[nn.Module, Call, int | None]:
+    """A twin of the model as `generate` calls it, the call, and the longest text that gets it."""
+    rehearsal = _Rehearsal(model, _PROMPT)
+    call = rehearsal.run()
+
+    def differs(length: int) -> bool:
+        try:
+            return _Rehearsal(model, length - _STEPS + 1).run() != call
+        except UntraceableError:
+            return True
+
+    first = None
+    if differs(_LONGEST):
+        first = bisect.bisect_left(range(_LONGEST), True, _PROMPT + _STEPS, key=differs)
+    return rehearsal.as_called, call, first and first - 1

@@ -1,0 +1,114 @@
+"""One call of `generate` or `stream`: its checked inputs, and the text as it grows."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fxlathe.generation.cache import Array
+from fxlathe.generation.decoder import seed_on
+from fxlathe.generation.sampling import Sampler, Settings, checked_seed
+
+# What a tokenizer may add about the text. It is an input only for a model that names it.
+_ABOUT_THE_TEXT = {"token_type_ids", "special_tokens_mask", "offset_mapping", "length"}
+
+
+def split_inputs(
+    model: nn.Module, given: Any, keywords: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """All that is for the model, such as a processor's pixels, and the keywords that are not."""
+    # A wrapper's own forward names little, so it is the model inside that counts.
+    inner = getattr(model, "get_base_model", lambda: model)()
+    takes = inspect.signature(type(inner).forward).parameters.keys()
+    inputs = dict(given) if isinstance(given, Mapping) else {"input_ids": given}
+    settings: dict[str, Any] = {}
+    for name, value in keywords.items():
+        is_setting = hasattr(Settings, name) or hasattr(model.generation_config, name)
+        is_input = name in takes or name in _ABOUT_THE_TEXT or isinstance(value, Tensor)
+        if value is not None:
+            (inputs if is_input and not is_setting else settings)[name] = value
+    kinds = inputs.get("mm_token_type_ids")
+    unread = _ABOUT_THE_TEXT - takes
+    if isinstance(kinds, Tensor) and not kinds.any():  # It says that all is text.
+        unread.add("mm_token_type_ids")
+    return {n: x for n, x in inputs.items() if x is not None and n not in unread}, settings
+
+
+def _matrix(name: str, given: Any) -> Tensor:
+    if isinstance(given, str):
+        raise TypeError(f"{name} is text. Pass tokenizer(text, return_tensors='pt').")
+    try:
+        matrix: Tensor = torch.atleast_2d(torch.as_tensor(given))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(
+            f"{name} must be a tensor, or rows of numbers of one length ({error}). "
+            "Pass tokenizer(texts, padding=True, return_tensors='pt')."
+        ) from error
+    if matrix.is_meta:
+        raise ValueError(f"{name} is on the meta device, so it holds no tokens.")
+    return matrix
+
+
+def _prompt(inputs: Mapping[str, Any], settings: Settings) -> tuple[Tensor, Tensor]:
+    if "input_ids" not in inputs:
+        raise ValueError("the inputs have no input_ids. Pass a prompt, or use model.generate.")
+    ids = _matrix("input_ids", inputs["input_ids"])
+    if ids.dim() != 2 or ids.numel() == 0 or ids.is_floating_point() or ids.is_complex():
+        raise ValueError(
+            "input_ids must be integers of shape [batch, length], with at least one token, "
+            f"not {ids.dtype} of shape {tuple(ids.shape)}."
+        )
+    ids = ids.long().clone()
+    if "attention_mask" not in inputs:
+        # As in transformers, a pad token is padding unless it also ends a text.
+        padded = settings.pad_token_id is not None and settings.pad not in settings.stops
+        return ids, ids.ne(settings.pad).long() if padded else torch.ones_like(ids)
+    mask = _matrix("attention_mask", inputs["attention_mask"])
+    if mask.shape != ids.shape:
+        raise ValueError(
+            f"attention_mask has shape {tuple(mask.shape)}, and input_ids {tuple(ids.shape)}."
+        )
+    if not mask[:, -1].all():
+        raise ValueError("a prompt ends in padding. Set tokenizer.padding_side = 'left'.")
+    return ids, mask.to(ids.device).ne(0).long()
+
+
+class Request:
+    """It keeps its books in NumPy: with cold caches, a few torch ops cost a small model a tenth."""
+
+    def __init__(
+        self,
+        inputs: Mapping[str, Any],
+        settings: Settings,
+        processors: Any = None,
+        seed: Any = None,
+        mesh: Any = None,
+    ) -> None:
+        self.prompt, mask = _prompt(inputs, settings)
+        self.settings, self.mesh = settings, mesh
+        self.extras = {n: x for n, x in inputs.items() if n not in ("input_ids", "attention_mask")}
+        processors = () if processors is None else processors
+        processors = processors if isinstance(processors, Sequence) else [processors]
+        if not all(map(callable, processors)):
+            raise TypeError("logits_processor must be a function of (ids, logits), or a list.")
+        self.sampler = Sampler(settings, mask, processors, seed_on(mesh, checked_seed(seed)))
+        self.ids: Array = self.prompt.cpu().numpy()
+        self.mask: Array = mask.cpu().numpy()
+        self.left = int(settings.max_new_tokens)
+        """How many more tokens it wants."""
+        self._stops, self._pad, self._finished = set(settings.stops), settings.pad, set[int]()
+        self._ones = np.ones((len(self.ids), 1), np.int64)
+
+    def advance(self, logits: Tensor) -> Tensor:
+        """Chooses each row's next token, and adds it to the text."""
+        drawn = self.sampler(self.ids, logits)
+        chosen = [self._pad if row in self._finished else t for row, t in enumerate(drawn)]
+        tokens = np.array(chosen, np.int64)
+        self.ids = np.concatenate([self.ids, tokens[:, None]], 1)
+        self.mask = np.concatenate([self.mask, self._ones], 1)
+        self._finished.update(row for row, token in enumerate(chosen) if token in self._stops)
+        self.left = 0 if len(self._finished) == len(chosen) else self.left - 1
+        return torch.from_numpy(tokens) if self.prompt.is_cpu else self.prompt.new_tensor(chosen)

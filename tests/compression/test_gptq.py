@@ -1,0 +1,64 @@
+import pytest
+import torch
+
+from fxlathe.compression.calibration import gptq
+from fxlathe.compression.calibration.budget import NOISE
+from fxlathe.formats.layout import LEVELS, Layout
+
+
+@pytest.fixture(autouse=True)
+def in_float32(monkeypatch):
+    monkeypatch.setattr(gptq, "quick_dtype", lambda: torch.float32)
+
+
+def second_moment(width):
+    x = torch.randn(4 * width, width).double() @ torch.randn(width, width).double()
+    return x.T @ x / (x.T @ x).diagonal().mean() + 0.05 * torch.eye(width)
+
+
+def rounded(weight, hessian, layout, tries):
+    prepared = gptq.Feedback(torch.linalg.cholesky(hessian).float())
+    codes, scales = gptq.round_with_feedback(weight, prepared, layout, tries)
+    scales = scales.double().repeat_interleave(layout.cols // layout.groups, 1)
+    return torch.tensor(LEVELS[layout.format])[codes.int()] * scales, scales
+
+
+def textbook_gptq(weight, hessian, scales, format):
+    """Frantar et al.'s update through the inverse Hessian, from the last column to the first."""
+    levels, weight = torch.tensor(LEVELS[format]).double(), weight.double().clone()
+    inverse = torch.linalg.inv(hessian)
+    for j in reversed(range(weight.shape[1])):
+        grid = scales[:, j, None] * levels
+        nearest = grid.gather(1, (grid - weight[:, j, None]).abs().argmin(1, keepdim=True))
+        weight[:, : j + 1] -= (weight[:, j, None] - nearest) * inverse[j, : j + 1] / inverse[j, j]
+        inverse = inverse - inverse[:, j, None] * inverse[j] / inverse[j, j]
+    return weight
+
+
+def loss(weight, values, hessian):
+    return float((((weight - values) @ hessian) * (weight - values)).mean())
+
+
+@pytest.mark.parametrize(
+    ("format", "group"), [("int4", 32), ("int5", 64), ("int6", 32), ("int8", 0)]
+)
+def test_it_is_gptq(format, group, isa):
+    weight, hessian = torch.randn(19, 64), second_moment(64)
+    weight[3] = 0
+    values, scales = rounded(weight, hessian, Layout(format, 19, 64, group), tries=4)
+    same = torch.isclose(values, textbook_gptq(weight, hessian, scales, format), atol=1e-6).all(1)
+    # One near-tie that float32 rounds the other way changes the rest of its row.
+    assert same.sum() >= 18 and not values[3].any()
+
+
+def test_trying_scales_lowers_the_loss():
+    weight, hessian, layout = torch.randn(64, 256), second_moment(256), Layout("int4", 64, 256, 128)
+    one, many = (loss(weight, rounded(weight, hessian, layout, n)[0], hessian) for n in (1, 16))
+    assert many < 0.98 * one
+
+
+@pytest.mark.parametrize(("format", "group"), NOISE)
+def test_the_budget_knows_each_formats_noise(format, group):
+    weight, identity = torch.randn(128, 512), torch.eye(512).double()
+    values, _ = rounded(weight, identity, Layout(format, 128, 512, group), tries=16)
+    assert loss(weight, values, identity) == pytest.approx(NOISE[format, group], rel=0.08)

@@ -1,0 +1,340 @@
+"""`fxlathe.generate` against transformers' own loop and against the model with no cache."""
+
+import argparse
+import dataclasses
+import enum
+import functools
+import json
+import subprocess
+import sys
+import types
+
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+
+import fxlathe
+from fxlathe._cli import main
+from fxlathe._generate import decoder_of
+from fxlathe.backends.plan.segment import Segment
+from fxlathe.generation import calls, fingerprint, plan_cache, tracing
+from fxlathe.generation.decoder import PlannedDecoder, TooLongError
+from support.checkpoints import tiny_hf, word_tokenizer
+from support.rewriting import randomised
+
+pytestmark = pytest.mark.filterwarnings("error:fxlathe", "ignore:.*coarse")
+
+IDS = torch.tensor([[0, 0, 9, 4, 17, 30, 8], [5, 6, 7, 21, 3, 11, 40]])
+MASK = IDS.ne(0).long()
+PROMPT = IDS[1:]
+
+
+def causal(kind, **settings):
+    torch.manual_seed(0)
+    tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
+    return randomised(tiny_hf(kind, initializer_range=0.3, **tokens | settings))
+
+
+@pytest.fixture(scope="module")
+def llama():
+    return fxlathe.compress(causal("llama"), weights="bf16")
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    seen, trace_step = [], tracing.trace_step
+    monkeypatch.setattr(tracing, "trace_step", lambda *a: seen.append(1) or trace_step(*a))
+    return seen
+
+
+def logits_of(model, ids, count=1, **settings):
+    seen = []
+    record = lambda ids, logits: seen.append(logits.clone()) or logits  # noqa: E731
+    ids = fxlathe.generate(model, ids, count, logits_processor=record, **settings)
+    return ids, torch.stack(seen, 1)
+
+
+FAMILIES = {
+    "llama": {},
+    "gpt2": {},
+    "gemma2": {"sliding_window": 4, "attn_implementation": "eager"},
+    "qwen3": {},
+    "phi3": {"sliding_window": 5},
+    "gpt_neox": {},
+}
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_a_padded_batch_decodes_as_one_native_call_and_as_the_model_does(kind):
+    model = fxlathe.compress(causal(kind, **FAMILIES[kind]), weights="bf16")
+    ids, logits = logits_of(model, IDS, 9, attention_mask=MASK, kv_dtype="f32")
+    assert torch.equal(ids, model.generate(IDS, attention_mask=MASK, max_new_tokens=9))
+    with torch.no_grad():
+        torch.testing.assert_close(logits[0], model(ids[:1, 2:-1]).logits[0, 4:], atol=1e-3, rtol=0)
+    functions = [function for function, *_ in decoder_of(model, "f32").program.calls]
+    assert sum(isinstance(function, Segment) for function in functions) == 1
+
+
+@pytest.mark.parametrize("ours", [True, False])
+def test_a_compiled_models_options_apply(ours):
+    torch.compiler.reset()
+    model = causal("llama", num_hidden_layers=1)
+    dense = model.generate(PROMPT, max_new_tokens=12)
+    if ours:
+        fxlathe.compile(model, weights="int4")
+    else:
+        model.compile(backend="fxlathe", options={"weights": "int4"})
+    ids = fxlathe.generate(model, PROMPT, 12, kv_dtype=torch.float32)
+    assert torch.equal(ids, model.generate(PROMPT, max_new_tokens=12))
+    assert not torch.equal(ids, dense)
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_logits_are_those_of_transformers_loop_bit_for_bit(dynamic):
+    """Nothing less keeps a real model's texts together: rounding to int8 magnifies a last bit."""
+    model = fxlathe.compile(causal("llama", num_hidden_layers=1), weights="int4", dynamic=dynamic)
+    asked = {"output_logits": True, "return_dict_in_generate": True, "max_new_tokens": 2}
+    expected = torch.stack(model.generate(PROMPT, **asked).logits, 1)
+    assert torch.equal(logits_of(model, PROMPT, 2, kv_dtype="f32")[1], expected)
+
+
+@pytest.mark.parametrize(("kv_dtype", "step"), [(None, 2**-11), ("int8", 2**-7)])
+def test_narrow_caches_stay_close(llama, kv_dtype, step):
+    exact, narrow = (logits_of(llama, PROMPT, kv_dtype=each)[1] for each in ("f32", kv_dtype))
+    assert 0 < (narrow - exact).norm() < 8 * step * exact.norm()
+
+
+def test_chunks_and_a_growing_cache_change_nothing(llama, monkeypatch, traces):
+    whole = logits_of(llama, IDS, 30, attention_mask=MASK, kv_dtype="f32")
+    traces.clear()
+    monkeypatch.setattr(PlannedDecoder, "chunk", 4)
+    monkeypatch.setattr("fxlathe.generation.decoder._SPARE_SLOTS", 1)
+    chunked = logits_of(llama, IDS, 30, attention_mask=MASK, kv_dtype="f32")
+    torch.testing.assert_close(chunked, whole, atol=1e-3, rtol=0)
+    assert fxlathe.generate(llama, [7], 2, kv_dtype="f32").shape == (1, 3)
+    assert not traces
+
+
+def test_a_cache_reads_only_what_is_new(llama, monkeypatch):
+    cache, read = fxlathe.KVCache(), []
+    first = fxlathe.generate(llama, PROMPT, 5, cache=cache, kv_dtype="f32")
+    assert len(cache) == 11
+    step = PlannedDecoder.step
+    monkeypatch.setattr(PlannedDecoder, "step", lambda *a: read.append(a[3].shape[1]) or step(*a))
+    edited = torch.cat([first[:, :4], PROMPT[:, :2]], 1)
+    for ids, new in ((torch.cat([first, PROMPT], 1), 8), (edited, 2), (edited, 1)):
+        read.clear()
+        carried = fxlathe.generate(llama, ids, 4, cache=cache, kv_dtype="f32")
+        assert read == [new, 1, 1, 1]
+        assert torch.equal(carried, llama.generate(ids, max_new_tokens=4))
+
+
+def test_nothing_stale_survives_a_change_of_weights_or_settings(traces):
+    model, cache = causal("llama", num_hidden_layers=1), fxlathe.KVCache()
+    layer = model.model.layers[0]
+    changes = [
+        lambda: None,
+        lambda: layer.self_attn.v_proj.weight.neg_(),
+        lambda: model.model.rotary_emb.inv_freq.mul_(3),
+        lambda: setattr(layer.self_attn, "scaling", 2.0),
+    ]
+    for change in changes:
+        with torch.no_grad():
+            change()
+            logits = logits_of(model, PROMPT, cache=cache, kv_dtype="f32")[1]
+            torch.testing.assert_close(logits, model(PROMPT).logits[:, -1:], atol=1e-4, rtol=0)
+    assert len(traces) == 2
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"repetition_penalty": 1.7},
+        {"no_repeat_ngram_size": 1, "suppress_tokens": [1, 2, 3]},
+        {"eos_token_id": list(range(20, 45)), "pad_token_id": 2},
+        {"eos_token_id": list(range(10, 60)), "min_new_tokens": 4},
+    ],
+)
+def test_settings_mean_what_they_do_in_transformers(llama, monkeypatch, settings):
+    ids, config = IDS.clamp(min=2), transformers.GenerationConfig(max_new_tokens=12, **settings)
+    monkeypatch.setattr(llama, "generation_config", config)
+    expected = llama.generate(ids)  # With no mask, both take a pad token for padding.
+    assert torch.equal(fxlathe.generate(llama, ids, kv_dtype="f32"), expected)
+
+
+@pytest.mark.parametrize(
+    ("settings", "warper"),
+    [
+        ({"top_k": 3}, transformers.TopKLogitsWarper(3)),
+        ({"top_k": 0, "top_p": 0.6}, transformers.TopPLogitsWarper(0.6)),
+        ({"top_k": 0, "min_p": 0.3}, transformers.MinPLogitsWarper(0.3)),
+    ],
+)
+def test_samples_follow_transformers_distribution(llama, settings, warper):
+    ids, settings = (
+        PROMPT[:, :1].expand(2000, -1),
+        {"temperature": 1.5, "kv_dtype": "f32", **settings},
+    )
+    drawn, logits = logits_of(llama, ids, seed=1, **settings)
+    expected = warper(ids[:1], logits[0] / 1.5).softmax(1)[0]
+    found = drawn[:, -1].bincount(minlength=64) / len(ids)
+    assert ((found - expected).abs() <= 4 * (expected / len(ids)).sqrt()).all()
+    assert torch.equal(drawn, fxlathe.generate(llama, ids, 1, seed=1, **settings))
+    assert not torch.equal(drawn, fxlathe.generate(llama, ids, 1, seed=2, **settings))
+
+
+def test_streams_interleave_and_leave_torchs_modes_alone(llama):
+    prompts = (PROMPT, {"input_ids": IDS, "attention_mask": MASK})
+    pairs = []
+    for pair in zip(*(fxlathe.stream(llama, p, 5, kv_dtype="f32") for p in prompts), strict=True):
+        assert torch.is_grad_enabled() and not pair[0].is_inference()
+        pairs.append(pair)
+    assert [int(one) for one, _ in pairs] == [int(two[1]) for _, two in pairs]
+
+
+def test_bad_calls_name_the_cause(llama, monkeypatch):
+    for arguments, error, words in [
+        ({"attention_mask": MASK.flip(1)}, ValueError, "padding_side"),
+        ({"num_beams": 3}, ValueError, "num_beams=3"),
+        ({"temprature": 1}, TypeError, "temperature"),
+        ({"max_length": 20}, ValueError, "max_new_tokens"),
+        ({"top_p": 2}, ValueError, "top_p"),
+        ({"kv_dtype": "int4"}, ValueError, "int8"),
+        ({"cache": {}}, TypeError, "KVCache"),
+    ]:
+        with pytest.raises(error, match=words):
+            fxlathe.stream(llama, IDS, **arguments)
+    with pytest.raises(IndexError, match="embedding of 64 rows"):
+        fxlathe.generate(llama, [64], kv_dtype="f32")
+    with pytest.raises(ValueError, match="not a Hugging Face causal"):
+        fxlathe.generate(torch.nn.Linear(2, 2), IDS)
+    for name, value in ("bad_words_ids", [[3]]), ("forced_bos_token_id", 0):
+        with monkeypatch.context() as patch:
+            patch.setattr(llama.generation_config, name, value)
+            with pytest.raises(ValueError, match=f"generation config sets {name}.*Pass {name}=0"):
+                fxlathe.generate(llama, IDS)
+            fxlathe.stream(llama, IDS, kv_dtype="f32", use_cache=True, **{name: 0})
+
+
+@pytest.mark.parametrize("case", ["hook", "global hook", "mamba", "dynamic rope"])
+def test_the_plain_loop_is_announced_and_right(case, request):
+    rope = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}
+    settings = {"num_hidden_layers": 1} | (rope if case == "dynamic rope" else {})
+    model = causal("mamba" if case == "mamba" else "llama", **settings)
+    if case == "hook":
+        model.model.norm.register_forward_hook(lambda module, inputs, y: -y)
+    if case == "global hook":
+        flip = lambda module, inputs, y: -y if module is model.model.norm else y  # noqa: E731
+        request.addfinalizer(torch.nn.modules.module.register_module_forward_hook(flip).remove)
+    with pytest.warns(UserWarning, match="plain loop"):
+        ids = fxlathe.generate(model, IDS, 6, attention_mask=MASK)
+    assert torch.equal(ids, model.generate(IDS, attention_mask=MASK, max_new_tokens=6))
+
+
+@dataclasses.dataclass
+class Strength:
+    value: float
+
+
+PATCHES = {
+    "closure": lambda k: lambda x: x * k,
+    "default": lambda k: lambda x, k=k: x * k,
+    "global": lambda k: types.FunctionType((lambda x: x * IDS).__code__, {"IDS": k}),
+    "tensor": lambda k: functools.partial(torch.mul, other=torch.nn.Parameter(torch.tensor(k))),
+    "object": lambda k: functools.partial(lambda s, x: x * s.value, Strength(k)),
+    "namespace": lambda k: functools.partial(lambda s, x: x * s.k, argparse.Namespace(k=k)),
+    "class attribute": lambda k: type("Scale", (), {"k": k, "__call__": lambda s, x: x * s.k})(),
+    "adapter config": lambda k: functools.partial(min, peft.LoraConfig(lora_alpha=k)),
+    "numpy": lambda k: functools.partial(lambda s, x: x * s.item(), np.array(k)),
+    "enum": lambda k: functools.partial(lambda s, x: x * s.value, enum.Enum("K", {"k": k}).k),
+    "module": lambda k: torch.nn.LeakyReLU(k).forward,
+}
+
+
+@pytest.mark.parametrize("patch", PATCHES.values(), ids=PATCHES)
+def test_a_plans_key_sees_whatever_a_patched_forward_holds(patch):
+    model = torch.nn.Sequential(torch.nn.Identity())
+
+    def key(strength):
+        model[0].forward = patch(strength)
+        return fingerprint.digest(fingerprint.describe(model))
+
+    assert key(2.0) == key(2.0) != key(3.0)
+
+
+def test_stored_plans_are_reused_and_rebuilt_when_damaged(tmp_path, monkeypatch, traces):
+    monkeypatch.setenv("FXLATHE_CACHE", str(tmp_path / "plans"))
+    monkeypatch.setattr(plan_cache, "_in_memory", {})
+    model = fxlathe.compile(causal("llama", num_hidden_layers=1), weights="int8")
+
+    def in_a_new_process():
+        plan_cache._in_memory.clear()
+        return fxlathe.generate(model, PROMPT, 5)
+
+    expected = in_a_new_process()
+    assert torch.equal(in_a_new_process(), expected) and len(traces) == 1
+    [path] = (tmp_path / "plans").iterdir()
+    whole = path.read_bytes()
+    for damaged in (whole[: len(whole) // 2], whole.replace(b"[-2,32]", b"[-2,64]"), b""):
+        assert damaged != whole
+        path.write_bytes(damaged)
+        assert plan_cache._read(path.stem) is None
+    assert torch.equal(in_a_new_process(), expected) and len(traces) == 2
+    program = plan_cache._read(path.stem)
+    monkeypatch.setenv("FXLATHE_CACHE", str(path / "not a folder"))
+    with pytest.warns(UserWarning, match="cannot store its plan"):
+        plan_cache.keep(path.stem, program)
+    monkeypatch.setenv("FXLATHE_CACHE", str(tmp_path))
+    with pytest.warns(UserWarning, match="cannot store its plan"):
+        plan_cache.keep(path.stem, dataclasses.replace(program, constants={"t": torch.eye(2, 3).T}))
+
+
+@pytest.mark.parametrize("data", [{"op": "aten.from_file.default"}, {"enum": "load"}])
+def test_a_stored_plan_can_name_only_listed_ops(data):
+    with pytest.raises(calls.UnstorableError):
+        calls.decode(data)
+
+
+def test_the_commands_chat_and_start_again_without_a_model_class(
+    llama, tmp_path, capsys, monkeypatch
+):
+    tokenizer = word_tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}a {{ m.content }} {% endfor %}b"
+    fxlathe.save(llama, tmp_path, tokenizer=tokenizer)
+    command = ["generate", str(tmp_path), "--json", "--max-new-tokens", "4", "--kv-dtype", "f32"]
+    # The exit status says whether the model's class was imported.
+    script = (
+        "import sys; from fxlathe._cli import main; assert not main(sys.argv[1:]); "
+        "sys.exit(10 + any(m.endswith('modeling_llama') for m in sys.modules))"
+    )
+
+    def chat(text):
+        words = [sys.executable, "-W", "error:fxlathe", "-c", script, *command]
+        done = subprocess.run(words, input=text, capture_output=True)
+        assert done.returncode in (10, 11), done.stderr
+        return done.returncode == 11, [*map(json.loads, done.stdout.splitlines())]
+
+    assert main([*command, "--prompt", "c d"]) == 0
+    answer = json.loads(capsys.readouterr().out)
+    ids = llama.generate(tokenizer("a c d b", return_tensors="pt").input_ids, max_new_tokens=4)
+    assert answer["text"] == tokenizer.decode(ids[0, 4:], skip_special_tokens=True)
+
+    assert chat(b"")[0], "this process, which may have patched the class, vouched for it"
+    built, (first, second) = chat(b"c d\r\n\ne\n")
+    assert not built
+    assert first["text"] == answer["text"] and second["prompt_tokens"] > first["prompt_tokens"]
+
+    def with_twenty_positions(self, past, ids, *rest, step=PlannedDecoder.step):
+        if ids.shape[1] > 20:
+            raise TooLongError(20, ids.shape[1])
+        return step(self, past, ids, *rest)
+
+    monkeypatch.setattr(PlannedDecoder, "step", with_twenty_positions)
+    small = ["--prefill=8", "--decode=3", "--depth", "0", "30", "5", "--rounds=1", "--json"]
+    assert main(["bench", str(tmp_path), "--kv-dtype", "f32", *small]) == 0
+    printed = capsys.readouterr()
+    assert "depth 30 is left out: the model takes at most 20" in printed.err
+    cases = json.loads(printed.out)["cases"]
+    assert [(c["batch"], c["depth"]) for c in cases[1:]] == [(1, 0), (8, 0), (1, 5), (8, 5)]
