@@ -2,11 +2,13 @@
 
 import contextlib
 import inspect
+import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor, fx, nn
 from torch._dispatch.python import enable_python_dispatcher
 from torch._library import autograd
 from torch._ops import OpOverload
@@ -23,6 +25,87 @@ __all__ = [
     "tree_leaves",
     "tree_map_only",
 ]
+
+_C: Any = torch._C
+
+# Modules. The tables are a module's own, not copies, and hold None for a name without a value.
+
+parameters_of: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
+buffers_of: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
+children_of: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
+non_persistent_of: Callable[[nn.Module], set[str]]
+non_persistent_of = operator.attrgetter("_non_persistent_buffers_set")
+
+PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
+"""The keys of those tables in `vars(module)`."""
+
+COMPILED_CALL = "_compiled_call_impl"
+"""The attribute that `module(...)` calls in place of its hooks and `forward`, unless it is None."""
+
+ORIGINAL_MODULE = "_orig_mod"
+"""The child in which `torch.compile(module)` keeps `module`."""
+
+
+def hooks_of(module: nn.Module, *, backward: bool = False) -> list[Callable[..., Any]]:
+    """A module's own hooks: those before `forward`, those after it and, if asked, backward's."""
+    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    if backward:
+        hooks += [*module._backward_pre_hooks.values(), *module._backward_hooks.values()]
+    return hooks
+
+
+# Tensors.
+
+grouped_mm = torch._grouped_mm
+new_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
+without_torch_function = _C.DisableTorchFunctionSubclass
+without_autocast = _C._DisableAutocast
+
+
+def version_of(tensor: Tensor) -> int:
+    """Counts the writes in place. An inference tensor keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that a view was taken of; any other as it is."""
+    return tensor if tensor._base is None else tensor._base
+
+
+# Ops and graphs.
+
+schema_of: Callable[[Any], torch.FunctionSchema] = operator.attrgetter("_schema")
+is_erased: Callable[[fx.Node], bool] = operator.attrgetter("_erased")
+codegen_of: Callable[[fx.Graph], Any] = operator.attrgetter("_codegen")
+below_autograd = _C._AutoDispatchBelowADInplaceOrView
+
+# The targets of nodes that Dynamo and export write.
+set_grad_enabled = _C._set_grad_enabled
+log_api_usage = _C._log_api_usage_once
+enter_autocast = torch.amp.autocast_mode._enter_autocast
+exit_autocast = torch.amp.autocast_mode._exit_autocast
+enter_inference_mode = torch.autograd.grad_mode._enter_inference_mode
+exit_inference_mode = torch.autograd.grad_mode._exit_inference_mode
+
+
+def written_by(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that a call of `op` writes to."""
+    given = [
+        args[position] if position < len(args) else kwargs.get(formal.name)
+        for position, formal in enumerate(op._schema.arguments)
+        if formal.is_write
+    ]
+    return [each for each in tree_leaves(given) if each is not None]
+
+
+def saved_dispatch_keys() -> Callable[[], contextlib.AbstractContextManager[Any]]:
+    """Makes contexts in which just those dispatch keys are excluded that are excluded now."""
+    excluded = _C._dispatch_tls_local_exclude_set()
+    return lambda: _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded)
+
+
+def cpu_backend_of(process_group: Any) -> Any:
+    return process_group._get_backend(torch.device("cpu"))
 
 
 def original_module(module: torch.nn.Module) -> torch.nn.Module:
