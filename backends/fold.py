@@ -1,9 +1,7 @@
 """Takes what depends on parameters alone out of a graph, to be computed once."""
 
-import dataclasses
-import functools
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -15,6 +13,7 @@ from fxlathe.formats.pack import pack
 from fxlathe.kernels.hadamard import hadamard
 from fxlathe.passes.driver import remove_dead_code
 from fxlathe.passes.linears import as_linear
+from fxlathe.passes.program import Program, Ref
 from fxlathe.passes.weights import VIEWS, parameters_of
 
 _PACKING = (pack, cut_packed)
@@ -22,77 +21,58 @@ _MOVES = VIEWS | {"clone", "contiguous", "reshape", "unflatten", "squeeze", "uns
 _CASTS = {"to", "_to_copy"}
 
 
-@dataclasses.dataclass(frozen=True)
-class Place:
-    """A tensor of a recipe by its place: the parameters come first, then each step's result."""
-
-    index: int
+Place = Ref
 
 
-class Step(NamedTuple):
-    function: Callable[..., Any]
-    args: Any
-    kwargs: Any
-
-    def arguments(self, values: Sequence[Any]) -> Any:
-        """`args` and `kwargs`, with each place filled in."""
-        return fx.node.map_aggregate(
-            (self.args, self.kwargs),
-            lambda leaf: values[leaf.index] if isinstance(leaf, Place) else leaf,
-        )
+class Recipe(Program):
+    def evaluate(self, *args: Any) -> Tensor:
+        return evaluate(self, *args)
 
 
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    """How to compute one extra input of a graph from parameters."""
-
-    parameters: tuple[str, ...]
-    """The `meta["source"]` of each parameter that it reads."""
-    steps: tuple[Step, ...]
-    key: str
-    """Equal for the same computation in any graph."""
-
-    @functools.cached_property
-    def rounds(self) -> bool:
-        """Whether it packs in an integer format, which gains by a profile."""
-        return any(s.function is pack and Layout.parse(s.args[1]).is_integer for s in self.steps)
-
-    def evaluate(
-        self, parameters: Sequence[Tensor], name: str | None = None, profile: Profile | None = None
-    ) -> Tensor:
-        """Runs the steps on the tensors of `parameters`, with the first one's `profile`.
-
-        Errors call the weight `name`.
-        """
-        values: list[Any] = list(parameters)
-        # The result outlives the modes of the call that happens to need it first.
-        no_autocast = torch.autocast(parameters[0].device.type, enabled=False)
-        with torch.inference_mode(False), torch.no_grad(), no_autocast:
-            for at, step in enumerate(self.steps):
-                args, kwargs = step.arguments(values)
-                if step.function is pack:
-                    _check_finite(args[0], name or self.parameters[0])
-                    if profile is not None and len(parameters) == 1:
-                        args = (*args, _part_of(profile, parameters[0], self.steps[:at]))
-                values.append(step.function(*args, **kwargs))
-            result: Tensor = values[-1]
-            # A slice would keep the whole of its base alive.
-            return result.clone() if result.untyped_storage().nbytes() > result.nbytes else result
+def rounds(program: Program) -> bool:
+    """Whether a program packs in an integer format, which gains by a profile."""
+    return any(c.function is pack and Layout.parse(c.args[1]).is_integer for c in program.calls)
 
 
-def _part_of(profile: Profile, parameter: Tensor, steps: Sequence[Step]) -> Tensor | None:
-    """The profile of what `steps` cut out of a parameter, found by cutting its inputs' numbers."""
+def evaluate(
+    program: Program,
+    parameters: Sequence[Tensor],
+    name: str | None = None,
+    profile: Profile | None = None,
+) -> Tensor:
+    """A folded weight, rounded for its parameter's `profile`. Errors call the weight `name`."""
+
+    def apply(at: int, args: Any, kwargs: Any) -> Any:
+        function = program.calls[at].function
+        if function is pack:
+            _check_finite(args[0], name or program.inputs[0])
+            if profile is not None and len(parameters) == 1:
+                cuts = Program(program.inputs, program.calls[:at], program.calls[at].args[0])
+                args = (*args, _part_of(profile, parameters[0], cuts))
+        return function(*args, **kwargs)
+
+    # The result outlives the modes of the call that happens to need it first.
+    no_autocast = torch.autocast(parameters[0].device.type, enabled=False)
+    with torch.inference_mode(False), torch.no_grad(), no_autocast:
+        result: Tensor = program.run(parameters, apply)
+        # A slice would keep the whole of its base alive.
+        return result.clone() if result.untyped_storage().nbytes() > result.nbytes else result
+
+
+def _part_of(profile: Profile, parameter: Tensor, cuts: Program) -> Tensor | None:
+    """The profile of what `cuts` takes out of a parameter, found by cutting its inputs' numbers."""
+    kinds = [getattr(c.function, "overloadpacket", c.function).__name__ for c in cuts.calls]
+    if not set(kinds) <= _MOVES | _CASTS:
+        return None
+
+    def without_casts(at: int, args: Any, kwargs: Any) -> Any:
+        return args[0] if kinds[at] in _CASTS else cuts.calls[at].function(*args, **kwargs)
+
     flat = profile.values.flatten(0, -2)
     numbers = torch.arange(len(flat), dtype=torch.int32, device=flat.device)
     numbers = numbers.view(profile.values.shape[:-1]).unsqueeze(-1 if profile.transposed else -2)
-    values: list[Any] = [numbers.expand(parameter.shape)]
-    for step in steps:
-        args, kwargs = step.arguments(values)
-        kind = getattr(step.function, "overloadpacket", step.function).__name__
-        if kind not in _MOVES | _CASTS:
-            return None
-        values.append(args[0] if kind in _CASTS else step.function(*args, **kwargs))
-    first, last = values[-1][..., 0, :], values[-1][..., -1, :]
+    part = cuts.run([numbers.expand(parameter.shape)], without_casts)
+    first, last = part[..., 0, :], part[..., -1, :]
     return flat[first] if torch.equal(first, last) else None
 
 
@@ -113,19 +93,6 @@ def _ancestry(node: fx.Node, found: dict[fx.Node, None]) -> dict[fx.Node, None]:
     return found
 
 
-def recipe_of(node: fx.Node) -> Recipe:
-    """The computation behind a node that depends on parameters alone."""
-    nodes = _ancestry(node, {})
-    parameters = [each for each in nodes if not each.op.startswith("call")]
-    calls = [each for each in nodes if each.op.startswith("call")]
-    places = {each: Place(index) for index, each in enumerate(parameters + calls)}
-    steps = tuple(
-        Step(call.target, *fx.map_arg((call.args, call.kwargs), places.__getitem__))  # type: ignore[arg-type]
-        for call in calls
-    )
-    return Recipe(tuple(each.meta["source"] for each in parameters), steps, repr(steps))
-
-
 def _rotated_weights(graph: fx.Graph) -> list[tuple[fx.Node, fx.Node]]:
     """Each dense linear layer whose weight is a Hadamard transform, with that weight."""
     nodes = graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default)
@@ -137,8 +104,8 @@ def _rotated_weights(graph: fx.Graph) -> list[tuple[fx.Node, fx.Node]]:
     ]
 
 
-def fold(gm: fx.GraphModule, fixed: Collection[str], *, rotations: bool = False) -> list[Recipe]:
-    """Turns each packed weight into an input after the last, and returns their recipes.
+def fold(gm: fx.GraphModule, fixed: Collection[str], *, rotations: bool = False) -> list[Program]:
+    """Turns each packed weight into an input after the last, and returns the program of each.
 
     With `rotations`, so too for dense weights behind a Hadamard transform. Only the parameters in
     `fixed` are folded: all else stays in the graph and reads live weights. The graph changes in
@@ -155,23 +122,23 @@ def fold(gm: fx.GraphModule, fixed: Collection[str], *, rotations: bool = False)
     if rotations:
         uses += _rotated_weights(graph)
     body = next(node for node in graph.nodes if node.op != "placeholder")
-    recipes: list[Recipe] = []
+    programs: list[Program] = []
     inputs: dict[tuple[str, tuple[str, ...]], fx.Node] = {}
-    # All recipes come before the first edit, since one weight may be computed from another.
+    # All programs come before the first edit, since one weight may be computed from another.
     found = [
-        (user, weight, recipe_of(weight))
+        (user, weight, Recipe.of(_ancestry(weight, {}), weight))
         for user, weight in uses
         if (names := parameters_of(weight)) and all(name in fixed for name in names)
     ]
-    for user, weight, recipe in found:
-        identity = recipe.key, recipe.parameters
+    for user, weight, program in found:
+        identity = program.key, program.inputs
         if identity not in inputs:
             with graph.inserting_before(body):
-                new = inputs[identity] = graph.placeholder(f"folded_{len(recipes)}")
+                new = inputs[identity] = graph.placeholder(f"folded_{len(programs)}")
             new.target = new.name  # The graph may have had to pick another name.
-            new.meta.update(val=weight.meta["val"], source=recipe.parameters[0], is_parameter=True)
-            recipes.append(recipe)
+            new.meta.update(val=weight.meta["val"], source=program.inputs[0], is_parameter=True)
+            programs.append(program)
         user.replace_input_with(weight, inputs[identity])
-    if recipes:
+    if programs:
         remove_dead_code(graph)
-    return recipes
+    return programs

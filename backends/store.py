@@ -10,9 +10,10 @@ from typing import Any, Generic, TypeVar
 from torch import Tensor, nn
 
 from fxlathe.backends import writes
-from fxlathe.backends.fold import Recipe
+from fxlathe.backends.fold import evaluate, rounds
 from fxlathe.compression.profiles import Profile, matrices_of, measure_profiles
 from fxlathe.kernels.torch_private import address_of
+from fxlathe.passes.program import Program
 
 Value = TypeVar("Value")
 
@@ -102,10 +103,10 @@ identities: WeightCache[object] = WeightCache()
 _profiles: WeightCache[dict[int, Profile]] = WeightCache()
 
 
-def profiles_for(recipes: Iterable[Recipe], models: Iterable[nn.Module]) -> dict[int, Profile]:
-    """The models' profiles by each parameter's `id`, if one of the recipes has a use for them."""
+def profiles_for(programs: Iterable[Program], models: Iterable[nn.Module]) -> dict[int, Profile]:
+    """The models' profiles by each parameter's `id`, if one of the programs has a use for them."""
     found: dict[int, Profile] = {}
-    for model in models if any(recipe.rounds for recipe in recipes) else ():
+    for model in models if any(rounds(program) for program in programs) else ():
         if matrices := _without_adapters(matrices_of(model)):
             found |= _profiles.get(None, matrices, functools.partial(_measure, model, matrices))
     return found
@@ -128,21 +129,21 @@ def _measure(model: nn.Module, matrices: list[Tensor]) -> dict[int, Profile]:
 
 
 def fetch(
-    recipe: Recipe,
+    program: Program,
     tensors: Sequence[Tensor],
     name: str | None = None,
     profiles: Mapping[int, Profile] | None = None,
 ) -> Tensor:
-    """The value of `recipe` for these parameters. Errors call the weight `name`."""
-    profile = profiles.get(id(tensors[0])) if profiles and recipe.rounds else None
+    """The value of `program` for these parameters. Errors call the weight `name`."""
+    profile = profiles.get(id(tensors[0])) if profiles and rounds(program) else None
 
     def make() -> Tensor:
         bindings.forget(tensors)  # Other graphs may still hold the value that this one replaces.
-        return recipe.evaluate(tensors, name, profile)
+        return evaluate(program, tensors, name, profile)
 
     # Dynamo's guards cover these within one graph, and this cache spans graphs.
     geometry = [(t.dtype, t.shape, t.stride()) for t in tensors]
-    return folded.get((recipe.key, profile and profile.digest), tensors, make, geometry)
+    return folded.get((program.key, profile and profile.digest), tensors, make, geometry)
 
 
 def forget(tensors: Sequence[Tensor]) -> None:

@@ -1,13 +1,13 @@
-"""Calls and their arguments as JSON values. Only the listed ops can be written or read."""
+"""Programs as JSON values. Only the listed ops can be written or read."""
 
 import operator
 from typing import Any
 
 import torch
 
-from fxlathe.backends.fold import Place, Recipe, Step
 from fxlathe.backends.plan.segment import Segment
 from fxlathe.kernels.torch_private import OpOverload
+from fxlathe.passes.program import OpCall, Program, Ref
 
 # With the pointwise ops and our own. All compute on tensors, and none touches anything else.
 _ATEN = """
@@ -52,19 +52,23 @@ def encode(value: Any) -> Any:
     """Plain values and lists stay as they are; all else is `{kind: content}`."""
     if value is None or isinstance(value, bool | int | float | str):
         return value
-    if isinstance(value, Step):
-        return {"step": encode(list(value))}
+    if isinstance(value, OpCall):
+        return {"call": encode(list(value))}
     if isinstance(value, list | tuple):
         items = [encode(item) for item in value]
         return items if isinstance(value, list) else {"tuple": items}
     if isinstance(value, dict):
         return {"dict": {key: encode(item) for key, item in value.items()}}
-    if isinstance(value, Place):
-        return {"place": value.index}
+    if isinstance(value, slice):
+        return {"slice": encode([value.start, value.stop, value.step])}
+    if value is Ellipsis:
+        return {"ellipsis": None}
+    if isinstance(value, Ref):
+        return {"ref": value.index}
     if isinstance(value, Segment):
         return {"segment": value.data}
-    if isinstance(value, Recipe):
-        return {"recipe": encode([value.parameters, value.steps, value.key])}
+    if isinstance(value, Program):
+        return {"program": encode([value.inputs, value.calls, value.result])}
     if isinstance(value, torch.device):
         return {"device": str(value)}
     if isinstance(value, _ENUMS):
@@ -87,12 +91,14 @@ def _enum(name: str) -> Any:
 
 
 _DECODERS: dict[str, Any] = {
-    "step": lambda content: Step(*decode(content)),
+    "call": lambda content: OpCall(*decode(content)),
     "tuple": lambda content: tuple(decode(content)),
     "dict": lambda content: {key: decode(item) for key, item in content.items()},
-    "place": Place,
+    "slice": lambda content: slice(*decode(content)),
+    "ellipsis": lambda content: Ellipsis,
+    "ref": Ref,
     "segment": Segment,
-    "recipe": lambda content: Recipe(*decode(content)),
+    "program": lambda content: Program(*decode(content)),
     "device": torch.device,
     "enum": _enum,
     "function": _FUNCTIONS.__getitem__,

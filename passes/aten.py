@@ -16,8 +16,8 @@ from torch import Tensor, fx, nn
 
 from fxlathe.kernels.torch_private import OpOverload
 from fxlathe.passes import effects, shapeless
-from fxlathe.passes.driver import Program, describe_attribute, remove_dead_code
-from fxlathe.passes.graphs import attribute, dotted, empty_like, inherited_meta
+from fxlathe.passes.driver import describe_attribute, remove_dead_code
+from fxlathe.passes.graphs import AnyGraph, attribute, dotted, empty_like, inherited_meta
 from fxlathe.passes.recorder import Constant, Definitions, Recording, Slot, map_leaves, record
 from fxlathe.passes.sizes import Sizes
 from fxlathe.passes.values import SYMBOLIC, UnknownValueError, Values, callable_of, tensor_of
@@ -33,7 +33,7 @@ _MAY_RUN_NOTHING = frozenset(
 
 
 def to_aten(
-    program: Program,
+    program: AnyGraph,
     example_inputs: Sequence[Any] | None = None,
     *,
     definitions: Definitions | None = None,

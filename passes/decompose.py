@@ -6,14 +6,14 @@ from torch import fx
 from fxlathe.kernels.hadamard import hadamard
 from fxlathe.kernels.library import DEFINITIONS
 from fxlathe.passes.aten import to_aten
-from fxlathe.passes.driver import Program, rewrite, rule
-from fxlathe.passes.graphs import attribute, module_of
+from fxlathe.passes.driver import rewrite, rule
+from fxlathe.passes.graphs import AnyGraph, attribute, module_of
 from fxlathe.passes.values import Values
 
 aten = torch.ops.aten
 
 
-def decompose(gm: Program) -> fx.GraphModule:
+def decompose(gm: AnyGraph) -> fx.GraphModule:
     """A copy of `gm` that runs, and whose export loads, where fxlathe is not installed."""
     # Only `symbolic_trace` leaves its inputs without a value.
     inputs = gm.graph.find_nodes(op="placeholder") if isinstance(gm, fx.GraphModule) else []

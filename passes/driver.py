@@ -13,13 +13,13 @@ import torch
 from torch import fx
 
 from fxlathe.passes.effects import Effects, must_run
-from fxlathe.passes.graphs import Decline, attribute, history, inherited_meta, module_of
+from fxlathe.passes.graphs import AnyGraph, Decline, attribute, history, inherited_meta, module_of
 from fxlathe.passes.hazards import drops_write, hazard
 from fxlathe.passes.strides import keep_strides, pass_on_strides
 from fxlathe.passes.values import UnknownValueError, Values, shape_of, tensor_of
 from fxlathe.passes.weights import parameters_of
 
-Program = fx.GraphModule | torch.export.ExportedProgram
+Program = AnyGraph
 
 _MAX_GENERATIONS = 32
 _MAX_DESCENDANTS = 4096
@@ -64,15 +64,6 @@ def rule(*targets: Any, name: str | None = None) -> Callable[[RuleFunction], Rul
             expanded += [getattr(target, overload) for overload in target.overloads()]
     unique = tuple(dict.fromkeys(expanded))
     return lambda function: Rule(unique, function, name or getattr(function, "__name__", "rule"))
-
-
-def apply_rules(gm: Program, rules: Iterable[Rule]) -> fx.GraphModule:
-    """Applies `rules` to a normalised copy of `gm` until none of them matches."""
-    from fxlathe.passes.normalise import normalised  # It is itself made of rules.
-
-    copy = normalised(gm, recompile=False)
-    rewrite(copy, rules)
-    return copy
 
 
 def rewrite(gm: fx.GraphModule, rules: Iterable[Rule], *, recompile: bool = True) -> int:

@@ -12,9 +12,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxlathe.passes.driver import Program
 from fxlathe.passes.effects import is_number, is_plain_call, name_of
-from fxlathe.passes.graphs import attribute
+from fxlathe.passes.graphs import AnyGraph, attribute
 from fxlathe.passes.linears import Linear, as_linear
 from fxlathe.passes.normalise import as_normalised
 from fxlathe.passes.pieces import JOIN, first_piece, path_to_input, whole_width
@@ -191,7 +190,7 @@ def ffn_ending_in(down: Linear) -> Ffn | None:
     return Ffn(x, branch.gate, branch.up or branch.layers[0], hidden, down)
 
 
-def find_ffns(gm: Program) -> list[Ffn]:
+def find_ffns(gm: AnyGraph) -> list[Ffn]:
     """Every FFN, gated or plain, in the order of execution. Nodes are as in `find_linears`."""
     found: dict[tuple[fx.Node, tuple[str, ...]], Ffn] = {}
     for node in as_normalised(gm).graph.nodes:

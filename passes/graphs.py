@@ -6,7 +6,10 @@ import functools
 import re
 from typing import Any
 
+import torch
 from torch import Tensor, fx, nn
+
+AnyGraph = fx.GraphModule | torch.export.ExportedProgram
 
 _RECORD = "fxlathe"
 _STEP = re.compile(r"""\[['"]?([^\]'"]+)['"]?\]|\.(\w+)|^(\w+)""")

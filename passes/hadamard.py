@@ -5,8 +5,9 @@ import warnings
 from torch import fx
 
 from fxlathe.kernels.hadamard import block_for, group_block, hadamard
-from fxlathe.passes.driver import Declined, Program, rewrite, rule
+from fxlathe.passes.driver import Declined, rewrite, rule
 from fxlathe.passes.ffns import ffn_ending_in
+from fxlathe.passes.graphs import AnyGraph
 from fxlathe.passes.linears import LINEAR_OPS, NOT_A_LAYER, Linear, as_linear
 from fxlathe.passes.normalise import normalised
 from fxlathe.passes.pieces import (
@@ -22,7 +23,7 @@ from fxlathe.passes.values import tensor_of
 
 
 def insert_hadamard(
-    gm: Program, where: str = "ffn", group_size: int | None = None, fold: bool = True
+    gm: AnyGraph, where: str = "ffn", group_size: int | None = None, fold: bool = True
 ) -> fx.GraphModule:
     """A copy of `gm` with a transform before each FFN's last linear layer, or before `"all"`.
 

@@ -8,8 +8,8 @@ from torch import fx
 
 from fxlathe.formats.layout import Layout
 from fxlathe.formats.linear import packed_linear
-from fxlathe.passes.driver import Declined, Program
-from fxlathe.passes.graphs import module_of
+from fxlathe.passes.driver import Declined
+from fxlathe.passes.graphs import AnyGraph, module_of
 from fxlathe.passes.normalise import as_normalised
 from fxlathe.passes.values import argument, shape_of, tensor_of
 from fxlathe.passes.weights import parameters_of
@@ -62,7 +62,7 @@ def as_linear(node: object) -> Linear | None:
     return Linear(node, x, weight, bias, cols, rows, parameters)
 
 
-def find_linears(gm: Program) -> list[Linear]:
+def find_linears(gm: AnyGraph) -> list[Linear]:
     """Every linear layer in any spelling, in the order of execution.
 
     The nodes are those of `gm` if it came from `trace` or a pass. Otherwise they belong to a

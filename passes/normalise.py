@@ -6,7 +6,7 @@ a temporary which nothing else reads is the same op out of place.
 
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -16,12 +16,11 @@ from fxlathe.formats.cut import cut_packed
 from fxlathe.formats.experts import packed_experts, unpack_stack
 from fxlathe.formats.linear import packed_embedding, packed_linear, unpack
 from fxlathe.kernels.torch_private import OpOverload
-from fxlathe.passes import spellings
+from fxlathe.passes import composites, spellings
 from fxlathe.passes.aten import to_aten
-from fxlathe.passes.attention import composites
-from fxlathe.passes.driver import Declined, Program, rewrite, rule
+from fxlathe.passes.driver import Declined, Rule, rewrite, rule
 from fxlathe.passes.effects import SHAPE_CHECK, is_plain_call, name_of
-from fxlathe.passes.graphs import attribute
+from fxlathe.passes.graphs import AnyGraph, attribute
 from fxlathe.passes.hazards import is_private
 from fxlathe.passes.unpacked import refuse_writes
 from fxlathe.passes.values import argument, tensor_of
@@ -114,13 +113,20 @@ def normalise(gm: fx.GraphModule, *, recompile: bool = True) -> fx.GraphModule:
 
 
 def normalised(
-    program: Program, example_inputs: Sequence[Any] | None = None, *, recompile: bool = True
+    program: AnyGraph, example_inputs: Sequence[Any] | None = None, *, recompile: bool = True
 ) -> fx.GraphModule:
     """A normalised aten copy of any graph."""
     return normalise(to_aten(program, example_inputs, recompile=False), recompile=recompile)
 
 
-def as_normalised(program: Program) -> fx.GraphModule:
+def apply_rules(gm: AnyGraph, rules: Iterable[Rule]) -> fx.GraphModule:
+    """Applies `rules` to a normalised copy of `gm` until none of them matches."""
+    copy = normalised(gm, recompile=False)
+    rewrite(copy, rules)
+    return copy
+
+
+def as_normalised(program: AnyGraph) -> fx.GraphModule:
     """`program` itself if it is normalised, or else such a copy. For reading only."""
     if isinstance(program, fx.GraphModule) and program.graph in _normalised:
         return program

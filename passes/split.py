@@ -13,7 +13,8 @@ from fxlathe.formats.layout import PANEL_ROWS, Layout
 from fxlathe.formats.linear import packed_linear
 from fxlathe.kernels.hadamard import hadamard
 from fxlathe.passes.cuts import Cuts, NameFilter, chosen_by
-from fxlathe.passes.driver import Declined, Program, Rule, rewrite, rule
+from fxlathe.passes.driver import Declined, Rule, rewrite, rule
+from fxlathe.passes.graphs import AnyGraph
 from fxlathe.passes.linears import LINEAR_OPS, NOT_A_LAYER, Linear, as_linear, find_linears
 from fxlathe.passes.normalise import normalised
 from fxlathe.passes.pieces import CUT, JOIN, marked
@@ -26,7 +27,7 @@ Units = Callable[[Linear], tuple[int, int]]
 
 
 def split_linear(
-    gm: Program,
+    gm: AnyGraph,
     out_target_split_size: int = 1,
     out_max_splits: int = 1,
     in_target_split_size: int = 1,

@@ -3,11 +3,12 @@
 from torch import fx
 
 from fxlathe.passes.attention.rules import ATTENTION_RULES
-from fxlathe.passes.driver import Program, apply_rules
+from fxlathe.passes.graphs import AnyGraph
+from fxlathe.passes.normalise import apply_rules
 
 __all__ = ["ATTENTION_RULES", "fuse_attention"]
 
 
-def fuse_attention(gm: Program) -> fx.GraphModule:
+def fuse_attention(gm: AnyGraph) -> fx.GraphModule:
     """A copy of `gm` with one node per attention. What cannot be fused stays, with a reason."""
     return apply_rules(gm, ATTENTION_RULES)

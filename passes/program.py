@@ -1,0 +1,122 @@
+"""A straight-line program: calls in order, on numbered values.
+
+It is a graph as plain data. A folded weight's computation, the ops behind a Python call and a
+model's planned step are each one.
+"""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from torch import fx
+
+from fxlathe.passes.values import callable_of
+
+Reader = Callable[[Sequence[Any]], Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Ref:
+    """A value by its number: the inputs come first, then the result of each call."""
+
+    index: int
+
+
+class OpCall(NamedTuple):
+    """The arguments are constants and `Ref`s, in any nest of lists, tuples, dicts and slices."""
+
+    function: Callable[..., Any]
+    args: Any
+    kwargs: Any
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    inputs: tuple[str, ...]
+    """The name of each input."""
+    calls: tuple[OpCall, ...]
+    result: Any
+    """Like an argument."""
+
+    @classmethod
+    def of(cls, nodes: Iterable[fx.Node], result: Any) -> "Program":
+        """Of a graph's nodes, or some of them. Its placeholders and attributes are the inputs."""
+        nodes = list(nodes)
+        inputs = [node for node in nodes if node.op in ("placeholder", "get_attr")]
+        calls = [node for node in nodes if node.op.startswith("call")]
+        ref: Any = {node: Ref(index) for index, node in enumerate(inputs + calls)}.__getitem__
+        return cls(
+            tuple(node.meta.get("source", node.target) for node in inputs),
+            tuple(OpCall(callable_of(n), *fx.map_arg((n.args, n.kwargs), ref)) for n in calls),
+            fx.map_arg(result, ref),
+        )
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        return self.inputs
+
+    @functools.cached_property
+    def key(self) -> str:
+        """Equal for the same computation in one process, whatever its inputs are called."""
+        return repr((self.calls, self.result))
+
+    @functools.cached_property
+    def dead(self) -> list[list[int]]:
+        """For each call, the results of calls that nothing needs after it."""
+        last_use: dict[int, int] = {}
+        for at, call in enumerate(self.calls):
+            last_use |= dict.fromkeys([len(self.inputs) + at, *refs((call.args, call.kwargs))], at)
+        kept = {*range(len(self.inputs)), *refs(self.result)}
+        dead: list[list[int]] = [[] for _ in self.calls]
+        for index in last_use.keys() - kept:
+            dead[last_use[index]].append(index)
+        return dead
+
+    @functools.cached_property
+    def readers(self) -> list[tuple[Reader, Reader]]:
+        """For each call, what gives its `args` and its `kwargs` from the values so far."""
+        return [(reader(tuple(call.args)), reader(call.kwargs)) for call in self.calls]
+
+    def run(self, inputs: Iterable[Any], apply: Callable[..., Any] | None = None) -> Any:
+        """The result. `apply(position, args, kwargs)` stands in for each call, if it is given.
+
+        With nodes as inputs and an `apply` that adds a node, this replays the calls into a graph.
+        """
+        values = list(inputs)
+        for at, (read_args, read_kwargs) in enumerate(self.readers):
+            if apply is None:
+                values.append(self.calls[at].function(*read_args(values), **read_kwargs(values)))
+            else:
+                values.append(apply(at, read_args(values), read_kwargs(values)))
+            for index in self.dead[at]:
+                values[index] = None
+        return reader(self.result)(values)
+
+
+def refs(arguments: Any) -> list[int]:
+    """The numbers of the values that `arguments` read."""
+    leaves: list[Any] = []
+    fx.node.map_aggregate(arguments, leaves.append)
+    return [leaf.index for leaf in leaves if isinstance(leaf, Ref)]
+
+
+def reader(arguments: Any) -> Reader:
+    """A function that fills in the `Ref`s of `arguments`. One runs for every op of every token."""
+    if isinstance(arguments, Ref):
+        return operator.itemgetter(arguments.index)
+    if not refs(arguments):
+        return lambda values: arguments
+    if isinstance(arguments, dict):
+        items = [(key, reader(item)) for key, item in arguments.items()]
+        return lambda values: {key: read(values) for key, read in items}
+    if isinstance(arguments, slice):
+        bounds = reader((arguments.start, arguments.stop, arguments.step))
+        return lambda values: slice(*bounds(values))
+    readers = [reader(item) for item in arguments]
+    if isinstance(arguments, list):
+        return lambda values: [read(values) for read in readers]
+    if len(arguments) > 1 and all(isinstance(item, Ref) for item in arguments):
+        return operator.itemgetter(*refs(arguments))
+    return lambda values: tuple([read(values) for read in readers])
