@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import warnings
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from fxlathe.checkpoints.atomic import replacing
 from fxlathe.checkpoints.holders import Place, places_of, with_extra_state
 from fxlathe.checkpoints.libraries import describe, skeleton_of
+from fxlathe.checkpoints.loading import unwrapped
 from fxlathe.checkpoints.manifest import (
     MANIFEST,
     TENSORS,
@@ -33,6 +35,25 @@ from fxlathe.checkpoints.restoring import misfit
 from fxlathe.checkpoints.tensor_file import TYPE_NAMES, write_tensors
 from fxlathe.compression.modules import packed_weights
 from fxlathe.kernels.torch_private import address_of
+
+
+def save(model: nn.Module, folder: str | os.PathLike[str], *, tokenizer: Any = None) -> None:
+    """Writes a compressed model as a checkpoint, which appears whole or not at all.
+
+    Args:
+        model: Any module. A Hugging Face model or a SentenceTransformer takes its config along.
+        folder: A new or empty folder, or an earlier checkpoint. Anything else is left alone.
+        tokenizer: A tokenizer or processor to store. By default, the one from where a Hugging
+            Face model was loaded.
+    """
+    model = unwrapped(model, "save")
+    write_checkpoint(model, Path(folder), tokenizer)
+    if not packed_weights(model):
+        warnings.warn(
+            f"{folder} holds dense weights only. Call fxlathe.compress before saving: "
+            "compiling with weights= leaves the model's own parameters as they are.",
+            stacklevel=2,
+        )
 
 
 def write_checkpoint(

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 import fxlathe
 from fxlathe._cli import main
-from fxlathe._cli.loading import load_model, load_tokenizer
+from fxlathe.checkpoints.opening import load_model, load_tokenizer
 from fxlathe.compression.modules import packed_weights
 from support.checkpoints import contents, tiny_hf, word_tokenizer
 from support.faults import WRONG_KINDS, command_error, one_line_error

@@ -9,8 +9,8 @@ import transformers  # noqa: F401  Its logger keeps the stderr of its import, wh
 
 import fxlathe
 from fxlathe._cli import main
-from fxlathe._cli.loading import load_model
-from fxlathe._cli.text import read_calibration, read_chunks, read_text
+from fxlathe.checkpoints.opening import load_model
+from fxlathe.compression.text import read_calibration, read_chunks, read_text
 from support.checkpoints import tiny_hf, word_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(without calibration|says little)")

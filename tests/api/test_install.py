@@ -55,11 +55,12 @@ def test_offline_a_missing_model_is_one_line_and_a_cached_one_loads(offline_mode
     assert {command for command, *_ in LOADING} == {*_COMMANDS} - {"compress-weights"}
     program = """
 import json, sys
-from fxlathe._cli import loading, main
+from fxlathe._cli import main
+from fxlathe.checkpoints import opening
 for command in json.loads(sys.argv[1]):
     assert main(command) == 1
-assert loading.load_tokenizer("nobody/cached").chat_template
-assert loading.load_model("nobody/cached").can_generate()
+assert opening.load_tokenizer("nobody/cached").chat_template
+assert opening.load_model("nobody/cached").can_generate()
 assert main(["compress", "nobody/cached", "-o", "out", "--calibration", "none"]) == 0
 """
     with socket.socket() as hub:

@@ -8,18 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxlathe._cli.loading import load_checked, load_model, load_tokenizer, local_folder, locate
-from fxlathe._cli.text import read_calibration
 from fxlathe._compress import checked_options, compress
 from fxlathe.checkpoints import sentence_models
 from fxlathe.checkpoints.hf_folder import HfFolder, dense_config, safetensors_of
 from fxlathe.checkpoints.hugging_face import is_one, one_line_errors
 from fxlathe.checkpoints.manifest import TENSORS
+from fxlathe.checkpoints.opening import (
+    load_checked,
+    load_model,
+    load_tokenizer,
+    local_folder,
+    locate,
+)
 from fxlathe.checkpoints.skeleton import import_transformers
 from fxlathe.checkpoints.writing import check_replaceable, write_checkpoint
 from fxlathe.compression.language_models import context_of, is_causal
 from fxlathe.compression.modules import bits_per_weight, packed_weights
 from fxlathe.compression.packed import PackedWeight
+from fxlathe.compression.text import read_calibration
 from fxlathe.formats.layout import LEVELS
 from fxlathe.formats.linear import packed_embedding
 

@@ -52,12 +52,12 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.bits and not arguments.calibration:
         raise ValueError("--bits measures each layer, so it needs --calibration FILE or self.")
 
-    from fxlathe._cli.loading import load_model, load_tokenizer
-    from fxlathe._cli.text import read_calibration, read_chunks
     from fxlathe._compress import compress
+    from fxlathe.checkpoints.opening import load_model, load_tokenizer
     from fxlathe.compression.divergence import divergence, predictions
     from fxlathe.compression.inputs import progress
     from fxlathe.compression.modules import bits_per_weight
+    from fxlathe.compression.text import read_calibration, read_chunks
 
     original = arguments.dense or arguments.model
     tokenizer = load_tokenizer(original)
