@@ -56,6 +56,15 @@ def backend_options(given: Mapping[str, Any] | None) -> Options:
     return options
 
 
+def compiled_options(model: nn.Module) -> Options:
+    """The options that fxlathe compiled `model` with, if it did."""
+    function, given = torch_private.compiled_backend(model)
+    if getattr(function, "func", None) is compile_graph:
+        options: Options = function.keywords["options"]
+        return options
+    return backend_options(given if function is backend else None)
+
+
 def compile_graph(
     gm: fx.GraphModule,
     example_inputs: Sequence[Any],
