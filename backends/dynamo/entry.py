@@ -18,7 +18,6 @@ from fxlathe.backends.dynamo.coverage import MOSTLY_DENSE, TRAINABLE, warn_once
 from fxlathe.backends.dynamo.guards import flatten_guards
 from fxlathe.backends.dynamo.padding import zero_padding
 from fxlathe.backends.dynamo.specialise import fix_floats
-from fxlathe.backends.fold import Recipe
 from fxlathe.backends.parameters import (
     NEEDS_GRADIENT,
     Roots,
@@ -30,6 +29,7 @@ from fxlathe.backends.pipeline import Treatment
 from fxlathe.compression.options import Options
 from fxlathe.kernels import torch_private
 from fxlathe.passes.graphs import dotted
+from fxlathe.passes.program import Program
 
 Runnable = Callable[..., Any]
 
@@ -96,16 +96,16 @@ class Description:
     names: dict[str, list[str]]
     treatments: dict[str, Treatment]
 
-    def operands(self, recipe: Recipe) -> tuple[list[Tensor], str]:
+    def operands(self, recipe: Program) -> tuple[list[Tensor], str]:
         """The tensors that a recipe reads, and the user's name for the first."""
-        tensors = [self.tensors[source] for source in recipe.parameters]
-        return tensors, self.names[recipe.parameters[0]][0]
+        tensors = [self.tensors[source] for source in recipe.inputs]
+        return tensors, self.names[recipe.inputs[0]][0]
 
 
 @dataclasses.dataclass(frozen=True)
 class _Variant:
     run: Runnable
-    recipes: tuple[Recipe, ...]
+    recipes: tuple[Program, ...]
 
 
 class CompiledGraph:
@@ -183,7 +183,7 @@ class CompiledGraph:
 
                 run = ShardedCall(run, lowered.sharded, self.gm.graph, self.options.mesh)
             self._variants[key] = _Variant(run, lowered.recipes)
-            read = (self._positions[name] for each in lowered.recipes for name in each.parameters)
+            read = (self._positions[name] for each in lowered.recipes for name in each.inputs)
             self._folded = sorted({*self._folded, *read})
         return self._variants[key]
 
@@ -197,7 +197,7 @@ class CompiledGraph:
 
     def _warn_if_dense(self, call: Description, variant: _Variant) -> None:
         owner = call.roots.modules[0] if call.roots.modules else self
-        packed = {source for recipe in variant.recipes for source in recipe.parameters}
+        packed = {source for recipe in variant.recipes for source in recipe.inputs}
         dense = 0
         for source, treatment in call.treatments.items():
             if treatment.format is None or call.tensors[source].dim() < 2 or source in packed:

@@ -26,8 +26,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(f"--html takes a name that ends in .html, not {arguments.html!r}.")
     options = options_from(arguments)
 
-    from fxlathe._cli.loading import load_model
     from fxlathe._explain import explain
+    from fxlathe.checkpoints.opening import load_model
     from fxlathe.compression.modules import packed_weights
 
     model = load_model(arguments.model)

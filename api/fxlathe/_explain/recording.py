@@ -15,6 +15,7 @@ from fxlathe._explain.reading import Names, dense_layer, ffn_roles, packed_layer
 from fxlathe.backends import pipeline
 from fxlathe.backends.devices import native_graph
 from fxlathe.backends.dynamo.entry import CompiledGraph
+from fxlathe.backends.fold import evaluate
 from fxlathe.backends.plan.segment import Segment
 from fxlathe.compression.modules import packed_weights
 from fxlathe.compression.options import Options
@@ -77,7 +78,7 @@ class Survey:
             )
         # Past the store, so that no packed copy outlives the report; unplanned, so that the FLOP
         # counter sees each op.
-        folded = [recipe.evaluate(*call.operands(recipe)) for recipe in lowered.recipes]
+        folded = [evaluate(recipe, *call.operands(recipe)) for recipe in lowered.recipes]
         return lambda *inputs: lowered.graph.forward(*inputs, *folded)
 
     def _note(self, layer: Layer) -> None:
