@@ -111,7 +111,12 @@ def _with_fixed(function: Any, args: Any, kwargs: Any, values: list[Any]) -> tup
         return function, args, kwargs
     fixed = {i: values[place.index] for i, place in enumerate(args)}
     fixed = {i: tensor for i, tensor in fixed.items() if tensor is not None}
-    return function.partial(fixed), [arg for i, arg in enumerate(args) if i not in fixed], kwargs
+    complete = function.partial(fixed)
+    return (
+        lambda *rest: function.run([complete(*rest)])[0],
+        [arg for i, arg in enumerate(args) if i not in fixed],
+        kwargs,
+    )
 
 
 def _places(arguments: Any) -> list[Place]:

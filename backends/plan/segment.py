@@ -16,6 +16,9 @@ _address, _own = address_of, Tensor.data_ptr
 _CPU = torch.device("cpu")
 _Getter = Callable[[list[int]], tuple[int, ...]]
 
+Run = tuple[Sequence[Any], list[int], list[int]]
+"""One call's inputs, its tensors' addresses, and which inputs torch has to learn were written."""
+
 
 def _getter(places: Sequence[int]) -> _Getter:
     if len(places) > 1:
@@ -56,65 +59,82 @@ class Segment:
             self._plans[isa] = native.Plan(isa, *parts, self._count + len(self._outputs))
         return self._plans[isa]
 
-    def partial(self, fixed: Mapping[int, Tensor]) -> Callable[..., tuple[Tensor, ...]]:
-        """A function of the inputs that are not in `fixed`, for tensors that never move.
+    def partial(self, fixed: Mapping[int, Tensor]) -> Callable[..., Run]:
+        """Makes a `Run` from the inputs that are not in `fixed`, whose tensors must never move.
 
-        It does not touch those again, which saves a cache miss or two on each of hundreds. It
-        serves one thread.
+        It does not touch those again, which saves a cache miss or two on each of hundreds. Each
+        `Run` holds until the next is made.
         """
         count = max(self._count, *(index + 1 for index, _ in self._symbols), 0)
-        given: list[Any] = [fixed.get(index) for index in range(count)]
+        inputs: list[Any] = [fixed.get(index) for index in range(count)]
         free = [index for index in range(count) if index not in fixed]
         for index in fixed.keys() & self._written:
             _own(fixed[index])
-        known = [0 if tensor is None else _address(tensor) for tensor in given[: self._count]]
+        addresses = [0 if x is None else _address(x) for x in inputs[: self._count]]
         moving = [index for index in free if index < self._count]
         written = [index for index in self._written if index not in fixed]
 
-        def call(*rest: Any) -> tuple[Tensor, ...]:
+        def complete(*rest: Any) -> Run:
             for index, value in zip(free, rest, strict=True):
-                given[index] = value
+                inputs[index] = value
             for index in written:
-                _own(given[index])
-            return self._run(given, known, moving, written)
+                _own(inputs[index])
+            for index in moving:
+                addresses[index] = _address(inputs[index])
+            return inputs, addresses.copy(), written
 
-        return call
+        return complete
 
     def __call__(self, *inputs: Any) -> tuple[Tensor, ...]:
         for index in self._written:
             _own(inputs[index])
-        return self._run(inputs, list(map(_address, inputs[: self._count])), (), self._written)
+        return self.run([(inputs, list(map(_address, inputs[: self._count])), self._written)])[0]
 
-    def _run(
-        self, inputs: Sequence[Any], addresses: list[int], moving: Sequence[int], written: list[int]
-    ) -> tuple[Tensor, ...]:
+    def run(self, runs: Sequence[Run]) -> list[tuple[Tensor, ...]]:
+        """The results of each run, as it gives them alone. One read of the weights serves all."""
         plan = self.native_plan()
-        symbols = [
-            inputs[i] if d is None else inputs[i].shape[d] if d >= 0 else inputs[i].stride(~d)
-            for i, d in self._symbols
-        ]
-        numbers = plan.evaluate(symbols)
-        for index in moving:
-            addresses[index] = _address(inputs[index])
-        copies = {}
-        for index, dtype, sizes, steps in self._checked:
-            tensor, shape, strides = inputs[index], sizes(numbers), steps(numbers)
-            if tensor.shape != shape or tensor.stride() != strides or tensor.dtype != dtype:
-                copies[index] = _conformed(tensor, dtype, shape, strides)
-                addresses[index] = _address(copies[index])
-        outputs = tuple(
-            torch.empty_strided(sizes(numbers), steps(numbers), dtype=dtype, device=_CPU)
-            for dtype, sizes, steps in self._outputs
-        )
+        calls, forms, copies = [], [], []
+        for inputs, addresses, written in runs:
+            symbols = [
+                inputs[i] if d is None else inputs[i].shape[d] if d >= 0 else inputs[i].stride(~d)
+                for i, d in self._symbols
+            ]
+            numbers = plan.evaluate(symbols)
+            for index, dtype, sizes, steps in self._checked:
+                tensor, shape, strides = inputs[index], sizes(numbers), steps(numbers)
+                if tensor.shape != shape or tensor.stride() != strides or tensor.dtype != dtype:
+                    copy = _conformed(tensor, dtype, shape, strides)
+                    addresses[index] = _address(copy)
+                    copies.append((copy, tensor if index in written else None))
+            calls.append((symbols, addresses))
+            forms.append([(dtype, x(numbers), y(numbers)) for dtype, x, y in self._outputs])
+        outputs = [_end_to_end(each) for each in zip(*forms, strict=True)]
+        results = list(zip(*outputs, strict=True)) or [()] * len(runs)
+        for (_, addresses), tensors in zip(calls, results, strict=True):
+            addresses += map(_address, tensors)
         torch.get_num_threads()  # See `native.run`.
-        fault = plan.run(symbols, [*addresses, *map(_address, outputs)])
-        if written:
-            for index in copies.keys() & written:
-                inputs[index].copy_(copies[index])
-            torch.autograd.graph.increment_version([inputs[index] for index in written])
+        fault = plan.run(calls)
+        for copy, original in copies:
+            if original is not None:
+                original.copy_(copy)
+        if changed := [inputs[index] for inputs, _, written in runs for index in written]:
+            torch.autograd.graph.increment_version(changed)
         if fault:
             raise IndexError(self.data["faults"][fault - 1])
-        return outputs
+        return results
+
+
+def _end_to_end(forms: Sequence[tuple[Any, ...]]) -> list[Tensor]:
+    """One output for each run, in one block: a kernel joins only rows that follow each other."""
+    if len(forms) == 1:
+        [(dtype, shape, strides)] = forms
+        return [torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)]
+    spans = [
+        0 if 0 in shape else 1 + sum(map(operator.mul, shape, strides)) - sum(strides)
+        for _, shape, strides in forms
+    ]
+    parts = torch.empty(sum(spans), dtype=forms[0][0], device=_CPU).split(spans)
+    return [part.as_strided(*form[1:]) for part, form in zip(parts, forms, strict=True)]
 
 
 def _conformed(

@@ -69,7 +69,14 @@ struct Kernel {
   const char* signature;
   Needs (*needs)(const Argument*, int threads);
   void (*run)(const Argument*, Team&);  // Must not throw or allocate.
+  // Makes the first call do the second's work too, if it can with every result the same to the bit.
+  bool (*join)(Argument*, const Argument*);
 };
+
+template <class Args>
+bool join(Args&, const Args&) {
+  return false;
+}
 
 template <class Args>
 Args arguments_as(const Argument* arguments) {
@@ -81,10 +88,15 @@ Args arguments_as(const Argument* arguments) {
 }  // namespace fxlathe
 
 // Ends ops/NAME.cpp, inside namespace fxlathe::FXLATHE_ISA. That file defines
-// `Needs needs(const Args&, int threads)` and `void run(const Args&, Team&)`.
+// `Needs needs(const Args&, int threads)` and `void run(const Args&, Team&)`, and may define
+// `bool join(Args&, const Args&)`.
 #define FXLATHE_KERNEL(name, Args, signature)                                              \
   static_assert(sizeof(Args) == sizeof(Argument) * (sizeof(signature) - 1));               \
   extern const Kernel name##_kernel = {                                                    \
       signature,                                                                           \
       [](const Argument* a, int threads) { return needs(arguments_as<Args>(a), threads); }, \
-      [](const Argument* a, Team& team) { run(arguments_as<Args>(a), team); }}
+      [](const Argument* a, Team& team) { run(arguments_as<Args>(a), team); },             \
+      [](Argument* a, const Argument* b) {                                                 \
+        Args first = arguments_as<Args>(a);                                                \
+        return join(first, arguments_as<Args>(b)) && std::memcpy(a, &first, sizeof first); \
+      }}

@@ -79,28 +79,48 @@ std::vector<int64_t> Plan::evaluate(const std::vector<int64_t>& symbols) const {
   return numbers;
 }
 
-int64_t Plan::run(const std::vector<int64_t>& symbols, std::vector<uintptr_t> bases) const {
-  require(bases.size() == address_count_, "a wrong number of tensors");
-  const std::vector<int64_t> numbers = evaluate(symbols);
-
-  thread_local Workspace workspace;
-  int64_t bytes = 0, fault = 0;
-  for (const int64_t size : temporaries_) bytes += round_up(numbers[size], kCacheLine);
-  uintptr_t next = reinterpret_cast<uintptr_t>(workspace.reserve(bytes));
-  for (const int64_t size : temporaries_) {
-    bases.push_back(next);
-    next += round_up(numbers[size], kCacheLine);
+int64_t Plan::run(std::vector<Inputs> runs) const {
+  std::vector<std::vector<int64_t>> numbers;
+  for (const auto& [symbols, bases] : runs) {
+    require(bases.size() == address_count_, "a wrong number of tensors");
+    numbers.push_back(evaluate(symbols));
   }
-  bases.push_back(reinterpret_cast<uintptr_t>(&fault));
+
+  // The runs' parts of a temporary lie end to end, so that a kernel can take them as one.
+  int64_t bytes = 0, fault = 0;
+  for (const int64_t size : temporaries_) {
+    for (size_t r = 0; r < runs.size(); ++r) {
+      std::get<1>(runs[r]).push_back(bytes);
+      bytes += numbers[r][size];
+    }
+    bytes = round_up(bytes, kCacheLine);
+  }
+  thread_local Workspace workspace;
+  const uintptr_t start = reinterpret_cast<uintptr_t>(workspace.reserve(bytes));
 
   thread_local std::vector<Argument> arguments;
-  arguments = arguments_;
-  for (const Patch& patch : patches_)
-    arguments[patch.argument].integer = numbers[patch.number] + (patch.base < 0 ? 0 : bases[patch.base]);
+  arguments.clear();
+  for (size_t r = 0; r < runs.size(); ++r) {
+    std::vector<uintptr_t>& bases = std::get<1>(runs[r]);
+    for (size_t i = address_count_; i < bases.size(); ++i) bases[i] += start;
+    bases.push_back(reinterpret_cast<uintptr_t>(&fault));
+    const auto own = arguments.insert(arguments.end(), arguments_.begin(), arguments_.end());
+    for (const auto& [argument, base, number] : patches_)
+      own[argument].integer = numbers[r][number] + (base < 0 ? 0 : bases[base]);
+  }
+
   std::vector<Call> calls;
-  calls.reserve(entries_.size());
-  for (const Entry& entry : entries_)
-    calls.push_back({entry.kernel, arguments.data() + entry.first_argument, entry.waits});
+  calls.reserve(entries_.size() * runs.size());
+  for (const auto& [kernel, first_argument, waits] : entries_) {
+    Argument* open = nullptr;
+    for (size_t r = 0; r < runs.size(); ++r) {
+      Argument* const own = arguments.data() + r * arguments_.size() + first_argument;
+      if (open && kernel->join(open, own)) continue;
+      // Runs write nothing that another reads, but for a kernel's scratch.
+      calls.push_back({kernel, own, open ? kernel->needs(own, 1).scratch > 0 : waits});
+      open = own;
+    }
+  }
   fxlathe::run(calls.data(), calls.size());
   workspace.trim(kKeptBytes);
   return fault;

@@ -32,8 +32,12 @@ class Plan {
 
   std::vector<int64_t> evaluate(const std::vector<int64_t>& symbols) const;
 
-  // Returns the fault word. Several threads may run one plan at once.
-  int64_t run(const std::vector<int64_t>& symbols, std::vector<uintptr_t> addresses) const;
+  // One run's symbols and addresses.
+  using Inputs = std::tuple<std::vector<int64_t>, std::vector<uintptr_t>>;
+
+  // Runs the plan for each of `runs`, call by call, and joins those calls that a kernel can do as
+  // one. Returns the fault word. Several threads may do so at once.
+  int64_t run(std::vector<Inputs> runs) const;
 
  private:
   struct Patch {

@@ -38,6 +38,21 @@ struct LinearArgs {
 };
 #define FXLATHE_LINEAR_SIGNATURE "piiiii" "iiii" "pipw" "pipw" "pipw" "ippr" "iip"
 
+// Adds b's rows to a's if they follow them in memory, so that one read of the weights serves both.
+inline bool join_rows(LinearArgs& a, const LinearArgs& b) {
+  const auto past = [&](auto* data, int64_t stride, DType type) {
+    return decltype(data)(data ? uintptr_t(data) + a.rows * stride * size_of(type) : 0);
+  };
+  LinearArgs next = a;
+  next.rows = b.rows;
+  next.x = past(a.x, a.x_stride, a.x_type);
+  next.residual = past(a.residual, a.weights[0].rows, a.y_type);
+  for (Weight& weight : next.weights) weight.y = past(weight.y, weight.rows, a.y_type);
+  if (std::memcmp(&next, &b, sizeof b)) return false;
+  a.rows += b.rows;
+  return true;
+}
+
 // Panels are summed a set at a time.
 constexpr int kSetPanels = kLanes == 16 ? 4 : 2, kSetRows = kSetPanels * kPanelRows;
 // Up to this many rows, weights are decoded in registers as they stream from memory.

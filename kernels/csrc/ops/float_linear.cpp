@@ -86,6 +86,8 @@ void run(const LinearArgs& a, Team& team) {
                     [&](auto format) { Linear<FloatProduct>(a).run<decltype(format)>(team); });
 }
 
+bool join(LinearArgs& a, const LinearArgs& b) { return join_rows(a, b); }
+
 }  // namespace
 
 FXLATHE_KERNEL(float_linear, LinearArgs, FXLATHE_LINEAR_SIGNATURE);

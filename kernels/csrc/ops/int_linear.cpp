@@ -182,6 +182,8 @@ void run(const LinearArgs& a, Team& team) {
   }
 }
 
+bool join(LinearArgs& a, const LinearArgs& b) { return join_rows(a, b); }
+
 }  // namespace
 
 FXLATHE_KERNEL(int_linear, LinearArgs, FXLATHE_LINEAR_SIGNATURE);

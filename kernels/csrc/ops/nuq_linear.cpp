@@ -145,6 +145,11 @@ Needs needs(const LinearArgs& a, int threads) { return NuqLinear(a).needs(thread
 
 void run(const LinearArgs& a, Team& team) { NuqLinear(a).run(team); }
 
+// Few rows and many are summed in different orders, so each call has to stay what it is.
+bool join(LinearArgs& a, const LinearArgs& b) {
+  return (a.rows + b.rows <= kFewRows || min(a.rows, b.rows) > kFewRows) && join_rows(a, b);
+}
+
 }  // namespace
 
 FXLATHE_KERNEL(nuq_linear, LinearArgs, FXLATHE_LINEAR_SIGNATURE);
