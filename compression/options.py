@@ -7,13 +7,10 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from fxlathe.formats.layout import FORMATS
+from fxlathe.formats.table import FORMATS
 
 HADAMARD_CHOICES = ("auto", "ffn", "all", "prerotated", None)
 SPLIT_SIZES = ("out_target_split_size", "out_max_splits", "in_target_split_size", "in_max_splits")
-
-# Every token passes through the embedding and the head, and no later layer averages their error.
-_TOO_NARROW_FOR_VOCABULARY = frozenset({"int6", "int5", "int4", "nuq"})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +65,9 @@ class Options:
         """
         if (glob := self.override_for(names)) is not None:
             return self.overrides[glob]
-        return "int8" if vocabulary and self.weights in _TOO_NARROW_FOR_VOCABULARY else self.weights
+        if vocabulary and self.weights and not FORMATS[self.weights].fit_for_vocabulary:
+            return "int8"
+        return self.weights
 
     def override_for(self, names: Iterable[str]) -> str | None:
         """The last glob of `overrides` that matches one of a weight's names."""

@@ -1,12 +1,13 @@
 """`fxlathe::cut_packed`: a rectangle of a packed weight, with nothing rounded again."""
 
+import contextlib
 import dataclasses
+import functools
 from typing import NamedTuple
 
 from torch import Tensor
 
-from fxlathe.formats.layout import BITS, PANEL_ROWS, Layout
-from fxlathe.formats.nuq_groups import GROUP, GROUP_BYTES
+from fxlathe.formats.layout import PANEL_ROWS, Layout
 from fxlathe.formats.panels import assemble, check_data, disassemble
 from fxlathe.kernels.library import define
 from fxlathe.kernels.mapped import reading
@@ -15,9 +16,8 @@ from fxlathe.kernels.memory import empty_in_large_pages
 
 def column_step(layout: Layout) -> int:
     """Cuts between columns fall on multiples of this. NUQ groups that cross rows allow none."""
-    if layout.format != "nuq":
-        return layout.column_unit
-    return layout.padded_cols if layout.padded_cols % GROUP else GROUP
+    group = layout.spec.stream_group or layout.column_unit
+    return layout.padded_cols if layout.padded_cols % group else group
 
 
 def _on_panels(whole: Layout, top: int, bottom: int) -> bool:
@@ -34,7 +34,7 @@ def cut_layout(whole: Layout, top: int, bottom: int, left: int, right: int) -> L
             f"a weight of {whole} cannot be cut at columns {left} and {right}: its groups and "
             f"blocks need multiples of {step}."
         )
-    if whole.format == "nuq" and not _on_panels(whole, top, bottom):
+    if whole.spec.stream_group and not _on_panels(whole, top, bottom):
         raise ValueError(
             f"a weight of {whole} cannot be cut at rows {top} and {bottom}: its groups need "
             f"multiples of {PANEL_ROWS}."
@@ -59,14 +59,10 @@ def _sections(whole: Layout, part: Layout, top: int, left: int) -> list[_Section
     def single(to: int, origin: int, width: int) -> _Section:
         return _Section(to, range(origin, origin + 1), width)
 
+    # In a stream, a part of each row is a run of its own.
+    rows = 1 if whole.spec.stream_group and part.cols < whole.cols else PANEL_ROWS
     columns = whole.padded_cols, left, part.padded_cols
-    if whole.format == "nuq":
-        rows = PANEL_ROWS if whole.padded_cols % GROUP else 1
-        codes = bands(0, 0, rows, *(rows * count // GROUP * GROUP_BYTES for count in columns))
-    else:
-        codes = bands(
-            0, 0, PANEL_ROWS, *(PANEL_ROWS * n * BITS[whole.format] // 8 for n in columns)
-        )
+    codes = bands(0, 0, rows, *(whole.code_bytes(rows * count) for count in columns))
     offsets = part.scales_offset, whole.scales_offset
     if not whole.is_integer:
         return [codes, single(*offsets, whole.nbytes - whole.scales_offset)]
@@ -78,33 +74,37 @@ def _sections(whole: Layout, part: Layout, top: int, left: int) -> list[_Section
     ]
 
 
-def _cut(data: Tensor, layout: str, top: int, bottom: int, left: int, right: int) -> Tensor:
-    whole = Layout.parse(layout)
-    part = cut_layout(whole, top, bottom, left, right)
-    if _on_panels(whole, top, bottom):
-        check_data(data, whole)
-        cut = empty_in_large_pages([part.nbytes]) if data.is_cpu else data.new_empty(part.nbytes)
-        cut[part.scales_offset :] = 0
-        for to, starts, width in _sections(whole, part, top, left):
-            runs = data[starts[0] : starts[-1] + width].unfold(0, width, starts.step)
-            cut[to : to + runs.numel()].view(runs.shape).copy_(runs)
-        return cut
-    codes, scales, channels = disassemble(whole, data)
-    columns = slice(left, left + part.padded_cols)
-    if channels is not None:
-        first = left // whole.group if whole.group else 0
-        scales, channels = scales[top:bottom, first : first + part.groups], channels[columns]
-    return assemble(part, codes[top:bottom, columns], scales, channels)
-
-
-def _cut_cpu(data: Tensor, layout: str, top: int, bottom: int, left: int, right: int) -> Tensor:
-    """`data` may be mapped from a file that is larger than this machine's memory."""
+def _cut(
+    data: Tensor, layout: str, top: int, bottom: int, left: int, right: int, *, mapped: bool = False
+) -> Tensor:
+    """With `mapped`, `data` may lie in a file that is larger than this machine's memory."""
     whole = Layout.parse(layout)
     part = cut_layout(whole, top, bottom, left, right)
     check_data(data, whole)
     sections = _sections(whole, part, top, left) if _on_panels(whole, top, bottom) else []
-    with reading(data, (range(at, at + each.width) for each in sections for at in each.starts)):
-        return _cut(data, layout, top, bottom, left, right)
+    runs = (range(at, at + each.width) for each in sections for at in each.starts)
+    with reading(data, runs) if mapped else contextlib.nullcontext():
+        if sections:
+            return _copied(data, part, sections)
+        return _repacked(data, whole, part, top, left)
+
+
+def _copied(data: Tensor, part: Layout, sections: list[_Section]) -> Tensor:
+    cut = empty_in_large_pages([part.nbytes]) if data.is_cpu else data.new_empty(part.nbytes)
+    cut[part.scales_offset :] = 0
+    for to, starts, width in sections:
+        runs = data[starts[0] : starts[-1] + width].unfold(0, width, starts.step)
+        cut[to : to + runs.numel()].view(runs.shape).copy_(runs)
+    return cut
+
+
+def _repacked(data: Tensor, whole: Layout, part: Layout, top: int, left: int) -> Tensor:
+    codes, scales, channels = disassemble(whole, data)
+    rows, columns = slice(top, top + part.rows), slice(left, left + part.padded_cols)
+    if channels is not None:
+        first = left // whole.group if whole.group else 0
+        scales, channels = scales[rows, first : first + part.groups], channels[columns]
+    return assemble(part, codes[rows, columns], scales, channels)
 
 
 def _fake(data: Tensor, layout: str, top: int, bottom: int, left: int, right: int) -> Tensor:
@@ -116,6 +116,6 @@ def _fake(data: Tensor, layout: str, top: int, bottom: int, left: int, right: in
 cut_packed = define(
     "cut_packed(Tensor data, str layout, int top, int bottom, int left, int right) -> Tensor",
     aten=_cut,
-    cpu=_cut_cpu,
+    cpu=functools.partial(_cut, mapped=True),
     fake=_fake,
 )

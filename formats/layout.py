@@ -4,24 +4,14 @@ import dataclasses
 import functools
 import re
 
+from fxlathe.formats.table import FORMATS, INTEGER_FORMATS, Format, format_named
+
 PANEL_ROWS = 16
 STEP_COLS = 32
 ALIGNMENT = 64
 
-BITS = {"bf16": 16, "sfp": 8, "int8": 8, "int6": 6, "int5": 5, "int4": 4, "nuq": 4}
-"""Bits per code, in the order of `Format` in formats.h. NUQ has kernels of its own."""
+LEVELS = {name: FORMATS[name].levels for name in INTEGER_FORMATS}
 
-FORMATS = tuple(BITS)
-
-LEVELS = {
-    "int8": tuple(range(-128, 128)),
-    "int6": tuple(range(-32, 32)),
-    "int5": tuple(range(-16, 16)),
-    "int4": (-32, -23, -18, -14, -11, -8, -5, -2, 1, 4, 7, 10, 13, 17, 22, 28),
-}
-"""The multiple of its group's scale that each code of an integer format stands for."""
-
-GROUPS = (32, 64, 128)
 _LARGEST_BLOCK = 1024
 _WIDE_GROUPS_FROM = 2048
 _SPELLING = re.compile(r"([a-z0-9]+):(\d{1,12})x(\d{1,12})(?::g(\d{1,12}))?(?::h(\d{1,12}))?")
@@ -47,11 +37,9 @@ class Layout:
     block: int = 1
 
     def __post_init__(self) -> None:
-        if self.format not in FORMATS:
-            raise ValueError(f"unknown format {self.format!r}: use one of {', '.join(FORMATS)}.")
+        groups = tuple(sorted(self.spec.noise)) or (0,)
         if self.rows < 1 or self.cols < 1:
             raise ValueError(f"cannot pack an empty weight, of shape {self.rows} x {self.cols}.")
-        groups = GROUPS if self.is_integer and self.format != "int8" else (0,)
         if self.group not in groups:
             raise ValueError(f"{self.format} takes a group in {groups}, not {self.group}.")
         if self.block < 1 or self.block & (self.block - 1):
@@ -62,12 +50,13 @@ class Layout:
     @classmethod
     def choose(cls, format: str, rows: int, cols: int, rotate: bool = True) -> "Layout":
         """The default group and block for a weight of this shape."""
-        if format not in LEVELS or cols < 1:
+        groups = format_named(format).noise
+        if not groups or cols < 1:
             return cls(format, rows, cols)
         # Zero columns cost little, and give every width a block that really mixes.
         padded = STEP_COLS if cols <= STEP_COLS else _round_up(cols, 64)
         dividing = padded & -padded
-        group = 0 if format == "int8" else min(dividing, 128 if cols >= _WIDE_GROUPS_FROM else 64)
+        group = 0 if 0 in groups else min(dividing, 128 if cols >= _WIDE_GROUPS_FROM else 64)
         return cls(format, rows, cols, group, min(dividing, _LARGEST_BLOCK) if rotate else 1)
 
     @staticmethod
@@ -85,8 +74,17 @@ class Layout:
         return f"{self.format}:{self.rows}x{self.cols}{group}{block}"
 
     @property
+    def spec(self) -> Format:
+        return format_named(self.format)
+
+    @property
     def is_integer(self) -> bool:
-        return self.format in LEVELS
+        return bool(self.spec.levels)
+
+    @functools.cached_property
+    def shape_argument(self) -> dict[str, str | int]:
+        """The `shape` that the kernels take."""
+        return {"format": self.format, "cols": self.cols, "group": self.group, "block": self.block}
 
     @property
     def column_unit(self) -> int:
@@ -106,11 +104,13 @@ class Layout:
         """Scales per row of an integer format."""
         return self.padded_cols // self.group if self.group else 1
 
+    def code_bytes(self, count: int) -> int:
+        """What so many weights take, in whole steps."""
+        return count // STEP_COLS * int(STEP_COLS * self.spec.bits) // 8
+
     @property
     def scales_offset(self) -> int:
-        count = self.padded_rows * self.padded_cols
-        tables = count // 16 if self.format == "nuq" else 0
-        return count * BITS[self.format] // 8 + tables
+        return self.code_bytes(self.padded_rows * self.padded_cols)
 
     @property
     def channels_offset(self) -> int:

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxlathe.formats.layout import FORMATS, LEVELS, Layout
+from fxlathe.formats.layout import Layout
 from fxlathe.formats.panels import Parts, check_data, disassemble
+from fxlathe.formats.table import FORMATS
 from fxlathe.kernels import native
 from fxlathe.kernels.hadamard import hadamard
 from fxlathe.kernels.library import DEFINITIONS, define
@@ -15,19 +16,12 @@ from fxlathe.kernels.library import DEFINITIONS, define
 _SMALLEST_PEAK = 2.0**-100  # Keeps the reciprocal of a row's largest activation finite.
 
 
-def _sfp_values(codes: Tensor) -> Tensor:
-    magnitude = (codes & 0x7F).int()
-    bits = (0x340 + magnitude + magnitude.clamp(max=64)) << 20
-    values = torch.where(magnitude > 0, bits, 0).view(torch.float32)
-    return torch.where(codes > 0x7F, -values, values)
-
-
 def _stored_values(layout: Layout, parts: Parts, dtype: torch.dtype) -> Tensor:
     """The rows that `parts` holds, still rotated and padded."""
     codes, scales, _ = parts
     if not layout.is_integer:
-        return (codes if layout.format == "bf16" else _sfp_values(codes)).to(dtype) * scales
-    levels = torch.tensor(LEVELS[layout.format], dtype=dtype, device=codes.device)[codes.int()]
+        return layout.spec.decode(codes).to(dtype) * scales
+    levels = torch.tensor(layout.spec.levels, dtype=dtype, device=codes.device)[codes.int()]
     groups: Tensor = levels.unflatten(-1, (layout.groups, -1))
     return (groups * scales.to(dtype)[..., None]).flatten(-2)
 
@@ -41,7 +35,7 @@ def _dense_rows(layout: Layout, parts: Parts, dtype: torch.dtype) -> Tensor:
 
 def shape_arguments(layout: Layout) -> tuple[int, int, int, int]:
     """A layout as the `Shape` of formats.h."""
-    return FORMATS.index(layout.format), layout.cols, layout.group, layout.block
+    return list(FORMATS).index(layout.format), layout.cols, layout.group, layout.block
 
 
 def rows_kernel_name(layout: Layout) -> str:
@@ -159,9 +153,7 @@ def _linear_aten(x: Tensor, data: Tensor, bias: Tensor | None, layout: str) -> T
 
 
 def kernel_name(layout: Layout) -> str:
-    if layout.format == "nuq":
-        return "nuq_linear"
-    return "int_linear" if layout.is_integer else "float_linear"
+    return layout.spec.kernel
 
 
 # The rest of `LinearArgs` in product.h, for a lone linear layer: two more weights, the norm, the

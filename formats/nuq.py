@@ -12,10 +12,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fxlathe.formats import sfp
-from fxlathe.formats.nuq_groups import GROUP, GROUP_BYTES, TABLE_BYTES, sfp_codes
 from fxlathe.kernels import native
 
-__all__ = ["decode", "encode"]
+GROUP = 256
+TABLE_BYTES = 16
+GROUP_BYTES = TABLE_BYTES + GROUP // 2
 
 
 def stream_size(count: int, *, interleaved: bool = True) -> int:
@@ -87,3 +88,13 @@ def groups_of(stream: Tensor, count: int, *, interleaved: bool = True) -> Tensor
         return pad(stream, (0, groups * GROUP_BYTES - stream.numel())).view(groups, GROUP_BYTES)
     tables = stream[: groups * TABLE_BYTES].view(groups, TABLE_BYTES)
     return torch.cat((tables, stream[stream.numel() - count // 2 :].view(groups, GROUP // 2)), 1)
+
+
+def sfp_codes(groups: Tensor) -> Tensor:
+    """The SFP code of every value, flat, for whole groups of an interleaved stream."""
+    pieces = []
+    for piece in groups.view(-1, GROUP_BYTES).split(1 << 16):  # Bounds gather's int64 indices.
+        nibbles = piece[:, TABLE_BYTES:]
+        indices = torch.stack((nibbles & 15, nibbles >> 4), -1).flatten(1)
+        pieces.append(piece.gather(1, indices.long()).flatten())
+    return torch.cat(pieces)

@@ -13,22 +13,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fxlathe.formats import nuq, sfp
-from fxlathe.formats.layout import FORMATS, LEVELS, STEP_COLS, Layout
-from fxlathe.formats.nuq_groups import assemble_stream
-from fxlathe.formats.panels import assemble
+from fxlathe.formats import sfp
+from fxlathe.formats.layout import STEP_COLS, Layout
+from fxlathe.formats.panels import assemble, assemble_stream
+from fxlathe.formats.table import FORMATS
 from fxlathe.kernels import native
 from fxlathe.kernels.hadamard import hadamard, sign_list
 from fxlathe.kernels.library import DEFINITIONS, define
 
-# The levels at which the search tries a group's largest weight. A negative scale mirrors the grid,
-# so an asymmetric grid offers two in one.
-_REACHES = {
-    "int8": (-128.0, -130.0, -133.0, -137.0),
-    "int6": (-33.0, -32.5, -32.0, -31.5, -31.0, -30.5, -30.0, 31.3, 30.7, 30.0),
-    "int5": (-17.0, -16.6, -16.3, -16.0, -15.7, -15.3, -15.0, -14.5, 15.4, 15.0, 14.6),
-    "int4": (*(-38 + 1.25 * i for i in range(10)), *(33 - 1.1 * i for i in range(10))),
-}
 _CHUNK_WEIGHTS = 1 << 20  # Bounds the float32 temporaries of a large weight.
 
 DIRECTIONS = 8  # As in round_groups.cpp.
@@ -57,18 +49,18 @@ Rounder = Callable[[Tensor, str, Offsets | None], tuple[Tensor, Tensor]]
 
 def nearest_codes(ratios: Tensor, format: str) -> Tensor:
     """The uint8 index of the level nearest to each weight-over-scale."""
-    levels = torch.tensor(LEVELS[format], dtype=ratios.dtype, device=ratios.device)
+    levels = torch.tensor(FORMATS[format].levels, dtype=ratios.dtype, device=ratios.device)
     midpoints = (levels[1:] + levels[:-1]) / 2
     return torch.bucketize(ratios.contiguous(), midpoints, right=True).to(torch.uint8)
 
 
 def _best_scales(groups: Tensor, format: str) -> Tensor:
-    levels = torch.tensor(LEVELS[format], dtype=groups.dtype, device=groups.device)
+    levels = torch.tensor(FORMATS[format].levels, dtype=groups.dtype, device=groups.device)
     high, low = groups.amax(-1, keepdim=True), groups.amin(-1, keepdim=True)
     peak = torch.where(high > -low, high, low)
     unit = (groups / peak).nan_to_num(0)
     best, scale = torch.zeros_like(peak), torch.zeros_like(peak)
-    for reach in _REACHES[format]:
+    for reach in FORMATS[format].reaches:
         rounded = levels[nearest_codes(unit * reach, format).int()]
         overlap = (rounded * unit).sum(-1, keepdim=True)
         fitted = overlap / rounded.square().sum(-1, keepdim=True).clamp(min=1)
@@ -83,7 +75,7 @@ def _round_groups_aten(
     if offsets is None:
         scale = _best_scales(groups, format)
         return nearest_codes((groups / scale).nan_to_num(0), format), scale.squeeze(-1)
-    levels = torch.tensor(LEVELS[format], dtype=groups.dtype, device=groups.device)
+    levels = torch.tensor(FORMATS[format].levels, dtype=groups.dtype, device=groups.device)
     drift, codes, scales = groups.new_zeros(len(groups), DIRECTIONS), [], []
     by_group = (each.unflatten(0, (groups.shape[1], -1)) for each in offsets)
     for group, directions, gains in zip(groups.unbind(1), *by_group, strict=True):
@@ -96,7 +88,7 @@ def _round_groups_aten(
 
 @functools.cache
 def _reaches(format: str) -> Tensor:
-    return torch.tensor(_REACHES[format], dtype=torch.float32, device="cpu")
+    return torch.tensor(FORMATS[format].reaches, dtype=torch.float32, device="cpu")
 
 
 def round_groups(
@@ -112,7 +104,7 @@ def round_groups(
     codes = groups.new_empty(groups.shape, dtype=torch.uint8)
     scales = groups.new_empty(groups.shape[:-1], dtype=torch.bfloat16)
     rows = len(groups) if offsets else scales.numel()
-    shape = (rows, groups.numel() // rows, groups.shape[-1], FORMATS.index(format))
+    shape = (rows, groups.numel() // rows, groups.shape[-1], list(FORMATS).index(format))
     directions, gains = offsets or (None, None)
     native.run(
         "round_groups", groups, codes, scales, *shape, reaches, len(reaches), directions, gains
@@ -147,18 +139,14 @@ def _check(weight: Tensor, text: str, profile: Tensor | None) -> Layout:
 
 
 def _pack_floats(weight: Tensor, layout: Layout) -> Tensor:
-    scale = 1.0
-    if layout.format == "bf16":
-        codes = weight.bfloat16()
-    else:
+    spec, scale = layout.spec, 1.0
+    if spec.scaled:
         weight = weight if weight.dtype == torch.bfloat16 else weight.float()
         scale = sfp.scale_for(weight)
-        weight = sfp.scaled(weight, scale)
-        if layout.format == "nuq":
-            return assemble_stream(layout, nuq.encode(_padded(weight, layout)), scale)
-        codes = sfp.encode(weight)
-    scales = torch.tensor([scale], dtype=torch.float32, device=weight.device)
-    return assemble(layout, _padded(codes, layout), scales)
+    codes = spec.encode(_padded(sfp.scaled(weight, scale), layout))
+    if spec.stream_group:
+        return assemble_stream(layout, codes, scale)
+    return assemble(layout, codes, torch.tensor([scale], dtype=torch.float32, device=weight.device))
 
 
 def _pack(

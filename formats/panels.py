@@ -1,33 +1,21 @@
 """Moves between a packed buffer and its parts, in plain aten."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fxlathe.formats.layout import BITS, PANEL_ROWS, Layout
-from fxlathe.formats.nuq_groups import code_matrix
+from fxlathe.formats import nuq
+from fxlathe.formats.layout import PANEL_ROWS, Layout
 from fxlathe.kernels.memory import empty_in_large_pages
-
-# A line holds 4 bytes of each of a panel's rows, and a quad is 4 neighbouring columns. Each entry
-# (line, bit, count, quad, its bit) stores `count` bits of a quad's codes in a line's bytes.
-_FIELDS = {
-    4: [(0, 0, 4, 0, 0), (0, 4, 4, 1, 0)],
-    6: [*((i, 0, 6, i, 0) for i in range(3)), *((i, 6, 2, 3, 2 * i) for i in range(3))],
-    5: [
-        *((i, 0, 5, i, 0) for i in range(5)),
-        *((i, 5, 3, 5 + i, 0) for i in range(3)),
-        *((3 + i, 5, 2, 5 + i, 3) for i in range(2)),
-        *((3 + i, 7, 1, 7, 3 + i) for i in range(2)),
-    ],
-}
 
 
 class Parts(NamedTuple):
     """What a packed buffer holds. Columns are padded to the layout's; rows are not."""
 
     codes: Tensor
-    """[rows, padded_cols]: uint8 indices into LEVELS, SFP bytes (NUQ's too), or bfloat16 values."""
+    """[rows, padded_cols]: uint8 indices of levels, SFP bytes (NUQ's too), or bfloat16 values."""
     scales: Tensor
     """bfloat16 [rows, groups] in the integer formats; else one float32 for the whole weight."""
     channels: Tensor | None = None
@@ -42,8 +30,10 @@ def check_data(data: Tensor, layout: Layout) -> None:
         )
 
 
-def _move_bits(source: Tensor, fields: list[tuple[int, int, int, int, int]]) -> Tensor:
+def _move_bits(source: Tensor, fields: Sequence[tuple[int, int, int, int, int]]) -> Tensor:
     """Regroups the bytes of [rows, n] as the fields (to, its bit, count, from, its bit) say."""
+    if not fields:
+        return source
     outputs, inputs = (1 + max(field[i] for field in fields) for i in (0, 3))
     quads = source.unflatten(1, (-1, inputs, 4)).unbind(2)
     moved: dict[int, Tensor] = {}
@@ -65,8 +55,7 @@ def _from_panels(flat: Tensor, layout: Layout, unit: int) -> Tensor:
 
 
 def _check_parts(layout: Layout, parts: Parts) -> None:
-    code_type = torch.bfloat16 if layout.format == "bf16" else torch.uint8
-    wanted: list[object] = [(code_type, (layout.rows, layout.padded_cols))]
+    wanted: list[object] = [(layout.spec.code_type, (layout.rows, layout.padded_cols))]
     if layout.is_integer:
         wanted.append((torch.bfloat16, (layout.rows, layout.groups)))
         wanted.append((torch.bfloat16, (layout.padded_cols,)))
@@ -81,16 +70,10 @@ def assemble(
     layout: Layout, codes: Tensor, scales: Tensor, channels: Tensor | None = None
 ) -> Tensor:
     """The packed buffer that holds these `Parts`."""
-    if layout.format == "nuq":
-        raise ValueError("a NUQ weight is assembled from a stream, by nuq_groups.assemble_stream.")
+    if layout.spec.stream_group:
+        raise ValueError(f"a weight packed as {layout} has no panels: use assemble_stream.")
     _check_parts(layout, Parts(codes, scales, channels))
-    lines = codes.contiguous().view(torch.uint8)
-    if BITS[layout.format] < 8:
-        lines = _move_bits(lines, _FIELDS[BITS[layout.format]])
-    elif layout.format == "int8":
-        lines = lines ^ 0x80  # Stored as two's complement.
-    elif layout.format == "sfp":
-        lines = lines.masked_fill(lines == 0x80, 0)  # The kernels do not know the reserved -0.
+    lines = _move_bits(layout.spec.recode(codes.contiguous().view(torch.uint8)), layout.spec.fields)
     if layout.is_integer:
         scales = _to_panels(scales, layout)
     scale_bytes = scales.contiguous().view(torch.uint8)
@@ -104,20 +87,25 @@ def assemble(
     return torch.cat(sections, out=empty_in_large_pages([layout.nbytes]) if plain else None)
 
 
+def assemble_stream(layout: Layout, stream: Tensor, scale: float) -> Tensor:
+    """The packed buffer for the interleaved NUQ stream of a [rows, padded_cols] matrix."""
+    data = stream.new_zeros(layout.nbytes)
+    data[: len(stream)] = stream
+    scale_bytes = torch.tensor([scale], dtype=torch.float32).view(torch.uint8)
+    data[layout.scales_offset : layout.scales_offset + 4] = scale_bytes
+    return data
+
+
 def disassemble(layout: Layout, data: Tensor) -> Parts:
     """The inverse of `assemble`."""
     check_data(data, layout)
-    if layout.format == "nuq":
-        scale = data[layout.scales_offset :][:4].clone().view(torch.float32)
-        return Parts(code_matrix(layout, data), scale)
-    codes = _from_panels(data[: layout.scales_offset], layout, 4)
-    if BITS[layout.format] < 8:
-        fields = _FIELDS[BITS[layout.format]]
-        codes = _move_bits(codes, [(q, q_bit, n, line, bit) for line, bit, n, q, q_bit in fields])
-    elif layout.format == "int8":
-        codes = codes ^ 0x80
-    elif layout.format == "bf16":
-        codes = codes.contiguous().view(torch.bfloat16)
+    spec, stored = layout.spec, data[: layout.scales_offset]
+    if spec.stream_group:
+        codes = nuq.sfp_codes(stored).view(layout.padded_rows, -1)[: layout.rows]
+    else:
+        back = [(f.quad, f.quad_bit, f.width, f.line, f.line_bit) for f in spec.fields]
+        codes = spec.recode(_move_bits(_from_panels(stored, layout, 4), back))
+        codes = codes.contiguous().view(spec.code_type)
     # Copied, since a buffer that is a slice of a file need not be aligned for a wider type.
     rest = data[layout.scales_offset :].clone()
     if not layout.is_integer:

@@ -8,20 +8,17 @@ from torch import Tensor
 
 from fxlathe.kernels import native
 
-__all__ = ["decode", "encode"]
-
 LARGEST = 1.875
 LIMIT = 1.9375
 """Magnitudes under this round to a code. gemma.cpp turns larger ones into zero, or aborts."""
 
 
-def _magnitude(code: int) -> float:
-    if code >= 64:
-        return math.ldexp(1 + code % 8 / 8, code // 8 - 15)
-    return math.ldexp(1 + code % 4 / 4, code // 4 - 23) if code else 0.0
-
-
-_VALUES = [sign * _magnitude(code) for sign in (1, -1) for code in range(128)]
+def values_of(codes: Tensor) -> Tensor:
+    """`decode` by arithmetic alone, which can be traced."""
+    magnitude = (codes & 0x7F).int()
+    bits = (0x340 + magnitude + magnitude.clamp(max=64)) << 20
+    values = torch.where(magnitude > 0, bits, 0).view(torch.float32)
+    return torch.where(codes > 0x7F, -values, values)
 
 
 def encode(x: Tensor) -> Tensor:
@@ -45,7 +42,7 @@ def decode(codes: Tensor) -> Tensor:
         raise TypeError(
             f"SFP codes are a uint8 tensor, not {getattr(codes, 'dtype', type(codes))}."
         )
-    table = torch.tensor(_VALUES, dtype=torch.float32, device=codes.device)
+    table = values_of(torch.arange(256, device=codes.device))
     return table.index_select(0, codes.flatten().int()).view(codes.shape)
 
 

@@ -11,20 +11,9 @@ from fxlathe.compression.discover import Weight
 from fxlathe.compression.modules import stored_size
 from fxlathe.compression.nearest import default_layout
 from fxlathe.formats.layout import Layout
+from fxlathe.formats.table import FORMATS, INTEGER_FORMATS
 
-# The mean squared error of rounding unit Gaussian weights, which rotated weights are.
-NOISE = {
-    ("int4", 128): 7.4e-3,
-    ("int4", 64): 6.5e-3,
-    ("int4", 32): 5.4e-3,
-    ("int5", 128): 2.4e-3,
-    ("int5", 64): 2.0e-3,
-    ("int5", 32): 1.6e-3,
-    ("int6", 128): 6.1e-4,
-    ("int6", 64): 5.0e-4,
-    ("int6", 32): 3.9e-4,
-    ("int8", 0): 5.4e-5,
-}
+_NARROWEST = min(INTEGER_FORMATS, key=lambda name: FORMATS[name].bits)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,12 +26,13 @@ class Choice:
 def choices(weight: Weight, rotate: bool) -> list[Choice]:
     """The layouts open to a weight, smallest first. All have the same padding and block."""
     matrices = weight.matrices()
-    base = default_layout(weight, "int4", rotate)
+    base = default_layout(weight, _NARROWEST, rotate)
     # Groups of 32 are no better for their bytes than a mix of the others, and slower.
     groups = [0, *([g for g in (128, 64) if base.padded_cols % g == 0] or [32])]
     layouts = {
         dataclasses.replace(base, format=format, group=group): noise
-        for (format, group), noise in NOISE.items()
+        for format in INTEGER_FORMATS
+        for group, noise in FORMATS[format].noise.items()
         if group in groups
     }
     found = [Choice(layout, layout.nbytes * len(matrices), n) for layout, n in layouts.items()]
@@ -73,8 +63,9 @@ class Budget:
         least = rest + sum(choices(weight, rotate)[0].nbytes for weight in weights)
         if 8 * least > bits * count:
             raise ValueError(
-                f"bits={bits} is too few: with int4 wherever it may be used, this model takes "
-                f"{math.ceil(800 * least / count) / 100} bits per weight. Ask for at least that."
+                f"bits={bits} is too few: with {_NARROWEST} wherever it may be used, this model "
+                f"takes {math.ceil(800 * least / count) / 100} bits per weight. "
+                "Ask for at least that."
             )
         return cls(weights, bits * count / 8 - rest, rotate)
 

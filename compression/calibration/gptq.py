@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxlathe.compression.calibration.arithmetic import quick_dtype
-from fxlathe.formats.layout import LEVELS, PANEL_ROWS, Layout
+from fxlathe.formats.layout import PANEL_ROWS, Layout
 from fxlathe.formats.pack import round_groups
 from fxlathe.kernels import native
 
@@ -46,7 +46,7 @@ def round_with_feedback(
     columns = F.pad(weight.float().T, padding).contiguous()
     width, rows = columns.shape
     step = layout.group or min(width & -width, _WIDEST_STEP)
-    levels = torch.tensor(LEVELS[layout.format], dtype=torch.float32)
+    levels = torch.tensor(layout.spec.levels, dtype=torch.float32)
     codes = torch.empty(width, rows, dtype=torch.uint8)
     scales = torch.empty(width // step, rows, dtype=torch.float32)
     errors = torch.empty(width, rows, dtype=feedback.shares.dtype)

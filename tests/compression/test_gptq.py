@@ -2,8 +2,10 @@ import pytest
 import torch
 
 from fxlathe.compression.calibration import gptq
-from fxlathe.compression.calibration.budget import NOISE
-from fxlathe.formats.layout import LEVELS, Layout
+from fxlathe.formats.layout import Layout
+from fxlathe.formats.table import FORMATS, INTEGER_FORMATS
+
+NOISE = {(name, g): n for name, format in FORMATS.items() for g, n in format.noise.items()}
 
 
 @pytest.fixture(autouse=True)
@@ -20,12 +22,12 @@ def rounded(weight, hessian, layout, tries):
     prepared = gptq.Feedback(torch.linalg.cholesky(hessian).float())
     codes, scales = gptq.round_with_feedback(weight, prepared, layout, tries)
     scales = scales.double().repeat_interleave(layout.cols // layout.groups, 1)
-    return torch.tensor(LEVELS[layout.format])[codes.int()] * scales, scales
+    return torch.tensor(layout.spec.levels)[codes.int()] * scales, scales
 
 
 def textbook_gptq(weight, hessian, scales, format):
     """Frantar et al.'s update through the inverse Hessian, from the last column to the first."""
-    levels, weight = torch.tensor(LEVELS[format]).double(), weight.double().clone()
+    levels, weight = torch.tensor(FORMATS[format].levels).double(), weight.double().clone()
     inverse = torch.linalg.inv(hessian)
     for j in reversed(range(weight.shape[1])):
         grid = scales[:, j, None] * levels
@@ -39,10 +41,9 @@ def loss(weight, values, hessian):
     return float((((weight - values) @ hessian) * (weight - values)).mean())
 
 
-@pytest.mark.parametrize(
-    ("format", "group"), [("int4", 32), ("int5", 64), ("int6", 32), ("int8", 0)]
-)
-def test_it_is_gptq(format, group, isa):
+@pytest.mark.parametrize("format", INTEGER_FORMATS)
+def test_it_is_gptq(format, isa):
+    group = min(FORMATS[format].noise)
     weight, hessian = torch.randn(19, 64), second_moment(64)
     weight[3] = 0
     values, scales = rounded(weight, hessian, Layout(format, 19, 64, group), tries=4)

@@ -4,7 +4,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from fxlathe.formats import sfp
-from fxlathe.formats.layout import BITS, LEVELS, Layout
+from fxlathe.formats.layout import FORMATS as BITS
+from fxlathe.formats.layout import LEVELS, Layout
 from fxlathe.formats.linear import packed_embedding, packed_linear, unpack
 from fxlathe.formats.pack import pack
 from fxlathe.formats.panels import assemble, disassemble

@@ -34,7 +34,7 @@ def seeded_size(unit, offset):
 
 # Most faults sit where a row ends: just short of a vector, a step or a group, or just past one.
 sizes = st.builds(seeded_size, st.sampled_from([4, 16, 32, 64, 256]), st.integers(-3, 3))
-formats, layouts = st.sampled_from(FORMATS), st.sampled_from([torch.clone, *LAYOUTS])
+formats, layouts = st.sampled_from(list(FORMATS)), st.sampled_from([torch.clone, *LAYOUTS])
 dtypes = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 # SFP has less room than float32 at the top: see docs/kernels.md.
 powers = st.sampled_from([2.0**-60, 2.0**-20, 2.0**20, 2.0**80])
