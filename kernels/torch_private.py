@@ -12,6 +12,7 @@ from torch import Tensor, fx, nn
 from torch._dispatch.python import enable_python_dispatcher
 from torch._library import autograd
 from torch._ops import OpOverload
+from torch._subclasses.fake_impls import fast_detach
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -22,6 +23,7 @@ __all__ = [
     "OpOverload",
     "TorchDispatchMode",
     "enable_python_dispatcher",
+    "fast_detach",
     "tree_leaves",
     "tree_map_only",
 ]
