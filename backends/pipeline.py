@@ -8,17 +8,18 @@ from typing import TYPE_CHECKING
 
 from torch import fx
 
-from fxlathe.backends.fold import Recipe, fold
+from fxlathe.backends.fold import fold
 from fxlathe.compression.options import Options
 from fxlathe.formats.layout import LEVELS, PANEL_ROWS, STEP_COLS, Layout
 from fxlathe.passes.attention import ATTENTION_RULES
-from fxlathe.passes.driver import Declined, Program, rewrite
+from fxlathe.passes.driver import Declined, rewrite
 from fxlathe.passes.experts import find_stack_products
-from fxlathe.passes.graphs import history
+from fxlathe.passes.graphs import AnyGraph, history
 from fxlathe.passes.hadamard import rotate
 from fxlathe.passes.linears import Linear, find_linears
 from fxlathe.passes.normalise import normalised
 from fxlathe.passes.pack import ChooseFormat, pack_weights, read_packed
+from fxlathe.passes.program import Program
 from fxlathe.passes.split import split_rule
 from fxlathe.passes.values import tensor_of
 
@@ -40,12 +41,12 @@ class Lowered:
     """`graph` takes the original's inputs, flat, and then the value of each of `recipes`."""
 
     graph: fx.GraphModule
-    recipes: tuple[Recipe, ...]
+    recipes: tuple[Program, ...]
     sharded: "Sharded | None" = None
 
 
 def lower(
-    program: Program,
+    program: AnyGraph,
     options: Options,
     treatments: Mapping[str, Treatment] | None = None,
     *,

@@ -32,7 +32,7 @@ def lowered_without_dynamo(model, x, **options):
     )
     profiles = store.profiles_for(lowered.recipes, [model])
     folded = [
-        store.fetch(recipe, [parameters[name] for name in recipe.parameters], None, profiles)
+        store.fetch(recipe, [parameters[name] for name in recipe.inputs], None, profiles)
         for recipe in lowered.recipes
     ]
     (y,) = lowered.graph(x, *folded)
