@@ -10,7 +10,8 @@ from torch import fx
 
 from fxlathe.backends.fold import fold
 from fxlathe.compression.options import Options
-from fxlathe.formats.layout import LEVELS, PANEL_ROWS, STEP_COLS, Layout
+from fxlathe.formats.layout import PANEL_ROWS, STEP_COLS, Layout
+from fxlathe.formats.table import INTEGER_FORMATS
 from fxlathe.passes.attention import ATTENTION_RULES
 from fxlathe.passes.driver import Declined, rewrite
 from fxlathe.passes.experts import find_stack_products
@@ -85,7 +86,7 @@ def lower(
 def _rotate(gm: fx.GraphModule, options: Options) -> bool:
     """Adds the transforms that no format holds itself, and says whether weights were rotated."""
     asked = options.hadamard
-    if asked is None or asked == "auto" or (asked == "all" and options.weights in LEVELS):
+    if asked is None or asked == "auto" or (asked == "all" and options.weights in INTEGER_FORMATS):
         return False
     fold_weights = asked != "prerotated"
     try:

@@ -40,7 +40,8 @@ class CallByCall:
             numbers.append(_OPERATIONS[op - 2](numbers[a], numbers[b]) if known is None else known)
         return numbers
 
-    def run(self, symbols, tensors):
+    def run(self, runs):
+        [(symbols, tensors)] = runs
         numbers, fault = self.evaluate(symbols), torch.zeros(1, dtype=torch.long)
         sizes = (numbers[size] for size in self.data["temporaries"])
         own = [*(torch.full((size,), 255, dtype=torch.uint8) for size in sizes), fault]
