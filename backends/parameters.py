@@ -1,16 +1,32 @@
-"""Names the parameters that reach a graph as inputs, and says which must stay live."""
+"""Decides how the backend treats each parameter of a graph: its format, and whether it is live."""
 
 import collections
-from collections.abc import Sequence
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, fx, nn
 
 from fxlathe.compression.discover import find_weights, owned_parameters
-from fxlathe.compression.modules import packed_weights
-from fxlathe.passes.effects import name_of
+from fxlathe.compression.modules import weight_names
+from fxlathe.compression.options import Options
+from fxlathe.compression.selection import vocabularies
+from fxlathe.kernels import torch_private
+from fxlathe.passes.driver import Declined
+from fxlathe.passes.pack import ChooseFormat
+from fxlathe.passes.values import tensor_of
 
 NEEDS_GRADIENT = "the weight is trainable and gradients are on; use torch.no_grad()"
+
+
+@dataclasses.dataclass(frozen=True)
+class Treatment:
+    """What the options ask for one parameter."""
+
+    format: str | None = None
+    live: str | None = None
+    """Why every call has to read the parameter itself, if it does."""
 
 
 class Roots:
@@ -24,13 +40,23 @@ class Roots:
                 self.names[id(parameter)].append(name)
 
     def all_names(self) -> list[str]:
-        packed = (name for module in self.modules for name in packed_weights(module))
-        return [*(name for names in self.names.values() for name in names), *packed]
+        return [name for module in self.modules for name in weight_names(module)]
+
+    def format_of(
+        self, parameter: Tensor, options: Options, source: str = "", *, looked_up: bool = False
+    ) -> str | None:
+        """The format that `compress` would give. `source` names a parameter that no root has."""
+        names = self.names.get(id(parameter), [source])
+        layer, vocabulary = options.format_for(names), options.format_for(names, vocabulary=True)
+        is_wider = vocabulary != layer and (looked_up or id(parameter) in self._vocabularies)
+        return vocabulary if is_wider else layer
 
     def vocabularies(self) -> set[int]:
-        """The ids of the embeddings and heads, as `compress` finds them."""
-        weights = (weight for module in self.modules for weight in find_weights(module))
-        return {id(weight.parameter) for weight in weights if weight.vocabulary}
+        return self._vocabularies
+
+    @functools.cached_property
+    def _vocabularies(self) -> set[int]:
+        return {id(w.parameter) for root in self.modules for w in vocabularies(find_weights(root))}
 
     def matrices(self) -> list[Tensor]:
         """All that a linear layer could read. An embedding table counts only if it is tied."""
@@ -44,18 +70,36 @@ class Roots:
         return list(found.values())
 
 
+def format_chooser(graph: fx.Graph, treatments: Mapping[str, Treatment]) -> ChooseFormat:
+    """Gives the format of a weight that `graph` computes from some parameters."""
+    sizes = {
+        node.meta["source"]: value.numel()
+        for node in graph.nodes
+        if node.meta.get("source") in treatments and (value := tensor_of(node)) is not None
+    }
+
+    def choose(parameters: Sequence[str]) -> str | Declined | None:
+        if not all(name in sizes for name in parameters):
+            return None
+        # A weight made from several parameters, as by weight norm, follows the largest.
+        format = treatments[max(parameters, key=sizes.__getitem__)].format
+        reason = next(filter(None, (treatments[name].live for name in parameters)), None)
+        return Declined(reason) if format and reason else format
+
+    return choose
+
+
 def read_with_gradients(graph: fx.Graph) -> set[fx.Node]:
     """The inputs that a Dynamo graph reads while gradients are on, starting from today's mode."""
     enabled, outer = torch.is_grad_enabled(), []
     found: set[fx.Node] = set()
     for node in graph.nodes:
-        name = name_of(node) if node.op == "call_function" else ""
-        if name == "_set_grad_enabled":
+        if node.target is torch_private.set_grad_enabled:
             enabled = bool(node.args[0])
-        elif name == "_enter_inference_mode":
+        elif node.target is torch_private.enter_inference_mode:
             outer.append(enabled)
             enabled = not node.args[0]
-        elif name == "_exit_inference_mode" and outer:
+        elif node.target is torch_private.exit_inference_mode and outer:
             enabled = outer.pop()
         elif enabled:
             found.update(source for source in node.all_input_nodes if source.op == "placeholder")

@@ -3,10 +3,10 @@
     python benchmarks/quality.py HuggingFaceTB/SmolLM2-135M-Instruct --text eval.txt:32 \\
         --calibration calibration.txt self --run bits=4.7 weights=int8 bits=4.7,smoothing=0
 
-A run is a list of options of `compress`, of fields of the calibration `Recipe`, and perhaps its own
-`calibration=FILE+self` or `calibration=none`; `dry_run=False` leaves out the made-up tokens. Each
-prints one line of JSON. The protocol is that of `fxlathe eval`; this only keeps the dense
-predictions and the sampled text between runs.
+A run is a list of options of `compress`, of calibration's `CONSTANTS`, and perhaps its own
+`calibration=FILE+self` or `calibration=none`; `gptq=False` rounds to nearest, and `dry_run=False`
+leaves out the made-up tokens. Each prints one line of JSON. The protocol is that of `fxlathe eval`;
+this only keeps the dense predictions and the sampled text between runs.
 """
 
 import argparse
@@ -29,16 +29,21 @@ from torch.overrides import TorchFunctionMode
 
 import fxlathe
 from fxlathe import _compress
-from fxlathe._cli.loading import load_model, load_tokenizer
-from fxlathe._cli.text import read_calibration, read_chunks
-from fxlathe.compression.calibration import sampling
+from fxlathe.checkpoints.opening import load_model, load_tokenizer
+from fxlathe.compression import compress
+from fxlathe.compression.calibration import moments, smoothing
 from fxlathe.compression.calibration.arithmetic import QuickAttention
-from fxlathe.compression.calibration.recipe import Recipe
 from fxlathe.compression.divergence import divergence, predictions
 from fxlathe.compression.inputs import Batch
 from fxlathe.compression.modules import bits_per_weight
+from fxlathe.compression.text import read_calibration, read_chunks
 
 FIRST_CHUNKS = 4
+CONSTANTS = {
+    "smoothing": (smoothing, "POWER"),
+    "damping": (moments, "DAMPING"),
+    "scale_tries": (moments, "SCALE_TRIES"),
+}
 
 
 class OneDnnLinear(TorchFunctionMode):
@@ -74,15 +79,18 @@ def compressed(arguments: argparse.Namespace, run: str, tokenizer: Any) -> tuple
     options = parse_run(run)
     if "load" in options:
         return load_model(options["load"], "auto"), {}
-    fields = {field.name for field in dataclasses.fields(Recipe)}
-    recipe = Recipe(**{key: options.pop(key) for key in fields & options.keys()})
     calibration = batches_of(options.pop("calibration", "+".join(arguments.calibration)), tokenizer)
     folder, costs = options.pop("save", None), {}
-    patches = {} if options.pop("dry_run", True) else {"measure_profiles": lambda model: {}}
+    patches = [(*CONSTANTS[key], options.pop(key)) for key in CONSTANTS.keys() & options.keys()]
+    if not options.pop("dry_run", True):
+        patches.append((compress, "measure_profiles", lambda model: {}))
+    if not options.pop("gptq", True):
+        patches.append((moments, "Feedback", lambda factor: None))
+    write = _compress.sample_text
 
     def sample_text(model: Any, weights: Any, tokens: int) -> list[Batch]:
         def sample() -> torch.Tensor:
-            text = torch.cat([one.args[0] for one in sampling.sample_text(model, weights, tokens)])
+            text = torch.cat([one.args[0] for one in write(model, weights, tokens)])
             costs["sampling_cpu_seconds"] = round(time.process_time() - start)
             return text
 
@@ -90,7 +98,9 @@ def compressed(arguments: argparse.Namespace, run: str, tokenizer: Any) -> tuple
         return [Batch((ids,), {}) for ids in text.split(1)]
 
     model, start = load_model(arguments.model, "auto"), time.process_time()
-    with mock.patch.multiple(_compress, Recipe=lambda: recipe, sample_text=sample_text, **patches):
+    with contextlib.ExitStack() as patched:
+        for patch in (*patches, (_compress, "sample_text", sample_text)):
+            patched.enter_context(mock.patch.object(*patch))
         fxlathe.compress(model, calibration, **options)
     costs["cpu_seconds"] = round(time.process_time() - start)
     costs["peak_gb"] = round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9, 2)

@@ -17,8 +17,8 @@ import torch.nn.functional as F
 import transformers
 
 import fxlathe
-from fxlathe._cli.text import read_text
 from fxlathe.compression.modules import bits_per_weight
+from fxlathe.compression.text import read_text
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RECOGNISER = "openai/whisper-tiny"

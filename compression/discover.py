@@ -30,8 +30,6 @@ class Weight:
     multiplied: bool = False
     looked_up: bool = False
     transposed: bool = False
-    vocabulary: bool = False
-    """Whether it is an embedding, or a head with a row for each row of one."""
 
     def __post_init__(self) -> None:
         self.name = self.names[0]
@@ -114,9 +112,9 @@ def find_weights(model: nn.Module, examples: Iterable[Batch] = ()) -> list[Weigh
             weight.note_product(form.transposed)
     free = {key: weight for key, weight in weights.items() if key not in pinned}
     _observe(model, {key: w for key, w in free.items() if not _is_used(w)}, examples)
-    found = [weight for weight in free.values() if _is_used(weight)]
-    _mark_vocabularies(found)
-    return found
+    for weight in free.values():
+        weight.transposed &= not weight.looked_up
+    return [weight for weight in free.values() if _is_used(weight)]
 
 
 def _is_used(weight: Weight) -> bool:
@@ -136,16 +134,6 @@ def _observe(model: nn.Module, unknown: dict[int, Weight], examples: Iterable[Ba
     for weight in unknown.values():
         # Tables of position biases are looked up too, and padding would make them larger.
         weight.looked_up &= weight.multiplied or weight.parameter.shape[-1] >= 32
-
-
-def _mark_vocabularies(weights: list[Weight]) -> None:
-    tables = [weight.parameter.shape for weight in weights if weight.looked_up]
-    largest = max(tables, default=None)
-    untied = not any(w.looked_up and w.multiplied for w in weights)
-    heads = [w for w in weights if not w.looked_up and len(w.matrices()[0]) == (largest or [0])[0]]
-    for weight in weights:
-        weight.transposed &= not weight.looked_up
-        weight.vocabulary = weight.looked_up or (untied and weight in heads[-1:])
 
 
 @dataclasses.dataclass(frozen=True)

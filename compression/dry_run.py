@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import copy
 import functools
 import inspect
 import warnings
@@ -13,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from fxlathe.compression.proxy import Source, WeightProxy
-from fxlathe.kernels.torch_private import has_plain_storage, original_module
+from fxlathe.compression.twin import twin_of
+from fxlathe.kernels.torch_private import COMPILED_CALL, original_module
 
 _LENGTHS = (64, 16)  # The second is for a model with fewer positions.
 _LARGE = 1 << 29  # Parameters, from which the run would take longer than tracing does.
@@ -22,9 +22,6 @@ _signature = functools.lru_cache(1024)(inspect.signature)
 
 def token_readers(model: nn.Module) -> list[nn.Module]:
     """The modules that may take token ids alone, each before those inside it."""
-    tensors = [*model.parameters(), *model.buffers()]
-    if any(t.is_meta or nn.parameter.is_lazy(t) or not has_plain_storage(t) for t in tensors):
-        return []
     takes = {module: _arguments(module) for module in model.modules()}
     # A decoder of speech or pictures is not itself without them.
     blind = {
@@ -57,7 +54,7 @@ def dry_run(model: nn.Module, sources: Mapping[int, Source]) -> None:
             failures.append(f"{type(error).__name__}: {error}".partition("\n")[0])
 
     with _plain_torch(), trying():
-        for module in _copied_readers(model, sources):
+        for module in token_readers(_float32_twin(model, sources)):
             for length in _LENGTHS:
                 with trying():
                     if module not in done:
@@ -71,27 +68,27 @@ def dry_run(model: nn.Module, sources: Mapping[int, Source]) -> None:
         )
 
 
-def _copied_readers(model: nn.Module, sources: Mapping[int, Source]) -> list[nn.Module]:
-    memo: dict[int, Any] = {}
+def _float32_twin(model: nn.Module, sources: Mapping[int, Source]) -> nn.Module:
+    replaced: dict[int, Any] = {}
     for tensor in (*model.parameters(), *model.buffers()):
         if id(tensor) in sources:
             source = sources[id(tensor)]
-            memo[id(tensor)] = WeightProxy(source, tensor.shape, torch.float32, tensor.device)
+            replaced[id(tensor)] = WeightProxy(source, tensor.shape, torch.float32, tensor.device)
         elif tensor.is_floating_point():
-            memo[id(tensor)] = tensor.detach().to(torch.float32, copy=True)
+            replaced[id(tensor)] = tensor.detach().to(torch.float32, copy=True)
     for module in model.modules():
         # Hooks, and a forward that was set on the instance, would still act on the original.
         tables = (table for name, table in vars(module).items() if name.endswith("_hooks"))
         # A hook's handle refers weakly to its table, which a plain dict does not allow.
-        memo |= {id(table): collections.OrderedDict() for table in tables}
-        memo[id(vars(module).get("forward"))] = None
-    readers, copies = copy.deepcopy((token_readers(model), list(model.modules())), memo)
-    for module in copies:
+        replaced |= {id(table): collections.OrderedDict() for table in tables}
+        replaced[id(vars(module).get("forward"))] = None
+    twin = twin_of(model, replaced, deep=True)
+    for module in twin.modules():
         vars(module).pop("forward", None)
         module.training = False
-    for module in copies:
-        module._compiled_call_impl = original_module(module).forward  # Past global hooks too.
-    return readers
+    for module in twin.modules():
+        setattr(module, COMPILED_CALL, original_module(module).forward)  # Past global hooks too.
+    return twin
 
 
 @contextlib.contextmanager

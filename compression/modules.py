@@ -198,6 +198,11 @@ def packed_weights(model: nn.Module) -> dict[str, PackedWeight]:
     }
 
 
+def weight_names(model: nn.Module) -> list[str]:
+    """The names of the parameters, and of the packed weights that took the place of some."""
+    return [name for name, *_ in (*owned_parameters(model), *_packed_places(model))]
+
+
 def install_all(model: nn.Module, weights: Mapping[str, PackedWeight]) -> None:
     """Replaces the named weights, dense, packed or on the meta device, and those tied to them."""
     places = [*owned_parameters(model)]

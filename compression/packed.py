@@ -1,6 +1,7 @@
 """A packed weight, and how it answers the code that reads it."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -31,9 +32,16 @@ class PackedWeight:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The shape of the parameter that it replaces."""
+        """The shape of the matrix or the stack, with its axes in the parameter's order."""
         rows, cols = self.layout.rows, self.layout.cols
         return (*self.data.shape[:-1], *((cols, rows) if self.transposed else (rows, cols)))
+
+    def fits(self, shape: Sequence[int]) -> bool:
+        """Whether it can replace such a parameter. One matrix may stand for three axes."""
+        if len(shape) == 3 and self.data.dim() == 1:
+            first, middle, last = shape
+            return self.shape in ((first, middle * last), (first * middle, last))
+        return self.shape == tuple(shape)
 
 
 def unpacked(data: Tensor, layout: str, transposed: bool, dtype: torch.dtype) -> Tensor:

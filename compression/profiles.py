@@ -7,6 +7,7 @@ all inputs point. Made-up tokens show both, and `pack` steers its error away fro
 import collections
 import dataclasses
 import functools
+import math
 from collections.abc import Iterable
 
 import torch
@@ -19,6 +20,7 @@ from fxlathe.compression.discover import Weight
 from fxlathe.compression.dry_run import dry_run, token_readers
 from fxlathe.compression.proxy import View, take
 from fxlathe.formats.pack import DIRECTIONS
+from fxlathe.kernels.torch_private import has_plain_storage
 
 # A quarter would be best for the made-up inputs themselves, and is too sure of them.
 _SMOOTHING = 0.2
@@ -41,10 +43,20 @@ class Profile:
     def digest(self) -> int:
         return xxhash.xxh3_64_intdigest(self.values.cpu().contiguous().numpy().data)
 
+    def input_numbers(self, shape: torch.Size) -> Tensor:
+        """For each weight of a parameter, the row of `values.flatten(0, -2)` for its input."""
+        *stack, inputs, _ = self.values.shape
+        numbers = torch.arange(math.prod(stack) * inputs, dtype=torch.int32)
+        numbers = numbers.to(self.values.device).view(*stack, 1, inputs)
+        numbers = numbers.expand(*stack, shape.numel() // numbers.numel(), inputs)
+        return (numbers.mT if self.transposed else numbers).reshape(shape)
+
 
 def matrices_of(model: nn.Module) -> list[Tensor]:
     """The parameters that may get a profile: none if the model takes no tokens."""
-    if not token_readers(model):
+    tensors = [*model.parameters(), *model.buffers()]
+    odd = any(t.is_meta or nn.parameter.is_lazy(t) or not has_plain_storage(t) for t in tensors)
+    if odd or not token_readers(model):
         return []
     return [p for p in model.parameters() if p.is_floating_point() and p.dim() in (2, 3)]
 

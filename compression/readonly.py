@@ -9,16 +9,10 @@ import torch
 from torch import Tensor
 
 from fxlathe.kernels.torch_private import never_compiled, shares_memory, tree_leaves, tree_map_only
+from fxlathe.passes.unpacked import unchangeable
 
 _NEED_STORAGE = (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__reduce_ex__)
 SET_DATA = inspect.getattr_static(Tensor, "data").__set__
-
-
-def unchangeable(writer: object, name: str) -> RuntimeError:
-    return RuntimeError(
-        f"{writer} writes to {name}, which is compressed and cannot change. "
-        "Change the weights before calling fxlathe.compress."
-    )
 
 
 class ReadOnly(Tensor):

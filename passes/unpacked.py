@@ -2,7 +2,6 @@
 
 from torch import fx
 
-from fxlathe.compression.readonly import unchangeable
 from fxlathe.formats.experts import unpack_stack
 from fxlathe.formats.linear import unpack
 from fxlathe.kernels.torch_private import OpOverload
@@ -12,6 +11,13 @@ from fxlathe.passes.values import argument, tensor_of
 # Dynamo's names for calls of NumPy, which have no schema to say what they view or write.
 _NUMPY = "wrapped_"
 _NUMPY_VIEWS = {"asarray", "getitem", "reshape", "ravel", "transpose", "squeeze", "diagonal"}
+
+
+def unchangeable(writer: object, name: str) -> RuntimeError:
+    return RuntimeError(
+        f"{writer} writes to {name}, which is compressed and cannot change. "
+        "Change the weights before calling fxlathe.compress."
+    )
 
 
 def views_of_unpacked(graph: fx.Graph) -> dict[fx.Node, str]:

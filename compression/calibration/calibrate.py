@@ -10,13 +10,11 @@ from torch import Tensor, nn
 from fxlathe.compression.calibration import budget
 from fxlathe.compression.calibration.gradients import trace_gradients
 from fxlathe.compression.calibration.probes import real_positions
-from fxlathe.compression.calibration.recipe import Recipe
 from fxlathe.compression.calibration.sensitivity import Stage, Survey
 from fxlathe.compression.calibration.smoothing import has_gradient, smooth
 from fxlathe.compression.calibration.sweep import Sweep
 from fxlathe.compression.discover import Weight
 from fxlathe.compression.inputs import Batch, evaluating, progress
-from fxlathe.compression.nearest import joined
 from fxlathe.compression.packed import PackedWeight
 from fxlathe.formats.layout import Layout
 
@@ -29,25 +27,30 @@ def calibrate(
     batches: list[Batch],
     pinned: Mapping[Weight, Layout],
     free: budget.Budget | None,
-    recipe: Recipe,
 ) -> dict[str, PackedWeight]:
     """Packs the `pinned` weights in their integer layouts, and those of `free` within its bytes."""
     weights = [*pinned, *(free.weights if free else ())]
     with evaluating(model), torch.inference_mode(False), torch.no_grad():
         batches = [part for batch in batches for part in batch.split(model)]
         survey = _survey(model, weights, batches)
-        smoothed = {stage: smooth(stage, recipe) for stage in survey.stages()}
+        smoothed = {stage: smooth(stage) for stage in survey.stages()}
         layouts = {**pinned, **(free.allocate(_losses(smoothed)) if free else {})}
-        sweep = Sweep({stage: factors for stage, (factors, _) in smoothed.items()}, layouts, recipe)
+        sweep = Sweep({stage: factors for stage, (factors, _) in smoothed.items()}, layouts)
         with progress(None, "rounding", "weight", sum(w.parameter.numel() for w in weights)) as bar:
             sweep.run(
                 model, batches, lambda s: bar.update(sum(m.values.numel() for m in s.matrices))
             )
+        parts: dict[Weight, list[Tensor]] = {weight: [] for weight in weights}
+        for matrix in survey.matrices.values():
+            parts[matrix.weight].append(sweep.packed.pop(matrix))
+        packed = {}
+        for weight in weights:
+            data = (
+                torch.stack(parts.pop(weight)) if weight.parameter.dim() == 3 else parts[weight][0]
+            )
+            packed[weight.name] = PackedWeight(layouts[weight], data, weight.transposed)
     _warn_of_poor_data(sweep.flaws)
-    parts: dict[Weight, list[Tensor]] = {weight: [] for weight in weights}
-    for matrix in survey.matrices.values():
-        parts[matrix.weight].append(sweep.packed.pop(matrix))
-    return {weight.name: joined(weight, layouts[weight], parts.pop(weight)) for weight in weights}
+    return packed
 
 
 def _survey(model: nn.Module, weights: list[Weight], batches: list[Batch]) -> Survey:
@@ -91,5 +94,5 @@ def _warn_of_poor_data(flaws: Mapping[Stage, str]) -> None:
             f"calibration says little about {count} of the weights ({poor[0][0].name} got "
             f"{poor[0][1]}), so they are rounded more as they would be without it. "
             "Pass more batches, or more varied ones.",
-            stacklevel=4,
+            stacklevel=5,
         )

@@ -8,12 +8,13 @@ from torch import Tensor
 
 from fxlathe.compression.calibration.arithmetic import quick_dtype
 from fxlathe.compression.calibration.gptq import Feedback, round_with_feedback
-from fxlathe.compression.calibration.recipe import Recipe
 from fxlathe.formats.layout import Layout
 from fxlathe.formats.pack import round_groups
 from fxlathe.formats.panels import assemble
 from fxlathe.kernels.hadamard import hadamard
 
+DAMPING = 0.3  # The weight of a featureless prior beside the second moment of endless inputs.
+SCALE_TRIES = 16
 _TOKENS_AT_ONCE = 2048
 _WEIGHTS_AT_ONCE = 1 << 23
 _BAND = 512
@@ -23,8 +24,8 @@ _CLIP = 2.0  # Times the median norm.
 class Moments:
     """X^T X for inputs X that are smoothed and rotated as the kernel will see them."""
 
-    def __init__(self, layout: Layout, channels: Tensor, recipe: Recipe) -> None:
-        self.layout, self.channels, self.recipe = layout, channels, recipe
+    def __init__(self, layout: Layout, channels: Tensor) -> None:
+        self.layout, self.channels = layout, channels
         self.tokens = 0
         self.flaw: str | None = None
         """What was wrong with the inputs, once finished."""
@@ -75,11 +76,11 @@ class Moments:
             self.flaw = f"{self.tokens} usable inputs for {cols} channels"
         elif dead := int((~self._alive).sum()):
             self.flaw = f"only zeros in {dead} of its {cols} channels"
-        if not self.recipe.feedback or not 0 < mean < math.inf:
+        if not 0 < mean < math.inf:
             return
         second /= mean
         # The fewer the tokens per channel, the less their correlations can be trusted.
-        damping = self.recipe.damping + cols / self.tokens
+        damping = DAMPING + cols / self.tokens
         second.diagonal().add_(damping)
         while (factor := _cholesky(second)) is None:
             second.diagonal().add_(damping)
@@ -99,8 +100,7 @@ class Moments:
             if self._feedback is None:
                 rounded = round_groups(rotated.unflatten(1, (layout.groups, -1)), layout.format)
             else:
-                tries = self.recipe.scale_tries
-                rounded = round_with_feedback(rotated, self._feedback, layout, tries)
+                rounded = round_with_feedback(rotated, self._feedback, layout, SCALE_TRIES)
             codes.append(rounded[0].flatten(1))
             scales.append(rounded[1])
         return assemble(layout, torch.cat(codes), torch.cat(scales), self.channels.bfloat16())

@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
-from fxlathe.compression.calibration.recipe import Recipe
 from fxlathe.compression.calibration.sensitivity import Matrix, Stage
 
+# A channel is multiplied by (its weights' mean square / its inputs') to this power. A quarter is
+# best for the calibration inputs themselves, and less for other inputs.
+POWER = 0.16
 # Every channel and row is taken to matter at least this share of the typical one: other inputs
 # wake channels that these left dead.
 _FLOOR = 0.1
@@ -29,7 +31,7 @@ def _weight_squares(matrix: Matrix) -> Tensor:
     return torch.as_tensor(total)
 
 
-def smooth(stage: Stage, recipe: Recipe) -> tuple[Tensor, list[float]]:
+def smooth(stage: Stage) -> tuple[Tensor, list[float]]:
     """The factors that multiply the inputs, and each matrix's loss per unit of rounding noise.
 
     After rotation, noise is spread evenly over a row, so the loss is the product of the smoothed
@@ -41,7 +43,7 @@ def smooth(stage: Stage, recipe: Recipe) -> tuple[Tensor, list[float]]:
     pairs = list(zip(inputs, weights, strict=True))
     all_inputs = _floored(torch.stack([x * w.sum() for x, w in pairs]).sum(0))
     all_weights = _floored(torch.stack([w * x.sum() for x, w in pairs]).sum(0))
-    factors = (all_weights / all_inputs) ** recipe.smoothing
+    factors = (all_weights / all_inputs) ** POWER
     factors = (factors / factors.median()).nan_to_num(1).clamp(2**-10, 2**10).bfloat16().double()
     losses = [float((x * factors**2).sum() * (w / factors**2).mean()) for x, w in pairs]
     return factors.float(), losses

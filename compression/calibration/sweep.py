@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from fxlathe.compression.calibration.arithmetic import QuickAttention, quick_linear
 from fxlathe.compression.calibration.coroutines import Coroutine, release_free_memory
 from fxlathe.compression.calibration.moments import Moments
-from fxlathe.compression.calibration.recipe import Recipe
 from fxlathe.compression.calibration.sensitivity import Matrix, Stage
 from fxlathe.compression.discover import Weight, substituted
 from fxlathe.compression.inputs import Batch
@@ -41,10 +40,8 @@ class _Pass(Coroutine[tuple[Stage, Tensor]]):
 class Sweep:
     """Packs the stages' matrices, whose layouts are all integer, into `packed`."""
 
-    def __init__(
-        self, factors: Mapping[Stage, Tensor], layouts: Mapping[Weight, Layout], recipe: Recipe
-    ) -> None:
-        self.factors, self.layouts, self.recipe = factors, layouts, recipe
+    def __init__(self, factors: Mapping[Stage, Tensor], layouts: Mapping[Weight, Layout]) -> None:
+        self.factors, self.layouts = factors, layouts
         self.packed: dict[Matrix, Tensor] = {}
         self.flaws: dict[Stage, str] = {}
         self._homes = {(m.weight, m.index): (stage, m) for stage in factors for m in stage.matrices}
@@ -81,7 +78,7 @@ class Sweep:
         if stage not in self._open:
             layout = self.layouts[stage.matrices[0].weight]
             factors = F.pad(self.factors[stage], (0, layout.padded_cols - layout.cols), value=1)
-            self._open[stage] = Moments(layout, factors * sign_channels(layout), self.recipe)
+            self._open[stage] = Moments(layout, factors * sign_channels(layout))
         return self._open[stage]
 
     def _add(self, one: _Pass, stage: Stage, x: Tensor) -> None:

@@ -10,8 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxlathe
-from fxlathe import _compress
-from fxlathe.compression import modules
+from fxlathe.compression import compress, modules
 from fxlathe.compression.packed import unpacked
 
 pytestmark = pytest.mark.filterwarnings("ignore:int4 without calibration")
@@ -243,7 +242,7 @@ def test_a_weight_that_is_not_finite_is_refused_by_name(value):
 
 
 def test_coarse_int4_is_noted_once():
-    _compress._note_coarse_int4.cache_clear()
+    compress._note_coarse_int4.cache_clear()
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
         for format in ("int8", "int4", "int4"):

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from transformers import BatchEncoding
 
 import fxlathe
-from fxlathe import _compress
+from fxlathe.compression import compress
 from fxlathe.compression.calibration import sampling
 from fxlathe.compression.calibration.arithmetic import QuickAttention
 from fxlathe.compression.discover import find_weights
@@ -77,7 +77,7 @@ def test_sampled_text_follows_the_models_distribution(kind):
 
 
 def test_self_calibrates_alone_or_beside_other_batches(monkeypatch):
-    monkeypatch.setattr(_compress, "TOKENS", 1024)
+    monkeypatch.setattr(compress, "_SAMPLED_TOKENS", 1024)
     dense, held_out = tiny_hf("mixtral", max_position_embeddings=64), batch("mixtral")
     plain = fxlathe.compress(copy.deepcopy(dense), example_inputs=held_out, weights="int4")
     for calibration in ("self", [batch("mixtral"), "self"]):
@@ -94,7 +94,6 @@ def test_sampling_finds_the_cache_and_the_context_under_any_name(name, monkeypat
     model.register_forward_pre_hook(
         lambda _, args, kwargs: widths.add(kwargs["input_ids"].shape[1]), with_kwargs=True
     )
-    sampling.check_can_sample(model)
     (text,) = sampling.sample_text(model, [], tokens=1)
     assert widths == {1} and text.args[0].shape == (1, 64 if name == "mamba2" else 48)
 

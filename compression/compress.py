@@ -1,0 +1,165 @@
+"""`compress` from end to end: find the weights, choose their layouts, round them, install them."""
+
+import contextlib
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Container
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxlathe.compression.calibration.budget import Budget
+from fxlathe.compression.calibration.calibrate import calibrate
+from fxlathe.compression.discover import Weight, find_weights
+from fxlathe.compression.inputs import Batch, items_of
+from fxlathe.compression.language_models import first_token, is_causal
+from fxlathe.compression.modules import install_all, packed_weights, weight_names
+from fxlathe.compression.nearest import check_finite, pack_nearest
+from fxlathe.compression.options import Options
+from fxlathe.compression.profiles import measure_profiles
+from fxlathe.compression.selection import choose_layouts
+
+SampleText = Callable[[nn.Module, list[Weight], int], list[Batch]]
+"""Has a model write that many tokens. It may round the listed weights to do it faster."""
+
+_SAMPLED_TOKENS = 16384
+_USER = 4  # The stack level of the user's call, from a function that `compress_model` calls.
+
+
+def compress_model(
+    model: nn.Module,
+    calibration: object,
+    example_inputs: object,
+    given: dict[str, Any],
+    sample_text: SampleText,
+) -> None:
+    """The work of `fxlathe.compress`, whose options are `given`."""
+    options = checked_options(given, calibrated=calibration is not None)
+    options.check_overrides(weight_names(model))
+    batches, sampled = _read_calibration(calibration, model)
+    examples = [] if example_inputs is None else [Batch.of(example_inputs, "example_inputs")]
+    examples += batches[:1] or ([first_token()] if sampled else [])
+    found = find_weights(model, examples) if examples else _find_without_examples(model)
+    if not found and packed_weights(model):
+        raise ValueError(
+            "the model is compressed already, and its dense weights are gone. "
+            "Load it again to compress it another way."
+        )
+    layouts = choose_layouts(found, options)
+    free = [w for w in found if options.bits and options.override_for(w.names) is None]
+    for weight in (*layouts, *free):
+        check_finite(weight.parameter, weight.name)
+    budget = Budget.of(model, options.bits, free, layouts, options.rotate) if options.bits else None
+    integer = {weight: layout for weight, layout in layouts.items() if layout.is_integer}
+    packed, profiles = {}, {}
+    if calibration is not None and (integer or budget):
+        if sampled:
+            tokens = _SAMPLED_TOKENS // 2 if batches else _SAMPLED_TOKENS
+            batches += sample_text(model, [*integer, *free], tokens)
+        packed = calibrate(model, batches, integer, budget)
+    elif calibration is not None and layouts:
+        warnings.warn(
+            "calibration applies to int8, int6, int5 and int4, and these options use none of "
+            "them, so it changes nothing. Leave it out, or choose one of those formats.",
+            stacklevel=_USER - 1,
+        )
+    elif integer:
+        profiles = measure_profiles(model)
+        if not profiles and any(layout.format == "int4" for layout in layouts.values()):
+            _note_coarse_int4()
+    for weight, layout in layouts.items():
+        if weight.name not in packed:
+            packed[weight.name] = pack_nearest(weight, layout, profiles.get(id(weight.parameter)))
+    _warn_of_coverage(model, found, packed.keys(), looked=bool(examples))
+    install_all(model, packed)
+
+
+def checked_options(given: dict[str, Any], *, calibrated: bool) -> Options:
+    options = Options.parse(given)
+    if options.mesh is not None:
+        raise ValueError(
+            "compress works on a whole model. Compress without a mesh, and then shard the result "
+            "with fxlathe.compile(model, mesh=mesh)."
+        )
+    if "weights" not in given and options.bits is None:
+        options = dataclasses.replace(options, weights="int8")
+    if options.bits is not None and not calibrated:
+        raise ValueError(
+            f"bits={options.bits} chooses formats by measuring each layer, which needs inputs. "
+            'Pass calibration=batches, or calibration="self" for a causal language model.'
+        )
+    if options.split is not None or options.hadamard in ("ffn", "prerotated"):
+        asked = "split" if options.split is not None else f"hadamard={options.hadamard!r}"
+        raise ValueError(
+            f"{asked} rewrites the model's graph, and compress changes only its weights. "
+            "Pass it to fxlathe.compile."
+        )
+    return options
+
+
+def _is_self(item: object) -> bool:
+    return isinstance(item, str) and item == "self"
+
+
+def _read_calibration(calibration: object, model: nn.Module) -> tuple[list[Batch], bool]:
+    """The batches given, and whether the model is to write more."""
+    if calibration is None:
+        return [], False
+    items = [calibration] if _is_self(calibration) else items_of(calibration, "calibration")
+    if (sampled := any(map(_is_self, items))) and not is_causal(model):
+        raise ValueError(
+            'calibration="self" samples text from a causal language model of transformers, which '
+            f"{type(model).__name__} is not. Pass an iterable of its inputs."
+        )
+    if (device := next(model.parameters(), torch.empty(0)).device).type not in ("cpu", "meta"):
+        raise ValueError(
+            f"calibration runs on the CPU, and the model is on {device}. Move it first."
+        )
+    return [Batch.of(x, "each item of calibration") for x in items if not _is_self(x)], sampled
+
+
+def _find_without_examples(model: nn.Module) -> list[Weight]:
+    if is_causal(model) and all(parameter.is_cpu for parameter in model.parameters()):
+        # The input is a guess. If much is missed without it, a warning asks for a real one.
+        with contextlib.suppress(Exception):
+            return find_weights(model, [first_token()])
+    return find_weights(model)
+
+
+@functools.cache
+def _note_coarse_int4() -> None:
+    warnings.warn(
+        "int4 without calibration is coarse for a model that takes no tokens. Pass "
+        "calibration=batches to stay several times closer to the original.",
+        stacklevel=_USER,
+    )
+
+
+def _warn_of_coverage(
+    model: nn.Module, found: list[Weight], packed: Container[str], *, looked: bool
+) -> None:
+    """Warns if most weights were missed, or if some were packed that are there to be trained."""
+    earlier = sum(w.layout.rows * w.layout.cols for w in packed_weights(model).values())
+    known = {id(weight.parameter) for weight in found}
+    missed = {name: p.numel() for name, p in model.named_parameters() if id(p) not in known}
+    reached = earlier + sum(weight.parameter.numel() for weight in found)
+    if sum(missed.values()) > reached or not reached:
+        largest = f", such as {max(missed, key=missed.__getitem__)}" if missed else ""
+        advice = "" if looked else " If its own code multiplies by them, pass example_inputs."
+        warnings.warn(
+            f"most of the model stays uncompressed: {sum(missed.values()):,} weights belong to no "
+            f"linear layer or embedding{largest}.{advice}",
+            stacklevel=_USER,
+        )
+    layers = [weight for weight in found if weight.multiplied]
+    trained = [w for w in layers if w.parameter.requires_grad and w.name in packed]
+    frozen = earlier + sum(w.parameter.numel() for w in layers if not w.parameter.requires_grad)
+    if 0 < sum(weight.parameter.numel() for weight in trained) < frozen:  # As with LoRA.
+        warnings.warn(
+            "compress also packs, and so freezes, this mostly frozen model's trainable weights, "
+            f"such as {trained[0].name}. To go on training, compress before adding an adapter, or "
+            "set those weights to None in overrides.",
+            stacklevel=_USER,
+        )

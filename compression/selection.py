@@ -1,0 +1,39 @@
+"""Which format each weight gets, from the options and from its part in the model."""
+
+from fxlathe.compression.discover import Weight
+from fxlathe.compression.nearest import default_layout
+from fxlathe.compression.options import Options
+from fxlathe.formats.layout import Layout
+
+_SIDE_TABLES_SHARE = 0.03
+
+
+def vocabularies(weights: list[Weight]) -> list[Weight]:
+    """The embeddings and, unless one is tied, the head: it has a row for each row of a table."""
+    tables = [weight for weight in weights if weight.looked_up]
+    if not tables or any(table.multiplied for table in tables):
+        return tables
+    rows = max(len(table.parameter) for table in tables)
+    heads = [w for w in weights if not w.looked_up and len(w.matrices()[0]) == rows]
+    return tables + heads[-1:]
+
+
+def choose_layouts(weights: list[Weight], options: Options) -> dict[Weight, Layout]:
+    """The layouts that `weights=` and `overrides=` ask for."""
+    wide = vocabularies(weights)
+    formats = {w: options.format_for(w.names, vocabulary=w in wide) for w in weights}
+    for table in _side_tables(weights):
+        if formats[table] and options.override_for(table.names) is None:
+            formats[table] = "bf16"
+    return {w: default_layout(w, format, options.rotate) for w, format in formats.items() if format}
+
+
+def _side_tables(weights: list[Weight]) -> list[Weight]:
+    """The tables beside the largest, such as of positions, if together they are small.
+
+    Their error can drown the features that they are added to, and narrowing them saves no time.
+    """
+    tables = sorted((w for w in weights if w.looked_up), key=lambda w: w.parameter.numel())
+    side = [table for table in tables[:-1] if not table.multiplied]
+    size, total = (sum(w.parameter.numel() for w in some) for some in (side, weights))
+    return side if size <= _SIDE_TABLES_SHARE * total else []

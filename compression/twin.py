@@ -1,0 +1,52 @@
+"""A copy of a model to trace and try things on, while other threads may be calling the model."""
+
+import copy
+import functools
+import types
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from torch import nn
+
+from fxlathe.compression.modules import packed_weights
+from fxlathe.kernels.torch_private import COMPILED_CALL
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def twin_of(model: Model, replaced: Mapping[int, Any] = {}, *, deep: bool = False) -> Model:
+    """Uncompiled, with modules and buffers of its own. It shares the weights, dense or packed.
+
+    `replaced` gives what stands for some objects, by their `id`. Other objects that the modules
+    hold, such as a config, are shared unless `deep`.
+    """
+    twins: dict[int, Any] = {id(module): object.__new__(type(module)) for module in model.modules()}
+    twins |= {id(weight.data): weight.data for weight in packed_weights(model).values()}
+    twins |= {id(parameter): parameter for parameter in model.parameters()} | dict(replaced)
+    twins |= {id(t): t.detach().clone() for t in model.buffers() if id(t) not in twins}
+
+    def mapped(value: Any) -> Any:
+        if id(value) in twins:
+            return twins[id(value)]
+        if isinstance(value, dict | list | set):
+            new = twins[id(value)] = copy.copy(value)
+            if isinstance(new, dict):
+                new.update({key: mapped(item) for key, item in new.items()})
+            elif isinstance(new, list):
+                new[:] = map(mapped, new)
+            return new
+        if type(value) is tuple:
+            return tuple(map(mapped, value))
+        if isinstance(value, types.MethodType):
+            return types.MethodType(value.__func__, mapped(value.__self__))
+        if type(value) is functools.partial:
+            call = functools.partial(*mapped((value.func, *value.args)), **mapped(value.keywords))
+            vars(call).update(vars(value))
+            return call
+        return copy.deepcopy(value, twins) if deep else value
+
+    for module in model.modules():
+        own = {name: value for name, value in vars(module).items() if name != COMPILED_CALL}
+        vars(twins[id(module)]).update({name: mapped(value) for name, value in own.items()})
+    twin: Model = twins[id(model)]
+    return twin
