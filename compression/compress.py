@@ -20,6 +20,7 @@ from fxlathe.compression.nearest import check_finite, pack_nearest
 from fxlathe.compression.options import Options
 from fxlathe.compression.profiles import measure_profiles
 from fxlathe.compression.selection import choose_layouts
+from fxlathe.formats.table import INTEGER_FORMATS
 
 SampleText = Callable[[nn.Module, list[Weight], int], list[Batch]]
 """Has a model write that many tokens. It may round the listed weights to do it faster."""
@@ -61,13 +62,13 @@ def compress_model(
         packed = calibrate(model, batches, integer, budget)
     elif calibration is not None and layouts:
         warnings.warn(
-            "calibration applies to int8, int6, int5 and int4, and these options use none of "
+            f"calibration applies to {', '.join(INTEGER_FORMATS)}, and these options use none of "
             "them, so it changes nothing. Leave it out, or choose one of those formats.",
             stacklevel=_USER - 1,
         )
     elif integer:
         profiles = measure_profiles(model)
-        if not profiles and any(layout.format == "int4" for layout in layouts.values()):
+        if not profiles and any(layout.spec.bits <= 4 for layout in layouts.values()):
             _note_coarse_int4()
     for weight, layout in layouts.items():
         if weight.name not in packed:

@@ -9,8 +9,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import fxlathe
-from fxlathe.formats.layout import FORMATS, Layout
+from fxlathe.formats.layout import Layout
 from fxlathe.formats.linear import packed_linear
+from fxlathe.formats.table import FORMATS
 from support.backend import Broken, Mlp, Stack, TinyLm, compressed, error, stored
 
 pytestmark = [
