@@ -13,9 +13,11 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 _CURRENT_FOLDER = -100
 _EXCHANGE = 2  # Both RENAME_EXCHANGE on Linux and RENAME_SWAP on macOS.
+_WRITEBACK_BYTES = 64 << 20
 
 
 @contextlib.contextmanager
@@ -46,10 +48,12 @@ def replacing(target: str | os.PathLike[str]) -> Iterator[Path]:
             raise
 
 
-def start_writeback(descriptor: int) -> None:
-    """Starts to move a file's pages to disk, so that little is left for the final flush."""
-    if hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+def write_behind(file: BinaryIO, piece: bytes | memoryview) -> int:
+    """`file.write`, which keeps the pages moving to disk, so that little is left for the flush."""
+    written = file.write(piece)
+    if file.tell() % _WRITEBACK_BYTES < written and hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return written
 
 
 def _write_error(error: OSError, target: str | os.PathLike[str]) -> OSError:

@@ -1,12 +1,12 @@
 """Opens the files that users bring, and says what a wrong one is."""
 
+import contextlib
 import json
 import os
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-
-import safetensors
 
 SBS = "a gemma.cpp .sbs file, which is compressed already"
 SAFETENSORS = "a safetensors file"
@@ -30,6 +30,15 @@ def cache_folder() -> Path:
         return Path(chosen)
     caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return Path(os.path.expanduser(caches), "fxlathe")  # noqa: PTH111 - Path's raises with no home.
+
+
+@contextlib.contextmanager
+def errors_as(context: str) -> Iterator[None]:
+    """Puts `context`, such as the file's name, before the cause that a ValueError gives."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{context}: {str(error).rstrip('.')}.") from None
 
 
 def kind_of(path: Path) -> str | None:
@@ -71,12 +80,3 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         repeated, _ = Counter(key for key, _ in pairs).most_common(1)[0]
         raise ValueError(f"the key {repeated!r} is given more than once")
     return value
-
-
-def open_safetensors(path: Path) -> Any:
-    """Maps the file. The library checks every offset against its length."""
-    check_file(path, SAFETENSORS, own_kind=SAFETENSORS)
-    try:
-        return safetensors.safe_open(path, framework="pt")
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is truncated or corrupt: {error}.") from None

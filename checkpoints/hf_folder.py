@@ -1,56 +1,37 @@
-"""Reads a Hugging Face model's folder one tensor at a time, without transformers."""
+"""Reads a Hugging Face model's folder, without transformers."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
-from fxlathe.checkpoints.files import kind_of, open_safetensors, read_json
-from fxlathe.checkpoints.manifest import MANIFEST
+from fxlathe.checkpoints.files import kind_of, read_json
+from fxlathe.checkpoints.manifest import FLOAT_TYPES, MANIFEST
+from fxlathe.checkpoints.safetensors_file import TYPE_NAMES, stored_tensors
+from fxlathe.checkpoints.stored_tensor import StoredTensor
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-ADAPTER = "adapter_config.json"
+_ADAPTER = "adapter_config.json"
 _QUANTISED = "is quantised already. Start from the model's f32, bf16 or f16 weights."
-_WINDOW_VALUES = 1 << 24
 
 
-class HfFolder:
-    """The config and the tensors of a folder of single or sharded safetensors."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.config: dict[str, Any] = dense_config(path)
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self._files: dict[str, Path] = {}
-        for file in _weight_files(path, self.config):
-            opened = open_safetensors(file)
-            for name in opened.keys():  # noqa: SIM118 - it is no dict
-                described = opened.get_slice(name)
-                kind, shape = described.get_dtype(), tuple(described.get_shape())
-                is_weight = name.endswith(("weight", "weight_packed")) and len(shape) > 1
-                if is_weight and kind not in ("F64", "F32", "BF16", "F16"):
-                    raise ValueError(f"{name} is stored as {kind}, so {path} {_QUANTISED}")
-                self._files[name], self.shapes[name] = file, shape
-
-    def tensor(self, name: str) -> Tensor:
-        """The tensor, on a mapping of its own whose pages are released with it."""
-        tensor: Tensor = open_safetensors(self._files[name]).get_tensor(name)
-        return tensor
-
-    def pieces(self, name: str, start: int, stop: int) -> Iterator[Tensor]:
-        """A range of the flattened tensor, with only a little of it in memory at a time."""
-        for first in range(start, stop, _WINDOW_VALUES):
-            yield self.tensor(name).flatten()[first : min(first + _WINDOW_VALUES, stop)]
+def weights_in(path: Path, config: dict[str, Any]) -> dict[str, StoredTensor]:
+    """The `WeightSource` of a folder of single or sharded safetensors, with its `dense_config`."""
+    files = _weight_files(path, config)
+    weights = {name: tensor for file in files for name, tensor in stored_tensors(file).items()}
+    for name, tensor in weights.items():
+        is_matrix = name.endswith(("weight", "weight_packed")) and len(tensor.shape) > 1
+        if is_matrix and tensor.dtype not in FLOAT_TYPES.values():
+            kind = TYPE_NAMES[tensor.dtype]
+            raise ValueError(f"{name} is stored as {kind}, so {path} {_QUANTISED}")
+    return weights
 
 
 def dense_config(path: Path) -> dict[str, Any]:
     """The config.json of a folder whose weights are the whole model, and are not quantised."""
     if (path / MANIFEST).exists():
         raise ValueError(f"{path} is an fxlathe checkpoint, so it {_QUANTISED}")
-    if (path / ADAPTER).exists():
+    if (path / _ADAPTER).exists():
         raise ValueError(
-            f"{path} has an adapter ({ADAPTER}), which the output cannot hold. Merge it with "
+            f"{path} has an adapter ({_ADAPTER}), which the output cannot hold. Merge it with "
             "PEFT's merge_and_unload, and save_pretrained the result in a new folder."
         )
     check_has_config(path)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from fxlathe.compression.modules import packed_weights
+from fxlathe.kernels.torch_private import buffers_of, non_persistent_of, parameters_of
 
 
 class Place(NamedTuple):
@@ -22,14 +23,14 @@ def places_of(model: nn.Module) -> dict[str, Place]:
     packed, places = packed_weights(model), {}
     for prefix, module in model.named_modules(remove_duplicate=False):
         dot = f"{prefix}." if prefix else ""
-        for local, parameter in module._parameters.items():
+        for local, parameter in parameters_of(module).items():
             places[dot + local] = Place(module, local, "parameter", parameter)
-        for local, buffer in module._buffers.items():
+        for local, buffer in buffers_of(module).items():
             weight = local.removesuffix("_packed")
             if weight != local and dot + weight in packed:
                 places[dot + weight] = Place(module, weight, "packed", buffer)
             else:
-                role = "derived" if local in module._non_persistent_buffers_set else "buffer"
+                role = "derived" if local in non_persistent_of(module) else "buffer"
                 places[dot + local] = Place(module, local, role, buffer)
         for local, value in vars(module).items():
             if type(value) is Tensor:

@@ -25,8 +25,7 @@ def is_one(model: nn.Module) -> bool:
 
 def is_stock(model: nn.Module) -> bool:
     """Whether transformers itself has the model's class."""
-    name = type(model).__name__
-    stock = getattr(import_transformers(), name, None)
+    stock = getattr(import_transformers(), type(model).__name__, None)
     return stock is not None and stock.__module__ == type(model).__module__
 
 
@@ -77,16 +76,15 @@ def skeleton_for(config: Any, attention: object = None) -> Any:
     return hf_skeleton(model_class, config, config.dtype or torch.float32)
 
 
-def skeleton_of(folder: Path, description: dict[str, Any]) -> nn.Module:
+def skeleton_of(folder: Path, description: dict[str, Any]) -> Any:
     transformers = import_transformers()
     check_file(folder / "config.json", "JSON")
     with one_line_errors(f"cannot build the model of {folder}"):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         config.name_or_path = folder
-        model: Any = skeleton_for(config, description.get("attention"))
+        model = skeleton_for(config, description.get("attention"))
     read_generation_config(model, folder)
-    skeleton: nn.Module = model
-    return skeleton
+    return model
 
 
 def read_generation_config(model: Any, folder: Path) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from fxlathe.checkpoints.files import read_json
+from fxlathe.checkpoints.files import errors_as, read_json
 from fxlathe.formats.layout import Layout
 
 MANIFEST = "fxlathe.json"
@@ -95,13 +95,11 @@ def is_checkpoint(folder: Path) -> bool:
 
 def read_manifest(folder: Path) -> Manifest:
     document = read_json(folder / MANIFEST)
-    try:
-        return parse(document)
-    except ValueError as error:
-        raise ValueError(f"cannot read {folder / MANIFEST}: {str(error).rstrip('.')}.") from None
+    with errors_as(f"cannot read {folder / MANIFEST}"):
+        return _parse(document)
 
 
-def parse(document: dict[str, Any]) -> Manifest:
+def _parse(document: dict[str, Any]) -> Manifest:
     if document.get("format") != "fxlathe":
         raise ValueError("it is not the manifest of a checkpoint")
     if (found := _field(document, "version", int)) > VERSION:
@@ -146,10 +144,8 @@ def _entry(described: object) -> Entry:
     if role != "packed":
         return Entry(names, role)
     text, dtype = _field(described, "layout", str), _field(described, "dtype", str)
-    try:
+    with errors_as(f"{names[0]} is corrupt, or needs a newer fxlathe"):
         layout = Layout.parse(text)
-    except ValueError as error:
-        raise ValueError(f"{names[0]} is corrupt, or needs a newer fxlathe: {error}") from None
     if dtype not in FLOAT_TYPES:
         raise ValueError(f"it is corrupt: {names[0]} has the unknown type {dtype!r}")
     return Entry(names, role, layout, _field(described, "transposed", bool), FLOAT_TYPES[dtype])

@@ -1,6 +1,5 @@
 """Opens a model of any kind: a hub name, a Hugging Face folder, a checkpoint or an .sbs file."""
 
-import contextlib
 import sys
 from pathlib import Path
 from typing import Any
@@ -8,19 +7,14 @@ from typing import Any
 import torch
 
 from fxlathe.checkpoints.files import SBS, kind_of, read_json
-from fxlathe.checkpoints.gemma_cpp import _tokenizer, to_hf
+from fxlathe.checkpoints.gemma_cpp.building import to_hf
 from fxlathe.checkpoints.hf_folder import check_has_config
 from fxlathe.checkpoints.hugging_face import one_line_errors
 from fxlathe.checkpoints.loading import load
 from fxlathe.checkpoints.manifest import is_checkpoint
 from fxlathe.checkpoints.skeleton import import_transformers
-from fxlathe.checkpoints.tokenizers import (
-    PROCESSOR_FILES,
-    TOKENIZER_SIGNS,
-    has_tokenizer,
-)
-
-_MODEL_FILES = ("*config*.json", "modules.json", "model*.safetensors*", "*/model.safetensors")
+from fxlathe.checkpoints.tokenizers import has_tokenizer, tokenizer_at
+from fxlathe.kernels.torch_private import children_of
 
 
 def load_model(source: str, dtype: torch.dtype | str = torch.float32) -> Any:
@@ -88,12 +82,10 @@ def _is_of_a_layer(model: Any, name: str) -> bool:
     for module in (model, model.base_model):
         in_stack = False
         for part in name.removeprefix(f"{model.base_model_prefix}.").split(".")[:-1]:
-            if (child := module._modules.get(part)) is None:
+            if (child := children_of(module).get(part)) is None:
                 break
             module, in_stack = child, in_stack or isinstance(child, torch.nn.ModuleList)
-        is_leaf = not any(True for _ in module.children()) and any(
-            True for _ in module.parameters()
-        )
+        is_leaf = not list(module.children()) and list(module.parameters())
         if is_leaf or (in_stack and name.endswith(".weight")):
             return True
     return False
@@ -101,31 +93,12 @@ def _is_of_a_layer(model: Any, name: str) -> bool:
 
 def load_tokenizer(source: str) -> Any:
     """The tokenizer that goes with `load_model(source)`."""
-    path = Path(source)
-    place = source if _is_sbs(path) else locate(source)
-    transformers, path = import_transformers(), Path(place)
+    place = source if _is_sbs(Path(source)) else locate(source)
+    import_transformers()  # Its own error says what to install.
     with one_line_errors(f"cannot load a tokenizer from {source!r}"):
-        if path.is_file():
-            return _tokenizer.load_tokenizer(path)
-        # Without any file, transformers would build a tokenizer that knows no words.
-        if path.is_dir() and not has_tokenizer(path):
+        if Path(place).is_dir() and not has_tokenizer(Path(place)):
             raise ValueError("it has no tokenizer files. Copy the model's into it.")
-        return transformers.AutoTokenizer.from_pretrained(place, trust_remote_code=False)
-
-
-def local_folder(source: str) -> Path:
-    """The folder itself, or the hub's files in the local cache."""
-    if (path := Path(locate(source))).is_dir():
-        return path
-    from huggingface_hub import snapshot_download
-
-    with one_line_errors(f"cannot load the model {source!r}"):
-        patterns = [*_MODEL_FILES, *TOKENIZER_SIGNS, *PROCESSOR_FILES]
-        path = Path(snapshot_download(source, allow_patterns=patterns))
-    if has_tokenizer(path):
-        with contextlib.suppress(OSError):  # Saving says why there is none.
-            load_tokenizer(source)  # It fetches whichever other files it has.
-    return path
+        return tokenizer_at(place)
 
 
 def locate(source: str) -> str:

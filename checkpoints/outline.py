@@ -20,6 +20,7 @@ import torch
 from torch import nn
 
 from fxlathe.compression.modules import packed_weights
+from fxlathe.kernels.torch_private import COMPILED_CALL, children_of, hooks_of
 
 Outline = dict[str, str]
 
@@ -27,7 +28,7 @@ _DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, 
 # How and where a model runs or came from, which changes nothing that it computes.
 _INCIDENTAL = {
     *vars(nn.Module()),
-    *("_compiled_call_impl", "_is_torch_compile", "device", "hf_device_map", "save_pretrained"),
+    *(COMPILED_CALL, "_is_torch_compile", "device", "hf_device_map", "save_pretrained"),
     *("gradient_checkpointing", "_gradient_checkpointing_func", "_is_hf_initialized"),
     *("name_or_path", "architectures", "transformers_version", "all_tied_weights_keys"),
     *("model_tags", "model_card_data", "module_kwargs"),
@@ -71,10 +72,10 @@ def outline_of(model: nn.Module) -> Outline:
     for prefix, owner in _owners(model):
         held = dict(vars(owner))
         if isinstance(owner, nn.Module):
-            held |= {local: None for local, child in owner._modules.items() if child is None}
+            held |= {local: None for local, child in children_of(owner).items() if child is None}
             if prefix:  # A lazy module changes its class as it first runs.
                 outline[prefix] = _code(getattr(type(owner), "cls_to_become", None) or type(owner))
-            hooks = map(_code, (*owner._forward_pre_hooks.values(), *owner._forward_hooks.values()))
+            hooks = map(_code, hooks_of(owner))
             # transformers' own only record outputs, and it adds them again when it needs them.
             if foreign := [hook for hook in hooks if not hook.startswith("<transformers.")]:
                 outline[_joined(prefix, "<hooks>")] = " ".join(foreign)
@@ -172,7 +173,7 @@ def apply_settings(saved: Mapping[str, str], model: nn.Module) -> None:
         owner = owners.get(prefix)
         if owner is None or not _counts(owner, local):
             continue
-        if value is None and local in getattr(owner, "_modules", ()):
+        if value is None and isinstance(owner, nn.Module) and local in children_of(owner):
             setattr(owner, local, None)
         else:
             vars(owner)[local] = value

@@ -9,14 +9,7 @@ import torch
 from torch import Tensor
 
 from fxlathe.checkpoints.files import SBS, kind_of
-from fxlathe.checkpoints.manifest import (
-    MANIFEST,
-    TENSORS,
-    Entry,
-    Manifest,
-    is_checkpoint,
-    read_manifest,
-)
+from fxlathe.checkpoints.manifest import MANIFEST, TENSORS, Entry, is_checkpoint, read_manifest
 from fxlathe.checkpoints.tensor_reader import TensorReader
 
 # People edit these by hand, and no tensor follows from them.
@@ -37,15 +30,14 @@ class Checkpoint:
         """`builds` says that a model is to be built from the config."""
         self.folder = Path(folder)
         _check_folder(self.folder)
-        self.manifest: Manifest = read_manifest(self.folder)
+        self.manifest = read_manifest(self.folder)
         files = dict(self.manifest.files)
-        record = files.pop(TENSORS)
+        record, checks = files.pop(TENSORS), verify is not False
         for name, other in files.items():
-            if verify is not False or (builds and Path(name).name == "config.json"):
+            if checks or (builds and Path(name).name == "config.json"):
                 _check_small_file(self.folder / name, other.sha256, verify)
         self.entries = {name: entry for entry in self.manifest.tensors for name in entry.names}
-        self._reader = TensorReader(self.folder / TENSORS, record, mapped=mmap)
-        self._verify = verify is not False
+        self._reader = TensorReader(self.folder / TENSORS, record, mapped=mmap, verify=checks)
 
     def is_intact(self, name: str) -> bool:
         path, record = self.folder / name, self.manifest.files.get(name)
@@ -57,7 +49,7 @@ class Checkpoint:
 
         They are on their way from the start, so ask for them late.
         """
-        stored = self._reader.finish(verify=self._verify)
+        stored = self._reader.finish()
         for entry in self.manifest.tensors:
             name = entry.names[0]
             if name not in stored or not _fits(entry, stored[name]):
@@ -79,9 +71,7 @@ def _matches(path: Path, sha256: str) -> bool:
 def _check_small_file(path: Path, sha256: str, verify: bool | None) -> None:
     if not path.is_file():
         raise ValueError(f"{path} is missing, so the checkpoint is incomplete.")
-    if verify is None and path.name in _EDITABLE:
-        return
-    if _matches(path, sha256):
+    if (verify is None and path.name in _EDITABLE) or _matches(path, sha256):
         return
     advice = "To keep an edit, load with verify=False and save again."
     if path.name == "config.json":
@@ -104,7 +94,7 @@ def _check_folder(folder: Path) -> None:
         raise FileNotFoundError(f"there is no folder {folder}.")
     if folder.is_file():
         kind = kind_of(folder) or "a file"
-        advice = " fxlathe.checkpoints.gemma_cpp.to_hf opens it." if kind == SBS else ""
+        advice = " fxlathe.compression.gemma_cpp.to_hf opens it." if kind == SBS else ""
         raise ValueError(f"{folder} is {kind}, not a checkpoint's folder.{advice}")
     if not is_checkpoint(folder):
         dense = (folder / "config.json").exists() and not (folder / TENSORS).exists()

@@ -9,6 +9,7 @@ import sys
 from collections import OrderedDict
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
@@ -32,19 +33,13 @@ def is_one(model: nn.Module) -> bool:
 
 def describe(model: Any, folder: Path) -> dict[str, Any]:
     # The library writes weights through these two methods, which instances can stand in for.
-    stand_ins: list[tuple[nn.Module, str, Any]] = []
-    for module in model.modules():
-        if hugging_face.is_one(module):
-            stand_ins.append((module, "save_pretrained", functools.partial(_config_only, module)))
-        elif hasattr(module, "save_torch_weights"):
-            stand_ins.append((module, "save_torch_weights", lambda *_, **__: None))
     with contextlib.ExitStack() as undo:
-        for module, name, stand_in in stand_ins:
-            if name in vars(module):
-                undo.callback(setattr, module, name, getattr(module, name))
-            else:
-                undo.callback(delattr, module, name)
-            setattr(module, name, stand_in)
+        for module in model.modules():
+            if hugging_face.is_one(module):
+                config_only = functools.partial(_config_only, module)
+                undo.enter_context(mock.patch.object(module, "save_pretrained", config_only))
+            elif hasattr(module, "save_torch_weights"):
+                undo.enter_context(mock.patch.object(module, "save_torch_weights"))
         model.save(str(folder), create_model_card=False)
     own = all(type(module).__module__.startswith(f"{_LIBRARY}.") for module in (model, *model))
     stock = all(map(hugging_face.is_stock, hugging_face.outermost_models(model).values()))
@@ -96,7 +91,7 @@ class _WithoutWeights(dict[str, type]):
         return module
 
 
-def skeleton_of(folder: Path, description: dict[str, Any]) -> nn.Module:
+def skeleton_of(folder: Path, description: dict[str, Any]) -> Any:
     library, classes = import_library(), _WithoutWeights()
     with hugging_face.one_line_errors(f"cannot build the model of {folder}"):
         listed = json.loads((folder / "modules.json").read_bytes())
@@ -105,5 +100,4 @@ def skeleton_of(folder: Path, description: dict[str, Any]) -> nn.Module:
     settings = {key: saved.get(key) for key in _SETTINGS}
     model = library.SentenceTransformer(modules=modules, device="meta", **settings)
     model.module_kwargs = {each["name"]: each.get("kwargs", []) for each in listed}
-    skeleton: nn.Module = model
-    return skeleton
+    return model

@@ -1,14 +1,10 @@
-"""Models without weights, and how to give them some."""
+"""transformers, which is optional, and its models without weights."""
 
 import importlib
 import importlib.util
-from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-
-from fxlathe.compression.discover import owned_parameters
 
 
 def import_transformers() -> Any:
@@ -30,20 +26,6 @@ def compute_buffers(skeleton: Any) -> None:
     """Gives a transformers skeleton the buffers that follow from its config, as loading does."""
     for module in skeleton.modules():
         vars(module).pop("_is_hf_initialized", None)
-        for name, buffer in module._buffers.items():
-            if buffer is not None:
-                module._buffers[name] = torch.zeros_like(buffer, device="cpu")
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+            setattr(module, name, torch.zeros_like(buffer, device="cpu"))
     skeleton.initialize_weights()
-
-
-def assign(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
-    """Replaces the named parameters, and those that are tied to them, without copying."""
-    places = list(owned_parameters(model))
-    new = {
-        id(old): nn.Parameter(tensors[name], old.requires_grad)
-        for name, _, _, old in places
-        if name in tensors
-    }
-    for _, module, local, old in places:
-        if id(old) in new:
-            module._parameters[local] = new[id(old)]

@@ -6,27 +6,24 @@ again: any write moves the time, and decay on the disk moves a sum.
 """
 
 import contextlib
-import functools
 import hashlib
 import os
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fxlathe.checkpoints.files import SAFETENSORS, cache_folder, check_file, open_safetensors
+from fxlathe.checkpoints import safetensors_file
+from fxlathe.checkpoints.files import SAFETENSORS, cache_folder, check_file
 from fxlathe.checkpoints.manifest import FileRecord
-from fxlathe.checkpoints.tensor_file import TYPE_NAMES, memory_of
-from fxlathe.kernels.memory import empty_in_large_pages
+from fxlathe.kernels.memory import empty_in_large_pages, memory_of
 
 _PIECE_BYTES = 1 << 21
 _PIECES_A_READ = 32  # Each read waits for the GIL, which a busy thread gives up only every 5 ms.
 _NOTED_FROM_BYTES = 1 << 25
-_TYPES = {name: dtype for dtype, name in TYPE_NAMES.items()}
 
 
 class TensorReader:
@@ -35,9 +32,10 @@ class TensorReader:
     Unless `mapped`, no later change to the file reaches the tensors.
     """
 
-    def __init__(self, path: Path, record: FileRecord, *, mapped: bool) -> None:
+    def __init__(self, path: Path, record: FileRecord, *, mapped: bool, verify: bool) -> None:
         check_file(path, SAFETENSORS, own_kind=SAFETENSORS)
         self._path, self._record, self._file = path, record, os.open(path, os.O_RDONLY)
+        self._mapped, self._verify = mapped, verify
         weakref.finalize(self, os.close, self._file)
         self._status = os.fstat(self._file)
         if (size := self._status.st_size) != record.bytes:
@@ -45,49 +43,37 @@ class TensorReader:
             raise ValueError(
                 f"{path} is {state}: it has {size} bytes, and should have {record.bytes}."
             )
-        index = open_safetensors(path)
-        make = index.get_tensor if mapped else functools.partial(_empty, path, index)
-        self._tensors: dict[str, Tensor] = {name: make(name) for name in index.offset_keys()}
-        # The format has no holes: the tensors follow the header and each other.
+        stored = safetensors_file.stored_tensors(path)
+        if mapped:
+            index = safetensors_file.mapped(path)
+            self._tensors: dict[str, Tensor] = {name: index.get_tensor(name) for name in stored}
+        else:
+            self._tensors = {n: empty_in_large_pages(t.shape, t.dtype) for n, t in stored.items()}
         runs = list(map(memory_of, self._tensors.values()))
         self._pieces = [memoryview(os.pread(self._file, size - sum(map(len, runs)), 0))]
         for run in runs:
             self._pieces += [run[at : at + _PIECE_BYTES] for at in range(0, len(run), _PIECE_BYTES)]
-        self._sums: dict[int, int] = {}
-        firsts = () if mapped else range(1, len(self._pieces), _PIECES_A_READ)
+        firsts = range(1, len(self._pieces), _PIECES_A_READ)
         pool = ThreadPoolExecutor(max(torch.get_num_threads() - 1, 1))
         self._reads = {first: pool.submit(self._read, first) for first in firsts}
         pool.shutdown(wait=False)
 
-    def _read(self, first: int) -> None:
+    def _read(self, first: int) -> list[int]:
+        """Returns the pieces' sums, which cost nothing while the caller is busy anyway."""
         pieces = self._pieces[first : first + _PIECES_A_READ]
         offset = sum(map(len, self._pieces[:first]))
-        if os.preadv(self._file, pieces, offset) != sum(map(len, pieces)):
+        if not self._mapped and os.preadv(self._file, pieces, offset) != sum(map(len, pieces)):
             raise ValueError(f"{self._path} became shorter while it was being read.")
-        self._sums.update(enumerate(map(_sum, pieces), first))  # While the caller is busy anyway.
+        return list(map(_sum, pieces)) if self._verify else []
 
-    def finish(self, *, verify: bool) -> dict[str, Tensor]:
-        for first, read in reversed(self._reads.items()):
-            if read.cancel():  # It has not begun, and this thread has nothing else to do.
-                self._read(first)
-            else:
-                read.result()
-        if verify:
-            left = [at for at in range(len(self._pieces)) if at not in self._sums]
-            with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-                found = pool.map(_sum, (self._pieces[at] for at in left))
-                self._sums.update(zip(left, found, strict=True))
-            sums = sorted(self._sums.items())
-            state = self._status.st_ino, self._status.st_ctime_ns, sums
+    def finish(self) -> dict[str, Tensor]:
+        # This thread has nothing else to do, so it takes over the reads that have not begun.
+        reads = reversed(self._reads.items())
+        sums = [self._read(first) if read.cancel() else read.result() for first, read in reads]
+        if self._verify:
+            state = self._status.st_ino, self._status.st_ctime_ns, _sum(self._pieces[0]), sums
             _check(self._path, self._record, self._pieces, state)
         return self._tensors
-
-
-def _empty(path: Path, index: Any, name: str) -> Tensor:
-    described = index.get_slice(name)
-    if (dtype := _TYPES.get(described.get_dtype())) is None:
-        raise ValueError(f"{path} is corrupt: {name!r} has the type {described.get_dtype()}.")
-    return empty_in_large_pages(described.get_shape(), dtype)
 
 
 def _sum(piece: memoryview) -> int:

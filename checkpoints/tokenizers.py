@@ -11,11 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from fxlathe.checkpoints.files import read_json
-from fxlathe.checkpoints.gemma_cpp import _tokenizer
-from fxlathe.checkpoints.hf_folder import HfFolder
+from fxlathe.checkpoints.gemma_cpp import tokenizer as gemma
+from fxlathe.checkpoints.hf_folder import dense_config, weights_in
 from fxlathe.checkpoints.hugging_face import one_line_errors
 from fxlathe.checkpoints.manifest import is_checkpoint
 from fxlathe.checkpoints.skeleton import import_transformers
@@ -39,26 +38,32 @@ def _files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
     return sorted({path for each in patterns for path in folder.glob(each) if path.is_file()})
 
 
+def tokenizer_at(place: str) -> Any:
+    """Of an .sbs file, a folder or a hub name."""
+    if _is_a_file(Path(place)):
+        return gemma.load_tokenizer(Path(place))
+    return import_transformers().AutoTokenizer.from_pretrained(place, trust_remote_code=False)
+
+
+def _is_a_file(path: Path) -> bool:
+    """Or was one, when its model was loaded."""
+    return path.is_file() or (path.suffix == ".sbs" and not path.is_dir())
+
+
 def save_tokenizer_of(model: Any, folder: Path, origin: Path | None) -> None:
     name = str(model.config.name_or_path)
-    is_sbs = origin is None and (Path(name).is_file() or name.endswith(".sbs"))
-    source = Path(name) if is_sbs else origin or _source_of(model, name)
+    source = origin or (Path(name) if _is_a_file(Path(name)) else _source_of(model, name))
     if source is None:
         return
     for path in _files(source, PROCESSOR_FILES):
         shutil.copyfile(path, folder / path.name)
-    if not (is_sbs or has_tokenizer(source)):
+    if source.is_dir() and not has_tokenizer(source):
         return
     try:
         with one_line_errors(f"cannot load the tokenizer of {source}"):
-            auto = import_transformers().AutoTokenizer
-            tokenizer = (
-                _tokenizer.load_tokenizer(source)
-                if is_sbs
-                else auto.from_pretrained(source, trust_remote_code=False)
-            )
+            tokenizer = tokenizer_at(str(source))
     except OSError as error:
-        if not isinstance(error.__cause__, _tokenizer.NoTokenizerError):
+        if not isinstance(error.__cause__, gemma.NoTokenizerError):
             warnings.warn(f"the checkpoint gets no tokenizer: {error}", stacklevel=5)
     else:
         tokenizer.save_pretrained(folder)
@@ -124,22 +129,19 @@ def _distinct(sources: list[Path | None]) -> dict[frozenset[tuple[str, bytes]], 
 
 def _likeness(model: Any, folder: Path) -> tuple[bool, bool]:
     """Whether the folder's weights are the model's packed ones, and whether its dense ones."""
-    packed, dense = [], []
+    packed, dense, prefix = [], [], f"{model.base_model_prefix}."
     with contextlib.suppress(OSError, ValueError):  # It has none that can be compared.
-        stored, prefix = HfFolder(folder), f"{model.base_model_prefix}."
-
-        def counterpart(name: str, ours: Tensor) -> Tensor | None:
-            spellings = (name, name.removeprefix(prefix), prefix + name)
-            found = next((n for n in spellings if stored.shapes.get(n) == ours.shape), None)
-            return None if found is None else stored.tensor(found)
-
-        for name, parameter in model.named_parameters():
-            if (theirs := counterpart(name, parameter)) is not None:
-                dense.append(torch.equal(theirs.to(parameter), parameter))
-        for name in list(packed_weights(model))[:2]:
-            ours = model.get_parameter(name)
-            if (theirs := counterpart(name, ours)) is not None:
+        weights = weights_in(folder, dense_config(folder))
+        stored = {name.removeprefix(prefix): tensor for name, tensor in weights.items()}
+        samples = list(packed_weights(model))[:2]
+        for name in (*dict(model.named_parameters()), *samples):
+            ours, theirs = model.get_parameter(name), stored.get(name.removeprefix(prefix))
+            if theirs is None or theirs.shape != ours.shape:
+                continue
+            if name in samples:
                 rows = theirs[:_ROWS_COMPARED].float()
                 error = (ours[:_ROWS_COMPARED].float().cpu() - rows).norm()
                 packed.append(bool(error <= _COARSEST_ROUNDING * rows.norm()))
+            else:
+                dense.append(torch.equal(theirs.read().to(ours), ours))
     return bool(packed) and all(packed), bool(dense) and all(dense)

@@ -1,4 +1,4 @@
-"""Writes a model as a checkpoint, whole or not at all."""
+"""`fxlathe.save`: writes a model as a checkpoint, whole or not at all."""
 
 import json
 import os
@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxlathe.checkpoints import hugging_face, sentence_models
 from fxlathe.checkpoints.atomic import replacing
 from fxlathe.checkpoints.holders import Place, places_of, with_extra_state
-from fxlathe.checkpoints.libraries import describe, skeleton_of
-from fxlathe.checkpoints.loading import unwrapped
+from fxlathe.checkpoints.loading import skeleton_of, unwrapped
 from fxlathe.checkpoints.manifest import (
     MANIFEST,
     TENSORS,
@@ -24,15 +24,10 @@ from fxlathe.checkpoints.manifest import (
     is_checkpoint,
     read_manifest,
 )
-from fxlathe.checkpoints.outline import (
-    Outline,
-    apply_settings,
-    differences,
-    other_code,
-    outline_of,
-)
+from fxlathe.checkpoints.outline import Outline, apply_settings, differences, other_code, outline_of
 from fxlathe.checkpoints.restoring import misfit
-from fxlathe.checkpoints.tensor_file import TYPE_NAMES, write_tensors
+from fxlathe.checkpoints.safetensors_file import TYPE_NAMES, write_tensors
+from fxlathe.checkpoints.tokenizers import save_tokenizer_of
 from fxlathe.compression.modules import packed_weights
 from fxlathe.kernels.torch_private import address_of
 
@@ -65,7 +60,7 @@ def write_checkpoint(
     extra_state = {name: _as_json(name, module) for name, module in with_extra_state(model).items()}
     with replacing(folder) as staged:
         staged.mkdir()
-        description = describe(model, staged, tokenizer, origin)
+        description = _describe(model, staged, tokenizer, origin)
         outline = outline_of(model)
         if description["library"]:
             outline = _changes(outline, skeleton_of(staged, description), entries, tensors)
@@ -79,6 +74,22 @@ def write_checkpoint(
         if earlier := check_replaceable(folder):
             _keep_other_files(folder, staged, [MANIFEST, *earlier.files, *files])
         (staged / MANIFEST).write_text(manifest.to_text())
+
+
+def _describe(
+    model: nn.Module, folder: Path, tokenizer: Any, origin: Path | None
+) -> dict[str, Any]:
+    """Writes the model's config and tokenizer, and returns the manifest's `model`."""
+    description: dict[str, Any] = {"class": type(model).__name__, "library": None}
+    if sentence_models.is_one(model):
+        description |= sentence_models.describe(model, folder)
+    elif hugging_face.is_one(model):
+        description |= hugging_face.describe(model, folder)
+        if tokenizer is None:
+            save_tokenizer_of(model, folder, origin)
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
+    return description
 
 
 def _changes(

@@ -17,7 +17,7 @@ from support.checkpoints import contents, tiny_hf, word_tokenizer
 from support.faults import WRONG_KINDS, command_error, one_line_error
 from support.zoo.architectures import ZOO
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(without calibration|fewer usable inputs)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(without calibration|says little)")
 
 TOKENS = torch.tensor([[5, 9, 21, 2, 17]])
 PLAIN = ("--calibration", "none")

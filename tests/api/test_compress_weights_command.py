@@ -5,8 +5,8 @@ import torch
 
 import fxlathe
 from fxlathe._cli import main
-from fxlathe.checkpoints import gemma_cpp
 from fxlathe.checkpoints.opening import load_model, load_tokenizer
+from fxlathe.compression import gemma_cpp
 from support.checkpoints import word_tokenizer
 from support.faults import command_error, disk_full_after, one_line_error
 from support.gemma import CONFIGS, logits, write_raw

@@ -3,18 +3,20 @@
 tests/install/check.sh builds and installs the packages themselves.
 """
 
-import json
-import os
+import logging.handlers
 import re
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 import torch
+from huggingface_hub import constants
 
 from fxlathe._cli import _COMMANDS, main
+from fxlathe.checkpoints.opening import load_model, load_tokenizer
 from fxlathe.kernels import native
 from support.stand_ins import save_chat_model
 
@@ -30,9 +32,9 @@ LOADING = [
 ]
 
 
-def python(folder, program, *arguments, **environment):
-    command, environment = [sys.executable, "-c", program, *arguments], os.environ | environment
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+def python(folder, program):
+    command = [sys.executable, "-c", program]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done
 
@@ -46,38 +48,44 @@ runpy.run_path({str(JOBS / "without_extras.py")!r})
     assert "all is well" in python(tmp_path, program).stdout
 
 
-@pytest.mark.parametrize("offline_mode", ["0", "1"])
-def test_offline_a_missing_model_is_one_line_and_a_cached_one_loads(offline_mode, tmp_path):
+@pytest.fixture(params=["refusing", "offline mode"])
+def hub_out_of_reach(request, tmp_path, monkeypatch):
+    """Gives what the hub's client logs, as it does each time that it tries again."""
+    logged, logger = logging.handlers.BufferingHandler(100), logging.getLogger("huggingface_hub")
+    monkeypatch.setattr(logger, "handlers", [logged])
+    with socket.socket() as hub:
+        hub.bind(("127.0.0.1", 0))  # It never listens, so every connection is refused.
+        address = f"http://127.0.0.1:{hub.getsockname()[1]}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", request.param == "offline mode")
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setenv("no_proxy", "*")
+        assert huggingface_hub.hf_hub_url(NAME, "config.json").startswith(address)
+        huggingface_hub.close_session()  # The client reads the proxy settings when it is made.
+        yield logged.buffer
+        huggingface_hub.close_session()
+
+
+def test_offline_a_missing_model_is_one_line_and_a_cached_one_loads(
+    hub_out_of_reach, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
     cached, commit = tmp_path / "cache/models--nobody--cached", "0" * 40
     save_chat_model(cached / "snapshots" / commit)
     (cached / "refs").mkdir()
     (cached / "refs/main").write_text(commit)
     assert {command for command, *_ in LOADING} == {*_COMMANDS} - {"compress-weights"}
-    program = """
-import json, sys
-from fxlathe._cli import main
-from fxlathe.checkpoints import opening
-for command in json.loads(sys.argv[1]):
-    assert main(command) == 1
-assert opening.load_tokenizer("nobody/cached").chat_template
-assert opening.load_model("nobody/cached").can_generate()
-assert main(["compress", "nobody/cached", "-o", "out", "--calibration", "none"]) == 0
-"""
-    with socket.socket() as hub:
-        hub.bind(("127.0.0.1", 0))  # It never listens, so every connection is refused.
-        done = python(
-            tmp_path,
-            program,
-            json.dumps(LOADING),
-            HF_ENDPOINT=f"http://127.0.0.1:{hub.getsockname()[1]}",
-            HF_HUB_OFFLINE=offline_mode,
-            HF_HUB_CACHE=str(tmp_path / "cache"),
-            TQDM_DISABLE="1",
-            no_proxy="*",
-        )
-    lines = done.stderr.splitlines()
-    assert len(lines) == len(LOADING), done.stderr
-    assert all(NAME in line and "cannot be reached" in line for line in lines), done.stderr
+    capsys.readouterr()
+    for command in LOADING:
+        assert main(command) == 1
+        (line,) = capsys.readouterr().err.splitlines()
+        assert NAME in line and "cannot be reached" in line
+    assert load_tokenizer("nobody/cached").chat_template
+    assert load_model("nobody/cached").can_generate()
+    assert main(["compress", "nobody/cached", "-o", "out", "--calibration", "none"]) == 0
+    assert not hub_out_of_reach
 
 
 def test_help_imports_nothing_slow(tmp_path):

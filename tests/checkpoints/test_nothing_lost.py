@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fxlathe
-from fxlathe.checkpoints import tensor_file, tensor_reader
+from fxlathe.checkpoints import safetensors_file, tensor_reader
 from fxlathe.checkpoints.manifest import checksum
 from fxlathe.checkpoints.reading import Checkpoint
 from support.checkpoints import (
@@ -52,7 +52,7 @@ def test_a_failed_save_leaves_the_earlier_checkpoint(saved, monkeypatch):
         yield b"half"
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(tensor_file, "_pieces", interrupted)
+    monkeypatch.setattr(safetensors_file, "_pieces", interrupted)
     for folder in (saved, saved.with_name("fresh")):
         with pytest.raises(KeyboardInterrupt):
             fxlathe.save(other, folder)

@@ -1,6 +1,5 @@
 import copy
 import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -11,13 +10,13 @@ from torch import nn
 
 import fxlathe
 from fxlathe.checkpoints.holders import places_of
+from fxlathe.checkpoints.loading import build
 from fxlathe.checkpoints.manifest import read_manifest
 from fxlathe.checkpoints.reading import Checkpoint
 from fxlathe.compression.modules import packed_weights
-from fxlathe.formats import layout
+from fxlathe.formats.table import FORMATS
 from fxlathe.kernels.torch_private import TorchDispatchMode
 from support.checkpoints import (
-    FORMATS,
     IDS,
     Net,
     compressed_net,
@@ -48,8 +47,7 @@ def assert_same_tensors(model, original):
 
 @pytest.mark.parametrize("make", [skeleton, Net, compressed_net])
 def test_every_tensor_and_tie_comes_back(tmp_path, net, make):
-    assert {weight.layout.format for weight in packed_weights(net).values()} == set(layout.FORMATS)
-    assert set(FORMATS) == set(layout.FORMATS)
+    assert {weight.layout.format for weight in packed_weights(net).values()} == set(FORMATS)
     fxlathe.save(net, tmp_path / "net")
     given = make()
     loaded = fxlathe.load(tmp_path / "net", given, verify=True)
@@ -181,14 +179,13 @@ def test_other_tools_read_the_tensors(tmp_path, net):
     assert torch.equal(tensors["layers.int4.weight"], net.layers["int4"].weight_packed)
 
 
-def test_reading_imports_no_model_library(tmp_path, net):
-    fxlathe.save(net, tmp_path)
-    script = (
-        "import sys; from fxlathe.checkpoints.reading import Checkpoint; "
-        "print(len(Checkpoint(sys.argv[1]).tensors), 'transformers' in sys.modules)"
-    )
-    printed = subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True)
-    assert printed.split() == [str(len(Checkpoint(tmp_path).tensors)), "False"]
+def test_a_model_is_built_on_the_tensors_that_were_read(tmp_path):
+    fxlathe.save(fxlathe.compress(tiny_hf("llama")), tmp_path)
+    checkpoint = Checkpoint(tmp_path)
+    with torch.inference_mode():
+        model = build(checkpoint)
+    assert model.lm_head.weight_packed is checkpoint.tensors["lm_head.weight"]
+    assert not model.training and not model.model.norm.weight.is_inference()
 
 
 @pytest.mark.parametrize(

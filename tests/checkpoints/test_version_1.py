@@ -9,7 +9,7 @@ import torch
 import fxlathe
 from fxlathe.compression.modules import packed_weights
 from fxlathe.formats.linear import unpack
-from support.checkpoints import FORMATS, IDS, skeleton
+from support.checkpoints import IDS, V1_FORMATS, Net, skeleton
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -29,8 +29,8 @@ def assert_as_recorded(name, model, outputs):
 
 
 def test_every_format_and_kind_of_tensor(isa):
-    model = fxlathe.load(FIXTURES / "net-v1", skeleton(), verify=True)
-    assert {weight.layout.format for weight in packed_weights(model).values()} == set(FORMATS)
+    model = fxlathe.load(FIXTURES / "net-v1", skeleton(lambda: Net(V1_FORMATS)), verify=True)
+    assert {weight.layout.format for weight in packed_weights(model).values()} == set(V1_FORMATS)
     assert model.head.weight_packed is model.table.weight_packed
     assert_as_recorded("net-v1", model, model(IDS))
 

@@ -15,9 +15,10 @@ import torch
 
 with atheris.instrument_imports(include=["fxlathe"]):
     from fxlathe import compress, load, save
-    from fxlathe.checkpoints import gemma_cpp
-    from fxlathe.checkpoints.gemma_cpp._models import resolve
+    from fxlathe.checkpoints.gemma_cpp.models import resolve
+    from fxlathe.checkpoints.gemma_cpp.slots import raw_bytes
     from fxlathe.checkpoints.manifest import checksum
+    from fxlathe.compression import gemma_cpp
 
 SIZES = {"L": 1, "V": 2, "D": 2, "F": 2, "H": 1, "K": 1, "Q": 2}
 SBS, MANIFEST = b"s", b"m"
@@ -30,7 +31,7 @@ def network():
 def write_seeds(folder):
     for family, container, kind in (("griffin", "v1", "sfp"), ("gemma2", "v2", "nuq")):
         config = SIZES | {"family": family}
-        (folder / "raw").write_bytes(bytes(resolve(config).raw_bytes))
+        (folder / "raw").write_bytes(bytes(raw_bytes(resolve(config))))
         gemma_cpp.convert(folder / "raw", folder / "sbs", config, kind, container=container)
         data = (folder / "sbs").read_bytes()
         if container == "v2":  # Without most of its padding, where mutations would be wasted.

@@ -12,6 +12,7 @@ from torch import nn
 
 import fxlathe
 from fxlathe._cli import main
+from fxlathe.checkpoints.reading import Checkpoint
 
 assert importlib.util.find_spec("transformers") is None
 torch.manual_seed(0)
@@ -31,6 +32,8 @@ assert fxlathe.compare(dense, loaded, [x]).error < 0.05
 check(fxlathe.compile(loaded), 0.05)
 assert fxlathe.explain(loaded, x).to_dict()["weight_byte_share"] == 1
 assert fxlathe.sharding_prop.plan(fxlathe.passes.fuse_attention(fxlathe.trace(dense, x)), 2)
+# A stored plan starts from these alone.
+assert "lm_head.weight" in Checkpoint(Path(__file__).parents[1] / "fixtures/llama-v1").tensors
 
 sizes = {"family": "gemma", "L": 1, "V": 32, "D": 32, "F": 32, "H": 1, "K": 1, "Q": 32}
 Path("sizes.json").write_text(json.dumps(sizes))

@@ -7,8 +7,9 @@ from torch import nn
 
 import fxlathe
 from fxlathe.checkpoints.manifest import checksum
+from fxlathe.formats.table import FORMATS
 
-FORMATS = ("bf16", "sfp", "nuq", "int8", "int6", "int5", "int4")
+V1_FORMATS = ("bf16", "sfp", "nuq", "int8", "int6", "int5", "int4")
 
 
 class Flipped(nn.Module):
@@ -25,10 +26,10 @@ class Flipped(nn.Module):
 class Net(nn.Module):
     """Has every format and every kind of tensor that a checkpoint holds."""
 
-    def __init__(self):
+    def __init__(self, formats=FORMATS):
         super().__init__()
         self.table = nn.Embedding(20, 40)
-        self.layers = nn.ModuleDict({format: nn.Linear(40, 40) for format in FORMATS})
+        self.layers = nn.ModuleDict({format: nn.Linear(40, 40) for format in formats})
         self.flipped = Flipped()
         self.experts = nn.Parameter(torch.randn(2, 40, 40) / 6)
         self.norm = nn.BatchNorm1d(40)

@@ -2,7 +2,8 @@
 
 import torch
 
-from fxlathe.checkpoints.gemma_cpp._models import resolve
+from fxlathe.checkpoints.gemma_cpp.models import resolve
+from fxlathe.checkpoints.gemma_cpp.slots import slots_of
 
 SIZES = {"L": 3, "V": 120, "D": 32, "F": 64, "H": 2, "Q": 16}
 CONFIGS = {
@@ -16,7 +17,7 @@ CONFIGS = {
 
 def write_raw(path, config, spread=0.1):
     """Writes random weights, and returns them by name."""
-    tensors = {slot.name: torch.randn(slot.shape) * spread for slot in resolve(config).slots()}
+    tensors = {slot.name: torch.randn(slot.shape) * spread for slot in slots_of(resolve(config))}
     for name, tensor in tensors.items():
         if name.startswith("gr_a"):
             tensor.abs_().neg_()

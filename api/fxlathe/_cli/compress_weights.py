@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     import torch
 
-    from fxlathe.checkpoints.gemma_cpp import convert
+    from fxlathe.checkpoints.gemma_cpp.converting import convert
 
     if threads is not None:
         torch.set_num_threads(min(max(int(threads), 1), torch.get_num_threads()))

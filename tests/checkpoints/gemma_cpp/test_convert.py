@@ -7,9 +7,9 @@ import struct
 import pytest
 import torch
 
-from fxlathe.checkpoints import gemma_cpp
-from fxlathe.checkpoints.gemma_cpp import _sources
-from fxlathe.checkpoints.gemma_cpp._models import resolve
+from fxlathe.checkpoints.gemma_cpp.models import resolve
+from fxlathe.checkpoints.gemma_cpp.slots import raw_bytes
+from fxlathe.compression import gemma_cpp, weight_source
 from fxlathe.formats import nuq, sfp
 from support.faults import WRONG_KINDS, disk_full_after, one_line_error
 from support.gemma import CONFIGS, rewrite_raw, write_raw
@@ -58,7 +58,7 @@ def as_bytes(tensor):
 
 @pytest.mark.parametrize("name", RAW_BYTES)
 def test_each_model_has_its_size_and_a_wrong_choice_is_told_which_fits(raw, out, name):
-    assert resolve(name).raw_bytes == RAW_BYTES[name]
+    assert raw_bytes(resolve(name)) == RAW_BYTES[name]
     with raw.open("wb") as file:
         file.truncate(RAW_BYTES[name])  # A hole, which takes no space.
     wrong = "tiny" if name != "tiny" else "2b-it"
@@ -84,7 +84,7 @@ def test_other_sizes(raw, out, size, advice):
     ("weight_type", "w", "n"), [("f32", *"FF"), ("BF16", *"BB"), ("sfp", *"$B")]
 )
 def test_a_v1_gemma_file_has_its_blobs_in_order(raw, out, monkeypatch, weight_type, w, n):
-    monkeypatch.setattr(_sources, "PIECE_VALUES", 700)
+    monkeypatch.setattr(weight_source, "_PIECE_VALUES", 700)
     tensors = write_raw(raw, CONFIGS["gemma2"])
     gemma_cpp.convert(raw, out, CONFIGS["gemma2"], weight_type)
     blobs = v1_blobs(out)
@@ -115,7 +115,7 @@ def test_griffin_is_scaled_even_in_f32_and_its_scales_are_in_raw_order(raw, out)
 
 
 def test_a_v2_file_scales_its_matrices_and_describes_itself(raw, out, monkeypatch):
-    monkeypatch.setattr(_sources, "PIECE_VALUES", 700)
+    monkeypatch.setattr(weight_source, "_PIECE_VALUES", 700)
     tensors, spm = write_raw(raw, CONFIGS["gemma2"], spread=3), raw.with_name("tokenizer.spm")
     spm.write_bytes(b"\n\x0epieces")
     gemma_cpp.convert(raw, out, CONFIGS["gemma2"], container="v2", tokenizer=spm)
@@ -131,7 +131,7 @@ def test_a_v2_file_scales_its_matrices_and_describes_itself(raw, out, monkeypatc
 
 @pytest.mark.filterwarnings("ignore:the file will hold no tokenizer")
 def test_nuq_matrices_are_split_as_gemma_cpp_needs_them(raw, out, monkeypatch):
-    monkeypatch.setattr(_sources, "PIECE_VALUES", 700)
+    monkeypatch.setattr(weight_source, "_PIECE_VALUES", 700)
     tensors = write_raw(raw, CONFIGS["gemma2"], spread=3)
     gemma_cpp.convert(raw, out, CONFIGS["gemma2"], "nuq", container="v2")
     file, qkv, gating = gemma_cpp.read(out), tensors["qkv_ein_1"], tensors["gating_ein_1"]

@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import fxlathe
-from fxlathe.checkpoints import gemma_cpp, hf_folder
-from fxlathe.checkpoints.gemma_cpp._models import Model
+from fxlathe.checkpoints.gemma_cpp import converting
+from fxlathe.compression import gemma_cpp, weight_source
 from fxlathe.compression.modules import packed_weights
 from support.faults import LFS_POINTER, one_line_error
 from support.gemma import CONFIGS, hf_model, logits, rewrite_raw, write_raw
@@ -31,7 +31,7 @@ def saved(folder, name, **settings):
     ("name", "container"), [*((name, "v1") for name in CONFIGS), ("gemma2-mha", "v2")]
 )
 def test_a_model_survives_the_round_trip(tmp_path, out, monkeypatch, name, container):
-    monkeypatch.setattr(hf_folder, "_WINDOW_VALUES", 1000)
+    monkeypatch.setattr(weight_source, "_PIECE_VALUES", 1000)
     model = saved(tmp_path / "hf", name)
     gemma_cpp.convert(tmp_path / "hf", out, weight_type="f32", container=container)
     back = gemma_cpp.to_hf(out, CONFIGS[name])
@@ -136,7 +136,7 @@ def test_packed_models_compute_with_the_files_values(
         rewrite_raw(tmp_path / "in.bin", tensors)
     with monkeypatch.context() as patch:
         if weight_type == "fused nuq":  # As earlier versions wrote it.
-            patch.setattr(Model, "split", lambda _, slot: [slot])
+            patch.setattr(converting, "split", lambda slot: [slot])
         stored = weight_type.removeprefix("fused ")
         gemma_cpp.convert(tmp_path / "in.bin", out, config, stored, container=container)
     file, model = gemma_cpp.read(out, config), gemma_cpp.to_hf(out, config)

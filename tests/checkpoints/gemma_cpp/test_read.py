@@ -5,9 +5,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fxlathe.checkpoints import gemma_cpp
-from fxlathe.checkpoints.gemma_cpp._container import Writer, read_directory, read_extent
-from fxlathe.checkpoints.gemma_cpp._records import Entry, toc_bytes
+from fxlathe.checkpoints.gemma_cpp.container import Writer, read_directory
+from fxlathe.checkpoints.gemma_cpp.records import toc_entry
+from fxlathe.compression import gemma_cpp
 from fxlathe.formats import nuq
 from support.faults import WRONG_KINDS, one_line_error
 from support.gemma import CONFIGS, write_raw
@@ -36,8 +36,7 @@ def write_blobs(path, blobs, version=1):
 
 
 def blobs_of(path):
-    with path.open("rb") as file:
-        return {key: read_extent(file, extent) for key, extent in read_directory(file)[1].items()}
+    return {key: bytes(blob) for key, blob in read_directory(path)[1].items()}
 
 
 def test_a_standard_model_is_recognised_and_any_other_is_flat(tmp_path, files):
@@ -59,7 +58,7 @@ def test_nuq_has_the_2024_layout_only_without_a_toc(tmp_path):
     file = gemma_cpp.read(write_blobs(tmp_path / "old", {"2w_0": old.numpy().tobytes()}))
     assert torch.equal(file["w_0"].decode(), nuq.decode(old, interleaved=False))
     # The first files with a toc were v1, and kept the type's prefix in both places.
-    toc = toc_bytes([Entry("2w_0", "nuq", 3, 256, 2.0)])
+    toc = toc_entry("2w_0", "nuq", 3, 256, 2.0)
     file = gemma_cpp.read(
         write_blobs(tmp_path / "new", {"2w_0": new.numpy().tobytes(), "toc": toc})
     )
@@ -138,8 +137,7 @@ WORDS = st.sampled_from([0, 1, 2, 255, 256, 16384, 2**31, 2**32 - 1, 0x7F800000]
 @given(version=st.sampled_from(["v1", "v2"]), data=st.data())
 def test_fuzzed_files_decode_within_their_size_or_give_one_line(files, version, data):
     content, path = bytearray(files[version].read_bytes()), files[version].with_name("fuzzed")
-    with files[version].open("rb") as file:
-        blobs = read_directory(file)[1]
+    blobs = {key: (b.offset, b.nbytes) for key, b in read_directory(files[version])[1].items()}
     directory = 16 + 32 * len(blobs)
     regions = [(0 if version == "v1" else len(content) - directory, directory)]
     regions += [blobs[key] for key in ("toc", "config", "Fscales") if key in blobs]

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from fxlathe.checkpoints import gemma_cpp
-from fxlathe.checkpoints.gemma_cpp._container import Writer
-from fxlathe.checkpoints.gemma_cpp._models import resolve
-from fxlathe.checkpoints.gemma_cpp._records import Entry, config_bytes, toc_bytes
+from fxlathe.checkpoints.gemma_cpp.container import Writer
+from fxlathe.checkpoints.gemma_cpp.models import resolve
+from fxlathe.checkpoints.gemma_cpp.records import config_bytes, toc_entry
+from fxlathe.checkpoints.gemma_cpp.slots import slots_of
+from fxlathe.compression import gemma_cpp
 from fxlathe.compression.modules import packed_weights
 from fxlathe.formats import nuq, sfp
 from support.gemma import logits, rewrite_raw
@@ -25,7 +26,7 @@ def sha256(path):
 
 
 def raw_tensors(name):
-    slots = resolve(manifest_entry(name)).slots()
+    slots = slots_of(resolve(manifest_entry(name)))
     values = vector(f"{name}.bin").split([slot.size for slot in slots])
     return {slot.name: flat.view(slot.shape) for slot, flat in zip(slots, values, strict=True)}
 
@@ -84,11 +85,11 @@ def test_the_mixed_v2_file_is_reproduced_from_the_parts(tmp_path):
             scale = sfp.scale_for(values) if kind in ("sfp", "nuq") else 1.0
             encoded = encoders.get(kind, torch.clone)(sfp.scaled(values, scale))
             writer.add(name, [encoded.view(torch.uint8).numpy().tobytes()])
-            entries.append(Entry(name, kind, rows, cols, scale))
+            entries.append(toc_entry(name, kind, rows, cols, scale))
         model = resolve(manifest_entry("micro-gqa") | V2_SETTINGS)
         writer.add("config", [config_bytes(model, "nuq")])
         writer.add("tokenizer", [b"unavailable"])
-        writer.add("toc", [toc_bytes(entries)])
+        writer.add("toc", entries)
         writer.finish()
     assert (tmp_path / "out.sbs").read_bytes() == vector_path("v2-mixed.sbs").read_bytes()
 
@@ -147,7 +148,7 @@ def test_split_and_mixed_tensors_stay_packed_and_mean_what_they_decode_to(tmp_pa
         for fused in ("qkv", "gating"):
             decoded[f"{fused}_ein_{n}"] = torch.cat([decoded[f"{fused}{i}_w_{n}"] for i in (1, 2)])
     config = manifest_entry("micro-gqa") | V2_SETTINGS
-    rewrite_raw(tmp_path / "in.bin", {s.name: decoded[s.name] for s in resolve(config).slots()})
+    rewrite_raw(tmp_path / "in.bin", {s.name: decoded[s.name] for s in slots_of(resolve(config))})
     gemma_cpp.convert(tmp_path / "in.bin", tmp_path / "f32.sbs", config, "f32")
     dense, tokens = gemma_cpp.to_hf(tmp_path / "f32.sbs", config), range(24)
     torch.testing.assert_close(logits(model, tokens), logits(dense, tokens), rtol=0, atol=1e-3)

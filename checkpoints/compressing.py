@@ -1,5 +1,6 @@
-"""The work of `fxlathe compress`. Import this inside `run`: it imports torch."""
+"""`fxlathe compress`: a Hugging Face model's files in, and a checkpoint out."""
 
+import contextlib
 import math
 import sys
 from pathlib import Path
@@ -10,25 +11,21 @@ from torch import Tensor
 
 from fxlathe._compress import checked_options, compress
 from fxlathe.checkpoints import sentence_models
-from fxlathe.checkpoints.hf_folder import HfFolder, dense_config, safetensors_of
+from fxlathe.checkpoints.hf_folder import dense_config, safetensors_of, weights_in
 from fxlathe.checkpoints.hugging_face import is_one, one_line_errors
 from fxlathe.checkpoints.manifest import TENSORS
-from fxlathe.checkpoints.opening import (
-    load_checked,
-    load_model,
-    load_tokenizer,
-    local_folder,
-    locate,
-)
+from fxlathe.checkpoints.opening import load_checked, load_model, load_tokenizer, locate
 from fxlathe.checkpoints.skeleton import import_transformers
+from fxlathe.checkpoints.tokenizers import PROCESSOR_FILES, TOKENIZER_SIGNS, has_tokenizer
 from fxlathe.checkpoints.writing import check_replaceable, write_checkpoint
 from fxlathe.compression.language_models import context_of, is_causal
 from fxlathe.compression.modules import bits_per_weight, packed_weights
 from fxlathe.compression.packed import PackedWeight
 from fxlathe.compression.text import read_calibration
-from fxlathe.formats.layout import LEVELS
 from fxlathe.formats.linear import packed_embedding
+from fxlathe.formats.table import INTEGER_FORMATS
 
+_MODEL_FILES = ("*config*.json", "modules.json", "model*.safetensors*", "*/model.safetensors")
 _CHUNK_WEIGHTS = 1 << 20
 
 
@@ -38,10 +35,10 @@ def compress_to_folder(
     """Writes the checkpoint and returns its figures. `calibration` is None for the default."""
     folder = Path(output)
     check_replaceable(folder)
-    path = local_folder(model)
+    path = _local_folder(model)
     config = dense_config(path)
     if (weights := safetensors_of(path, config)) and weights.exists():
-        HfFolder(path)  # Names a damaged or quantised file, and early.
+        weights_in(path, config)  # Names a damaged or quantised file, and early.
     if calibration is None:
         calibration = _default_calibration(config, options)
     if not checked_options(options, calibrated=bool(calibration)).compresses:
@@ -61,9 +58,24 @@ def compress_to_folder(
     return {"folder": output, "bytes": size, "bits_per_weight": bits, "layers": layers}
 
 
+def _local_folder(source: str) -> Path:
+    """The folder itself, or the hub's files in the local cache."""
+    if (path := Path(locate(source))).is_dir():
+        return path
+    from huggingface_hub import snapshot_download
+
+    with one_line_errors(f"cannot load the model {source!r}"):
+        patterns = [*_MODEL_FILES, *TOKENIZER_SIGNS, *PROCESSOR_FILES]
+        path = Path(snapshot_download(source, allow_patterns=patterns))
+    if has_tokenizer(path):
+        with contextlib.suppress(OSError):  # Saving says why there is none.
+            load_tokenizer(source)  # It fetches whichever other files it has.
+    return path
+
+
 def _default_calibration(config: dict[str, Any], options: dict[str, Any]) -> list[str]:
     causal = any(map(_continues_text, map(str, config.get("architectures") or ())))
-    if causal and (options["bits"] or options["weights"] in LEVELS):
+    if causal and (options["bits"] or options["weights"] in INTEGER_FORMATS):
         print("calibrating on the model's own text (--calibration none skips it)", file=sys.stderr)
         return ["self"]
     if options["bits"]:

@@ -3,7 +3,7 @@
 import os
 import struct
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -12,25 +12,24 @@ from torch import Tensor
 from tqdm import tqdm
 
 from fxlathe.checkpoints.atomic import replacing
-from fxlathe.checkpoints.files import check_file
-from fxlathe.checkpoints.gemma_cpp._container import Writer
-from fxlathe.checkpoints.gemma_cpp._hf_names import REARRANGED, to_hugging_face
-from fxlathe.checkpoints.gemma_cpp._models import (
-    MODELS,
-    Model,
-    ModelChoice,
-    Slot,
-    known_as,
-    resolve,
-)
-from fxlathe.checkpoints.gemma_cpp._read import NO_TOKENIZER
-from fxlathe.checkpoints.gemma_cpp._records import TYPE_PREFIXES, Entry, config_bytes, toc_bytes
-from fxlathe.checkpoints.gemma_cpp._sources import FolderSource, RawSource
+from fxlathe.checkpoints.files import check_file, errors_as
+from fxlathe.checkpoints.gemma_cpp.container import Writer
+from fxlathe.checkpoints.gemma_cpp.inputs import Input
+from fxlathe.checkpoints.gemma_cpp.models import MODELS, Model, ModelChoice, known_as, resolve
+from fxlathe.checkpoints.gemma_cpp.reading import NO_TOKENIZER
+from fxlathe.checkpoints.gemma_cpp.records import TYPE_PREFIXES, config_bytes, toc_entry
+from fxlathe.checkpoints.gemma_cpp.slots import Slot, raw_bytes, slots_of, split
 from fxlathe.formats import nuq, sfp
-from fxlathe.formats.nuq_groups import GROUP
+from fxlathe.formats.nuq import GROUP
 
 # In a v1 file these lead each layer's blobs; the others keep the raw file's order.
 _FIRST_IN_LAYER = ("pre_ff_ns", "gating_ein", "linear_w", "qkv_ein")
+_ENCODERS: dict[str, Callable[[Tensor], Tensor]] = {
+    "f32": Tensor.float,
+    "bf16": Tensor.bfloat16,
+    "sfp": sfp.encode,
+    "nuq": nuq.encode,
+}
 
 
 def convert(
@@ -56,8 +55,7 @@ def convert(
     """
     weights, target, weight_type = Path(weights), Path(compressed_weights), weight_type.lower()
     _check_choices(weight_type, container, tokenizer)
-    chosen = None if model is None else resolve(model)
-    source = FolderSource(weights, chosen) if weights.is_dir() else RawSource(weights, chosen)
+    source = Input(weights, None if model is None else resolve(model), has_toc=container == "v2")
     _check_target(target, weights)
     if container == "v2" and source.model.family != "gemma2":
         raise ValueError(
@@ -69,20 +67,19 @@ def convert(
             f"{weights} has the end tokens {list(ends)}, and gemma.cpp stops at only two. Keep two "
             "as eos_token_id in its generation_config.json."
         )
-    if container == "v1" and isinstance(source, FolderSource):
+    if container == "v1" and source.is_folder:
         _warn_of_lost_settings(source.model)
-    vocabulary = _tokenizer_bytes(tokenizer or source.tokenizer) if container == "v2" else b""
-    total = source.model.raw_bytes // 4
+    vocabulary = _tokenizer_bytes(tokenizer, weights) if container == "v2" else b""
+    total = raw_bytes(source.model) // 4
     with (
         replacing(target) as staged,
         staged.open("wb") as file,
         tqdm(total=total, unit=" weights", unit_scale=True, disable=not progress, delay=1) as bar,
     ):
-        encoder = _Encoder(source, weight_type, container == "v2", bar)
         if container == "v2":
-            _write_v2(file, encoder, vocabulary)
+            _write_v2(file, source, weight_type, vocabulary, bar)
         else:
-            _write_v1(file, encoder)
+            _write_v1(file, source, weight_type, bar)
 
 
 def _check_choices(weight_type: str, container: str, tokenizer: object) -> None:
@@ -122,8 +119,8 @@ def _warn_of_lost_settings(model: Model) -> None:
         warnings.warn(f"a v1 file has no place for the end tokens {lost}.", stacklevel=3)
 
 
-def _tokenizer_bytes(path: str | os.PathLike[str] | None) -> bytes:
-    if path is None:
+def _tokenizer_bytes(path: str | os.PathLike[str] | None, weights: Path) -> bytes:
+    if not path and not (path := weights / "tokenizer.model").exists():
         warnings.warn(
             "the file will hold no tokenizer. Give --tokenizer a SentencePiece model to add one.",
             stacklevel=3,
@@ -136,65 +133,32 @@ def _tokenizer_bytes(path: str | os.PathLike[str] | None) -> bytes:
     return data
 
 
-class _Encoder:
-    """Turns a source's tensors into the bytes of their blobs."""
+def _type_of(slot: Slot, weight_type: str) -> str:
+    if slot.kind == "matrix":
+        return weight_type
+    return "bf16" if slot.kind == "norm" and weight_type != "f32" else "f32"
 
-    def __init__(
-        self, source: RawSource | FolderSource, weight_type: str, has_toc: bool, bar: "tqdm[Any]"
-    ) -> None:
-        self.model, self.weight_type = source.model, weight_type
-        self._source, self._has_toc, self._bar = source, has_toc, bar
 
-    def type_of(self, slot: Slot) -> str:
-        if slot.kind == "matrix":
-            return self.weight_type
-        return "bf16" if slot.kind == "norm" and self.weight_type != "f32" else "f32"
+def _scale_of(source: Input, slot: Slot) -> float:
+    with errors_as(f"cannot convert {source.label(slot)}"):
+        return max(map(sfp.scale_for, source.pieces(slot)))
 
-    def _pieces(self, slot: Slot, part: Slot) -> Iterator[Tensor]:
-        """The values of `part`, which is the slot itself or one that it splits into."""
-        pieces = self._source.pieces(slot, has_toc=self._has_toc)
-        if part == slot:
-            yield from pieces
-        elif slot.base in REARRANGED:
-            whole = torch.cat([piece.clone() for piece in pieces])
-            yield to_hugging_face(self.model, slot.base, whole)
-        else:
-            start = 0 if part == self.model.split(slot)[0] else slot.size - part.size
-            for piece in pieces:
-                if len(inside := piece[max(start, 0) : max(start + part.size, 0)]):
-                    yield inside
-                start -= len(piece)
 
-    def scale_of(self, slot: Slot, part: Slot) -> float:
+def _blob(
+    source: Input, slot: Slot, kind: str, scale: float, bar: "tqdm[Any]"
+) -> Iterator[memoryview]:
+    pieces = source.pieces(slot)
+    for piece in _in_whole_groups(pieces) if kind == "nuq" else pieces:
         try:
-            return max(map(sfp.scale_for, self._pieces(slot, part)))
+            encoded = _ENCODERS[kind](sfp.scaled(piece, scale, clamp=source.has_toc))
         except ValueError as error:
-            raise ValueError(f"cannot convert {self._source.label(slot)}: {error}") from None
-
-    def blob(self, slot: Slot, part: Slot, scale: float) -> Iterator[memoryview]:
-        kind, pieces = self.type_of(slot), self._pieces(slot, part)
-        for piece in _in_whole_groups(pieces) if kind == "nuq" else pieces:
-            try:
-                encoded = _encode(sfp.scaled(piece, scale, clamp=self._has_toc), kind)
-            except ValueError as error:
-                if not piece.isfinite().all():
-                    raise ValueError(
-                        f"cannot convert {self._source.label(slot)}: it holds NaN or infinity, "
-                        "which no scale brings into range. Repair the weights."
-                    ) from None
-                ways = "--container v2 or " if self.model.family == "gemma2" else ""
-                raise ValueError(
-                    f"cannot convert {self._source.label(slot)}: {error} A v1 Gemma file has no "
-                    f"scales, so use {ways}--weight_type bf16."
-                ) from None
-            self._bar.update(len(piece))
-            yield encoded.view(torch.uint8).numpy().data
-
-
-def _encode(values: Tensor, kind: str) -> Tensor:
-    if kind in ("f32", "bf16"):
-        return values.to(torch.float32 if kind == "f32" else torch.bfloat16)
-    return nuq.encode(values) if kind == "nuq" else sfp.encode(values)
+            ways = "--container v2 or " if source.model.family == "gemma2" else ""
+            cause = f"{error} A v1 Gemma file has no scales, so use {ways}--weight_type bf16."
+            if not piece.isfinite().all():
+                cause = "it holds NaN or infinity, which no scale mends. Repair the weights."
+            raise ValueError(f"cannot convert {source.label(slot)}: {cause}") from None
+        bar.update(len(piece))
+        yield encoded.view(torch.uint8).numpy().data
 
 
 def _in_whole_groups(pieces: Iterable[Tensor]) -> Iterator[Tensor]:
@@ -211,33 +175,34 @@ def _v1_place(slot: Slot) -> tuple[int, int]:
     return layer, (*_FIRST_IN_LAYER, slot.base).index(slot.base)
 
 
-def _write_v1(file: BinaryIO, encoder: _Encoder) -> None:
-    slots, scales = encoder.model.slots(), {}
-    writer = Writer(file, 1, len(slots) + (encoder.model.family == "griffin"))
+def _write_v1(file: BinaryIO, source: Input, weight_type: str, bar: "tqdm[Any]") -> None:
+    slots, has_scales = slots_of(source.model), source.model.family == "griffin"
+    scales = {slot.name: 1.0 for slot in slots if has_scales and slot.kind == "matrix"}
+    writer = Writer(file, 1, len(slots) + has_scales)
     for slot in sorted(slots, key=_v1_place):
-        if encoder.model.family == "griffin" and slot.kind == "matrix":
-            scales[slot] = encoder.scale_of(slot, slot)
-        key = TYPE_PREFIXES[encoder.type_of(slot)] + slot.name
-        writer.add(key, encoder.blob(slot, slot, scales.get(slot, 1.0)))
-    if scales:
-        writer.add("Fscales", (struct.pack("<f", scales[s]) for s in slots if s in scales))
+        if slot.name in scales:
+            scales[slot.name] = _scale_of(source, slot)
+        kind, scale = _type_of(slot, weight_type), scales.get(slot.name, 1.0)
+        writer.add(TYPE_PREFIXES[kind] + slot.name, _blob(source, slot, kind, scale, bar))
+    if has_scales:
+        writer.add("Fscales", (struct.pack("<f", scale) for scale in scales.values()))
     writer.finish()
 
 
-def _write_v2(file: BinaryIO, encoder: _Encoder, tokenizer: bytes) -> None:
+def _write_v2(
+    file: BinaryIO, source: Input, weight_type: str, tokenizer: bytes, bar: "tqdm[Any]"
+) -> None:
+    slots = slots_of(source.model)
     # gemma.cpp splits and rearranges the other types as it loads them, but cannot do so with NUQ.
-    parts = [
-        (slot, part)
-        for slot in encoder.model.slots()
-        for part in (encoder.model.split(slot) if encoder.type_of(slot) == "nuq" else [slot])
-    ]
-    writer, entries = Writer(file, 2, len(parts) + 3), []
-    for slot, part in parts:
-        kind, cols = encoder.type_of(slot), part.shape[-1]
-        scale = encoder.scale_of(slot, part) if kind in ("sfp", "nuq") else 1.0
-        writer.add(part.name, encoder.blob(slot, part, scale))
-        entries.append(Entry(part.name, kind, part.size // cols, cols, scale))
-    writer.add("config", [config_bytes(encoder.model, encoder.weight_type)])
+    if weight_type == "nuq":
+        slots = [part for slot in slots for part in split(slot)]
+    writer, toc = Writer(file, 2, len(slots) + 3), []
+    for slot in slots:
+        kind, cols = _type_of(slot, weight_type), slot.shape[-1]
+        scale = _scale_of(source, slot) if kind in ("sfp", "nuq") else 1.0
+        writer.add(slot.name, _blob(source, slot, kind, scale, bar))
+        toc.append(toc_entry(slot.name, kind, slot.size // cols, cols, scale))
+    writer.add("config", [config_bytes(source.model, weight_type)])
     writer.add("tokenizer", [tokenizer])
-    writer.add("toc", [toc_bytes(entries)])
+    writer.add("toc", toc)
     writer.finish()

@@ -1,13 +1,12 @@
-"""gemma.cpp's models, and the tensors that each one has."""
+"""gemma.cpp's models: their sizes and settings, and how a user names one."""
 
 import dataclasses
-import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
-from fxlathe.checkpoints.files import read_json
+from fxlathe.checkpoints.files import errors_as, read_json
 
 FAMILIES = ("gemma", "gemma2", "griffin")
 SIZE_KEYS = ("L", "V", "D", "F", "H", "K", "Q")
@@ -18,24 +17,6 @@ _MOST_LAYERS = 1024
 
 ModelChoice = str | os.PathLike[str] | Mapping[str, Any]
 """A name such as `2b-it`, the path of a JSON config, or that config as a dict."""
-
-
-class Slot(NamedTuple):
-    """One tensor of a model."""
-
-    base: str
-    shape: tuple[int, ...]
-    kind: Literal["matrix", "norm", "plain"]
-    """A matrix takes the weight type, a norm or the embedding at least bf16, and the rest f32."""
-    layer: int | None = None
-
-    @property
-    def name(self) -> str:
-        return self.base if self.layer is None else f"{self.base}_{self.layer}"
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,59 +66,9 @@ class Model:
     def attention_windows(self) -> tuple[int, ...]:
         return self.windows or _alternating(self, min(4096, self.max_seq_len))
 
-    @property
-    def raw_bytes(self) -> int:
-        return 4 * sum(slot.size for slot in self.slots())
-
     def describe(self) -> str:
         sizes = (f"{key}={size}" for key, size in zip(SIZE_KEYS, self.sizes, strict=True))
         return f"{self.family} with {', '.join(sizes)}"
-
-    def slots(self) -> list[Slot]:
-        """Every tensor, in the order of the raw .bin."""
-        slots = [
-            Slot("c_embedding", (self.vocabulary, self.width), "norm"),
-            Slot("c_final_norm", (self.width,), "norm"),
-        ]
-        for layer in range(self.layers):
-            slots += [slot._replace(layer=layer) for slot in self._layer_slots(layer)]
-        return slots
-
-    def split(self, slot: Slot) -> list[Slot]:
-        """What a v2 file may hold in a slot's place: the matrices that gemma.cpp multiplies by."""
-        d, queries = self.width, self.heads * self.head_size
-        shapes = {
-            "qkv_ein": {"qkv1_w": (queries, d), "qkv2_w": (slot.size // d - queries, d)},
-            "gating_ein": {"gating1_w": (self.hidden, d), "gating2_w": (self.hidden, d)},
-            "att_ein": {"att_w": (d, queries)},
-        }.get(slot.base, {slot.base: slot.shape})
-        return [slot._replace(base=base, shape=shape) for base, shape in shapes.items()]
-
-    def _layer_slots(self, layer: int) -> Iterable[Slot]:
-        d, f, h, q = self.width, self.hidden, self.heads, self.head_size
-        attends = self.family != "griffin" or layer % 3 == 2
-        if attends:
-            yield Slot("att_ein", (h, d, q), "matrix")
-            yield Slot("qkv_ein", (h + 2 * self.kv_heads, q, d), "matrix")
-        else:
-            for part in ("x", "y", "out"):
-                yield Slot(f"gr_lin_{part}_w", (d, d), "matrix")
-                yield Slot(f"gr_lin_{part}_b", (d,), "plain")
-            yield Slot("gr_conv_w", (4, d), "plain")
-            yield Slot("gr_conv_b", (d,), "plain")
-            yield Slot("gr_gate_w", (2, h, d // h, d // h), "matrix")
-            yield Slot("gr_gate_b", (2, d), "plain")
-            yield Slot("gr_a", (d,), "plain")
-        yield Slot("gating_ein", (2, f, d), "matrix")
-        yield Slot("linear_w", (d, f), "matrix")
-        for when in ("pre", "post") if self.family == "gemma2" else ("pre",):
-            yield Slot(f"{when}_att_ns", (d,), "norm")
-            yield Slot(f"{when}_ff_ns", (d,), "norm")
-        if self.family == "griffin":
-            yield Slot("ffw_gat_b", (2, f), "plain")
-            yield Slot("ffw_out_b", (d,), "plain")
-            if attends:
-                yield Slot("attn_ob", (d,), "plain")
 
 
 def _check_count(key: str, value: object, most: int) -> None:
@@ -179,10 +110,8 @@ def resolve(choice: ModelChoice) -> Model:
         return _from_config(choice)
     if not isinstance(choice, str) or choice.lower().endswith(".json"):
         config = read_json(Path(choice))
-        try:
+        with errors_as(str(choice)):
             return _from_config(config)
-        except ValueError as error:
-            raise ValueError(f"{choice}: {error}") from None
     key, _, tuning = choice.lower().rpartition("-")
     if choice.lower() == "tiny":
         return MODELS["tiny"]

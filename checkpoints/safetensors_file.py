@@ -1,20 +1,22 @@
-"""Writes safetensors one tensor at a time and aligned, neither of which the library does."""
+"""safetensors files. The library checks them, but writes them neither aligned nor in pieces."""
 
-import ctypes
 import hashlib
 import json
 import struct
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
-import numpy as np
+import safetensors
 import torch
 from torch import Tensor
 
-from fxlathe.checkpoints.atomic import start_writeback
+from fxlathe.checkpoints.atomic import write_behind
+from fxlathe.checkpoints.files import SAFETENSORS, check_file
 from fxlathe.checkpoints.manifest import FileRecord
+from fxlathe.checkpoints.stored_tensor import StoredTensor
 from fxlathe.formats.layout import ALIGNMENT
-from fxlathe.kernels.torch_private import address_of
+from fxlathe.kernels.memory import memory_of
 
 TYPE_NAMES = {
     torch.float64: "F64",
@@ -34,15 +36,29 @@ TYPE_NAMES = {
     torch.bool: "BOOL",
     torch.complex64: "C64",
 }
+_TYPES = {name: dtype for dtype, name in TYPE_NAMES.items()}
 
 
-def memory_of(tensor: Tensor) -> memoryview:
-    """A contiguous tensor's bytes, while it lives. `numpy()` would mark them as shared for good."""
-    if not tensor.nbytes:
-        return memoryview(b"")
-    address = address_of(tensor)
-    pointer = ctypes.cast(address, ctypes.POINTER(ctypes.c_ubyte))
-    return np.ctypeslib.as_array(pointer, (tensor.nbytes,)).data
+def mapped(path: Path) -> Any:
+    """The library's view of the file, once it has checked every offset against its length."""
+    check_file(path, SAFETENSORS, own_kind=SAFETENSORS)
+    try:
+        return safetensors.safe_open(path, framework="pt")
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is truncated or corrupt: {error}.") from None
+
+
+def stored_tensors(path: Path) -> dict[str, StoredTensor]:
+    """In the file's order. The format has no holes: they follow the header and each other."""
+    index, tensors = mapped(path), {}
+    offset = 8 + int.from_bytes(bytes(StoredTensor(path, 0, (8,))), "little")
+    for name in index.offset_keys():
+        described = index.get_slice(name)
+        if (kind := described.get_dtype()) not in _TYPES:
+            raise ValueError(f"{path} is corrupt, or quantised already: {name!r} is {kind}.")
+        tensors[name] = StoredTensor(path, offset, tuple(described.get_shape()), _TYPES[kind])
+        offset += tensors[name].nbytes
+    return tensors
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> FileRecord:
@@ -50,8 +66,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> FileRecord:
     with path.open("wb") as file:
         for piece in _pieces(tensors):
             digest.update(piece)
-            if file.write(piece) >= 1 << 20:
-                start_writeback(file.fileno())
+            write_behind(file, piece)
         return FileRecord(file.tell(), digest.hexdigest())
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from fxlathe.checkpoints.files import check_file
-from fxlathe.checkpoints.gemma_cpp._models import Model
-from fxlathe.checkpoints.gemma_cpp._read import read
+from fxlathe.checkpoints.gemma_cpp.models import Model
+from fxlathe.checkpoints.gemma_cpp.reading import read
 from fxlathe.checkpoints.skeleton import import_transformers
 
 _BESIDE = ("tokenizer.spm", "tokenizer.model")
@@ -46,8 +46,8 @@ def load_tokenizer(path: Path) -> Any:
         tokenizer = transformers.GemmaTokenizer.from_pretrained(folder, add_bos_token=True)
     # A file of 2024 does not say how it was tuned, but names such as 2b-it-sfp.sbs do.
     tuned = "it" in re.split(r"[^a-z]", path.stem.lower())
-    if file._has_toc and isinstance(file._model, Model):
-        tuned = file._model.instruction_tuned
+    if file.has_toc and isinstance(file.model, Model):
+        tuned = file.model.instruction_tuned
     if tuned and set(_TURN_MARKS) <= tokenizer.get_vocab().keys():
         tokenizer.add_special_tokens({"extra_special_tokens": _TURN_MARKS})
         tokenizer.chat_template = _CHAT_TEMPLATE

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from fxlathe.checkpoints.gemma_cpp._models import MODELS, Model, known_as
+from fxlathe.checkpoints.gemma_cpp.models import MODELS, Model, known_as
 
 MODEL_TYPES = {"gemma": "gemma", "gemma2": "gemma2", "griffin": "recurrent_gemma"}
 # What transformers takes where a config is silent.

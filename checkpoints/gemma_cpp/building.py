@@ -1,0 +1,121 @@
+"""Builds the Hugging Face model of an .sbs file, without decoding its matrices."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxlathe.checkpoints.files import errors_as
+from fxlathe.checkpoints.gemma_cpp.hf_config import MODEL_TYPES, config_of
+from fxlathe.checkpoints.gemma_cpp.models import MODELS, Model, ModelChoice, known_as
+from fxlathe.checkpoints.gemma_cpp.reading import SbsFile, read
+from fxlathe.checkpoints.gemma_cpp.slots import (
+    REARRANGED,
+    Slot,
+    runs,
+    slots_of,
+    split,
+    to_hugging_face,
+)
+from fxlathe.checkpoints.skeleton import compute_buffers, hf_skeleton, import_transformers
+from fxlathe.compression.modules import install_all
+from fxlathe.compression.packed import PackedWeight
+from fxlathe.formats import nuq
+from fxlathe.formats.layout import STEP_COLS, Layout
+from fxlathe.formats.panels import assemble, assemble_stream
+
+
+def to_hf(path: str | os.PathLike[str], model: ModelChoice | None = None) -> Any:
+    """The file's model for transformers, in eval mode, with its SFP, NUQ and bf16 matrices packed.
+
+    Args:
+        path: A v1 or v2 file of Gemma, Gemma 2 or Griffin.
+        model: As for `read`: needed only for a file of 2024 with custom sizes.
+    """
+    file = read(path, model)
+    with errors_as(f"cannot build a model from {path}"):
+        if isinstance(file.model, str):
+            raise ValueError(file.model)
+        # Checked first, so that a corrupt config cannot ask for more than the file holds.
+        slots = list(_stored_slots(file, file.model))
+        built = _skeleton(file.model)
+        weights = dict(pair for slot in slots for pair in _weights(file, file.model, slot))
+    dense = {name: weight for name, weight in weights.items() if isinstance(weight, Tensor)}
+    built.load_state_dict(dense, strict=False, assign=True)
+    built.tie_weights()
+    install_all(built, {n: w for n, w in weights.items() if isinstance(w, PackedWeight)})
+    if known_as(file.model) == "tiny":  # transformers' Gemma has no setting for its soft cap.
+        built.lm_head.register_forward_hook(_soft_cap)
+    built.config.name_or_path = Path(path).absolute()  # Where `save` looks for the tokenizer.
+    return built.eval()
+
+
+def _stored_slots(file: SbsFile, model: Model) -> Iterator[Slot]:
+    """Each slot, or the parts that a v2 file has split it into."""
+    for slot in slots_of(model):
+        for part in [slot] if slot.name in file else split(slot):
+            if part.name not in file:
+                raise ValueError(f"it lacks the tensor {slot.name}")
+            if (count := math.prod(file[part.name].shape)) != part.size:
+                raise ValueError(f"{part.name} has {count} values, and its config says {part.size}")
+            yield part
+
+
+def _skeleton(model: Model) -> Any:
+    transformers = import_transformers()
+    try:
+        config = transformers.AutoConfig.for_model(MODEL_TYPES[model.family], **config_of(model))
+    except Exception as error:  # The config's own checks raise the hub client's errors.
+        raise ValueError(" ".join(str(error).split())) from None
+    model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    config.architectures = [model_class.__name__]
+    skeleton = hf_skeleton(model_class, config, torch.float32)
+    compute_buffers(skeleton)
+    return skeleton
+
+
+def _soft_cap(_head: nn.Module, _inputs: Any, logits: Tensor) -> Tensor:
+    cap = MODELS["tiny"].final_cap
+    return cap * (logits / cap).tanh()
+
+
+def _weights(
+    file: SbsFile, model: Model, slot: Slot
+) -> Iterator[tuple[str, Tensor | PackedWeight]]:
+    """Deals a slot's elements out to its Hugging Face tensors: floats, codes or NUQ's groups."""
+    tensor, order = file[slot.name], runs(model, slot, has_toc=file.has_toc)
+    kind, shape = tensor.type, slot.hf_shapes[order[0].name]
+    if kind not in ("bf16", "sfp", "nuq") or len(shape) != 2 or slot.base == "gr_gate_b":
+        kind, data = "f32", tensor.decode()
+    elif kind != "nuq":
+        data = tensor.data().view(torch.bfloat16 if kind == "bf16" else torch.uint8)
+    else:
+        data = nuq.groups_of(tensor.data(), slot.size, interleaved=tensor.interleaved)
+        cut = model.head_size if slot.base == "att_ein" else slot.size // len(order)
+        # The centres are SFP codes, so a group that has to be cut or padded loses nothing as SFP.
+        if ((order[1:] or slot.base == "att_ein") and cut % nuq.GROUP) or shape[1] % STEP_COLS:
+            kind, data = "sfp", nuq.sfp_codes(data)[: slot.size]
+    blocks = data.view(len(order), -1)
+    for name, shape in slot.hf_shapes.items():
+        own = [block for block, run in zip(blocks, order, strict=True) if run.name == name]
+        flat = torch.cat(own) if own[1:] else own[0]
+        if slot.base in REARRANGED:
+            flat = to_hugging_face(model, slot.base, flat)
+        if kind == "f32":
+            yield name, flat.view(shape)
+        else:
+            yield name, _packed(Layout(kind, shape[0], shape[1]), flat, tensor.scale)
+
+
+def _packed(layout: Layout, flat: Tensor, scale: float) -> PackedWeight:
+    if layout.format == "nuq":
+        return PackedWeight(layout, assemble_stream(layout, flat, scale))
+    codes = flat.view(layout.rows, layout.cols)
+    if layout.padded_cols > layout.cols:
+        codes = nn.functional.pad(codes, (0, layout.padded_cols - layout.cols))
+    scales = torch.tensor([scale], dtype=torch.float32, device="cpu")
+    return PackedWeight(layout, assemble(layout, codes, scales))
