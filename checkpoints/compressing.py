@@ -3,13 +3,13 @@
 import contextlib
 import math
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fxlathe._compress import checked_options, compress
 from fxlathe.checkpoints import sentence_models
 from fxlathe.checkpoints.hf_folder import dense_config, safetensors_of, weights_in
 from fxlathe.checkpoints.hugging_face import is_one, one_line_errors
@@ -18,6 +18,7 @@ from fxlathe.checkpoints.opening import load_checked, load_model, load_tokenizer
 from fxlathe.checkpoints.skeleton import import_transformers
 from fxlathe.checkpoints.tokenizers import PROCESSOR_FILES, TOKENIZER_SIGNS, has_tokenizer
 from fxlathe.checkpoints.writing import check_replaceable, write_checkpoint
+from fxlathe.compression.compress import checked_options
 from fxlathe.compression.language_models import context_of, is_causal
 from fxlathe.compression.modules import bits_per_weight, packed_weights
 from fxlathe.compression.packed import PackedWeight
@@ -30,9 +31,16 @@ _CHUNK_WEIGHTS = 1 << 20
 
 
 def compress_to_folder(
-    model: str, output: str, options: dict[str, Any], calibration: list[str] | None
+    model: str,
+    output: str,
+    options: dict[str, Any],
+    calibration: list[str] | None,
+    compress: Callable[..., object],
 ) -> dict[str, Any]:
-    """Writes the checkpoint and returns its figures. `calibration` is None for the default."""
+    """Writes the checkpoint and returns its figures. `calibration` is None for the default.
+
+    `compress` is `fxlathe.compress`, which generates text, and so lies above this folder.
+    """
     folder = Path(output)
     check_replaceable(folder)
     path = _local_folder(model)
@@ -48,7 +56,7 @@ def compress_to_folder(
     dense = {name: parameter.detach() for name, parameter in written.named_parameters()}
     compress(written, _batches(written, path, calibration), **options)
     layers = [
-        _layer_figures(name, dense.pop(name), packed)
+        _layer_figures(name, dense.pop(name).reshape(packed.shape), packed)
         for name, packed in packed_weights(written).items()
         if name in dense
     ]

@@ -91,12 +91,6 @@ def _put(tensor: Tensor, places: list[Place]) -> None:
             setattr(module, local, tensor)
 
 
-def _shape(entry: Entry, tensor: Tensor) -> tuple[int, ...]:
-    if entry.layout is None:
-        return tuple(tensor.shape)
-    return PackedWeight(entry.layout, tensor, entry.transposed).shape
-
-
 def misfit(
     places: dict[str, Place], entries: Mapping[str, Entry], tensors: Mapping[str, Tensor]
 ) -> str | None:
@@ -114,8 +108,10 @@ def misfit(
             return f"{name} is a {entry.role} in the checkpoint, and a {role} in the model"
         if old is None or role == "derived" or nn.parameter.is_lazy(old):
             continue
-        shape = _shape(entry, tensors[name])
-        if (own := tuple(getattr(module, local).shape)) != shape:
+        own, stored = tuple(getattr(module, local).shape), tensors[name]
+        packed = entry.layout and PackedWeight(entry.layout, stored, entry.transposed)
+        if not (packed.fits(own) if packed else own == stored.shape):
+            shape = tuple((packed or stored).shape)
             return f"{name} is {shape} in the checkpoint, and {own} in the model"
     for name, (_, _, role, old) in places.items():
         needed = old is not None and (role != "derived" or old.is_meta)

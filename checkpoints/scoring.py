@@ -1,11 +1,11 @@
 """`fxlathe eval`: how close a compressed language model stays to the dense one, on a text."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
-from fxlathe._compress import compress
 from fxlathe.checkpoints.opening import load_model, load_tokenizer
 from fxlathe.compression.divergence import divergence, predictions
 from fxlathe.compression.inputs import progress
@@ -19,10 +19,10 @@ def score(
     original: str | None,
     text: str,
     most_chunks: int,
-    options: dict[str, Any],
     calibration: list[str] | None,
+    compress: Callable[..., object],
 ) -> dict[str, Any]:
-    """Without an `original`, `source` is dense, and is compressed with `options` first."""
+    """Without an `original`, `source` is dense, and goes through `compress` first."""
     is_compressed, original = bool(original), original or source
     tokenizer = load_tokenizer(original)
     chunks = read_chunks(text, tokenizer, most_chunks)
@@ -32,7 +32,7 @@ def score(
     _check_can_score(model, source, chunks)
     if not is_compressed:
         _check_is_dense(model, original)
-        compress(model, batches, **options)
+        compress(model, batches)
     dense = load_model(original)  # Only now, so that it does not add to calibration's memory.
     _check_is_dense(dense, original)
     _check_can_score(dense, original, chunks)

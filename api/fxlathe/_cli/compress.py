@@ -28,9 +28,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     options, calibration = options_from(arguments), calibration_from(arguments)
 
+    from fxlathe._compress import compress
     from fxlathe.checkpoints.compressing import compress_to_folder
 
-    report = compress_to_folder(arguments.model, arguments.output, options, calibration)
+    report = compress_to_folder(arguments.model, arguments.output, options, calibration, compress)
     print(json.dumps(report) if arguments.json else _table(report))
 
 

@@ -6,6 +6,7 @@ of each are scored, as `llama-perplexity -c 512 --kl-divergence` does.
 """
 
 import argparse
+import functools
 import json
 import sys
 
@@ -47,10 +48,12 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.bits and not arguments.calibration:
         raise ValueError("--bits measures each layer, so it needs --calibration FILE or self.")
 
+    from fxlathe._compress import compress
     from fxlathe.checkpoints.scoring import score
 
+    chosen = functools.partial(compress, **options)
     figures = score(
-        arguments.model, arguments.dense, arguments.text, arguments.chunks, options, sources
+        arguments.model, arguments.dense, arguments.text, arguments.chunks, sources, chosen
     )
     print(json.dumps(figures) if arguments.json else _REPORT.format(**figures))
 
