@@ -3,17 +3,18 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from torch import fx
 
 from fxlathe.backends.fold import fold
+from fxlathe.backends.parameters import Treatment, format_chooser
 from fxlathe.compression.options import Options
 from fxlathe.formats.layout import PANEL_ROWS, STEP_COLS, Layout
 from fxlathe.formats.table import INTEGER_FORMATS
 from fxlathe.passes.attention import ATTENTION_RULES
-from fxlathe.passes.driver import Declined, rewrite
+from fxlathe.passes.driver import rewrite
 from fxlathe.passes.experts import find_stack_products
 from fxlathe.passes.graphs import AnyGraph, history
 from fxlathe.passes.hadamard import rotate
@@ -22,19 +23,9 @@ from fxlathe.passes.normalise import normalised
 from fxlathe.passes.pack import ChooseFormat, pack_weights, read_packed
 from fxlathe.passes.program import Program
 from fxlathe.passes.split import split_rule
-from fxlathe.passes.values import tensor_of
 
 if TYPE_CHECKING:
     from fxlathe.backends.mesh.shard import Sharded
-
-
-@dataclasses.dataclass(frozen=True)
-class Treatment:
-    """What the options ask for one parameter."""
-
-    format: str | None = None
-    live: str | None = None
-    """Why every call has to read the parameter itself, if it does."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +53,7 @@ def lower(
     gm = normalised(program, recompile=False)
     read_packed(gm)
     observe("normalised", gm)
-    choose = _chooser(gm.graph, treatments)
+    choose = format_chooser(gm.graph, treatments)
     rewrite(gm, ATTENTION_RULES, recompile=False)
     rotated, sharded = _rotate(gm, options), None
     if options.mesh is not None:
@@ -132,21 +123,3 @@ def _cut_units(choose: ChooseFormat, options: Options, linear: Linear) -> tuple[
     layout = Layout.choose(format, *shape, options.rotate)
     # Each piece gets a rotation of its own, so a block as wide as the layer forbids no cut.
     return PANEL_ROWS, max(STEP_COLS, layout.group)
-
-
-def _chooser(graph: fx.Graph, treatments: Mapping[str, Treatment]) -> ChooseFormat:
-    sizes = {
-        node.meta["source"]: value.numel()
-        for node in graph.nodes
-        if node.meta.get("source") in treatments and (value := tensor_of(node)) is not None
-    }
-
-    def choose(parameters: Sequence[str]) -> str | Declined | None:
-        if not all(name in sizes for name in parameters):
-            return None
-        # A weight made from several parameters, as by weight norm, follows the largest.
-        format = treatments[max(parameters, key=sizes.__getitem__)].format
-        reason = next(filter(None, (treatments[name].live for name in parameters)), None)
-        return Declined(reason) if format and reason else format
-
-    return choose

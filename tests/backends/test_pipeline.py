@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fxlathe
 from fxlathe.backends import devices, pipeline, store
+from fxlathe.backends.parameters import Treatment
 from fxlathe.compression.options import Options
 from fxlathe.passes.render import render
 from support.backend import Broken, Mlp, Stack, TinyLm, compressed, error, stored, tiny_llama
@@ -26,7 +27,7 @@ def lowered_without_dynamo(model, x, **options):
     """The graph after packing as text, and the result of running it."""
     parsed, gm, stages = Options(**options), fxlathe.trace(model, x), {}
     parameters = dict(model.named_parameters(remove_duplicate=False))
-    treatments = {name: pipeline.Treatment(parsed.format_for([name])) for name in parameters}
+    treatments = {name: Treatment(parsed.format_for([name])) for name in parameters}
     lowered = pipeline.lower(
         gm, parsed, treatments, observe=lambda stage, graph: stages.update({stage: render(graph)})
     )
