@@ -1,4 +1,7 @@
-"""Everything that fxlathe takes from torch's private modules, so that an upgrade has one stop."""
+"""Every private name of torch that fxlathe uses, so that an upgrade has one stop.
+
+Dynamo is slow to import, so only the functions that need it import it.
+"""
 
 import contextlib
 import inspect
@@ -56,12 +59,25 @@ def hooks_of(module: nn.Module, *, backward: bool = False) -> list[Callable[...,
     return hooks
 
 
+def has_global_forward_hooks() -> bool:
+    modules = nn.modules.module
+    return bool(modules._global_forward_hooks or modules._global_forward_pre_hooks)
+
+
+def call_uncompiled(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs a module's hooks and `forward`."""
+    return self._call_impl(*args, **kwargs)
+
+
 # Tensors.
 
 grouped_mm = torch._grouped_mm
 new_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
-without_torch_function = _C.DisableTorchFunctionSubclass
-without_autocast = _C._DisableAutocast
+shares_memory: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
+is_copy_on_write: Callable[[Tensor], bool] = _C._is_cow_tensor
+
+address_of: Callable[[Tensor], int] = Tensor.const_data_ptr  # type: ignore[attr-defined]
+"""`data_ptr`, for code that only reads."""
 
 
 def version_of(tensor: Tensor) -> int:
@@ -74,14 +90,35 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def has_plain_storage(tensor: Tensor) -> bool:
+    """Not if it is sparse, or a subclass that answers ops itself."""
+    python = _C._dispatch_keys(tensor).has(_C.DispatchKey.Python)
+    return tensor.layout == torch.strided and not python
+
+
+def mark_copy_on_write(tensor: Tensor) -> None:
+    """Copies nothing. Memory that torch did not allocate, or shares, stays without a mark."""
+    with contextlib.suppress(RuntimeError):
+        torch._lazy_clone(tensor.detach())
+
+
+def tensors_on(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # Less the Python object.
+
+
+def swap_memory(storage: torch.UntypedStorage, other: torch.UntypedStorage) -> None:
+    """Every tensor on a storage goes along."""
+    storage._swap_data_ptr_(other)  # type: ignore[attr-defined]
+
+
 # Ops and graphs.
 
 schema_of: Callable[[Any], torch.FunctionSchema] = operator.attrgetter("_schema")
 is_erased: Callable[[fx.Node], bool] = operator.attrgetter("_erased")
 codegen_of: Callable[[fx.Graph], Any] = operator.attrgetter("_codegen")
-below_autograd = _C._AutoDispatchBelowADInplaceOrView
 
 # The targets of nodes that Dynamo and export write.
+fused_encoder_layer = torch._transformer_encoder_layer_fwd
 set_grad_enabled = _C._set_grad_enabled
 log_api_usage = _C._log_api_usage_once
 enter_autocast = torch.amp.autocast_mode._enter_autocast
@@ -100,61 +137,33 @@ def written_by(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> l
     return [each for each in tree_leaves(given) if each is not None]
 
 
-def saved_dispatch_keys() -> Callable[[], contextlib.AbstractContextManager[Any]]:
-    """Makes contexts in which just those dispatch keys are excluded that are excluded now."""
-    excluded = _C._dispatch_tls_local_exclude_set()
-    return lambda: _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded)
+def autograd_kernel(op: Any, backward: Any, setup_context: Any) -> Callable[..., Any]:
+    """The kernel that `torch.library.register_autograd` makes. It takes a key set first."""
+    return autograd.make_autograd_impl(op, autograd.Info(backward, setup_context))
 
 
 def cpu_backend_of(process_group: Any) -> Any:
     return process_group._get_backend(torch.device("cpu"))
 
 
-def original_module(module: torch.nn.Module) -> torch.nn.Module:
-    """The module inside what `torch.compile(module)` returns; any other module as it is."""
-    eval_frame = sys.modules.get("torch._dynamo.eval_frame")
-    while eval_frame is not None and isinstance(module, eval_frame.OptimizedModule):
-        module = module._orig_mod
-    return module
+# Modes.
+
+autocasts: Callable[[], bool] = _C._is_any_autocast_enabled
+in_func_transform: Callable[[], bool] = _C._are_functorch_transforms_active
+below_autograd = _C._AutoDispatchBelowADInplaceOrView
+without_autocast = _C._DisableAutocast
+without_torch_function = _C.DisableTorchFunctionSubclass
 
 
-def compiled_modules() -> list[torch.nn.Module]:
-    """The module whose compiled call is running, or else those that the compiled function sees."""
-    frame = inspect.currentframe()
-    while frame is not None and not (
-        frame.f_code.co_name == "compile_wrapper"
-        and frame.f_globals["__name__"] == "torch._dynamo.eval_frame"
-    ):
-        frame = frame.f_back
-    if frame is None:
-        return []
-    called = frame.f_locals
-    function = inspect.unwrap(called["fn"], stop=lambda each: hasattr(each, "__self__"))
-    candidates: list[Any] = [getattr(function, "__self__", function)]
-    if inspect.isfunction(function):
-        scope = inspect.getclosurevars(function)
-        for values in (called["kwargs"], scope.nonlocals, scope.globals):
-            candidates += values.values()
-        candidates += called["args"]
-    modules = (each for each in candidates if isinstance(each, torch.nn.Module))
-    return list({id(module): module for module in map(original_module, modules)}.values())
+def in_forward_mode() -> bool:
+    """Whether tensors may carry tangents, as under `torch.func.jvp`."""
+    return torch.autograd.forward_ad._current_level >= 0
 
 
-def compiled_backend(module: torch.nn.Module) -> tuple[Any, Any]:
-    """The backend and the options that `module` was compiled with, or two Nones."""
-    call = module.forward if "_orig_mod" in module._modules else module._compiled_call_impl
-    while hasattr(call, "compiled"):  # Behind `after_first_call` or `accept_dtensors`.
-        call = call.compiled  # type: ignore[union-attr]
-    scope = inspect.getclosurevars(call).nonlocals if inspect.isfunction(call) else {}
-    wrapper = getattr(scope.get("self"), "callback", None)
-    while hasattr(wrapper, "_torchdynamo_orig_backend"):
-        wrapper = wrapper._torchdynamo_orig_backend  # type: ignore[union-attr]
-    return getattr(wrapper, "compiler_fn", None), getattr(wrapper, "kwargs", {}).get("options")
-
-
-def has_global_forward_hooks() -> bool:
-    modules = torch.nn.modules.module
-    return bool(modules._global_forward_hooks or modules._global_forward_pre_hooks)
+def saved_dispatch_keys() -> Callable[[], contextlib.AbstractContextManager[Any]]:
+    """Makes contexts in which just those dispatch keys are excluded that are excluded now."""
+    excluded = _C._dispatch_tls_local_exclude_set()
+    return lambda: _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded)
 
 
 @contextlib.contextmanager
@@ -175,6 +184,9 @@ def shapes_only() -> Iterator[None]:
         yield
 
 
+# Dynamo.
+
+
 def compile_lock() -> contextlib.AbstractContextManager[Any]:
     """While one thread holds it, Dynamo compiles on no other."""
     from torch._dynamo import convert_frame
@@ -184,78 +196,101 @@ def compile_lock() -> contextlib.AbstractContextManager[Any]:
 
 def never_compiled(function: Callable[..., Any]) -> None:
     """Has Dynamo run `function` and all that it calls as it is, without importing Dynamo."""
-    frames: Any = torch._C._dynamo.eval_frame
+    frames = _C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
-def autograd_kernel(op: Any, backward: Any, setup_context: Any) -> Callable[..., Any]:
-    """The kernel that `torch.library.register_autograd` makes. It takes a key set first."""
-    return autograd.make_autograd_impl(op, autograd.Info(backward, setup_context))
+def original_module(module: nn.Module) -> nn.Module:
+    """The module inside what `torch.compile(module)` returns; any other module as it is."""
+    eval_frame = sys.modules.get("torch._dynamo.eval_frame")
+    while eval_frame is not None and isinstance(module, eval_frame.OptimizedModule):
+        module = module._orig_mod
+    return module
 
 
-def in_forward_mode() -> bool:
-    """Whether tensors may carry tangents, as under `torch.func.jvp`."""
-    return torch.autograd.forward_ad._current_level >= 0
+def _is_compile_wrapper(code: Any) -> bool:
+    """Whether this is the code of the functions that `torch.compile` returns."""
+    return bool(code.co_qualname == "_TorchDynamoContext.__call__.<locals>.compile_wrapper")
 
 
-in_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
-shares_memory: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
-autocasts: Callable[[], bool] = torch._C._is_any_autocast_enabled
+def compiled_modules() -> list[nn.Module]:
+    """The module whose compiled call is running, or else those that the compiled function sees."""
+    frame = inspect.currentframe()
+    while frame is not None and not _is_compile_wrapper(frame.f_code):
+        frame = frame.f_back
+    if frame is None:
+        return []
+    called = frame.f_locals
+    function = inspect.unwrap(called["fn"], stop=lambda each: hasattr(each, "__self__"))
+    candidates: list[Any] = [getattr(function, "__self__", function)]
+    if inspect.isfunction(function):
+        scope = inspect.getclosurevars(function)
+        for values in (called["kwargs"], scope.nonlocals, scope.globals):
+            candidates += values.values()
+        candidates += called["args"]
+    modules = (each for each in candidates if isinstance(each, nn.Module))
+    return list({id(module): module for module in map(original_module, modules)}.values())
 
 
-address_of: Callable[[torch.Tensor], int] = torch.Tensor.const_data_ptr  # type: ignore[attr-defined]
-"""`data_ptr`, for code that only reads."""
-
-is_copy_on_write: Callable[[torch.Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
-
-
-def has_plain_storage(tensor: torch.Tensor) -> bool:
-    """Not if it is sparse, or a subclass that answers ops itself."""
-    python = torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
-    return tensor.layout == torch.strided and not python
-
-
-def mark_copy_on_write(tensor: torch.Tensor) -> None:
-    """Copies nothing. Memory that torch did not allocate, or shares, stays without a mark."""
-    with contextlib.suppress(RuntimeError):
-        torch._lazy_clone(tensor.detach())
+def compiled_backend(module: nn.Module) -> tuple[Any, Any]:
+    """The backend and the options that `module` was compiled with, or two Nones."""
+    call: Any = module.forward if ORIGINAL_MODULE in module._modules else module._compiled_call_impl
+    while inspect.isfunction(call) and not _is_compile_wrapper(call.__code__):
+        call = getattr(call, "__wrapped__", None) or getattr(call, "compiled", None)
+    scope = inspect.getclosurevars(call).nonlocals if inspect.isfunction(call) else {}
+    wrapper: Any = getattr(scope.get("self"), "callback", None)
+    while hasattr(wrapper, "_torchdynamo_orig_backend"):
+        wrapper = wrapper._torchdynamo_orig_backend
+    return getattr(wrapper, "compiler_fn", None), getattr(wrapper, "kwargs", {}).get("options")
 
 
-def tensors_on(storage: torch.UntypedStorage) -> int:
-    return torch._C._storage_Use_Count(storage._cdata) - 1  # Less the Python object.
-
-
-def swap_memory(storage: torch.UntypedStorage, other: torch.UntypedStorage) -> None:
-    """Every tensor on a storage goes along."""
-    storage._swap_data_ptr_(other)  # type: ignore[attr-defined]
-
-
-def graph_break_log() -> list[Any]:
-    """The list to which Dynamo adds each graph break, with its `reason` and `user_stack`."""
+@contextlib.contextmanager
+def collected_graph_breaks() -> Iterator[list[tuple[str, str]]]:
+    """A list that, after the block, has the file and line and the reason of each break in it."""
     from torch._dynamo.utils import graph_break_reasons
 
-    return graph_break_reasons
+    known, found = len(graph_break_reasons), list[tuple[str, str]]()
+    yield found
+    for each in graph_break_reasons[known:]:
+        lines = [f"{frame.filename}:{frame.lineno}" for frame in each.user_stack] or ["unknown"]
+        found.append((lines[-1], _first_line(each.reason)))
 
 
-def graph_break_after(gm: torch.fx.GraphModule) -> str | None:
+def graph_break_after(gm: fx.GraphModule) -> str | None:
     """The reason for the graph break that ends one of Dynamo's graphs, if one does."""
     ending: Any = getattr(gm, "compile_subgraph_reason", None)
-    return str(ending.reason).strip().partition("\n")[0] if ending and ending.graph_break else None
+    return _first_line(ending.reason) if ending and ending.graph_break else None
 
 
-def tensor_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+def _first_line(reason: object) -> str:
+    return str(reason).strip().partition("\n")[0]
+
+
+def source_of(node: fx.Node) -> str:
+    """Where Dynamo found an input of its graph, as in `L['self'].weight`; else the node's name."""
+    source = getattr(node.meta.get("grapharg"), "source", None)
+    return str(source.name) if source else node.name
+
+
+def tensor_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """A test that its arguments are distinct, and like `tensors` in all that Dynamo guards."""
-    check: Callable[..., bool] = torch._C._dynamo.guards.TensorGuards(
+    check: Callable[..., bool] = _C._dynamo.guards.TensorGuards(
         *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
     ).check
     return check
 
 
+Path = tuple[str | None, ...]
+"""From one value to another: None takes an object's `__dict__`, and a string takes an item."""
+
+
 class PendingGuard(NamedTuple):
     """A guard that Dynamo has collected and not yet built."""
 
-    source: str
+    root: Any
+    """Dynamo's name for the value from which `path` leads to the one that is guarded."""
+    path: Path
     kind: str
     attribute: str | None
     is_static: bool
@@ -267,8 +302,7 @@ class PendingFrame:
     """The frame for which Dynamo is calling a backend."""
 
     def __init__(self, output: Any) -> None:
-        self._output = output
-        self.variables: dict[str, Any] = output.local_scope
+        self._output, self._sources = output, torch._dynamo.source
 
     @classmethod
     def current(cls) -> "PendingFrame | None":
@@ -282,7 +316,7 @@ class PendingFrame:
         pickled = config.caching_precompile or self._output.package is not None
         return not (pickled or config.use_recursive_dict_tags_for_guards)
 
-    def is_settled_float(self, node: torch.fx.Node) -> bool:
+    def is_settled_float(self, node: fx.Node) -> bool:
         """Whether a graph's input is a module's float that has never had another value."""
         from torch._dynamo import pgo
 
@@ -294,25 +328,41 @@ class PendingFrame:
         seen = pgo.get_code_state()[pgo.CodeId.make(self._output.root_tx.f_code)].automatic_dynamic
         return argument.source.name in seen and type(seen[argument.source.name].scalar) is float
 
-    def guards(self) -> list[PendingGuard]:
-        found = []
+    def guards(self) -> Iterator[PendingGuard]:
         for guard in self._output.guards:
             form = self._output.input_source_to_sizes_strides.get(guard.originating_source)
             static = bool(form) and all(type(n) is int for n in (*form["size"], *form["stride"]))
             attribute = getattr(guard.create_fn, "keywords", {}).get("attr")
-            found.append(PendingGuard(guard.name, guard.create_fn_name(), attribute, static, guard))
-        return found
+            root, path = self._split(guard.originating_source, ())
+            yield PendingGuard(root, path, guard.create_fn_name(), attribute, static, guard)
+
+    def _split(self, source: Any, path: Path) -> tuple[Any, Path]:
+        kinds = self._sources
+        if isinstance(source, kinds.NNModuleSource):
+            return self._split(source.base, path)
+        if isinstance(source, kinds.AttrSource):
+            return self._split(source.base, (None, source.member, *path))
+        is_item = type(source) in (kinds.GetItemSource, kinds.DictGetItemSource)
+        if is_item and type(source.index) is str:
+            return self._split(source.base, (source.index, *path))
+        return source, path
+
+    def value_of(self, root: Any) -> Any:
+        """That of a variable, or of an item of a tuple such as a decorator's `*args`; else None."""
+        if type(root) is self._sources.LocalSource:
+            return self._output.local_scope.get(root.local_name)
+        if type(root) is self._sources.GetItemSource and type(root.index) is int:
+            items = self.value_of(root.base)
+            return items[root.index] if type(items) is tuple else None
+        return None
 
     def guard_hooks(self) -> None:
         """Requires that a table of hooks that is empty stays so. By default Dynamo assumes it."""
         from torch._dynamo.guards import GuardBuilder
-        from torch._dynamo.source import AttrSource
 
         guards = self._output.guards
         assumed = [g for g in guards if g.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT]
-        switches = self._output.graph.find_nodes(
-            op="call_function", target=torch._C._set_grad_enabled
-        )
+        switches = self._output.graph.find_nodes(op="call_function", target=set_grad_enabled)
         gradients = torch.is_grad_enabled() or any(node.args[0] for node in switches)
         # Each table costs every call a cache miss. A hook that takes keywords is in these too.
         names: tuple[str, ...] = ("_forward_hooks", "_forward_pre_hooks")
@@ -320,28 +370,24 @@ class PendingFrame:
         tables = [guard.originating_source for guard in assumed if guard.name.endswith(names)]
         if assumed:
             module = self._output.root_tx.import_source("torch.nn.modules.module")
-            tables += [AttrSource(module, f"_global{name}") for name in names]
+            tables += [self._sources.AttrSource(module, f"_global{name}") for name in names]
         for guard in assumed:
             guards.inner.discard(guard)
         for table in tables:
             guards.add(table.make_guard(GuardBuilder.SEQUENCE_LENGTH), collect_debug_stack=False)
 
     def replace(
-        self,
-        guards: Sequence[PendingGuard],
-        variable: str,
-        index: int | None,
-        build: Callable[[], Callable[[Any], bool]],
-        reason: str,
+        self, guards: Sequence[PendingGuard], build: Callable[[Any], Any], reason: str
     ) -> None:
-        """Drops `guards` for a test of a local, or of its item. `reason` explains a recompile."""
-        from torch._dynamo.source import GetItemSource, LocalSource
+        """Drops `guards` for one test of the root that they share. `reason` explains a recompile.
+
+        `build` makes the test from the root's value, when Dynamo builds its own.
+        """
 
         def flat_check(builder: Any, guard: Any) -> None:
-            builder.get_guard_manager(guard).add_lambda_guard(build(), [reason], None)
+            test = build(builder.get(guard))
+            builder.get_guard_manager(guard).add_lambda_guard(test, [reason], None)
 
         for guard in guards:
             self._output.guards.inner.discard(guard.original)
-        local = LocalSource(variable)
-        source = local if index is None else GetItemSource(local, index)
-        self._output.guards.add(source.make_guard(flat_check))
+        self._output.guards.add(guards[0].root.make_guard(flat_check))

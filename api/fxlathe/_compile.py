@@ -8,7 +8,7 @@ from torch import nn
 
 from fxlathe.backends import store
 from fxlathe.backends.dynamo.capture import after_first_call, checked_root, compile_in_place
-from fxlathe.backends.dynamo.coverage import check_model
+from fxlathe.backends.dynamo.left_dense import check_model
 from fxlathe.backends.dynamo.entry import backend_options, compile_graph
 from fxlathe.backends.parameters import Roots
 

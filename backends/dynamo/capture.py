@@ -1,6 +1,8 @@
 """Puts a module's calls under Dynamo, clear of the ways in which Dynamo silently skips them."""
 
+import collections
 import contextlib
+import functools
 import itertools
 import types
 from collections.abc import Callable, Iterator
@@ -9,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxlathe.kernels import torch_private
+from fxlathe.kernels.torch_private import COMPILED_CALL, call_uncompiled, original_module
 
 # After a graph break one frame serves every layer, and may be compiled once for each.
 _RECOMPILE_LIMIT = 64
@@ -23,20 +25,13 @@ def checked_root(model: object, caller: str) -> nn.Module:
             f"fxlathe.{caller} takes a torch.nn.Module, not {type(model).__name__}. "
             "For a function, use torch.compile(function, backend='fxlathe')."
         )
-    return torch_private.original_module(model)
-
-
-def _call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return self._call_impl(*args, **kwargs)
+    return original_module(model)
 
 
 def _new_frame() -> Callable[..., Any]:
-    """A copy of `_call`. Dynamo counts recompiles by code object, and varying sizes by name."""
-    return types.FunctionType(_call.__code__.replace(co_name=f"call_{next(_numbers)}"), globals())
-
-
-def _is_ours(call: Any) -> bool:
-    return getattr(call, "__module__", None) == __name__
+    """Dynamo counts recompiles by code object, and varying sizes by name, so each has its own."""
+    code = call_uncompiled.__code__.replace(co_name=f"call_{next(_numbers)}")
+    return types.FunctionType(code, globals())
 
 
 def _entries(model: nn.Module) -> list[nn.Module]:
@@ -58,48 +53,34 @@ def compile_in_place(model: nn.Module, backend: Callable[..., Any], **settings: 
     Dynamo never starts a graph in torch's own code, such as `nn.Linear.forward`. So such modules
     get a frame of ours in front, which matters when a graph break leaves their caller uncompiled.
     """
-    frames: dict[object, Callable[..., Any]] = {}
+    frames: dict[object, Callable[..., Any]] = collections.defaultdict(_new_frame)
     for module in model.modules():
-        own_code = not str(getattr(module.forward, "__module__", "")).startswith("torch.")
+        is_torchs = str(getattr(module.forward, "__module__", "")).startswith("torch.")
         has_weights = any(True for _ in module.parameters())
-        earlier = module._compiled_call_impl
-        if not own_code and has_weights and (earlier is None or _is_ours(earlier)):
-            # Layers that are alike share one frame, and so one graph.
-            kind = type(module), repr(module)
-            frames[kind] = frames.get(kind) or _new_frame()
-            module._compiled_call_impl = types.MethodType(frames[kind], module)
+        earlier = getattr(module, COMPILED_CALL)
+        is_free = earlier is None or getattr(earlier, "__module__", None) == __name__
+        if is_torchs and has_weights and is_free:
+            frame = frames[type(module), repr(module)]  # Layers that are alike share one graph.
+            setattr(module, COMPILED_CALL, types.MethodType(frame, module))
     settings.update(backend=backend, isolate_recompiles=True, recompile_limit=_RECOMPILE_LIMIT)
     for module in _entries(model):
         call = types.MethodType(_new_frame(), module)
-        module._compiled_call_impl = torch.compile(call, **settings)
+        setattr(module, COMPILED_CALL, torch.compile(call, **settings))
 
 
 def after_first_call(model: nn.Module, check: Callable[[nn.Module], None]) -> None:
     """Runs `check` on a compiled model once it has been called. Later calls cost nothing."""
-    compiled: Any = model._compiled_call_impl
+    compiled = getattr(model, COMPILED_CALL)
 
+    @functools.wraps(compiled, updated=())
     def first_call(*args: Any, **kwargs: Any) -> Any:
         result = compiled(*args, **kwargs)
-        if not torch.compiler.is_compiling() and model._compiled_call_impl is first_call:
-            model._compiled_call_impl = compiled
+        if not torch.compiler.is_compiling() and getattr(model, COMPILED_CALL) is first_call:
+            setattr(model, COMPILED_CALL, compiled)
             check(model)
         return result
 
-    first_call.compiled = compiled  # type: ignore[attr-defined]
-    model._compiled_call_impl = first_call
-
-
-@contextlib.contextmanager
-def uncompiled(model: nn.Module) -> Iterator[None]:
-    """Makes `model` run eagerly, and afterwards puts it back as it was."""
-    before = [(module, vars(module).pop("_compiled_call_impl", None)) for module in model.modules()]
-    try:
-        yield
-    finally:
-        for module, call in before:
-            vars(module).pop("_compiled_call_impl", None)
-            if call is not None:
-                module._compiled_call_impl = call
+    setattr(model, COMPILED_CALL, first_call)
 
 
 @contextlib.contextmanager
@@ -107,6 +88,12 @@ def compiled_for_now(
     model: nn.Module, backend: Callable[..., Any], **settings: Any
 ) -> Iterator[None]:
     """Compiles `model` in place, and afterwards puts it back as it was."""
-    with uncompiled(model):
+    before = [(module, vars(module).pop(COMPILED_CALL, None)) for module in model.modules()]
+    try:
         compile_in_place(model, backend, **settings)
         yield
+    finally:
+        for module, call in before:
+            vars(module).pop(COMPILED_CALL, None)
+            if call is not None:
+                setattr(module, COMPILED_CALL, call)

@@ -4,28 +4,26 @@ One Dynamo graph serves every instance of a class, and parameters arrive as its 
 here holds a parameter: each call looks up the folded weights of those that it is given.
 """
 
-import dataclasses
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
 
 from fxlathe.backends import pipeline, store
 from fxlathe.backends.devices import runnable
-from fxlathe.backends.dynamo.coverage import MOSTLY_DENSE, TRAINABLE, warn_once
 from fxlathe.backends.dynamo.guards import flatten_guards
-from fxlathe.backends.dynamo.padding import zero_padding
-from fxlathe.backends.dynamo.specialise import fix_floats
+from fxlathe.backends.dynamo.left_dense import TRAINABLE, warn_if_most, warn_once
+from fxlathe.backends.dynamo.repairs import fix_floats, zero_padding
 from fxlathe.backends.parameters import (
     NEEDS_GRADIENT,
     Roots,
+    Treatment,
     may_need_gradients,
     read_with_gradients,
     why_live,
 )
-from fxlathe.backends.pipeline import Treatment
 from fxlathe.compression.options import Options
 from fxlathe.kernels import torch_private
 from fxlathe.passes.graphs import dotted
@@ -79,7 +77,7 @@ def compile_graph(
             f"The break: {cause}"
         )
     fix_floats(gm)
-    zero_padding(gm, torch_private.compiled_modules())
+    zero_padding(gm)
     compiled = CompiledGraph(gm, example_inputs, options, root)
     # Now, while Dynamo still collects guards, and so that a bad override fails here.
     variant = compiled.variant(compiled.describe(example_inputs).treatments)
@@ -87,23 +85,23 @@ def compile_graph(
     return compiled if options.compresses or variant.recipes else variant.run
 
 
-@dataclasses.dataclass(frozen=True)
-class Description:
+class CallParameters(NamedTuple):
     """The parameters of one call, each under its `meta["source"]` in the graph."""
 
     roots: Roots
     tensors: dict[str, Tensor]
-    names: dict[str, list[str]]
     treatments: dict[str, Treatment]
 
-    def operands(self, recipe: Program) -> tuple[list[Tensor], str]:
-        """The tensors that a recipe reads, and the user's name for the first."""
-        tensors = [self.tensors[source] for source in recipe.inputs]
-        return tensors, self.names[recipe.inputs[0]][0]
+    def name(self, source: str) -> str:
+        """The user's name for a parameter."""
+        return self.roots.names.get(id(self.tensors[source]), [source])[0]
+
+    def operands(self, program: Program) -> tuple[list[Tensor], str]:
+        """The tensors that a folded weight is computed from, and the name of the first."""
+        return [self.tensors[source] for source in program.inputs], self.name(program.inputs[0])
 
 
-@dataclasses.dataclass(frozen=True)
-class _Variant:
+class _Variant(NamedTuple):
     run: Runnable
     recipes: tuple[Program, ...]
 
@@ -134,7 +132,7 @@ class CompiledGraph:
             prepare(gm, example_inputs, options, self._modules(), gradients=self._gradients)
         cuts = options.split or options.mesh is not None
         for position, node in enumerate(gm.graph.find_nodes(op="placeholder")):
-            example, source = example_inputs[position], _source(node)
+            example, source = example_inputs[position], dotted(torch_private.source_of(node))
             # Only a cut computes anything from a compressed module's buffers.
             if isinstance(example, nn.Parameter) or (cuts and source.endswith("_packed")):
                 source = source if source and source not in self._positions else node.name
@@ -157,21 +155,17 @@ class CompiledGraph:
         root = None if self._root is None else self._root()
         return torch_private.compiled_modules() if root is None else [root]
 
-    def describe(self, inputs: Sequence[Any]) -> Description:
-        """Names the parameters among `inputs`, and picks a format for each."""
+    def describe(self, inputs: Sequence[Any]) -> CallParameters:
+        """Finds the parameters among `inputs`, and picks a format for each."""
         options, roots = self.options, Roots(self._modules())
         tensors = {source: inputs[position] for source, position in self._positions.items()}
-        names = {source: roots.names.get(id(t), [source]) for source, t in tensors.items()}
-        if options.overrides and (roots.modules or names):
-            options.check_overrides([*roots.all_names(), *(each[0] for each in names.values())])
-        apart = options.format_for((), vocabulary=True) != options.format_for(())
-        vocabularies = roots.vocabularies() if apart else set()
-        treatments = {}
+        call = CallParameters(roots, tensors, {})
+        if options.overrides and (roots.modules or tensors):
+            options.check_overrides([*roots.all_names(), *map(call.name, tensors)])
         for source, tensor in tensors.items():
-            vocabulary = id(tensor) in vocabularies or source in self._looked_up
-            format = options.format_for(names[source], vocabulary=vocabulary)
-            treatments[source] = Treatment(format, self._live[source])
-        return Description(roots, tensors, names, treatments)
+            format = roots.format_of(tensor, options, source, looked_up=source in self._looked_up)
+            call.treatments[source] = Treatment(format, self._live[source])
+        return call
 
     def variant(self, treatments: dict[str, Treatment]) -> _Variant:
         key = tuple(treatments.values())
@@ -195,22 +189,16 @@ class CompiledGraph:
         folded = [store.fetch(each, *call.operands(each), profiles) for each in variant.recipes]
         return variant.run, folded
 
-    def _warn_if_dense(self, call: Description, variant: _Variant) -> None:
+    def _warn_if_dense(self, call: CallParameters, variant: _Variant) -> None:
         owner = call.roots.modules[0] if call.roots.modules else self
         packed = {source for recipe in variant.recipes for source in recipe.inputs}
-        dense = 0
+        dense = []
         for source, treatment in call.treatments.items():
             if treatment.format is None or call.tensors[source].dim() < 2 or source in packed:
                 continue
             if treatment.live == NEEDS_GRADIENT:
                 warn_once(owner, TRAINABLE)
             elif source not in self._looked_up:
-                dense += call.tensors[source].nbytes
-        totals = (call.roots.matrices(), call.tensors.values()) if dense else ((),)
-        if 2 * dense > max(sum(tensor.nbytes for tensor in each) for each in totals):
-            warn_once(owner, MOSTLY_DENSE)
-
-
-def _source(node: fx.Node) -> str:
-    source = getattr(node.meta.get("grapharg"), "source", None)
-    return dotted(source.name) if source else node.name
+                dense.append(call.tensors[source])
+        if dense:
+            warn_if_most(owner, dense, call.roots.matrices(), call.tensors.values())

@@ -10,6 +10,7 @@ from torch import nn
 
 import fxlathe
 from fxlathe.backends.dynamo import entry, guards
+from fxlathe.kernels.torch_private import PendingFrame
 
 WIDTH = 32
 
@@ -81,20 +82,24 @@ CHANGES = {
     "shape": narrow,
     "type": retype,
     "strides": restride,
+    "lost": lambda block: delattr(block, "other"),
+    "tied": lambda block: setattr(block, "gain", block.linear.bias),
+    "frozen": lambda block: block.gain.requires_grad_(False),
 }
+LEFT_TO_DYNAMO = ("list_item", "buffer")
 
 
 @pytest.fixture
 def checks(monkeypatch):
     """What each flat check answered. Small models get one too."""
-    answers, call = [], guards._FlatCheck.__call__
+    answers, check_like = [], guards._check_like
 
-    def spied(self, root):
-        answers.append(call(self, root))
-        return answers[-1]
+    def spied(walk, module):
+        check = check_like(walk, module)
+        return lambda other: answers.append(check(other)) or answers[-1]
 
     monkeypatch.setattr(guards, "_FEWEST", 1)
-    monkeypatch.setattr(guards._FlatCheck, "__call__", spied)
+    monkeypatch.setattr(guards, "_check_like", spied)
     return answers
 
 
@@ -105,18 +110,30 @@ def compiled_pair():
     return model, reference
 
 
-@pytest.mark.parametrize("change", CHANGES)
-def test_a_change_is_seen(spy, checks, change):
+def test_every_change_fails_the_guards_and_no_other_instance_does(spy, checks):
     (model, reference), x = compiled_pair(), torch.randn(3, WIDTH)
-    before = spy.call(model, x, linears=4)
-    assert checks
-    for each in (model, reference):
-        torch.manual_seed(1)
-        CHANGES[change](each.blocks[1])
-    after = spy.call(model, x, linears=4)
-    torch.testing.assert_close(after, reference(x))
-    assert after.dtype != before.dtype or not torch.equal(after, before)
-    assert len(spy.graphs) == 2
+    spy.call(model, x, linears=4)
+    for name, change in CHANGES.items():
+        model = copy.deepcopy(reference)
+        model.compile(backend="fxlathe")
+        with torch.compiler.set_stance("fail_on_recompile"):
+            spy.call(model, x, linears=4)
+            change(model.blocks[1])
+            with pytest.raises(RuntimeError, match="fail_on_recompile"):
+                model(x)
+                pytest.fail(f"{name} was not seen")
+        assert not checks[-1] or name in LEFT_TO_DYNAMO, name
+
+
+def test_a_changed_model_is_compiled_again_and_the_first_graph_stays(spy, checks):
+    (model, reference), x = compiled_pair(), torch.randn(3, WIDTH)
+    for kind in ("add", "subtract", "add"):
+        model.blocks[1].kind = reference.blocks[1].kind = kind
+        torch.testing.assert_close(spy.call(model, x, linears=4), reference(x))
+    assert len(spy.graphs) == 2 and {*checks} == {True, False}
+    del model.blocks[1].other
+    with pytest.raises(AttributeError, match="other"):
+        model(x)
 
 
 @pytest.mark.parametrize("setting", ["use_recursive_dict_tags_for_guards", "caching_precompile"])
@@ -139,8 +156,7 @@ HOOKS = {
 
 
 @pytest.mark.parametrize("everywhere", [False, True])
-@pytest.mark.parametrize("kind", HOOKS)
-def test_a_hook_counts_from_when_it_is_added_until_it_is_removed(spy, kind, everywhere):
+def test_a_hook_counts_from_when_it_is_added_until_it_is_removed(spy, everywhere):
     model, x = Scaled(), torch.randn(3, WIDTH, requires_grad=True)
     model.inner.factor = 1
     reference = copy.deepcopy(model)
@@ -150,17 +166,18 @@ def test_a_hook_counts_from_when_it_is_added_until_it_is_removed(spy, kind, ever
     def results(model):
         return (y := model(x)), torch.autograd.grad(y.sum(), x)
 
-    def hook(model):
+    def hook(model, kind):
         if everywhere:
             return getattr(EVERY, f"register_module_{kind}_hook")(HOOKS[kind])
         return getattr(model.inner, f"register_{kind}_hook")(HOOKS[kind])
 
     before = spy.call(results, model)
-    with hook(reference):
-        expected = results(reference)
-    with hook(model):
-        torch.testing.assert_close(results(model), expected)
-    torch.testing.assert_close(results(model), before)
+    for kind in HOOKS:
+        with hook(reference, kind):
+            expected = results(reference)
+        with hook(model, kind):
+            torch.testing.assert_close(results(model), expected, msg=kind)
+        torch.testing.assert_close(spy.call(results, model), before, msg=kind)
 
 
 def test_a_model_behind_a_decorator_gets_the_flat_check(spy, checks):
@@ -175,43 +192,26 @@ def test_a_model_behind_a_decorator_gets_the_flat_check(spy, checks):
     assert {*checks} == {True, False}
 
 
-def test_a_weight_that_starts_to_need_gradients(spy, checks):
-    (model, _), x = compiled_pair(), torch.randn(3, WIDTH)
-    model.requires_grad_(False)
-    with torch.enable_grad():
-        assert not spy.call(model, x, linears=4).requires_grad
-        model.blocks[1].gain.requires_grad_()
-        spy.call(model, x, linears=4).sum().backward()
-    assert False in checks and model.blocks[1].gain.grad is not None
-
-
-def test_like_weights_and_other_instances_share_the_graph(spy, checks):
-    x = torch.randn(3, WIDTH)
-    for _ in range(2):
-        model, reference = compiled_pair()
-        spy.call(model, x, linears=4)
-        gain = nn.Parameter(torch.rand(WIDTH))
-        model.blocks[0].gain = reference.blocks[0].gain = gain
-        model.blocks[0].unread = object()
-        torch.testing.assert_close(spy.call(model, x, linears=4), reference(x))
-    assert len(spy.graphs) == 1 and checks and all(checks)
-
-
-def test_a_lost_attribute_raises_as_in_eager(spy, checks):
-    (model, _), x = compiled_pair(), torch.randn(3, WIDTH)
+def test_like_weights_share_the_graph_and_none_is_kept_alive(spy, checks):
+    (model, reference), x = compiled_pair(), torch.randn(3, WIDTH)
     spy.call(model, x, linears=4)
-    del model.blocks[1].other
-    with pytest.raises(AttributeError, match="other"):
-        model(x)
-
-
-def test_the_check_keeps_no_weight_alive(spy, checks):
-    model, _ = compiled_pair()
-    spy.call(model, torch.randn(3, WIDTH), linears=4)
+    model.blocks[0].gain = reference.blocks[0].gain = nn.Parameter(torch.rand(WIDTH))
+    model.blocks[0].unread = object()
+    torch.testing.assert_close(spy.call(model, x, linears=4), reference(x))
+    assert len(spy.graphs) == 1 and checks and all(checks)
     block, weight = weakref.ref(model.blocks[0]), weakref.ref(model.blocks[0].linear.weight_packed)
     del model
     gc.collect()
-    assert checks and block() is None and weight() is None
+    assert block() is None and weight() is None
+
+
+def test_a_weight_that_starts_to_need_gradients(spy, checks):
+    model, x = fxlathe.compile(Block().requires_grad_(False)), torch.randn(3, WIDTH)
+    with torch.enable_grad():
+        assert not spy.call(model, x).requires_grad
+        model.gain.requires_grad_()
+        spy.call(model, x).sum().backward()
+    assert False in checks and model.gain.grad is not None
 
 
 def test_most_of_the_guards_on_modules_move(spy, checks, monkeypatch):
@@ -219,10 +219,10 @@ def test_most_of_the_guards_on_modules_move(spy, checks, monkeypatch):
     counts, flatten = [], guards.flatten_guards
 
     def is_built(guard):
-        return "blocks" in guard.source
+        return "blocks" in guard.original.name
 
     def counted():
-        frame = guards.torch_private.PendingFrame.current()
+        frame = PendingFrame.current()
         counts.append(sum(map(is_built, frame.guards())))
         flatten()
         counts.append(sum(map(is_built, frame.guards())))

@@ -2,9 +2,10 @@
 
 import warnings
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from fxlathe.backends import store
 from fxlathe.backends.parameters import Roots
@@ -14,7 +15,7 @@ TRAINABLE = (
     "fxlathe runs trainable weights uncompressed while gradients are on. Call the model under "
     "torch.no_grad(), or freeze it with requires_grad_(False)."
 )
-MOSTLY_DENSE = (
+_MOSTLY_DENSE = (
     "fxlathe left most of this model's weights uncompressed. "
     "fxlathe.explain(model, *inputs, options=...) gives the reason for each layer."
 )
@@ -28,13 +29,16 @@ def warn_once(owner: object, message: str) -> None:
         _given[owner].add(message)
 
 
+def warn_if_most(owner: object, dense: Iterable[Tensor], *wholes: Iterable[Tensor]) -> None:
+    """Warns if `dense` has more than half the bytes of each of `wholes`."""
+    part, *totals = (sum(tensor.nbytes for tensor in each) for each in (dense, *wholes))
+    if 2 * part > max(totals):
+        warn_once(owner, _MOSTLY_DENSE)
+
+
 def check_model(model: nn.Module, options: Options) -> None:
     """After a call, also finds the weights that no graph saw because Dynamo skipped their code."""
-    if not options.compresses or _given.get(model):
-        return
-    roots = Roots([model])
-    matrices = roots.matrices()
-    wanted = [matrix for matrix in matrices if options.format_for(roots.names[id(matrix)])]
-    dense = sum(matrix.nbytes for matrix in wanted if not store.folded.values([matrix]))
-    if 2 * dense > sum(matrix.nbytes for matrix in matrices):
-        warn_once(model, MOSTLY_DENSE)
+    if options.compresses and not _given.get(model):
+        roots = Roots([model])
+        wanted = (matrix for matrix in roots.matrices() if roots.format_of(matrix, options))
+        warn_if_most(model, (m for m in wanted if not store.folded.values([m])), roots.matrices())

@@ -1,0 +1,186 @@
+"""Each of torch's private names means what fxlathe takes it to.
+
+Those of Dynamo's frames and guards are tested through the backend, in `tests/backends/dynamo/`.
+"""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import fx, nn
+from torch.autograd import forward_ad
+
+from fxlathe.kernels import torch_private as private
+
+aten = torch.ops.aten
+
+
+def test_the_tables_are_the_modules_own():
+    module, weight, buffer = nn.Linear(2, 2, bias=False), nn.Parameter(torch.ones(1)), torch.ones(1)
+    assert private.parameters_of(module) == {"weight": module.weight, "bias": None}
+    private.parameters_of(module)["weight"] = weight
+    private.buffers_of(module)["buffer"] = buffer
+    private.children_of(module)["child"] = child = nn.ReLU()
+    assert module.weight is weight and module.buffer is buffer and module.child is child
+    private.non_persistent_of(module).add("buffer")
+    assert list(module.state_dict()) == ["weight"]
+    keys = (private.PARAMETERS, private.BUFFERS, private.CHILDREN)
+    assert [next(iter(vars(module)[key])) for key in keys] == ["weight", "buffer", "child"]
+
+
+def test_hooks_are_found():
+    module, hooks = nn.ReLU(), [lambda *_: None for _ in range(4)]
+    module.register_forward_hook(hooks[1], with_kwargs=True)
+    module.register_forward_pre_hook(hooks[0])
+    module.register_full_backward_hook(hooks[3])
+    module.register_full_backward_pre_hook(hooks[2])
+    assert (private.hooks_of(module), private.hooks_of(module, backward=True)) == (hooks[:2], hooks)
+    for when in ("forward", "forward_pre"):
+        assert not private.has_global_forward_hooks()
+        with getattr(nn.modules.module, f"register_module_{when}_hook")(hooks[0]):
+            assert private.has_global_forward_hooks()
+
+
+def test_the_compiled_call_stands_in_front_of_hooks_and_forward():
+    module = nn.Identity()
+    module.register_forward_hook(lambda module, inputs, y: -y)
+    assert getattr(module, private.COMPILED_CALL) is None
+    setattr(module, private.COMPILED_CALL, str)
+    assert (module(1), private.call_uncompiled(module, 1)) == ("1", -1)
+
+
+@pytest.mark.parametrize(
+    ("method", "action"),
+    [
+        ("_apply", nn.Module.double),
+        ("_save_to_state_dict", nn.Module.state_dict),
+        ("_load_from_state_dict", lambda module: module.load_state_dict({})),
+    ],
+)
+def test_torch_calls_the_methods_that_compressed_modules_override(method, action):
+    calls = []
+    action(nn.Sequential(type("Child", (nn.Module,), {method: lambda *_: calls.append(1)})()))
+    assert calls == [1]
+
+
+def test_what_a_module_was_compiled_with():
+    def backend(gm, inputs, options):
+        return gm
+
+    module, options = nn.ReLU(), {"a": 1}
+    assert private.compiled_backend(module) == (None, None)
+    wrapped = torch.compile(module, backend=backend, options=options)
+    assert private.original_module(wrapped) is getattr(wrapped, private.ORIGINAL_MODULE) is module
+    module.compile(backend=backend, options=options)
+    assert private.compiled_backend(wrapped) == (backend, options)
+    assert private.compiled_backend(module) == (backend, options)
+
+
+def test_views_and_writes():
+    x = torch.zeros(4)
+    view, before = x[1:], private.version_of(x)
+    assert private.base_of(view) is private.base_of(x) is x
+    assert private.shares_memory(view, x) and not private.shares_memory(x.clone(), x)
+    view += 1
+    assert private.version_of(x) == before + 1
+    with torch.inference_mode():
+        assert private.version_of(torch.zeros(1).add_(1)) == 0
+    assert private.tensors_on(x.untyped_storage()) == 2
+    private.swap_memory(x.untyped_storage(), torch.full((4,), 7.0).untyped_storage())
+    assert view.tolist() == [7, 7, 7]
+
+
+def test_a_read_keeps_the_copy_on_write_mark_and_a_write_clears_it():
+    x = torch.zeros(4)
+    private.mark_copy_on_write(x)
+    address = private.address_of(x)
+    assert x.sum() == 0 and private.is_copy_on_write(x)
+    x.data[0] = 1
+    assert not private.is_copy_on_write(x) and x.data_ptr() == address
+
+
+def test_a_wrapper_has_no_plain_storage_and_its_torch_function_can_be_passed():
+    class Wrapper(torch.Tensor):
+        __torch_dispatch__ = classmethod(lambda *_: NotImplemented)
+        __torch_function__ = classmethod(lambda *_: "answered")
+
+    wrapper, plain = private.new_wrapper(Wrapper, (2, 3)), torch.ones(1)
+    assert wrapper.numel() == "answered"
+    with private.without_torch_function():
+        assert wrapper.numel() == 6 and not private.has_plain_storage(wrapper)
+    assert private.has_plain_storage(plain) and not private.has_plain_storage(plain.to_sparse())
+
+
+def test_the_public_grouped_product_reaches_a_subclass_by_its_private_name():
+    class Seeing(torch.Tensor):
+        __torch_function__ = classmethod(lambda cls, function, *_: function)
+
+    x = torch.ones(2, 2)
+    assert nn.functional.grouped_mm(x, x.as_subclass(Seeing)) is private.grouped_mm
+
+
+def test_schemas_and_what_an_op_writes():
+    a, b, c = torch.zeros(3, 1)
+    assert [each.name for each in private.schema_of(aten.mm.default).arguments] == ["self", "mat2"]
+    assert private.written_by(aten.add.Tensor, (a, b), {}) == []
+    for op, args, kwargs, expected in (
+        (aten.add.out, (a, b), {"out": c}, [c]),
+        (aten._foreach_add_.Scalar, ([a, b], 1), {}, [a, b]),
+    ):
+        assert list(map(id, private.written_by(op, args, kwargs))) == list(map(id, expected))
+
+
+def test_erased_nodes_and_a_graphs_calling_convention():
+    graph, codegen = fx.Graph(), fx.graph.CodeGen()
+    kept, erased = graph.placeholder("x"), graph.placeholder("y")
+    graph.erase_node(erased)
+    graph.set_codegen(codegen)
+    assert private.is_erased(erased) and not private.is_erased(kept)
+    assert private.codegen_of(graph) is codegen
+
+
+def test_the_nodes_with_which_dynamo_switches_modes():
+    def function(x):
+        with torch.no_grad(), torch.autocast("cpu"), torch.inference_mode():
+            return x + 1
+
+    targets = set()
+
+    def backend(gm, inputs):
+        targets.update(node.target for node in gm.graph.nodes)
+        return gm
+
+    torch.compile(function, backend=backend, fullgraph=True)(torch.ones(1))
+    assert targets >= {private.set_grad_enabled, private.enter_autocast, private.exit_autocast}
+    assert targets >= {private.enter_inference_mode, private.exit_inference_mode}
+
+
+def test_modes():
+    x, seen = torch.ones(2, 2), []
+    with torch.autocast("cpu"):
+        assert private.autocasts()
+        with private.without_autocast():
+            assert (x @ x).dtype == torch.float32 and not private.autocasts()
+    with forward_ad.dual_level():
+        assert private.in_forward_mode()
+    torch.vmap(lambda row: seen.append(private.in_func_transform()) or row)(x)
+    assert seen == [True] and not private.in_func_transform() and not private.in_forward_mode()
+    with private.shapes_only():
+        assert torch.compiler.is_compiling() and isinstance(x + 1, private.FakeTensor)
+    assert not torch.compiler.is_compiling()
+
+
+def test_dispatch_keys_are_taken_away_and_put_back():
+    x, callers_keys = torch.ones(1, requires_grad=True), private.saved_dispatch_keys()
+    with private.below_autograd():
+        assert not (x * 2).requires_grad
+        with callers_keys():
+            assert (x * 2).requires_grad
+
+
+def test_a_groups_cpu_backend_is_gloo(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        assert isinstance(private.cpu_backend_of(dist.group.WORLD), dist.ProcessGroupGloo)
+    finally:
+        dist.destroy_process_group()
