@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxlathe._explain.facts import GraphBreak
+from fxlathe._explain.blocks import Block
 from fxlathe._explain.flops import FlopCounter
-from fxlathe._explain.recording import Survey
-from fxlathe._explain.report import Report
+from fxlathe._explain.recording import RecordingBackend
+from fxlathe._explain.report import Note, Report
 from fxlathe.backends.dynamo.capture import checked_root, compiled_for_now
 from fxlathe.backends.dynamo.entry import backend_options
 from fxlathe.backends.parameters import Roots
 from fxlathe.compression.modules import packed_weights
-from fxlathe.kernels import native, torch_private
+from fxlathe.kernels import native
+from fxlathe.kernels.torch_private import buffers_of, collected_graph_breaks
 
 
 def explain(
@@ -27,23 +28,23 @@ def explain(
     """
     root, parsed = checked_root(model, "explain"), backend_options(options)
     parsed.check_overrides(Roots([root]).all_names())
-    survey, flops = Survey(root, parsed), FlopCounter()
-    log = torch_private.graph_break_log()
-    known = len(log)
-    with compiled_for_now(root, survey.backend, dynamic=False), _without_traces(root), flops:
+    backend, flops = RecordingBackend(root, parsed), FlopCounter()
+    compiled = compiled_for_now(root, backend, dynamic=False)
+    with compiled, collected_graph_breaks() as breaks, _without_traces(root), flops:
         root(*args, **kwargs)
     return Report(
         model=type(root).__name__,
         options=parsed,
         instruction_set=native.isa(),
-        layers=survey.layers(),
-        graphs=survey.graphs,
-        graph_breaks=list(dict.fromkeys(map(_graph_break, log[known:]))),
+        layers=backend.layers(),
+        graphs=backend.graphs,
+        graph_breaks=[Note(*each) for each in dict.fromkeys(breaks)],
+        not_fused=list(dict.fromkeys(backend.not_fused)),
         flops=flops.total,
         flops_on_kernels=flops.ours,
-        block=survey.block,
-        native_plans=survey.plans,
-        torch_ops=dict(survey.torch_ops.most_common()),
+        block=max(backend.blocks, key=Block.linears, default=None),
+        native_plans=backend.plans,
+        torch_ops=dict(backend.torch_ops.most_common()),
     )
 
 
@@ -52,7 +53,7 @@ def _without_traces(model: nn.Module) -> Iterator[None]:
     """Puts back the random state, and buffers such as running statistics."""
     packed = {id(weight.data) for weight in packed_weights(model).values()}  # No call writes these.
     saved = [(b, b.clone()) for b in model.buffers() if id(b) not in packed and not b.is_meta]
-    held = [(module._buffers, dict(module._buffers)) for module in model.modules()]
+    held = [(buffers, dict(buffers)) for buffers in map(buffers_of, model.modules())]
     try:
         with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.no_grad():
             yield
@@ -63,9 +64,3 @@ def _without_traces(model: nn.Module) -> Iterator[None]:
             for buffer, before in saved:
                 if not torch.equal(buffer, before) and not buffer.is_inference():
                     buffer.resize_(before.shape).copy_(before)
-
-
-def _graph_break(entry: Any) -> GraphBreak:
-    frame = entry.user_stack[-1] if entry.user_stack else None
-    where = f"{frame.filename}:{frame.lineno}" if frame else "unknown"
-    return GraphBreak(where, str(entry.reason).strip().partition("\n")[0])

@@ -1,11 +1,12 @@
-"""Picks one repeated block of a graph, and lists the steps that are worth drawing."""
+"""Picks one repeated block of a graph, and lists the ops that are worth drawing."""
 
 import collections
+from typing import NamedTuple
 
 from torch import Tensor, fx
 
-from fxlathe._explain.facts import Block, Step
-from fxlathe._explain.reading import Names
+from fxlathe._explain.drawing import Box
+from fxlathe._explain.layers import Names
 from fxlathe.formats.layout import Layout
 from fxlathe.passes.effects import name_of
 from fxlathe.passes.graphs import dotted
@@ -13,7 +14,6 @@ from fxlathe.passes.linears import as_linear, find_linears
 from fxlathe.passes.values import shape_of, tensor_of
 from fxlathe.passes.weights import is_weight
 
-_MOST_STEPS = 120
 _ONLY_MOVE_DATA = frozenset(
     {"view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze", "expand"}
     | {"t", "transpose", "permute", "slice", "select", "split", "chunk", "unbind", "getitem"}
@@ -21,86 +21,68 @@ _ONLY_MOVE_DATA = frozenset(
 )
 
 
+class Block(NamedTuple):
+    """One repeated part of the model, before and after the passes."""
+
+    name: str
+    before: list[Box]
+    after: list[Box]
+
+    def linears(self) -> int:
+        return sum(box.title.endswith("linear") for box in self.before)
+
+
+def _is_ours(node: fx.Node) -> bool:
+    return getattr(node.target, "namespace", None) == "fxlathe"
+
+
 def left_to_torch(graph: fx.Graph) -> list[str]:
     """The name of each op that torch computes, views and casts apart."""
-    calls = (node for node in graph.nodes if node.op.startswith("call"))
+    calls = (node for node in graph.nodes if node.op.startswith("call") and not _is_ours(node))
     tensors = (node for node in calls if isinstance(node.meta.get("val"), Tensor | tuple | list))
-    theirs = (node for node in tensors if getattr(node.target, "namespace", None) != "fxlathe")
-    return [name for name in map(name_of, theirs) if name not in _ONLY_MOVE_DATA]
+    return [name for name in map(name_of, tensors) if name not in _ONLY_MOVE_DATA]
 
 
 def _modules(node: fx.Node) -> list[str]:
     return [dotted(path) for path, _ in node.meta.get("nn_module_stack", {}).values()]
 
 
-def _repeated_block(gm: fx.GraphModule) -> str:
+def repeated_block(gm: fx.GraphModule) -> str:
     """The first numbered module, such as `layers.0`, with the most linear layers; else the root."""
-    counts = collections.Counter(
-        module
-        for linear in find_linears(gm)
-        for module in _modules(linear.node)
-        if module.rpartition(".")[2].isdigit()
-    )
+    modules = (module for linear in find_linears(gm) for module in _modules(linear.node))
+    counts = collections.Counter(each for each in modules if each.rpartition(".")[2].isdigit())
     return next((module for module, count in counts.most_common(1) if count > 1), "")
 
 
 def _detail(node: fx.Node, names: Names) -> str:
     linear = as_linear(node)
-    if linear is None or (source := names.largest(linear.parameters)) is None:
+    if linear is None or (weight := names.weight(linear.parameters)) is None:
         value = tensor_of(node)
         return "" if value is None else "x".join(map(str, shape_of(value)))
-    name = names.weights[source].removesuffix(".weight").rpartition(".")[2]
+    name = weight.removesuffix(".weight").rpartition(".")[2]
     return f"{name} {Layout.parse(linear.layout).format}" if linear.layout else name
 
 
-def _steps(gm: fx.GraphModule, block: str, names: Names) -> list[Step]:
-    steps: list[Step] = []
-    places: dict[fx.Node, tuple[int, ...]] = {}
+def boxes_of(graph: fx.Graph, block: str, names: Names) -> list[Box]:
+    boxes: list[Box] = []
+    shown_by: dict[fx.Node, tuple[int, ...]] = {}  # A view is shown by the boxes that it reads.
 
-    def add(step: Step) -> tuple[int, ...]:
-        steps.append(step)
-        return (len(steps) - 1,)
+    def add(node: fx.Node, title: str, style: str, inputs: tuple[int, ...]) -> tuple[int, ...]:
+        boxes.append(Box(title, _detail(node, names), style, inputs))
+        return (len(boxes) - 1,)
 
     def read(source: fx.Node) -> tuple[int, ...]:
-        if source not in places:
+        if source not in shown_by:
             hidden = tensor_of(source) is None or is_weight(source)
-            places[source] = () if hidden else add(Step("input", _detail(source, names), False, ()))
-        return places[source]
+            shown_by[source] = () if hidden else add(source, "input", "input", ())
+        return shown_by[source]
 
-    for node in gm.graph.nodes:
-        if not node.op.startswith("call") or (block and block not in _modules(node)):
-            continue
-        if is_weight(node) or isinstance(node.meta.get("val"), int):
-            places[node] = ()
+    for node in graph.nodes:
+        inside = node.op.startswith("call") and (not block or block in _modules(node))
+        if not inside or is_weight(node) or isinstance(node.meta.get("val"), int):
             continue
         inputs = tuple(dict.fromkeys(at for each in node.all_input_nodes for at in read(each)))
-        if name_of(node) in _ONLY_MOVE_DATA or not inputs:
-            places[node] = inputs
-        else:
-            ours = getattr(node.target, "namespace", None) == "fxlathe"
-            places[node] = add(Step(name_of(node), _detail(node, names), ours, inputs))
-    return steps
-
-
-class BlockSketch:
-    """Collects one graph's block as it is before the passes, and after."""
-
-    def __init__(self) -> None:
-        self._local = self._name = ""
-        self._stages: list[list[Step]] = []
-
-    def add(self, gm: fx.GraphModule, names: Names) -> None:
-        if not self._stages:
-            self._local = _repeated_block(gm)
-            self._name = names.module(self._local)
-        self._stages.append(_steps(gm, self._local, names))
-
-    @property
-    def weight(self) -> int:
-        """How much there is to see."""
-        return sum(step.op.endswith("linear") for step in self._stages[0])
-
-    def block(self) -> Block:
-        before, after = self._stages
-        omitted = max(len(before), len(after), _MOST_STEPS) - _MOST_STEPS
-        return Block(self._name, before[:_MOST_STEPS], after[:_MOST_STEPS], omitted)
+        if inputs and name_of(node) not in _ONLY_MOVE_DATA:
+            inputs = add(node, name_of(node), "ours" if _is_ours(node) else "op", inputs)
+        shown_by[node] = inputs
+    return boxes

@@ -1,12 +1,13 @@
 """The report as one HTML page, with no script and nothing to fetch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 
+from fxlathe._explain.blocks import Block
 from fxlathe._explain.drawing import draw
-from fxlathe._explain.facts import Block, GraphBreak
-from fxlathe._explain.table import HEADINGS, NUMERIC, Row, printable
+from fxlathe._explain.table import NUMERIC, Row, printable
 
+_MOST_BOXES = 120
 _STYLE = """
 :root { color-scheme: light dark; --page: #fff; --ink: #1c2128; --soft: #59636e; --line: #c9d1d9;
   --fill: #f3f5f7; --ours: #0b6b4b; --ours-fill: #d9f5e8; --note: #8a4b00; }
@@ -42,36 +43,32 @@ def _text(text: str) -> str:
     return escape(printable(text))
 
 
-def _cells(tag: str, cells: Sequence[str]) -> str:
-    classes = (' class="number"' if heading in NUMERIC else "" for heading in HEADINGS)
-    pairs = zip(classes, cells, strict=True)
-    return "".join(f"<{tag}{kind}>{_text(cell)}</{tag}>" for kind, cell in pairs)
+def _table(rows: Sequence[Row]) -> Iterator[str]:
+    for index, (cells, reason) in enumerate(rows):
+        tag = "td" if index else "th"
+        yield '<tr class="ours">' if index and cells["kernel"] != "torch" else "<tr>"
+        for heading, cell in cells.items():
+            style = ' class="number"' if heading in NUMERIC else ""
+            yield f"<{tag}{style}>{_text(cell)}</{tag}>"
+        yield "</tr>\n"
+        if reason:
+            yield f'<tr class="reason"><td colspan="{len(cells)}">{_text(reason)}</td></tr>\n'
 
 
-def _table(rows: Sequence[Row]) -> str:
-    lines = [f"<tr>{_cells('th', HEADINGS)}</tr>"]
-    for row in rows:
-        kind = ' class="ours"' if row.on_kernels else ""
-        lines.append(f"<tr{kind}>{_cells('td', row.cells)}</tr>")
-        if row.reason:
-            cell = f'<td colspan="{len(HEADINGS)}">{_text(row.reason)}</td>'
-            lines.append(f'<tr class="reason">{cell}</tr>')
-    return '<h2>Layers</h2><div class="scroll"><table>' + "\n".join(lines) + "</table></div>"
-
-
-def _breaks(breaks: Sequence[GraphBreak]) -> str:
-    items = (f"<li><code>{_text(b.where)}</code>: {_text(b.reason)}</li>" for b in breaks)
-    return f"<h2>Graph breaks</h2><ul>{''.join(items)}</ul>" if breaks else ""
+def _list(heading: str, notes: Sequence[tuple[str, str]]) -> str:
+    items = (f"<li><code>{_text(where)}</code>: {_text(reason)}</li>" for where, reason in notes)
+    return f"<h2>{heading}</h2><ul>{''.join(items)}</ul>"
 
 
 def _block(block: Block | None) -> str:
     if block is None or not block.before:
         return ""
-    figures = "".join(
-        f"<figure><figcaption>{stage}</figcaption>{draw(steps, f'{stage} the passes')}</figure>"
-        for stage, steps in (("Before", block.before), ("After", block.after))
-    )
-    cut = f" So are the last {block.omitted} steps." if block.omitted else ""
+    figures = ""
+    for stage, boxes in (("Before", block.before), ("After", block.after)):
+        drawing = draw(boxes[:_MOST_BOXES], f"{stage} the passes")
+        figures += f"<figure><figcaption>{stage}</figcaption>{drawing}</figure>"
+    omitted = max(len(block.before), len(block.after)) - _MOST_BOXES
+    cut = f" So are the last {omitted} steps." if omitted > 0 else ""
     return (
         f"<h2>The graph of {_text(block.name) or 'the model'}</h2><p>Green steps run on fxlathe's "
         f"kernels. Views, casts and work on weights alone are left out.{cut}</p>"
@@ -84,7 +81,7 @@ def render(
     setting: str,
     totals: Sequence[tuple[str, str]],
     rows: Sequence[Row],
-    breaks: Sequence[GraphBreak],
+    notes: Mapping[str, Sequence[tuple[str, str]]],
     block: Block | None,
 ) -> str:
     cards = "".join(f"<div><dt>{_text(k)}</dt><dd>{_text(v)}</dd></div>" for k, v in totals)
@@ -94,7 +91,7 @@ def render(
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>{_text(model)} - fxlathe explain</title><style>{_STYLE}</style></head>
 <body><h1>{_text(model)}</h1><p>{_text(setting)}</p><dl>{cards}</dl>
-{_table(rows)}
-{_breaks(breaks)}
+<h2>Layers</h2><div class="scroll"><table>{"".join(_table(rows))}</table></div>
+{"".join(map(_list, notes, notes.values()))}
 {_block(block)}
 </body></html>"""

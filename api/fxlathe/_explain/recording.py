@@ -1,54 +1,44 @@
 """A backend that lowers as the real one does, and notes what became of each layer."""
 
 import collections
-import dataclasses
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor, fx, nn
+from torch import fx, nn
 
-from fxlathe._explain.blocks import BlockSketch, left_to_torch
-from fxlathe._explain.facts import Block, Layer
-from fxlathe._explain.reading import Names, dense_layer, ffn_roles, packed_layer, read_layers
+from fxlathe._explain.blocks import Block, boxes_of, left_to_torch, repeated_block
+from fxlathe._explain.layers import Layer, Names, ffn_roles, read_layers, weights_of
+from fxlathe._explain.report import Note
 from fxlathe.backends import pipeline
 from fxlathe.backends.devices import native_graph
 from fxlathe.backends.dynamo.entry import CompiledGraph
 from fxlathe.backends.fold import evaluate
 from fxlathe.backends.plan.segment import Segment
-from fxlathe.compression.modules import packed_weights
 from fxlathe.compression.options import Options
-from fxlathe.compression.packed import PackedWeight
-from fxlathe.formats.linear import kernel_name
+from fxlathe.passes.graphs import history
+
+_UNREAD = "no graph read it: it is unused for these inputs, or ran outside Dynamo"
+_LOOKED_UP = "a lookup reads few rows, so only fxlathe.compress packs its table"
 
 
-class Survey:
+class RecordingBackend:
     def __init__(self, model: nn.Module, options: Options) -> None:
-        self.model, self.options = model, options
+        self._model, self._options, self._weights = model, options, weights_of(model)
+        self._layers: dict[str, Layer] = {}
         self.graphs = self.plans = 0
         self.torch_ops = collections.Counter[str]()
-        self._sketches: list[BlockSketch] = []
-        self._layers: dict[str, Layer] = {}
-        self._aliases: dict[int, list[str]] = {}
-        for name, parameter in model.named_parameters(remove_duplicate=False):
-            self._aliases.setdefault(id(parameter), []).append(name)
-        for name, weight in packed_weights(model).items():
-            self._aliases.setdefault(id(weight.data), []).append(name)
+        self.blocks: list[Block] = []
+        self.not_fused: list[Note] = []
 
-    @property
-    def block(self) -> Block | None:
-        best = max(self._sketches, key=lambda sketch: sketch.weight, default=None)
-        return None if best is None else best.block()
-
-    def backend(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    def __call__(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         self.graphs += 1
-        graph = CompiledGraph(gm, example_inputs, self.options, weakref.ref(self.model))
+        graph = CompiledGraph(gm, example_inputs, self._options, weakref.ref(self._model))
         runs: dict[tuple[int, ...], Callable[..., Any]] = {}
 
         def run(*inputs: Any) -> Any:
             # After a graph break, one graph serves several layers.
-            key = tuple(id(each) for each in inputs if id(each) in self._aliases)
+            key = tuple(id(each) for each in inputs if id(each) in self._weights)
             if key not in runs:
                 runs[key] = self._lower(graph, inputs)
             return runs[key](*inputs)
@@ -56,64 +46,49 @@ class Survey:
         return run
 
     def _lower(self, graph: CompiledGraph, inputs: Sequence[Any]) -> Callable[..., Any]:
-        call, sketch, roles = graph.describe(inputs), BlockSketch(), dict[str, str]()
-        layers: list[tuple[str | None, Layer]] = []
+        call, seen = graph.describe(inputs), dict[str, Any]()
 
         def observe(stage: str, gm: fx.GraphModule) -> None:
-            names = Names(gm.graph, inputs, self._aliases)
-            sketch.add(gm, names)
+            names = seen["names"] = Names(gm.graph, inputs, self._weights)
             if stage == "normalised":
-                roles.update(ffn_roles(gm))
+                seen.update(roles=ffn_roles(gm), block=repeated_block(gm))
             else:
-                layers.extend(read_layers(gm, names, roles))
+                seen["layers"] = read_layers(gm, names, seen["roles"])
+            seen[stage] = boxes_of(gm.graph, seen["block"], names)
 
-        lowered = pipeline.lower(graph.gm, self.options, call.treatments, observe=observe)
-        self._sketches.append(sketch)
+        lowered = pipeline.lower(graph.gm, self._options, call.treatments, observe=observe)
+        module = seen["names"].module
+        self.blocks.append(Block(module(seen["block"]), seen["normalised"], seen["packed"]))
         planned = native_graph(lowered.graph, gradients=False) or lowered.graph
         self.plans += sum(isinstance(node.target, Segment) for node in planned.graph.nodes)
         self.torch_ops.update(left_to_torch(planned.graph))
-        for node, layer in layers:
-            self._note(
-                dataclasses.replace(layer, fused=planned.meta.get("fused", {}).get(node, ()))
-            )
+        for decline in history(planned).declines if planned is not lowered.graph else ():
+            where = module(decline.module) or "the model"
+            self.not_fused.append(Note(where, f"{decline.rule}: {decline.reason}"))
+        for node, layer in seen["layers"]:
+            layer.fused = planned.meta.get("fused", {}).get(node, ())
+            # A weight may be met in several graphs: as a table, and then as the head.
+            if self._layers.get(layer.name, Layer("")).kind in ("unmatched", "embedding"):
+                self._layers[layer.name] = layer
         # Past the store, so that no packed copy outlives the report; unplanned, so that the FLOP
         # counter sees each op.
         folded = [evaluate(recipe, *call.operands(recipe)) for recipe in lowered.recipes]
         return lambda *inputs: lowered.graph.forward(*inputs, *folded)
 
-    def _note(self, layer: Layer) -> None:
-        earlier = self._layers.get(layer.name)
-        # A weight may be met in several graphs: as a table, and then as the head.
-        if earlier is None or earlier.kind in ("unmatched", "embedding"):
-            self._layers[layer.name] = layer
-
     def layers(self) -> list[Layer]:
         """The layers in the order in which they ran, and then the weights that no graph read."""
-        found = [self._with_reason(layer) for layer in self._layers.values()]
-        weights: dict[str, Any] = {**dict(self.model.named_parameters())}
-        weights.update(packed_weights(self.model))
-        for name, *_ in self._aliases.values():
-            if name not in self._layers and len(weights[name].shape) > 1:
-                found.append(_outside_graphs(name, weights[name]))
-        return found
+        for weight in self._weights.values():
+            if layer := self._layers.get(weight.names[0]):
+                layer.reason = layer.reason or self._why_dense(layer, weight.names)
+            elif weight.value.dim() > 1:
+                layer = self._layers[weight.names[0]] = weight.layer()
+                layer.kernel = weight.layout.spec.kernel if weight.layout else "torch"
+                layer.reason = _UNREAD
+        return list(self._layers.values())
 
-    def _with_reason(self, layer: Layer) -> Layer:
-        if layer.reason or layer.on_kernels or not layer.dense_bytes:
-            return layer
-        names = next((names for names in self._aliases.values() if layer.name in names), ())
-        if (glob := self.options.override_for(names)) and self.options.overrides[glob] is None:
-            return dataclasses.replace(layer, reason=f"the override {glob!r} keeps it dense")
-        if layer.kind == "embedding" and self.options.format_for(names):
-            reason = "a lookup reads few rows, so only fxlathe.compress packs its table"
-            return dataclasses.replace(layer, reason=reason)
-        return layer
-
-
-def _outside_graphs(name: str, weight: Tensor | PackedWeight) -> Layer:
-    reason = "no graph read it: it is unused for these inputs, or ran outside Dynamo"
-    if isinstance(weight, Tensor):
-        return dataclasses.replace(dense_layer(name, weight), reason=reason)
-    layouts = [weight.layout] * (weight.data.numel() // weight.layout.nbytes)
-    layer = packed_layer(dense_layer(name, weight.data), layouts, torch.float32)
-    kernel = kernel_name(weight.layout)
-    return dataclasses.replace(layer, shape=weight.shape, kernel=kernel, reason=reason)
+    def _why_dense(self, layer: Layer, names: list[str]) -> str | None:
+        if layer.on_kernels:
+            return None
+        if (glob := self._options.override_for(names)) and self._options.overrides[glob] is None:
+            return f"the override {glob!r} keeps it dense"
+        return _LOOKED_UP if layer.kind == "embedding" and self._options.format_for(names) else None

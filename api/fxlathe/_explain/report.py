@@ -4,10 +4,11 @@ import dataclasses
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fxlathe._explain import page, table
-from fxlathe._explain.facts import Block, GraphBreak, Layer
+from fxlathe._explain.blocks import Block
+from fxlathe._explain.layers import Layer
 from fxlathe.checkpoints.atomic import replacing
 from fxlathe.compression.options import Options
 
@@ -15,6 +16,11 @@ from fxlathe.compression.options import Options
 def _size(count: float) -> str:
     unit = min((len(str(int(count))) - 1) // 3, 3)
     return f"{count / 1000**unit:.{min(unit, 1)}f} {('B', 'kB', 'MB', 'GB')[unit]}"
+
+
+class Note(NamedTuple):
+    where: str
+    reason: str
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -26,12 +32,13 @@ class Report:
     instruction_set: str
     layers: list[Layer]
     graphs: int
-    graph_breaks: list[GraphBreak]
+    graph_breaks: list[Note]
+    not_fused: list[Note]
     flops: int
     flops_on_kernels: int
     block: Block | None
-    native_plans: int = 0
-    torch_ops: dict[str, int] = dataclasses.field(default_factory=dict)
+    native_plans: int
+    torch_ops: dict[str, int]
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain data for JSON, with one entry for each layer."""
@@ -39,25 +46,23 @@ class Report:
         weights = [layer for layer in self.layers if layer.kind != "embedding"]
         total = sum(layer.dense_bytes for layer in weights)
         ours = sum(layer.dense_bytes for layer in weights if layer.on_kernels)
-        return {
+        data = {
             "model": self.model,
-            "options": json.loads(json.dumps(vars(self.options), default=repr)),  # Of a mesh.
+            "options": vars(self.options),
             "instruction_set": self.instruction_set,
-            "layers": [
-                dataclasses.asdict(layer)
-                | {"shape": layer.shape and list(layer.shape), "fused": list(layer.fused)}
-                for layer in self.layers
-            ],
+            "layers": list(map(vars, self.layers)),
             "graphs": self.graphs,
-            "graph_breaks": [dataclasses.asdict(each) for each in self.graph_breaks],
+            "graph_breaks": [note._asdict() for note in self.graph_breaks],
+            "not_fused": [note._asdict() for note in self.not_fused],
             "native_plans": self.native_plans,
-            "torch_ops": dict(self.torch_ops),
+            "torch_ops": self.torch_ops,
             "flops": self.flops,
             "flop_share": self.flops_on_kernels / max(self.flops, 1),
             "weight_byte_share": ours / max(total, 1),
             "dense_bytes": sum(layer.dense_bytes for layer in self.layers),
             "stored_bytes": sum(layer.stored_bytes for layer in self.layers),
         }
+        return dict(json.loads(json.dumps(data, default=repr)))  # A mesh becomes its text.
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a self-contained page to `.html`, JSON to `.json`, or the table to `.txt`."""
@@ -70,24 +75,25 @@ class Report:
         with replacing(path) as new:
             new.write_text(writer() + "\n", encoding="utf-8")
 
-    def __str__(self) -> str:
-        lines = [table.printable(f"{self.model}: {self._setting()}"), ""]
-        lines += [*table.as_text(table.grouped_rows(self.layers)), ""]
-        lines += [f"{label}: {value}" for label, value in self._totals()]
-        lines += [table.printable(f"  {b.where}: {b.reason}") for b in self.graph_breaks]
-        return "\n".join(lines)
-
     def __repr__(self) -> str:
-        return str(self)
+        lines = [table.printable(f"{self.model}: {self._setting()}"), ""]
+        lines += [*table.as_text(table.rows_of(self.layers)), ""]
+        lines += [f"{label}: {value}" for label, value in self._totals()]
+        for heading, notes in self._notes().items():
+            lines += ["", f"{heading}:", *(table.printable(f"  {a}: {b}") for a, b in notes)]
+        return "\n".join(lines)
 
     def _json(self) -> str:
         return json.dumps(self.to_dict(), indent=2)
 
     def _html(self) -> str:
-        rows = table.grouped_rows(self.layers)
-        return page.render(
-            self.model, self._setting(), self._totals(), rows, self.graph_breaks, self.block
-        )
+        rows, totals, notes = table.rows_of(self.layers), self._totals(), self._notes()
+        return page.render(self.model, self._setting(), totals, rows, notes, self.block)
+
+    def _notes(self) -> dict[str, list[tuple[str, str]]]:
+        not_fused = [(where, reason) for where, _, reason in table.grouped(self.not_fused)]
+        sections = {"Graph breaks": list(self.graph_breaks), "Not fused": not_fused}
+        return {heading: notes for heading, notes in sections.items() if notes}
 
     def _setting(self) -> str:
         defaults = vars(Options())

@@ -1,69 +1,19 @@
-"""The rows of the layer table, with repeated layers grouped, for the terminal and the page."""
+"""The layer table, with repeated layers grouped, for the terminal and the page."""
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
-from fxlathe._explain.facts import Layer
+from fxlathe._explain.layers import Layer
 
-HEADINGS = (
-    "layer",
-    "count",
-    "matched",
-    "shape",
-    "format",
-    "bits",
-    "rotation",
-    "sharding",
-    "fused",
-    "kernel",
-)
 NUMERIC = ("count", "bits")
 
 
-@dataclasses.dataclass(frozen=True)
-class Row:
-    cells: tuple[str, ...]
-    reason: str | None
-    on_kernels: bool
-
-
-def _ranges(numbers: Sequence[str]) -> str:
-    """`{0-2,5}` for 0, 1, 2 and 5."""
-    values = sorted({int(number) for number in numbers})
-    if len(values) == 1:
-        return numbers[0]
-    runs = (list(run) for _, run in itertools.groupby(enumerate(values), lambda p: p[1] - p[0]))
-    spans = (f"{run[0][1]}-{run[-1][1]}" if len(run) > 1 else str(run[0][1]) for run in runs)
-    return "{" + ",".join(spans) + "}"
-
-
-def _cells(layers: Sequence[Layer]) -> tuple[str, ...]:
-    first = layers[0]
-    columns = zip(*(layer.name.split(".") for layer in layers), strict=True)
-    name = ".".join(_ranges(parts) if parts[0].isdecimal() else parts[0] for parts in columns)
-    cells = (
-        name,
-        str(len(layers)),
-        first.kind + (f", {first.pieces} pieces" if first.pieces > 1 else ""),
-        "x".join(map(str, first.shape or ())),
-        first.format,
-        None if first.bits is None else f"{first.bits:.2f}",
-        first.rotation,
-        first.sharding,
-        ", ".join(first.fused),
-        first.kernel,
-    )
-    return tuple(cell or "-" for cell in cells)
-
-
-def grouped_rows(layers: Sequence[Layer]) -> list[Row]:
-    """One row for the layers that differ only in the numbers in their names."""
-    groups: dict[object, list[Layer]] = {}
-    for layer in layers:
-        pattern = tuple(None if part.isdecimal() else part for part in layer.name.split("."))
-        groups.setdefault((pattern, dataclasses.replace(layer, name="")), []).append(layer)
-    return [Row(_cells(group), group[0].reason, group[0].on_kernels) for group in groups.values()]
+class Row(NamedTuple):
+    cells: dict[str, str]
+    """By their headings."""
+    reason: str | None = None
 
 
 def printable(text: str) -> str:
@@ -71,17 +21,59 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def as_text(rows: Sequence[Row]) -> list[str]:
+def _ranges(parts: Sequence[str]) -> str:
+    """`{0-2,5}` for 0, 1, 2 and 5."""
+    if len(set(parts)) == 1:
+        return parts[0]
+    values = enumerate(sorted(set(map(int, parts))))
+    runs = (list(run) for _, run in itertools.groupby(values, lambda pair: pair[1] - pair[0]))
+    spans = (f"{run[0][1]}-{run[-1][1]}" if len(run) > 1 else str(run[0][1]) for run in runs)
+    return "{" + ",".join(spans) + "}"
+
+
+def grouped(named: Sequence[tuple[str, Any]]) -> list[tuple[str, int, Any]]:
+    """One name, a count and the facts, for equal facts whose names differ only in numbers."""
+    groups: dict[tuple[Any, ...], list[list[str]]] = {}
+    for name, facts in named:
+        pattern = tuple(None if part.isdecimal() else part for part in name.split("."))
+        groups.setdefault((pattern, facts), []).append(name.split("."))
+    return [
+        (".".join(map(_ranges, zip(*names, strict=True))), len(names), facts)
+        for (_, facts), names in groups.items()
+    ]
+
+
+def _row(layer: Layer, count: int) -> Row:
+    cells = {
+        "layer": layer.name,
+        "count": str(count),
+        "matched": layer.kind + (f", {layer.pieces} pieces" if layer.pieces > 1 else ""),
+        "shape": "x".join(map(str, layer.shape or ())),
+        "format": layer.format,
+        "bits": None if layer.bits is None else f"{layer.bits:.2f}",
+        "rotation": layer.rotation,
+        "sharding": layer.sharding,
+        "fused": ", ".join(layer.fused),
+        "kernel": layer.kernel,
+    }
+    return Row({heading: printable(cell or "-") for heading, cell in cells.items()}, layer.reason)
+
+
+def rows_of(layers: Sequence[Layer]) -> list[Row]:
+    """The headings, and then the layers."""
+    headings = Row({heading: heading for heading in _row(Layer(""), 0).cells})
+    groups = grouped([(layer.name, dataclasses.astuple(layer)[1:]) for layer in layers])
+    return [headings, *(_row(Layer(name, *facts), count) for name, count, facts in groups)]
+
+
+def as_text(rows: Sequence[Row]) -> Iterator[str]:
     """The table's lines. Each reason stands under its row."""
-    table = [HEADINGS, *(tuple(map(printable, row.cells)) for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = []
-    for cells, reason in zip(table, (None, *(row.reason for row in rows)), strict=True):
+    widths = {heading: max(len(row.cells[heading]) for row in rows) for heading in rows[0].cells}
+    for cells, reason in rows:
         padded = (
-            cell.rjust(width) if heading in NUMERIC else cell.ljust(width)
-            for heading, cell, width in zip(HEADINGS, cells, widths, strict=True)
+            cell.rjust(widths[heading]) if heading in NUMERIC else cell.ljust(widths[heading])
+            for heading, cell in cells.items()
         )
-        lines.append("  ".join(padded).rstrip())
+        yield "  ".join(padded).rstrip()
         if reason:
-            lines.append(f"    {printable(reason)}")
-    return lines
+            yield f"    {printable(reason)}"
