@@ -54,9 +54,9 @@ def spy(monkeypatch):
 
         return counted
 
-    def spied_run(kernel, *arguments):
+    def spied_run(kernel, /, *arguments, **named):
         seen.kernels[kernel] += 1
-        return run(kernel, *arguments)
+        return run(kernel, *arguments, **named)
 
     monkeypatch.setattr(pipeline, "lower", spied_lower)
     monkeypatch.setattr(entry, "runnable", spied_runnable)

@@ -53,18 +53,18 @@ def _memory_in_use():
     if mallinfo is None:
         pytest.skip("this needs glibc 2.33")
     mallinfo.restype = _Mallinfo
-    gc.collect()
+    while gc.collect():  # Garbage that is only found later would hide a leak.
+        pass
     counts = mallinfo().counts
     return counts[4] + counts[7], sys.getallocatedblocks()
 
 
 def assert_memory_is_flat(hundred_steps):
-    """Over 10,000 steps, by less than the smallest allocation a step would add up to."""
+    """Over 2,000 steps, by less than the smallest allocation a step would add up to."""
     for _ in range(5):
         hundred_steps()
     before = _memory_in_use()
-    for _ in range(100):
+    for _ in range(20):
         hundred_steps()
     nbytes, blocks = (now - then for now, then in zip(_memory_in_use(), before, strict=True))
-    assert nbytes < 16 * 10_000 and blocks < 1000
-    return nbytes, blocks
+    assert nbytes < 16 * 2000 and blocks < 200

@@ -1,4 +1,7 @@
-"""Fails if importing the modules named as arguments, or using fxlathe, changes a torch setting."""
+"""Fails if the backend needs an import, or if fxlathe changes a setting of torch.
+
+The arguments are the modules to import.
+"""
 
 import importlib
 import sys
@@ -35,11 +38,15 @@ def assert_unchanged(before, step):
 
 
 if __name__ == "__main__":
-    layer, x = torch.nn.Linear(8, 8).requires_grad_(False), torch.ones(2, 8)
+    layer, x = torch.nn.Linear(32, 8).requires_grad_(False), torch.randn(3, 32)
     torch.compile(layer, backend="eager")(x)  # Dynamo patches torch itself when it first runs.
     before = settings()
+    assert "fxlathe" not in sys.modules
+    y = torch.compile(layer, backend="fxlathe", options={"weights": "int8"})(x)
+    assert 0 < (y - layer(x)).abs().max() < 0.05
+    assert_unchanged(before, "the backend")
     for module in sys.argv[1:]:
         importlib.import_module(module)
     assert_unchanged(before, "an import")
     importlib.import_module("fxlathe").compile(layer, weights="int8")(x)
-    assert_unchanged(before, "a compiled call")
+    assert_unchanged(before, "fxlathe.compile")
