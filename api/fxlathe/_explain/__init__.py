@@ -13,8 +13,7 @@ from fxlathe._explain.recording import RecordingBackend
 from fxlathe._explain.report import Note, Report
 from fxlathe.backends.dynamo.capture import checked_root, compiled_for_now
 from fxlathe.backends.dynamo.entry import backend_options
-from fxlathe.backends.parameters import Roots
-from fxlathe.compression.modules import packed_weights
+from fxlathe.compression.modules import packed_weights, weight_names
 from fxlathe.kernels import native
 from fxlathe.kernels.torch_private import buffers_of, collected_graph_breaks
 
@@ -27,7 +26,7 @@ def explain(
     The call runs without gradients, and the model is left as it was.
     """
     root, parsed = checked_root(model, "explain"), backend_options(options)
-    parsed.check_overrides(Roots([root]).all_names())
+    parsed.check_overrides(weight_names(root))
     backend, flops = RecordingBackend(root, parsed), FlopCounter()
     compiled = compiled_for_now(root, backend, dynamic=False)
     with compiled, collected_graph_breaks() as breaks, _without_traces(root), flops:
