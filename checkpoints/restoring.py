@@ -7,13 +7,7 @@ from torch import Tensor, nn
 
 from fxlathe.checkpoints.holders import Place, places_of, with_extra_state
 from fxlathe.checkpoints.manifest import Entry
-from fxlathe.checkpoints.outline import (
-    Outline,
-    apply_settings,
-    differences,
-    other_code,
-    outline_of,
-)
+from fxlathe.checkpoints.outline import Outline, apply_settings, differences, other_code, outline_of
 from fxlathe.checkpoints.reading import Checkpoint
 from fxlathe.compression.modules import install_all
 from fxlathe.compression.packed import PackedWeight
@@ -34,7 +28,7 @@ def restore(model: nn.Module, checkpoint: Checkpoint) -> None:
             f"the architecture that was saved, a {saved.model['class']}."
         )
     packed: dict[str, PackedWeight] = {}
-    for entry in checkpoint.manifest.tensors:
+    for entry in saved.tensors:
         tensor = checkpoint.tensors[entry.names[0]]
         found = {name: places[name] for name in entry.names if name in places}
         if entry.layout is None:
@@ -47,8 +41,8 @@ def restore(model: nn.Module, checkpoint: Checkpoint) -> None:
     for name in packed:
         setattr(places[name].module, f"{places[name].local}_dtype", checkpoint.entries[name].dtype)
     for name, module in with_extra_state(model).items():
-        if name in checkpoint.manifest.extra_state:
-            module.set_extra_state(checkpoint.manifest.extra_state[name])
+        if name in saved.extra_state:
+            module.set_extra_state(saved.extra_state[name])
     changed = differences(saved.outline, model) if saved.outline else {}
     apply_settings(_to_overrule(changed, model, checkpoint) if is_whole else changed, model)
 

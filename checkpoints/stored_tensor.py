@@ -31,7 +31,7 @@ class StoredTensor:
         tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
         with self.path.open("rb") as file:
             file.seek(self.offset)
-            if file.readinto(memory_of(tensor)) != self.nbytes:
+            if self.nbytes and file.readinto(memory_of(tensor)) != self.nbytes:
                 raise ValueError(f"{self.path} became shorter while it was being read.")
         return tensor
 

@@ -113,9 +113,7 @@ def _changes(
 
 def check_replaceable(folder: Path) -> Manifest | None:
     """Raises unless a checkpoint may go there. Returns the manifest of the one there now."""
-    nearest = next(
-        parent for parent in folder.resolve().joinpath("x").parents[1:] if parent.exists()
-    )
+    nearest = next(filter(Path.exists, folder.resolve().parents), folder)
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise PermissionError(f"cannot write {folder}: {nearest} is not a writable folder.")
     if folder.is_dir() and folder.samefile(os.curdir):

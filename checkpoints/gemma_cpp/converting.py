@@ -195,7 +195,7 @@ def _write_v2(
     slots = slots_of(source.model)
     # gemma.cpp splits and rearranges the other types as it loads them, but cannot do so with NUQ.
     if weight_type == "nuq":
-        slots = [part for slot in slots for part in split(slot)]
+        slots = tuple(part for slot in slots for part in split(slot))
     writer, toc = Writer(file, 2, len(slots) + 3), []
     for slot in slots:
         kind, cols = _type_of(slot, weight_type), slot.shape[-1]

@@ -1,5 +1,6 @@
 """The tensors that a gemma.cpp model has, and where each lies in a Hugging Face state dict."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -48,14 +49,15 @@ class Run(NamedTuple):
     stop: int
 
 
-def slots_of(model: Model) -> list[Slot]:
+@functools.lru_cache(16)
+def slots_of(model: Model) -> tuple[Slot, ...]:
     """Every tensor, in the order of the raw .bin."""
     norm = "final_norm" if model.family == "griffin" else "norm"
-    return [
+    return (
         _slot("c_embedding", "norm", (model.vocabulary, model.width), "model.embed_tokens.weight"),
         _slot("c_final_norm", "norm", (model.width,), f"model.{norm}.weight"),
         *(slot._replace(layer=at) for at in range(model.layers) for slot in _layer(model, at)),
-    ]
+    )
 
 
 def raw_bytes(model: Model) -> int:

@@ -30,7 +30,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def save_dense(kind="llama", auto="AutoModelForCausalLM", shard="1GB", **settings):
-    model = tiny_hf(kind, auto, **settings)
+    model = tiny_hf(kind, auto, **{"num_hidden_layers": 1} | settings)
     model.save_pretrained("dense", max_shard_size=shard)
     word_tokenizer().save_pretrained("dense")
     return model
@@ -107,7 +107,7 @@ def test_dense_weights_stay_in_their_files(folder):
     ],
 )
 def test_an_unused_tensor_of_a_layer_stops_every_command(folder, capsys, name):
-    weight = save_dense().model.layers[0].mlp.up_proj.weight.detach()
+    weight = save_dense(num_hidden_layers=2).model.layers[0].mlp.up_proj.weight.detach()
     add_tensors(folder, {name: torch.ones(1)})
     assert name in command_error(capsys, "compress", "dense", "-o", "out")
     if "scale" in name:
@@ -167,7 +167,7 @@ def test_experts_are_packed(capsys):
 
 def test_calibration_is_the_default_and_bits_are_kept_to(folder, capsys):
     save_dense(max_position_embeddings=24, hidden_size=64)
-    (folder / "text").write_text("a b c z y x q " * 80)
+    (folder / "text").write_text("a b c z y x q " * 20)
     checkpoints = []
     for flags in (PLAIN, (), ("--calibration", "text")):
         _, errors = compress(capsys, "--weights", "int4", *flags)
@@ -181,8 +181,8 @@ def test_calibration_is_the_default_and_bits_are_kept_to(folder, capsys):
 @pytest.mark.parametrize(("kind", "auto"), [("bert", "AutoModel"), ("t5", "AutoModelForSeq2SeqLM")])
 @pytest.mark.parametrize("flags", [(), ("--calibration", "text")])
 def test_other_kinds_of_model(folder, capsys, kind, auto, flags):
-    dense = save_dense(kind, auto, max_position_embeddings=64)
-    (folder / "text").write_text("a b c z y x q " * 80)
+    dense = save_dense(kind, auto, max_position_embeddings=64, num_decoder_layers=1)
+    (folder / "text").write_text("a b c z y x q " * 20)
     compress(capsys, *flags)
     inputs = {"input_ids": TOKENS} | ({"decoder_input_ids": TOKENS} if kind == "t5" else {})
     ours, theirs = fxlathe.load("out")(**inputs)[0], dense(**inputs)[0]

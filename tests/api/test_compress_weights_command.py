@@ -82,7 +82,7 @@ def test_commands_load_a_file_with_the_sizes_and_the_tokenizer_beside_it(folder)
 
 
 def test_generate_takes_a_file(folder, capsys):
-    config, tokenizer = CONFIGS["mha"] | {"V": 28}, word_tokenizer()
+    config, tokenizer = CONFIGS["mha"] | {"L": 1, "V": 28}, word_tokenizer()
     write_raw(folder / "in.bin", config, spread=0.3)
     (folder / "out.json").write_text(json.dumps(config))
     gemma_cpp.convert("in.bin", "out.sbs", config)

@@ -13,6 +13,7 @@ import fxlathe
 from fxlathe.checkpoints import safetensors_file, tensor_reader
 from fxlathe.checkpoints.manifest import checksum
 from fxlathe.checkpoints.reading import Checkpoint
+from fxlathe.formats.table import FORMATS
 from support.checkpoints import (
     IDS,
     Net,
@@ -220,6 +221,9 @@ def test_other_paths_are_named(tmp_path, saved):
     (tmp_path / "model.gguf").write_bytes(WRONG_KINDS["GGUF"])
     with one_line_error("is a GGUF file"):
         fxlathe.load(tmp_path / "model.gguf")
+    (tmp_path / "model.sbs").write_bytes(b"SBS\n")
+    with one_line_error(r"fxlathe\.compression\.gemma_cpp\.to_hf opens it"):
+        fxlathe.load(tmp_path / "model.sbs")
     (tmp_path / "config.json").write_text("{}")
     with one_line_error("`fxlathe compress` makes one"):
         fxlathe.load(tmp_path)
@@ -253,7 +257,15 @@ def slots(value):
             yield from slots(value[key])
 
 
-LAYOUTS = st.from_regex(r"(int[4568]|nuq|sfp|bf16):\d\d?x\d\d?(:g64)?(:h[1-6]\d?)?", fullmatch=True)
+SIZES = st.integers(0, 99)
+LAYOUTS = st.builds(
+    "{}:{}x{}{}{}".format,
+    st.sampled_from(list(FORMATS)),
+    SIZES,
+    SIZES,
+    st.sampled_from(["", ":g64"]),
+    st.just("") | SIZES.map(":h{}".format),
+)
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5) | LAYOUTS
 
 

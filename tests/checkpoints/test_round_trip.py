@@ -197,12 +197,14 @@ def test_a_model_is_built_on_the_tensors_that_were_read(tmp_path):
         ("gpt2", "AutoModelForCausalLM", {}),
         ("mixtral", "AutoModelForCausalLM", {"num_local_experts": 2}),
         ("bert", "AutoModelForMaskedLM", {}),
-        ("t5", "AutoModelForSeq2SeqLM", {}),
+        ("t5", "AutoModelForSeq2SeqLM", {"num_decoder_layers": 1}),
     ],
 )
 def test_hugging_face_models_need_no_skeleton(tmp_path, kind, auto, settings):
     inputs = {"input_ids": TOKENS} | ({"decoder_input_ids": TOKENS} if kind == "t5" else {})
-    model = fxlathe.compress(tiny_hf(kind, auto, **settings), example_inputs=inputs)
+    model = fxlathe.compress(
+        tiny_hf(kind, auto, num_hidden_layers=1, **settings), example_inputs=inputs
+    )
     fxlathe.save(model, tmp_path)
     loaded = fxlathe.load(tmp_path, verify=True)
     assert_same_tensors(loaded, model)

@@ -1,5 +1,7 @@
 """Small models for the checkpoint tests, and the one in the version-1 fixture."""
 
+import copy
+import functools
 import json
 
 import torch
@@ -58,6 +60,11 @@ def compressed_net():
 
 
 def skeleton(make=Net):
+    return copy.deepcopy(_built_on_meta(make))  # A copy is several times quicker to make.
+
+
+@functools.cache
+def _built_on_meta(make):
     with torch.device("meta"):
         return make()
 

@@ -6,17 +6,8 @@ The input is a raw .bin of f32 weights, or a Hugging Face Gemma, Gemma 2 or Recu
 import argparse
 import sys
 from pathlib import Path
-from typing import Any
 
 _MODELS = "2b, 7b, gr2b, gemma2-2b, 9b or 27b, each with -it or -pt; or tiny"
-
-
-class _FirstWins(argparse.Action):
-    """As in gemma.cpp, whose users' scripts may put their own flags before the defaults."""
-
-    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
-        if getattr(namespace, self.dest) is None:
-            setattr(namespace, self.dest, values)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,13 +22,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("num_threads", "N", "does not change the output (default: one a core)"),
     ):
         spellings = dict.fromkeys((f"--{flag}", f"--{flag.replace('_', '-')}"))
-        parser.add_argument(*spellings, metavar=metavar, help=help, action=_FirstWins)
+        parser.add_argument(*spellings, metavar=metavar, help=help, action="append")
     parser.set_defaults(parser=parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
+    # The first wins, as in gemma.cpp, whose users' scripts may put their flags before the defaults.
+    given = {flag: each[0] for flag, each in vars(arguments).items() if isinstance(each, list)}
+    vars(arguments).update(given)
     parser, threads = arguments.parser, arguments.num_threads
-    if not any(isinstance(value, str) for value in vars(arguments).values()):
+    if not given:
         parser.print_help(sys.stderr)
         return
     for flag in ("weights", "compressed_weights"):

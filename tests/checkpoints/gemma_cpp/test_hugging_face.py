@@ -1,6 +1,7 @@
 """Folders in, and models out."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -130,9 +131,11 @@ def test_tiny_has_its_soft_cap(tmp_path, out):
 def test_packed_models_compute_with_the_files_values(
     tmp_path, out, monkeypatch, config, weight_type, container, formats
 ):
+    config = config if config["family"] == "griffin" else config | {"L": 1}
     tensors = write_raw(tmp_path / "in.bin", config)
     if container == "v2" or config["family"] == "griffin":
-        tensors["gating_ein_0"][0, 0, 0] = tensors["att_ein_2"][0, 0, 0] = 5  # To be scaled.
+        for name in ("gating_ein_0", f"att_ein_{config['L'] - 1}"):
+            tensors[name][0, 0, 0] = 5  # To be scaled.
         rewrite_raw(tmp_path / "in.bin", tensors)
     with monkeypatch.context() as patch:
         if weight_type == "fused nuq":  # As earlier versions wrote it.
@@ -179,6 +182,12 @@ def edit_bytes(change):
     )
 
 
+@pytest.fixture(scope="module")
+def gemma2(tmp_path_factory):
+    saved(folder := tmp_path_factory.mktemp("gemma2"), "gemma2")
+    return folder
+
+
 UP = "model.layers.1.mlp.up_proj.weight"
 
 
@@ -203,9 +212,8 @@ UP = "model.layers.1.mlp.up_proj.weight"
         (lambda folder: (folder / "model.safetensors").unlink(), "has no model.safetensors"),
     ],
 )
-def test_folders_that_gemma_cpp_would_misread_are_refused(tmp_path, out, edit, message):
-    saved(tmp_path / "hf", "gemma2")
-    edit(tmp_path / "hf")
+def test_folders_that_gemma_cpp_would_misread_are_refused(tmp_path, out, gemma2, edit, message):
+    edit(shutil.copytree(gemma2, tmp_path / "hf"))
     with one_line_error(message):
         gemma_cpp.convert(tmp_path / "hf", out)
     assert not out.exists()
