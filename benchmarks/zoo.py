@@ -1,6 +1,17 @@
-"""Checks small random models of many architectures, and writes the table of docs/models.md.
+"""Checks small random models of many architectures, and writes the list in docs/models.md.
 
-Results are kept as they come, so a second run does only what is missing or has failed.
+tests/support/zoo/architectures.py has a line for each model, and checks.py there says what must
+hold. A model has one or two layers of width 64, with random weights, biases and norms, and a batch
+of two, of which one is padded if they are text. An error is the norm of the difference from eager's
+output, over that output's norm; weights this narrow say nothing of a real model's quality.
+
+Results are kept in build/zoo.json, so a second run does only what is missing or has failed. Once
+all pass, build/zoo.md has a row for each model: the weights that the backend packs, of all that an
+eager call multiplies by; their share of the bytes, with that of `compress` in brackets where it
+differs; and the loops that generate.
+
+timm_vit needs timm, and a torchvision that was built for your torch, such as conda-forge's CPU
+build of 0.28 beside torch 2.13. Without it the rest still runs, and the list stays as it is.
 """
 
 import argparse
@@ -20,7 +31,7 @@ sys.path.insert(0, str(ROOT / "tests"))
 from support.zoo.architectures import OTHERS, ZOO  # noqa: E402
 from support.zoo.checks import CHECKS  # noqa: E402
 
-RESULTS, PAGE = ROOT / "build/zoo.json", ROOT / "docs/models.md"
+RESULTS, TABLE, PAGE = ROOT / "build/zoo.json", ROOT / "build/zoo.md", ROOT / "docs/models.md"
 WELL_COVERED = 0.95
 HEADINGS = ("Model", "What it has", "Linears", "Stacks", "FFNs", "Attentions", "Bytes")
 HEADINGS += ("int8 error", "Generates")
@@ -54,7 +65,7 @@ def row(name, results):
     shares = percent(lowered["share"])
     if compressed["share"] != lowered["share"]:
         shares += f" ({percent(compressed['share'])})"
-    loops = ["stock"] * results["planned"].get("generates", 0) + [results["lean"].get("loop")]
+    loops = ["stock"] * results["stock"].get("generates", 0) + [results["lean"].get("loop")]
     cells = [
         f"`{name}`",
         ZOO[name].trait,
@@ -70,18 +81,21 @@ def row(name, results):
 
 
 def table(results):
+    header = [f"| {' | '.join(HEADINGS)} |", "| --- " * len(HEADINGS) + "|"]
+    return "\n".join([*header, *(row(name, results[name]) for name in ZOO)])
+
+
+def summary(results):
     stock = [name for name in ZOO if ZOO[name].family != OTHERS]
     covered = [name for name in stock if results[name]["lowered"]["share"] >= WELL_COVERED]
     lines = [
         f"All {len(ZOO)} pass. Of the {len(stock)} from transformers, {len(covered)} have at least "
         f"{WELL_COVERED:.0%} of their linear weight bytes on fxlathe's kernels.",
         "",
-        f"| {' | '.join(HEADINGS)} |",
-        "| --- " * len(HEADINGS) + "|",
     ]
     for family, names in itertools.groupby(ZOO, lambda name: ZOO[name].family):
-        lines.append(f"| **{family}** " + "| " * (len(HEADINGS) - 1) + "|")
-        lines += [row(name, results[name]) for name in names]
+        marked = (name + "†" * (results[name]["lean"].get("loop") == "plain") for name in names)
+        lines.append(f"- **{family}:** {', '.join(marked)}")
     return "\n".join(lines)
 
 
@@ -111,8 +125,9 @@ def main():
         print(f"{PAGE.name} stays as it is until these pass, see {RESULTS}: {', '.join(left)}")
     else:
         marked = re.compile(r"(?<=<!-- zoo -->\n).*(?=<!-- end -->)", re.DOTALL)
-        PAGE.write_text(marked.sub(lambda _: table(results) + "\n", PAGE.read_text()))
-        print(f"All pass. The table is in {PAGE}.")
+        PAGE.write_text(marked.sub(lambda _: summary(results) + "\n", PAGE.read_text()))
+        TABLE.write_text(table(results) + "\n")
+        print(f"All pass. The list is in {PAGE}, and the table in {TABLE}.")
     return failed
 
 

@@ -1,4 +1,4 @@
-"""A fixed dozen of the zoo. `python benchmarks/zoo.py` runs all of it."""
+"""A fixed dozen of the zoo. `python benchmarks/zoo.py` runs every check on all of it."""
 
 import pytest
 
@@ -21,14 +21,27 @@ DOZEN = {
     "plain_gpt": (1, 0, 1, None),
 }
 
+# Each check but `compress` traces the model anew. So every model gets `lowered`, which is within
+# int8's error, and one check that holds its native plans to float rounding. The other checks go to
+# one model of each kind.
+MODELS = {
+    "lowered": list(DOZEN),
+    "compress": list(DOZEN),
+    "lean": [name for name, (*_, loop) in DOZEN.items() if loop],
+    "planned": ["mamba", "bert", "t5", "vit", "nn.Transformer", "plain_gpt"],
+    "stock": ["gemma2", "whisper"],
+    "lossless": ["bloom", "vit", "nn.Transformer", "plain_gpt"],
+    "int8": ["plain_gpt"],
+}
 
-@pytest.mark.parametrize("check", CHECKS)
-@pytest.mark.parametrize("name", DOZEN)
+
+@pytest.mark.parametrize(("name", "check"), [(n, check) for check in CHECKS for n in MODELS[check]])
 def test_architecture(name, check):
     ffns, stacks, attentions, loop = DOZEN[name]
     expected = {
         "lowered": {"share": 1, "ffns": ffns, "stacks": stacks, "attentions": [attentions] * 2},
         "compress": {"share": 1},
+        "stock": {"generates": True},
         "lean": {"loop": loop},
     }.get(check, {})
     result = CHECKS[check](*ZOO[name].build())

@@ -66,10 +66,10 @@ def _ids(length):
     return torch.randint(3, VOCABULARY, (2, length))
 
 
-def prompts():
-    """The second is padded on the left. Both are longer than any sliding window here."""
-    mask = (torch.arange(9) >= torch.tensor([[0], [3]])).long()
-    return {"input_ids": _ids(9) * mask, "attention_mask": mask}
+def prompts(length=9):
+    """The second is padded on the left. By default both are longer than any sliding window here."""
+    mask = (torch.arange(length) >= torch.tensor([[0], [length // 3]])).long()
+    return {"input_ids": _ids(length) * mask, "attention_mask": mask}
 
 
 def texts():
@@ -165,7 +165,8 @@ experts("olmoe", "experts gathered for each token", experts_implementation="batc
 experts("granitemoe", "a Python loop over experts", experts_implementation="eager")
 
 recurrent = _family("Recurrent and state-space decoders", "ForCausalLM", prompts)
-recurrent("mamba", "selective scan", state_size=8, time_step_rank=8)
+# A trace unrolls the scan, so its time grows with the prompt.
+recurrent("mamba", "selective scan", inputs=lambda: prompts(3), state_size=8, time_step_rank=8)
 recurrent("mamba2", "chunked scan", num_heads=8, n_groups=2, state_size=8, chunk_size=4)
 recurrent("rwkv", "linear attention", **_TWO)
 recurrent(

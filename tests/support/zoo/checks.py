@@ -80,22 +80,32 @@ def _linear_bytes(model, inputs):
     return {name: model.get_parameter(name).nbytes for name in watch.multiplied}
 
 
+def _rounded(actual, expected):
+    found = _within(INT8_ERROR, actual, expected)
+    assert found > FLOAT_ERROR, "nothing was rounded"
+    return found
+
+
 def lossless(model, inputs):
+    """The backend with no options gives eager's outputs."""
     with _compiled(model) as compiled:
         return {"error": _within(FLOAT_ERROR, compiled(**inputs), model(**inputs))}
 
 
 def int8(model, inputs):
+    """The backend in int8 is close."""
     with _compiled(model, weights="int8") as compiled:
-        found = _within(INT8_ERROR, compiled(**inputs), model(**inputs))
-    assert found > FLOAT_ERROR, "nothing was rounded"
-    return {"error": found}
+        return {"error": _rounded(compiled(**inputs), model(**inputs))}
 
 
 def lowered(model, inputs):
+    """Counts what `explain` finds on the kernels. The call that it makes has to be close too."""
     torch.compiler.reset()
     sizes = _linear_bytes(model, inputs)  # First, since RWKV's first call writes to its weights.
-    report = fxlathe.explain(model, options={"weights": "int8"}, **inputs)
+    expected, outputs = model(**inputs), []
+    with model.register_forward_hook(lambda module, args, output: outputs.append(output)):
+        report = fxlathe.explain(model, options={"weights": "int8"}, **inputs)
+    _rounded(outputs[-1], expected)
     ours = [layer for layer in report.layers if layer.on_kernels]
     linears = [layer.name for layer in ours if layer.name in sizes]
     attentions = [layer for layer in report.layers if layer.kind == "attention"]
@@ -117,10 +127,10 @@ def compress(model, inputs):
         outputs = packed(**inputs)
     found = _within(INT8_ERROR, outputs, model(**inputs))
     assert not watch.ops & {"unpack", "unpack_stack"}, "a weight was unpacked"
-    stock = isinstance(model, transformers.PreTrainedModel)
+    library = isinstance(model, transformers.PreTrainedModel)
     with tempfile.TemporaryDirectory() as folder:
         fxlathe.save(packed, folder)
-        loaded = fxlathe.load(folder, None if stock else copy.deepcopy(model).to("meta"))
+        loaded = fxlathe.load(folder, None if library else copy.deepcopy(model).to("meta"))
         _within(0, loaded(**inputs), outputs)
     share = sum(sizes.get(name, 0) for name in packed_weights(packed)) / sum(sizes.values())
     return {"error": found, "share": share}
@@ -152,12 +162,17 @@ def _generates(model):
 
 
 def planned(model, inputs):
-    """Packed kernels and native plans lose nothing in `bf16`: in `generate`, if there is one."""
-    if _generates(model):
-        with _compiled(model, weights="bf16") as compiled:
-            return {"error": _check_generation(compiled.generate, model, inputs), "generates": True}
+    """Packed kernels and native plans lose nothing in `bf16`, which holds the weights exactly."""
     with _compiled(_compressed(model, inputs, weights="bf16")) as compiled:
         return {"error": _within(FLOAT_ERROR, compiled(**inputs), model(**inputs))}
+
+
+def stock(model, inputs):
+    """The compiled model's own `generate` gives eager's tokens."""
+    if not _generates(model):
+        return {}
+    with _compiled(model, weights="bf16") as compiled:
+        return {"error": _check_generation(compiled.generate, model, inputs), "generates": True}
 
 
 def lean(model, inputs):
@@ -179,5 +194,5 @@ def lean(model, inputs):
 
 CHECKS = {
     check.__name__: torch.no_grad()(check)
-    for check in (lossless, int8, lowered, compress, planned, lean)
+    for check in (lossless, int8, lowered, compress, planned, stock, lean)
 }
