@@ -7,11 +7,10 @@ import sys
 import time
 
 import torch
+from huggingface_hub import get_hf_file_metadata, hf_hub_url
 from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
 
-from fxlathe._cli.loading import locate
-from fxlathe.backends import store
-from fxlathe.kernels import native
+import fxlathe
 
 
 class TimedStreamer(TextStreamer):
@@ -26,6 +25,20 @@ class TimedStreamer(TextStreamer):
         super().put(value)
 
 
+def load(name, **options):
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **options)
+    return model, AutoTokenizer.from_pretrained(name, **options)
+
+
+def load_cached_first(name):
+    try:
+        return load(name, local_files_only=True)
+    except OSError:
+        # Without a network this fails at once, where loading would try each file six times.
+        get_hf_file_metadata(hf_hub_url(name, "config.json"))
+        return load(name)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -35,17 +48,16 @@ def main():
     arguments = parser.parse_args()
 
     try:
-        source = locate(arguments.model)  # Without a network, this fails at once.
-        tokenizer = AutoTokenizer.from_pretrained(source)
-        model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-    except (OSError, ValueError) as error:
-        sys.exit(f"cannot load {arguments.model}: {str(error).splitlines()[0]}")
+        model, tokenizer = load_cached_first(arguments.model)
+    except Exception as error:  # Which ones depends on the hub's HTTP library.
+        sys.exit(f"cannot load {arguments.model}: {error}")
     messages = [{"role": "user", "content": arguments.prompt}]
     inputs = tokenizer.apply_chat_template(
         messages, add_generation_prompt=True, return_tensors="pt", return_dict=True
     )
 
-    model.compile(backend="fxlathe", options={"weights": arguments.weights})
+    options = {"weights": arguments.weights}
+    model.compile(backend="fxlathe", options=options)
 
     print("Compiling: torch traces the model for the prompt and for decoding.", file=sys.stderr)
     start = time.perf_counter()
@@ -61,13 +73,12 @@ def main():
     step = statistics.mean(
         after - before for before, after in itertools.pairwise(streamer.times[1:])
     )
-    dense = sum(parameter.nbytes for parameter in model.parameters())
-    packed = sum(tensor.nbytes for tensor in store.folded.values(model.parameters()))
-    after = packed + sum(p.nbytes for p in model.parameters() if not store.folded.values([p]))
+    report = fxlathe.explain(model, inputs.input_ids[:, :1], options=options).to_dict()
+    dense, packed = report["dense_bytes"], report["stored_bytes"]
     print(f"\ndecode           {1 / step:.1f} tokens/s, {packed / step / 1e9:.1f} GB/s")
-    print(f"model size       {dense / 1e6:.0f} MB before, {after / 1e6:.0f} MB after")
+    print(f"model size       {dense / 1e6:.0f} MB before, {packed / 1e6:.0f} MB after")
     print("                 (the option keeps the dense copy too; fxlathe.compress frees it)")
-    print(f"instruction set  {native.isa()}, {torch.get_num_threads()} threads")
+    print(f"instruction set  {report['instruction_set']}, {torch.get_num_threads()} threads")
     print(f"compile time     {compile_seconds:.0f} s")
 
 

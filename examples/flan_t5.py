@@ -20,7 +20,8 @@ def answers():
 
 
 expected = answers()
-fxlathe.compile(model, weights="int8")  # `model.compile` would leave the encoder out.
+# To fuse its attention too, add `fxlathe.compile(model)`. `model.compile` would skip the encoder.
+fxlathe.compress(model)
 actual = answers()
 print(f"dense: {expected}\nint8:  {actual}")
 assert actual == expected

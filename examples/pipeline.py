@@ -1,4 +1,4 @@
-"""A transformers pipeline, whose model is compressed and compiled in place."""
+"""A transformers pipeline, whose model is compiled to int8 in place."""
 
 from transformers import pipeline
 
@@ -9,7 +9,7 @@ classify = pipeline("text-classification", model=NAME, device="cpu")
 reviews = ["I loved every minute.", "Dull, and far too long.", "It has its moments, I suppose."]
 
 expected = classify(reviews, batch_size=3)
-fxlathe.compile(fxlathe.compress(classify.model))
+fxlathe.compile(classify.model, weights="int8")
 actual = classify(reviews, batch_size=3)
 
 for review, ours, dense in zip(reviews, actual, expected, strict=True):

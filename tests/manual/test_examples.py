@@ -1,5 +1,7 @@
 """Runs every example with real weights. Each checks itself against the dense model."""
 
+import ast
+import importlib
 import runpy
 import shutil
 import sys
@@ -13,8 +15,9 @@ from support.stand_ins import save_chat_model
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
-WITHOUT_DYNAMO = {"gpt2", "lora", "whisper_tiny"}
+WITHOUT_DYNAMO = {"flan_t5", "gpt2", "lora", "whisper_tiny"}
 WITH_OWN_TEST = {"custom_pass", "demo"}
+PUBLIC_MODULES = {"fxlathe", "fxlathe.nn", "fxlathe.passes", "fxlathe.sharding_prop"}
 
 pytestmark = pytest.mark.filterwarnings("error:fxlathe")
 
@@ -43,3 +46,34 @@ def test_demo(spy, tmp_path, monkeypatch, capsys):
     run("demo")
     assert spy.linears > 0
     assert "tokens/s" in capsys.readouterr().out
+
+
+def private_names(source):
+    """The names of fxlathe in a program that are not in the `__all__` of a public module."""
+    names = []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            names += [f"{node.module}.{alias.name}" for alias in node.names]
+        elif isinstance(node, ast.Attribute) and "(" not in (name := ast.unparse(node)):
+            names.append(name)
+    public = {
+        f"{module}.{name}"
+        for module in PUBLIC_MODULES
+        for name in importlib.import_module(module).__all__
+    }
+    return {name for name in names if name.startswith("fxlathe.")} - public - PUBLIC_MODULES
+
+
+def test_the_examples_use_public_names_only():
+    for path in EXAMPLES.glob("*.py"):
+        assert not private_names(path.read_text()), path.name
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["import fxlathe._cli", "from fxlathe.passes import driver", "fxlathe.kernels.native.isa()"],
+)
+def test_a_private_name_is_found(source):
+    assert private_names(source)
