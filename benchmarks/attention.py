@@ -1,6 +1,12 @@
 """Times the attention operator beside torch's CPU SDPA: `python benchmarks/attention.py [PART]`.
 
 Every call goes through torch's dispatcher, as in a graph. `FXLATHE_ISA` picks the instruction set.
+
+Decode cycles through 512 MB of caches, so that keys come from memory, as in a model. Its speed-up
+is over the faster of SDPA with `enable_gqa` and SDPA with a key/value head's queries stacked as
+rows, and its share of bandwidth is of a plain read in the same rounds. `slots` decodes from 32
+used slots of a small and a large cache, and `memory` gives the growth of peak resident memory in
+one prefill.
 """
 
 import argparse

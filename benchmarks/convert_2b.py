@@ -1,6 +1,8 @@
 """Time and peak memory of `fxlathe compress-weights` on a synthetic 2b input, beside `cp`.
 
 It needs 21 GB in FOLDER. The input is kept there for the next run.
+
+The input is in the page cache, and the time, of the last round, includes start-up and the flush.
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""Decoding with a mixture of experts, beside a dense model that reads as many weights a token."""
+"""Decoding with a mixture of experts, beside a dense model that reads as many weights a token.
+
+It has four random layers of width 1024, each of which picks 8 of 32 experts of width 512. Figures
+are medians of 7 interleaved rounds of 24 tokens.
+"""
 
 import copy
 import functools

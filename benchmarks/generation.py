@@ -2,6 +2,11 @@
 transformers that has `generate`, and writes the table of docs/models.md.
 
 Results are kept as they come, so a second run does only what is missing or has failed.
+
+Each model is its default config made small, in float32, with random weights, and with its buffers
+and scaling factors moved off their defaults. Windows are 4 tokens, and a LongRoPE switch is at 12.
+The prompts are a padded batch, texts of 1, 8 and 17 tokens, and a picture, as far as
+`model.generate` takes them. They are read in chunks, with one `KVCache`.
 """
 
 import argparse

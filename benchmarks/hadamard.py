@@ -1,4 +1,7 @@
-"""Cycles per element of the Hadamard transform of 4096 floats in cache, on one thread."""
+"""Cycles per element of the Hadamard transform of 4096 floats in cache, on one thread.
+
+Figures are medians of 9 rounds, interleaved with a chain of additions that measures the clock.
+"""
 
 import ctypes
 import functools

@@ -1,4 +1,9 @@
-"""Packed linear layers against the machine's read bandwidth and against torch's float32 mm."""
+"""Packed linear layers against the machine's read bandwidth and against torch's float32 mm.
+
+One row times a 1 GiB weight takes turns with a plain read of as much memory. 512 x 2048 times
+2048 x 8192, with its rotation and rounding, takes turns with mm. A figure is the median of the
+rounds' ratios. Expect lower ratios on a machine where mm comes nearer to its peak.
+"""
 
 import argparse
 import dataclasses

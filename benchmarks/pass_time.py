@@ -1,4 +1,8 @@
-"""The time that the passes take on a Llama of 8, 30 and 80 layers."""
+"""The time that the passes take on a Llama of 8, 30 and 80 layers.
+
+`fuse_attention`, `insert_hadamard`, `split_linear` (2 x 2) and `decompose` run one after another on
+an exported model with SmolLM2-135M's widths. Figures are medians of interleaved rounds.
+"""
 
 import argparse
 import functools

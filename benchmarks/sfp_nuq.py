@@ -1,4 +1,7 @@
-"""Speed of the SFP and NUQ encoders, beside `Tensor.to(bfloat16)`."""
+"""Speed of the SFP and NUQ encoders, beside `Tensor.to(bfloat16)`.
+
+To hold both sides to AVX2, set FXLATHE_ISA=avx2 and ATEN_CPU_CAPABILITY=avx2.
+"""
 
 import torch
 from timing import machine, medians

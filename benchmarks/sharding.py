@@ -3,6 +3,21 @@
     torchrun --nproc-per-node 2 benchmarks/sharding.py CHECKPOINT [--dense MODEL --text FILE]
 
 With a text it reports the KL divergence from the dense model, and otherwise times.
+
+As root, two network namespaces can stand in for two machines:
+
+    ip netns add a; ip netns add b
+    ip link add wire netns a type veth peer name wire netns b
+    export GLOO_SOCKET_IFNAME=wire
+    rank=0
+    for ns in a b; do
+      ip -n $ns address add 10.99.0.$((rank + 1))/24 dev wire
+      ip -n $ns link set wire up; ip -n $ns link set lo up
+      ip netns exec $ns torchrun --nnodes 2 --node-rank $rank --master-addr 10.99.0.1 \\
+        --master-port 29500 -m fxlathe generate CHECKPOINT --prompt "What is a lathe?" &
+      rank=$((rank + 1))
+    done
+    wait; ip netns delete a; ip netns delete b
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""Plans a Llama-70B shape on meta tensors, and prices Megatron's plan with the same cost model."""
+"""Plans a Llama-70B shape on meta tensors, and prices Megatron's plan with the same cost model.
+
+It has 80 layers in bfloat16, and 8 prompts of 16 tokens. Planning is timed in CPU seconds, after
+tracing. `--checkpoint` gives the cost model's predictions for the runs of sharding.py.
+"""
 
 import argparse
 import time
