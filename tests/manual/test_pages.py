@@ -1,8 +1,8 @@
-"""Runs the code in README.md and docs/, and checks the links and paths there.
+"""Runs the code in README.md and docs/.
 
 A page's blocks run from top to bottom in an empty folder, with the names of `given`, and with small
 stand-ins for the models and files that they name. Scripts and make targets are only looked up, with
-their flags. A comment right above a block changes that:
+their flags. A `pycon` block has to print what it shows. A comment right above a block changes that:
 
     <!-- alternatives -->      each statement gets a model of its own
     <!-- not run: REASON -->
@@ -10,51 +10,55 @@ their flags. A comment right above a block changes that:
 
 import ast
 import copy
+import doctest
 import io
 import json
 import random
 import re
 import shlex
+import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import fxlathe
 from fxlathe._cli import main
+from fxlathe.backends import pipeline
 from fxlathe.sharding_prop.rule import RULES
 from support import markdown
 from support.backend import Mlp
+from support.markdown import PAGES, ROOT, look_up_script
 from support.stand_ins import save_chat_model, save_gemma
 
-ROOT = Path(__file__).parents[2]
-PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
-SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NOT_CODE = ("text", "mermaid")
-PATH = re.compile(
-    r"(api|backends|passes|sharding_prop|compression|kernels|tests|benchmarks|examples|\.ci)/"
-    r"[a-z0-9_./-]*"
-)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(without calibration|says little)")
 
 
-@pytest.fixture
-def folder(tmp_path, monkeypatch):
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
     """transformers takes a folder for the hub name that it spells."""
-    monkeypatch.chdir(tmp_path)
-    for name in (SMALL, LARGE):
-        save_chat_model(name)
-    fxlathe.save(fxlathe.compress(AutoModelForCausalLM.from_pretrained(SMALL)), "my-checkpoint")
-    save_gemma("my-finetune")
-    for seed, name in enumerate(("eval.txt", "calibration.txt")):
-        Path(name).write_text(" ".join(random.Random(seed).choices("abcdefghijklm", k=1100)))
+    folder = tmp_path_factory.mktemp("files")
+    save_chat_model(folder / SMALL)
+    GenerationConfig(max_new_tokens=1).save_pretrained(folder / SMALL)  # More would trace again.
+    model = AutoModelForCausalLM.from_pretrained(folder / SMALL)
+    fxlathe.save(fxlathe.compress(model), folder / "my-checkpoint")
+    save_gemma(folder / "my-finetune")
+    (folder / "eval.txt").write_text(" ".join(random.Random(0).choices("abcdefghijklm", k=600)))
+    return folder
+
+
+@pytest.fixture
+def folder(files, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(files, tmp_path / "page"))
     monkeypatch.setattr("sys.stdin", io.StringIO("a b c\n"))
-    rules = dict(RULES)
-    yield
-    RULES.clear()
-    RULES.update(rules)
+    monkeypatch.setattr("fxlathe.compression.compress._SAMPLED_TOKENS", 1024)
+    with mock.patch.dict(RULES):
+        yield
 
 
 def given():
@@ -91,6 +95,12 @@ class Reader:
             tree = ast.increment_lineno(ast.parse(block.code), block.line)
             for body in [[each] for each in tree.body] if block.note else [tree.body]:
                 self.execute(ast.Module(body, []))
+        elif block.language == "pycon":
+            self.renew()
+            session = doctest.DocTestParser().get_doctest(block.code, {}, self.page, None, 0)
+            session.globs, report = self.names, []
+            result = doctest.DocTestRunner().run(session, out=report.append, clear_globs=False)
+            assert result.attempted and not result.failed, "".join(report)
         elif block.language == "json":
             json.loads(block.code)
         else:
@@ -99,16 +109,20 @@ class Reader:
                 if block.language == "sh" or line.startswith("$ "):
                     command(line.removeprefix("$ "))
 
-    def execute(self, tree):
+    def renew(self):
         """The page's own names stay, and the given ones are made anew."""
         own = {name: it for name, it in self.names.items() if it is not self.given.get(name)}
         self.given = given()
         self.names = self.given | own
-        exec(compile(tree, str(ROOT / self.page), "exec"), self.names)
+
+    def execute(self, tree):
+        self.renew()
+        with mock.patch.object(pipeline, "lower", wraps=pipeline.lower) as lower:
+            exec(compile(tree, str(ROOT / self.page), "exec"), self.names)
         # Compiling is lazy, and so are its errors.
-        if (model := self.given["model"])._compiled_call_impl is not None:
+        if (model := self.given["model"])._compiled_call_impl is not None and not lower.called:
             with torch.no_grad():
-                model(self.given["x"])
+                model(self.given["x"], use_cache=False)
 
 
 def command(line):
@@ -120,20 +134,6 @@ def command(line):
         assert set(words[1:]) <= set(targets), line
     elif words:
         assert look_up_script(words), f"cannot run `{line}`"
-
-
-def look_up_script(words):
-    """Whether the command runs a script of ours, which then has to exist and know its flags."""
-    at = next((at for at, word in enumerate(words) if PATH.fullmatch(word)), None)
-    if at is None:
-        return False
-    script = ROOT / words[at]
-    assert script.exists(), f"there is no {words[at]}"
-    if script.suffix == ".py" and not script.name.startswith("test_"):
-        sources = "".join(path.read_text() for path in script.parent.glob("*.py"))
-        for flag in (word.partition("=")[0] for word in words[at:] if word.startswith("--")):
-            assert f'"{flag}"' in sources, f"{words[at]} has no {flag}"
-    return True
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -148,24 +148,6 @@ def test_the_code_runs(page, folder):
             raise
 
 
-@pytest.mark.parametrize("page", PAGES)
-def test_links_and_paths_lead_somewhere(page):
-    text = (ROOT / page).read_text()
-    for link in markdown.links(text):
-        if "://" not in link:
-            file, _, anchor = link.partition("#")
-            target = (ROOT / page).parent / file if file else ROOT / page
-            assert target.exists(), link
-            assert not anchor or anchor in markdown.anchors(target.read_text()), link
-    for span in markdown.code_spans(text):
-        look_up_script(span.split())
-
-
-def test_the_readme_lists_every_page_and_example():
-    files = {*PAGES[1:], *(f"examples/{path.name}" for path in ROOT.glob("examples/*.py"))}
-    assert files <= set(markdown.links((ROOT / "README.md").read_text()))
-
-
 @pytest.mark.parametrize(
     "text",
     [
@@ -173,6 +155,7 @@ def test_the_readme_lists_every_page_and_example():
         "```python\nmodel.compile(backend='fxlathe', options={'weights': 'int7'})\n```",
         "1. A step:\n\n   ```sh\n   fxlathe explain ./missing\n   ```",
         "```console\n$ python benchmarks/linear.py --missing\n```",
+        "```pycon\n>>> print(1)\nmissing\n```",
         "```sh\nmake missing\n```",
         "```sh\nls\n```",
         "```\n1\n```",
