@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -30,12 +30,11 @@ def native_graph(gm: fx.GraphModule, *, gradients: bool) -> fx.GraphModule | Non
 
 def runnable(gm: fx.GraphModule, *, gradients: bool = True) -> Callable[..., Any]:
     """The function to call in place of a lowered graph."""
-    weights, results = views_of_unpacked(gm.graph), gm.graph.output_node().all_input_nodes
-    if weights.keys().isdisjoint(results):
-        return _runnable(gm, gradients)
+    weights, results = views_of_unpacked(gm.graph), cast(Any, gm.graph.output_node().args[0])
+    names, run = [weights.get(node) for node in results], _runnable(gm, gradients)
+    if not any(names):
+        return run
     # Code after a graph break may write to a compressed module's weight that it was handed.
-    names = [weights.get(node) for node in gm.graph.output_node().args[0]]  # type: ignore[union-attr,arg-type]
-    run = _runnable(gm, gradients)
     return lambda *inputs: tuple(
         result if name is None else ReadOnly(name, result)
         for name, result in zip(names, run(*inputs), strict=True)

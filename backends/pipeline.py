@@ -41,7 +41,6 @@ def lower(
     program: AnyGraph,
     options: Options,
     treatments: Mapping[str, Treatment] | None = None,
-    *,
     observe: Callable[[str, fx.GraphModule], None] = lambda stage, gm: None,
 ) -> Lowered:
     """Runs every pass on a copy of `program`.
@@ -55,7 +54,8 @@ def lower(
     observe("normalised", gm)
     choose = format_chooser(gm.graph, treatments)
     rewrite(gm, ATTENTION_RULES, recompile=False)
-    rotated, sharded = _rotate(gm, options), None
+    _rotate(gm, options)
+    sharded = None
     if options.mesh is not None:
         from fxlathe.backends.mesh.shard import shard  # Slow to import.
 
@@ -68,26 +68,25 @@ def lower(
         pack_weights(gm, choose, rotate=options.rotate)
     observe("packed", gm)
     fixed = {name for name, treatment in treatments.items() if treatment.live is None}
-    recipes = fold(gm, fixed, rotations=rotated)
+    recipes = fold(gm, fixed, rotations=options.hadamard in ("ffn", "all"))
     gm.graph.set_codegen(fx.graph.CodeGen())
     gm.recompile()
     return Lowered(gm, tuple(recipes), sharded)
 
 
-def _rotate(gm: fx.GraphModule, options: Options) -> bool:
-    """Adds the transforms that no format holds itself, and says whether weights were rotated."""
+def _rotate(gm: fx.GraphModule, options: Options) -> None:
+    """Adds the transforms that no format holds itself."""
     asked = options.hadamard
     if asked is None or asked == "auto" or (asked == "all" and options.weights in INTEGER_FORMATS):
-        return False
-    fold_weights = asked != "prerotated"
+        return
     try:
-        found = rotate(gm, "all" if asked == "all" else "ffn", fold=fold_weights)
+        found = rotate(gm, "all" if asked == "all" else "ffn", fold=asked != "prerotated")
     except ValueError as error:
         raise ValueError(
             f"{error} The option takes none, so compile fxlathe.passes.insert_hadamard("
             "fxlathe.trace(model, *inputs), group_size=..., fold=False) instead."
         ) from error
-    if not fold_weights:
+    if asked == "prerotated":
         _check_every_ffn_seen(gm, found)
     elif not found and find_linears(gm):
         warnings.warn(
@@ -95,7 +94,6 @@ def _rotate(gm: fx.GraphModule, options: Options) -> bool:
             "rotated nothing there. A graph break inside an FFN hides it: see fxlathe.explain.",
             stacklevel=2,
         )
-    return fold_weights and found > 0
 
 
 def _check_every_ffn_seen(gm: fx.GraphModule, found: int) -> None:

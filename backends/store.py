@@ -68,18 +68,16 @@ class WeightCache(Generic[Value]):
 
     def forget(self, tensors: Iterable[Tensor]) -> None:
         """Drops every value that was made from one of `tensors`."""
-        ids = set(map(id, tensors))
         with _lock:
-            for address in self._slots.copy():
-                if not ids.isdisjoint(address[1]):
-                    self._slots.pop(address, None)
+            for address in self._made_from(tensors):
+                self._slots.pop(address, None)
 
     def values(self, tensors: Iterable[Tensor]) -> list[Value]:
-        """The values that were made from one of `tensors`."""
+        return [slot.value for slot in self._made_from(tensors).values()]
+
+    def _made_from(self, tensors: Iterable[Tensor]) -> dict[Any, _Slot[Value]]:
         ids, slots = set(map(id, tensors)), self._slots.copy()
-        return [
-            slot.value for (_, made_from), slot in slots.items() if not ids.isdisjoint(made_from)
-        ]
+        return {address: slot for address, slot in slots.items() if not ids.isdisjoint(address[1])}
 
     def _watch(self, address: Any, tensors: Sequence[Tensor]) -> list[weakref.ref[Any]]:
         # Ids and addresses are reused, so a stamp holds only while tensor and storage both live.
@@ -115,11 +113,8 @@ def profiles_for(programs: Iterable[Program], models: Iterable[nn.Module]) -> di
 def _without_adapters(matrices: list[Tensor]) -> list[Tensor]:
     """Each step of training would otherwise make the whole frozen model be packed again."""
     frozen = [matrix for matrix in matrices if not matrix.requires_grad]
-    return (
-        frozen
-        if 2 * sum(m.numel() for m in frozen) > sum(m.numel() for m in matrices)
-        else matrices
-    )
+    is_most = 2 * sum(m.numel() for m in frozen) > sum(m.numel() for m in matrices)
+    return frozen if is_most else matrices
 
 
 def _measure(model: nn.Module, matrices: list[Tensor]) -> dict[int, Profile]:

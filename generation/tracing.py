@@ -109,12 +109,11 @@ def _name_reads(gm: fx.GraphModule, model: nn.Module, twin: nn.Module) -> None:
 
 def _treatments(model: nn.Module, options: Options) -> dict[str, pipeline.Treatment]:
     roots = Roots([model])
-    vocabularies = roots.vocabularies()
     # What a split or a mesh cuts out of a compressed module's buffers is computed once too.
     packed = {f"model.{name}_packed": pipeline.Treatment() for name in packed_weights(model)}
     return packed | {
         f"model.{name}": pipeline.Treatment(
-            options.format_for(roots.names[id(tensor)], vocabulary=id(tensor) in vocabularies),
+            roots.format_of(tensor, options),
             why_live(tensor, with_gradients=False),
         )
         for name, tensor in model.named_parameters(remove_duplicate=False)

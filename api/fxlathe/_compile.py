@@ -10,7 +10,6 @@ from fxlathe.backends import store
 from fxlathe.backends.dynamo.capture import after_first_call, checked_root, compile_in_place
 from fxlathe.backends.dynamo.entry import backend_options, compile_graph
 from fxlathe.backends.dynamo.left_dense import check_model
-from fxlathe.compression.modules import weight_names
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -25,8 +24,7 @@ def compile(
     are those of `torch.compile`.
     """
     root = checked_root(model, "compile")
-    parsed = backend_options(options)
-    parsed.check_overrides(weight_names(root))
+    parsed = backend_options(options, root)
     refresh(root)  # Frees what earlier options packed.
     backend = functools.partial(compile_graph, options=parsed, root=weakref.ref(root))
     # Code that Dynamo skips, after a break or too many recompiles, would get no transform.

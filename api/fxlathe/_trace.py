@@ -1,7 +1,7 @@
 """`fxlathe.trace`: a model as a graph for the passes."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,26 +9,6 @@ from torch import fx, nn
 
 from fxlathe.kernels.torch_private import tree_leaves
 from fxlathe.passes.normalise import normalised
-
-
-class _Function(nn.Module):
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__()
-        self.forward = function
-
-
-@contextlib.contextmanager
-def _without_default_cache(model: nn.Module) -> Iterator[None]:
-    """A transformers model returns a cache object unless told not to, and a graph cannot."""
-    configs = [getattr(module, "config", None) for module in model.modules()]
-    caching: list[Any] = [c for c in configs if getattr(c, "use_cache", None) is True]
-    try:
-        for config in caching:
-            config.use_cache = False
-        yield
-    finally:
-        for config in caching:
-            config.use_cache = True
 
 
 def trace(
@@ -42,7 +22,14 @@ def trace(
     """
     if not callable(model):
         raise TypeError(f"trace takes a module or a function, not {type(model).__name__}.")
-    module = model if isinstance(model, nn.Module) else _Function(model)
-    with _without_default_cache(module):
+    module = model if isinstance(model, nn.Module) else nn.Module()
+    if module is not model:
+        module.forward = model
+    with contextlib.ExitStack() as restore:
+        # A transformers model returns a cache object unless told not to, and a graph cannot.
+        for config in (getattr(each, "config", None) for each in module.modules()):
+            if config is not None and getattr(config, "use_cache", None) is True:
+                restore.callback(setattr, config, "use_cache", True)
+                config.use_cache = False
         program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
     return normalised(program, tree_leaves((args, kwargs)))

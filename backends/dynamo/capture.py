@@ -1,11 +1,10 @@
 """Puts a module's calls under Dynamo, clear of the ways in which Dynamo silently skips them."""
 
 import collections
-import contextlib
 import functools
 import itertools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -81,19 +80,3 @@ def after_first_call(model: nn.Module, check: Callable[[nn.Module], None]) -> No
         return result
 
     setattr(model, COMPILED_CALL, first_call)
-
-
-@contextlib.contextmanager
-def compiled_for_now(
-    model: nn.Module, backend: Callable[..., Any], **settings: Any
-) -> Iterator[None]:
-    """Compiles `model` in place, and afterwards puts it back as it was."""
-    before = [(module, vars(module).pop(COMPILED_CALL, None)) for module in model.modules()]
-    try:
-        compile_in_place(model, backend, **settings)
-        yield
-    finally:
-        for module, call in before:
-            vars(module).pop(COMPILED_CALL, None)
-            if call is not None:
-                setattr(module, COMPILED_CALL, call)

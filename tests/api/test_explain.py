@@ -11,6 +11,7 @@ from torch import nn
 import fxlathe
 from fxlathe._cli import main
 from fxlathe._cli.explain import _example_inputs
+from fxlathe._explain.drawing import lanes_of
 from fxlathe.kernels import native
 from support.backend import Broken, Mlp, Stack, TinyLm, compressed, stored, tiny_llama
 
@@ -121,6 +122,16 @@ def test_a_compressed_model_reads_as_the_option_does():
     assert by_name(expected)["embed.weight"]["kind"] == "tied head"
 
 
+def test_a_compressed_weight_that_no_linear_layer_reads_is_not_counted_as_on_the_kernels():
+    class Summing(Mlp):
+        def forward(self, x):
+            return self.up(x) * self.down.weight.sum()
+
+    layer = by_name(fxlathe.explain(compressed(Summing()), torch.randn(3, 32)))["down.weight"]
+    assert (layer["format"], layer["shape"], layer["kernel"]) == ("int8", [32, 64], "torch")
+    assert "not as the weight of a linear layer" in layer["reason"]
+
+
 class Counting(nn.Module):
     def __init__(self):
         super().__init__()
@@ -173,6 +184,25 @@ def test_the_page_draws_a_block_before_and_after(llama_report, tmp_path):
     assert page.texts[before:after].count("linear") == 7
     assert page.texts[after:].count("packed_linear") == 7
     assert page.texts[after:].count("attention") == 1
+
+
+def test_a_drawing_has_each_edge_and_none_runs_through_a_step(llama_report, tmp_path):
+    llama_report.save(tmp_path / "report.html")
+    tags, drawings = Page(tmp_path / "report.html").tags, llama_report.drawings.values()
+    assert tags.count("circle") == sum(map(len, drawings))
+    assert tags.count("path") == sum(len(step.inputs) for steps in drawings for step in steps)
+    for steps in drawings:
+        lanes = lanes_of(steps)
+        assert 2 <= max(lanes) < 8
+        for row, step in enumerate(steps):
+            assert all(lanes[source] not in lanes[source + 1 : row] for source in step.inputs)
+
+
+def test_a_long_graph_is_drawn_in_part(llama_report, tmp_path):
+    steps = [llama_report.drawings["Before"][0]] * 125
+    dataclasses.replace(llama_report, drawings={"Before": steps}).save(tmp_path / "report.html")
+    page = Page(tmp_path / "report.html")
+    assert page.tags.count("circle") == 120 and "The last 5 steps are left out." in page.texts
 
 
 def test_names_from_the_model_stay_text(tmp_path):

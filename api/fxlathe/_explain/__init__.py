@@ -7,15 +7,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxlathe._explain.blocks import Block
 from fxlathe._explain.flops import FlopCounter
 from fxlathe._explain.recording import RecordingBackend
 from fxlathe._explain.report import Note, Report
-from fxlathe.backends.dynamo.capture import checked_root, compiled_for_now
+from fxlathe.backends.dynamo.capture import checked_root, compile_in_place
 from fxlathe.backends.dynamo.entry import backend_options
-from fxlathe.compression.modules import packed_weights, weight_names
+from fxlathe.compression.modules import packed_weights
 from fxlathe.kernels import native
-from fxlathe.kernels.torch_private import buffers_of, collected_graph_breaks
+from fxlathe.kernels.torch_private import COMPILED_CALL, buffers_of, collected_graph_breaks
 
 
 def explain(
@@ -25,40 +24,31 @@ def explain(
 
     The call runs without gradients, and the model is left as it was.
     """
-    root, parsed = checked_root(model, "explain"), backend_options(options)
-    parsed.check_overrides(weight_names(root))
-    backend, flops = RecordingBackend(root, parsed), FlopCounter()
-    compiled = compiled_for_now(root, backend, dynamic=False)
-    with compiled, collected_graph_breaks() as breaks, _without_traces(root), flops:
-        root(*args, **kwargs)
-    return Report(
-        model=type(root).__name__,
-        options=parsed,
-        instruction_set=native.isa(),
-        layers=backend.layers(),
-        graphs=backend.graphs,
-        graph_breaks=[Note(*each) for each in dict.fromkeys(breaks)],
-        not_fused=list(dict.fromkeys(backend.not_fused)),
-        flops=flops.total,
-        flops_on_kernels=flops.ours,
-        block=max(backend.blocks, key=Block.linears, default=None),
-        native_plans=backend.plans,
-        torch_ops=dict(backend.torch_ops.most_common()),
-    )
+    root = checked_root(model, "explain")
+    report = Report(type(root).__name__, backend_options(options, root), native.isa())
+    backend, flops = RecordingBackend(root, report), FlopCounter()
+    with _borrowed(root), torch.inference_mode(False), torch.no_grad():
+        compile_in_place(root, backend, dynamic=False)
+        with torch.random.fork_rng(devices=[]), collected_graph_breaks() as breaks, flops:
+            root(*args, **kwargs)
+    report.layers = backend.layers()
+    report.graph_breaks = [Note(*each) for each in dict.fromkeys(breaks)]
+    report.flops, report.flop_share = flops.total, flops.ours / max(flops.total, 1)
+    return report
 
 
 @contextlib.contextmanager
-def _without_traces(model: nn.Module) -> Iterator[None]:
-    """Puts back the random state, and buffers such as running statistics."""
+def _borrowed(model: nn.Module) -> Iterator[None]:
+    """Takes off any compilation, and puts it back with the buffers, such as running statistics."""
     packed = {id(weight.data) for weight in packed_weights(model).values()}  # No call writes these.
     saved = [(b, b.clone()) for b in model.buffers() if id(b) not in packed and not b.is_meta]
-    held = [(buffers, dict(buffers)) for buffers in map(buffers_of, model.modules())]
+    held = [(m, vars(m).pop(COMPILED_CALL, None), dict(buffers_of(m))) for m in model.modules()]
     try:
-        with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.no_grad():
-            yield
+        yield
     finally:
-        for buffers, earlier in held:
-            buffers.update(earlier)
+        for module, compiled, buffers in held:
+            setattr(module, COMPILED_CALL, compiled)
+            buffers_of(module).update(buffers)
         with torch.no_grad():
             for buffer, before in saved:
                 if not torch.equal(buffer, before) and not buffer.is_inference():

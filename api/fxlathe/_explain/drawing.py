@@ -1,89 +1,86 @@
-"""Draws a graph from top to bottom as SVG, since Graphviz is a program that pip does not install.
+"""Lays out one repeated block of a graph as `git log --graph` would: a row for each step.
 
-Rows are laid out from the bottom up, each box above the middle of its readers. An edge that skips
-rows gets a narrow lane in each, so it never crosses a box.
+A result runs down a lane of its own as far as its last reader, so no edge crosses a step.
 """
 
-import itertools
-import statistics
-from collections.abc import Iterator, Sequence
-from html import escape
+import collections
 from typing import NamedTuple
 
-from fxlathe._explain.table import printable
+from torch import Tensor, fx
 
-_BOX_HEIGHT, _ROW_HEIGHT, _GAP = 34, 56, 12
-_CHARACTER_WIDTH, _LONGEST_LABEL = 6.8, 28
+from fxlathe._explain.layers import Names, is_ours
+from fxlathe.formats.layout import Layout
+from fxlathe.passes.effects import name_of
+from fxlathe.passes.graphs import dotted
+from fxlathe.passes.linears import as_linear, find_linears
+from fxlathe.passes.values import shape_of, tensor_of
+from fxlathe.passes.weights import VIEWS, is_weight
+
+_RESHAPES = {"view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze"}
+_COPIES = {"to", "_to_copy", "type_as", "contiguous", "clone", "dropout"}
+_ONLY_MOVE_DATA = VIEWS | _RESHAPES | _COPIES | {"expand", "unbind"}
 
 
-class Box(NamedTuple):
+class Step(NamedTuple):
     title: str
     detail: str
-    style: str
-    """Its class in the page's style sheet."""
+    is_ours: bool
     inputs: tuple[int, ...]
-    """The indices of the earlier boxes that it reads."""
-
-    def width(self) -> float:
-        return 16 + _CHARACTER_WIDTH * max(len(_short(self.title)), len(_short(self.detail)))
-
-    def svg(self, x: float, top: int) -> str:
-        return (
-            f'<g class="{self.style}"><rect x="{x - self.width() / 2:.0f}" y="{top}" '
-            f'width="{self.width():.0f}" height="{_BOX_HEIGHT}" rx="6"/>'
-            f'<text x="{x:.0f}" y="{top + 14}">{escape(_short(self.title))}</text>'
-            f'<text class="detail" x="{x:.0f}" y="{top + 28}">{escape(_short(self.detail))}</text>'
-            "</g>"
-        )
+    """The rows of the earlier steps that it reads."""
 
 
-def _short(text: str) -> str:
-    text = printable(text)
-    return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "…"
+def lanes_of(steps: list[Step]) -> list[int]:
+    """Each step takes the first lane that no later step still reads."""
+    last_reader = {source: row for row, step in enumerate(steps) for source in step.inputs}
+    lanes: list[int] = []
+    for row in range(len(steps)):
+        taken = {lane for source, lane in enumerate(lanes) if last_reader.get(source, 0) > row}
+        lanes.append(min(set(range(row + 1)) - taken))
+    return lanes
 
 
-def _spread(wanted: dict[int, float], widths: dict[int, float]) -> dict[int, float]:
-    """Places that do not overlap: the mean of pushing all to the right, and all to the left."""
-    order = sorted(wanted, key=wanted.__getitem__)
-    gaps = ((widths.get(a, 0) + widths.get(b, 0)) / 2 + _GAP for a, b in itertools.pairwise(order))
-    offsets = list(itertools.accumulate(gaps, initial=0.0))
-    starts = [wanted[each] - offset for each, offset in zip(order, offsets, strict=True)]
-    return {
-        each: offsets[at] + (max(starts[: at + 1]) + min(starts[at:])) / 2
-        for at, each in enumerate(order)
-    }
+def left_to_torch(graph: fx.Graph) -> list[str]:
+    """The name of each op that torch computes, views and casts apart."""
+    calls = (node for node in graph.nodes if node.op.startswith("call") and not is_ours(node))
+    tensors = (node for node in calls if isinstance(node.meta.get("val"), Tensor | tuple | list))
+    return [name for name in map(name_of, tensors) if name not in _ONLY_MOVE_DATA]
 
 
-def _shapes(boxes: Sequence[Box]) -> Iterator[tuple[str, float, int]]:
-    """Each shape, with how far it reaches to a side and upwards. The bottom row's top is at 0."""
-    rows = [0] * len(boxes)
-    for index, box in reversed(list(enumerate(boxes))):
-        for source in box.inputs:
-            rows[source] = max(rows[source], rows[index] + 1)
-    ends: dict[int, list[float]] = {}  # Where each box's edges enter the row below.
-    for row in range(max(rows) + 1):
-        top, bottom = -row * _ROW_HEIGHT, -row * _ROW_HEIGHT + _BOX_HEIGHT
-        widths = {index: box.width() for index, box in enumerate(boxes) if rows[index] == row}
-        wanted = {index: statistics.fmean(ends.get(index, [0])) for index in (*ends, *widths)}
-        below, ends, bend = ends, {}, (_ROW_HEIGHT - _BOX_HEIGHT) // 2
-        for index, x in _spread(wanted, widths).items():
-            path = "" if index in widths else f"M{x:.0f} {top}V{bottom}"
-            for shift in (end - x for end in below.get(index, ())):
-                path += f"M{x:.0f} {bottom}c0 {bend} {shift:.0f} {bend} {shift:.0f} {2 * bend}"
-            box = boxes[index].svg(x, top) if index in widths else ""
-            yield f'<path d="{path}"/>{box}', abs(x) + widths.get(index, 0) / 2, top
-            for source in boxes[index].inputs if index in widths else (index,):
-                ends.setdefault(source, []).append(x)
+def _modules(node: fx.Node) -> list[str]:
+    return [dotted(path) for path, _ in node.meta.get("nn_module_stack", {}).values()]
 
 
-def draw(boxes: Sequence[Box], label: str) -> str:
-    """An `<svg>` element. The page's style sheet gives the colours."""
-    if not boxes:
-        return ""
-    shapes, sides, tops = zip(*_shapes(boxes), strict=True)
-    side, top = max(sides) + _GAP, min(tops) - _GAP
-    return (
-        f'<svg role="img" aria-label="{escape(label)}" width="{2 * side:.0f}" '
-        f'viewBox="{-side:.0f} {top} {2 * side:.0f} {_BOX_HEIGHT + _GAP - top}">'
-        f"{''.join(shapes)}</svg>"
-    )
+def repeated_block(gm: fx.GraphModule) -> str:
+    """The first numbered module, such as `layers.0`, with the most linear layers; else the root."""
+    modules = (module for linear in find_linears(gm) for module in _modules(linear.node))
+    counts = collections.Counter(each for each in modules if each.rpartition(".")[2].isdigit())
+    return next((module for module, count in counts.most_common(1) if count > 1), "")
+
+
+def _detail(node: fx.Node, names: Names) -> str:
+    linear = as_linear(node)
+    if linear is None or (weight := names.weight(linear.parameters)) is None:
+        value = tensor_of(node)
+        return "" if value is None else "x".join(map(str, shape_of(value)))
+    name = weight.removesuffix(".weight").rpartition(".")[2]
+    return f"{name} {Layout.parse(linear.layout).format}" if linear.layout else name
+
+
+def steps_of(graph: fx.Graph, block: str, names: Names) -> list[Step]:
+    """The ops of a block that compute on activations, and those activations that it takes in."""
+    steps: list[Step] = []
+    rows: dict[fx.Node, tuple[int, ...]] = {}  # A view is shown by the steps that it reads.
+    for node in graph.nodes:
+        inside = node.op.startswith("call") and (not block or block in _modules(node))
+        if not inside or is_weight(node) or isinstance(node.meta.get("val"), int):
+            continue
+        for source in node.all_input_nodes:
+            if source not in rows and tensor_of(source) is not None and not is_weight(source):
+                rows[source] = (len(steps),)
+                steps.append(Step("input", _detail(source, names), False, ()))
+        read = (row for source in node.all_input_nodes for row in rows.get(source, ()))
+        rows[node] = inputs = tuple(dict.fromkeys(read))
+        if inputs and name_of(node) not in _ONLY_MOVE_DATA:
+            rows[node] = (len(steps),)
+            steps.append(Step(name_of(node), _detail(node, names), is_ours(node), inputs))
+    return steps

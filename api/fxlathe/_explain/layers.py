@@ -3,27 +3,33 @@
 import collections
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx, nn
+from torch import fx, nn
 
-from fxlathe.compression.modules import packed_weights
+from fxlathe.compression.modules import packed_weights, weight_names
 from fxlathe.formats.experts import packed_experts
 from fxlathe.formats.layout import Layout
 from fxlathe.formats.linear import packed_embedding
+from fxlathe.formats.table import FORMATS
 from fxlathe.kernels.attention import attention
 from fxlathe.kernels.hadamard import hadamard
 from fxlathe.passes.effects import aliased_by, name_of
 from fxlathe.passes.experts import find_stack_products
 from fxlathe.passes.ffns import find_ffns
 from fxlathe.passes.graphs import attribute, history, module_of
-from fxlathe.passes.linears import Linear, as_linear
+from fxlathe.passes.linears import as_linear
 from fxlathe.passes.pieces import CUT, path_to_input
 from fxlathe.passes.values import argument
 from fxlathe.passes.weights import parameters_of
 
-_LOOKUPS = {torch.ops.aten.embedding.default: "weight", packed_embedding: "data"}
+# The kind of layer that each of these ops is, and its argument for the weight.
+_OPS = {
+    packed_experts: ("experts", "data"),
+    packed_embedding: ("embedding", "data"),
+    torch.ops.aten.embedding.default: ("embedding", "weight"),
+}
 
 
 @dataclasses.dataclass
@@ -56,48 +62,30 @@ class Layer:
         self.rotation = f"hadamard {pieces[0].block}" if pieces[0].block > 1 else None
 
 
-@dataclasses.dataclass
-class ModelWeight:
-    """A parameter, or a compressed module's stand-in for one, with the `layout` of its data."""
-
-    value: Tensor
-    layout: Layout | None = None
-    names: list[str] = dataclasses.field(default_factory=list)
-
-    def layer(self) -> Layer:
-        """What is known of it without a graph."""
-        shape, dtype = self.value.shape, self.value.dtype
-        layer = Layer(self.names[0], shape=tuple(shape), bits=8.0 * dtype.itemsize)
-        layer.format = str(dtype).removeprefix("torch.")
-        layer.dense_bytes = layer.stored_bytes = shape.numel() * dtype.itemsize
-        if self.layout is not None:
-            layer.store_as([self.layout] * shape[:-2].numel())
-        return layer
-
-
-def weights_of(model: nn.Module) -> dict[int, ModelWeight]:
-    """By the `id` of the tensor that a graph is given."""
-    weights: dict[int, ModelWeight] = {}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        weights.setdefault(id(parameter), ModelWeight(parameter)).names.append(name)
-    for name, packed in packed_weights(model).items():
-        weight = ModelWeight(attribute(model, name), packed.layout)
-        weights.setdefault(id(packed.data), weight).names.append(name)
-    return weights
+def layers_of(model: nn.Module) -> dict[str, Layer]:
+    """What is known of each weight without a graph, under each of its names."""
+    layers, packed = {}, packed_weights(model)
+    for name in weight_names(model):
+        if not nn.parameter.is_lazy(weight := attribute(model, name)):
+            shape, dtype = weight.shape, weight.dtype
+            layer = layers[name] = Layer(name, shape=tuple(shape), bits=8.0 * dtype.itemsize)
+            layer.format = str(dtype).removeprefix("torch.")
+            layer.dense_bytes = layer.stored_bytes = shape.numel() * dtype.itemsize
+            if name in packed:
+                layer.store_as([packed[name].layout] * packed[name].data.shape[:-1].numel())
+    return layers
 
 
 class Names:
     """Turns a graph's names, which start where Dynamo began to trace, into the model's."""
 
-    def __init__(
-        self, graph: fx.Graph, inputs: Sequence[Any], weights: Mapping[int, ModelWeight]
-    ) -> None:
-        pairs = zip(graph.find_nodes(op="placeholder"), map(id, inputs), strict=True)
-        self.weights = {node.meta["source"]: weights[key] for node, key in pairs if key in weights}
+    def __init__(self, inputs: Mapping[str, Any], names: Mapping[int, list[str]]) -> None:
+        self._inputs = inputs
+        self._names = {source: names[id(x)] for source, x in inputs.items() if id(x) in names}
         prefixes = (
             name.removesuffix(local)
-            for source, weight in self.weights.items()
-            for name in weight.names
+            for source, tied in self._names.items()
+            for name in tied
             if name.endswith(local := source.removesuffix("_packed"))
         )
         self._prefix = next(prefixes, "")
@@ -107,8 +95,12 @@ class Names:
 
     def weight(self, sources: Sequence[str]) -> str | None:
         """A weight that is made from several parameters goes by the largest."""
-        known = [self.weights[source] for source in sources if source in self.weights]
-        return max(known, key=lambda each: each.value.numel()).names[0] if known else None
+        known = [source for source in sources if source in self._names]
+        return self._names[max(known, key=lambda x: self._inputs[x].numel())][0] if known else None
+
+
+def is_ours(node: fx.Node) -> bool:
+    return getattr(node.target, "namespace", None) == "fxlathe"
 
 
 def ffn_roles(gm: fx.GraphModule) -> dict[str, str]:
@@ -123,10 +115,11 @@ def ffn_roles(gm: fx.GraphModule) -> dict[str, str]:
 
 
 def read_layers(
-    gm: fx.GraphModule, names: Names, roles: Mapping[str, str]
+    gm: fx.GraphModule, model: nn.Module, names: Names, roles: Mapping[str, str]
 ) -> list[tuple[str, Layer]]:
     """Each weight, attention and declined node, after the name of its node, in their order."""
-    found = {layer.name: (node.name, layer) for node, layer in _weights(gm.graph, names, roles)}
+    weights = _weights(gm.graph, layers_of(model), names, roles)
+    found = {layer.name: (node.name, layer) for node, layer in weights}
     for node in gm.graph.find_nodes(op="call_function", target=attention):
         name = names.module(module_of(node)) or node.name
         found[name] = node.name, Layer(name, "attention", kernel="attention")
@@ -147,46 +140,36 @@ def read_layers(
     return sorted(found.values(), key=lambda pair: order.get(pair[0], len(order)))
 
 
+class _Use(NamedTuple):
+    kind: str
+    node: fx.Node
+    weight: fx.Node
+
+
+def _uses(graph: fx.Graph) -> Iterator[_Use]:
+    """Linear layers first, and lookups last."""
+    yield from (_Use("linear", x.node, x.weight) for x in map(as_linear, graph.nodes) if x)
+    yield from (_Use("experts", x.node, x.stack) for x in find_stack_products(graph))
+    for op, (kind, weight) in _OPS.items():
+        for node in graph.find_nodes(op="call_function", target=op):
+            yield _Use(kind, node, argument(node, weight))
+
+
 def _weights(
-    graph: fx.Graph, names: Names, roles: Mapping[str, str]
+    graph: fx.Graph, layers: Mapping[str, Layer], names: Names, roles: Mapping[str, str]
 ) -> Iterator[tuple[fx.Node, Layer]]:
-    linears: dict[str | None, list[Linear]] = collections.defaultdict(list)
-    lookups: dict[str, fx.Node] = {}
-    stacks = {name: each.node for each in find_stack_products(graph) for name in each.parameters}
-    for node in graph.nodes:
-        if linear := as_linear(node):
-            linears[names.weight(linear.parameters)].append(linear)
-        elif node.op == "call_function" and node.target in _LOOKUPS:
-            table = argument(node, _LOOKUPS[node.target])
-            lookups.update(dict.fromkeys(parameters_of(table), node))
-        elif node.target is packed_experts:
-            stacks.update(dict.fromkeys(parameters_of(argument(node, "data")), node))
-    factors = {name for uses in linears.values() for use in uses for name in use.parameters}
+    uses: dict[str | None, list[_Use]] = collections.defaultdict(list)
+    for use in _uses(graph):
+        uses[names.weight(parameters_of(use.weight))].append(use)
     for node in graph.find_nodes(op="placeholder"):
-        if (weight := names.weights.get(source := node.meta["source"])) is None:
+        if (name := names.weight([node.meta["source"]])) is None:
             continue
-        layer = weight.layer()
+        layer = layers[name]
         layer.sharding = node.meta.get("placed")
-        if uses := linears.get(layer.name):
-            layer.kind = "tied head" if source in lookups else roles.get(source, "linear")
-            _describe_linear(layer, uses)
-            yield uses[0].node, layer
-        elif product := stacks.get(source):
-            layer.kind = "experts"
-            if product.target is packed_experts:
-                layout = Layout.parse(argument(product, "layout"))
-                layer.store_as([layout] * len(argument(product, "data").meta["val"]))
-                layer.kernel = layout.spec.kernel
-            elif weight.layout is not None:
-                layer.reason = "each call unpacks it: the product sums over its outputs"
-            yield product, layer
-        elif lookup := lookups.get(source):
-            layer.kind = "embedding"
-            if lookup.target is packed_embedding:
-                layer.store_as([Layout.parse(argument(lookup, "layout"))])
-                layer.kernel = "unpack_rows"
-            yield lookup, layer
-        elif weight.value.dim() > 1 and source not in factors and node.users:
+        if uses[name]:
+            _describe(layer, uses[name], roles.get(node.meta["source"], "linear"))
+            yield uses[name][0].node, layer
+        elif len(layer.shape or ()) > 1 and node.users:
             op = _reader(node)
             layer.reason = f"it is read by {name_of(op)}, and not as the weight of a linear layer"
             yield op, layer
@@ -205,14 +188,20 @@ def _piece(node: Any) -> Any:
     return node.target, *map(_piece, node.args)
 
 
-def _describe_linear(layer: Layer, uses: Sequence[Linear]) -> None:
-    pieces = {_piece(use.weight): use.layout for use in uses}.values()
+def _describe(layer: Layer, uses: Sequence[_Use], role: str) -> None:
+    kind = layer.kind = uses[0].kind
+    pieces = {_piece(use.weight): use for use in uses if use.kind == kind}.values()
     layer.pieces = len(pieces)
-    if all(pieces):
-        layouts = [Layout.parse(str(piece)) for piece in pieces]
+    if all(is_ours(use.node) for use in pieces):
+        counts = ((use.node, use.weight.meta["val"].shape[:-1].numel()) for use in pieces)
+        layouts = [Layout.parse(argument(node, "layout")) for node, n in counts for _ in range(n)]
         layer.store_as(layouts)
-        layer.kernel = layouts[0].spec.kernel
-    for node in path_to_input(uses[0].input):
-        if node.target is hadamard and node.meta.get(CUT):
-            kind = "hadamard" if argument(node, "signed") else "prerotated"
-            layer.rotation = f"{kind} {argument(node, 'block')}"
+        layer.kernel = "unpack_rows" if kind == "embedding" else layouts[0].spec.kernel
+    elif kind == "experts" and layer.format in FORMATS:
+        layer.reason = "each call unpacks it: the product sums over its outputs"
+    if kind == "linear":
+        layer.kind = "tied head" if uses[-1].kind == "embedding" else role
+        for node in path_to_input(uses[0].node.all_input_nodes[0]):
+            if node.target is hadamard and node.meta.get(CUT):
+                transform = "hadamard" if argument(node, "signed") else "prerotated"
+                layer.rotation = f"{transform} {argument(node, 'block')}"

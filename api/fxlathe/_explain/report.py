@@ -1,13 +1,16 @@
 """The result of `fxlathe.explain`, as text, as data and as a file."""
 
+import collections
 import dataclasses
 import json
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fxlathe._explain import page, table
-from fxlathe._explain.blocks import Block
+import jinja2
+
+from fxlathe._explain import table
+from fxlathe._explain.drawing import Step, lanes_of
 from fxlathe._explain.layers import Layer
 from fxlathe.checkpoints.atomic import replacing
 from fxlathe.compression.options import Options
@@ -23,45 +26,41 @@ class Note(NamedTuple):
     reason: str
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
+@dataclasses.dataclass(repr=False)
 class Report:
     """What the backend does with a model. Use `str()`, `to_dict()` or `save()`."""
 
     model: str
     options: Options
     instruction_set: str
-    layers: list[Layer]
-    graphs: int
-    graph_breaks: list[Note]
-    not_fused: list[Note]
-    flops: int
-    flops_on_kernels: int
-    block: Block | None
-    native_plans: int
-    torch_ops: dict[str, int]
+    layers: list[Layer] = dataclasses.field(default_factory=list)
+    graphs: int = 0
+    graph_breaks: list[Note] = dataclasses.field(default_factory=list)
+    not_fused: list[Note] = dataclasses.field(default_factory=list)
+    native_plans: int = 0
+    torch_ops: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    flops: int = 0
+    flop_share: float = 0
+    block: str = ""
+    drawings: dict[str, list[Step]] = dataclasses.field(default_factory=dict)
+    """The steps of that block, "Before" and "After" the passes."""
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain data for JSON, with one entry for each layer."""
         # A table is not read whole, so it has no part in the share of bytes.
         weights = [layer for layer in self.layers if layer.kind != "embedding"]
-        total = sum(layer.dense_bytes for layer in weights)
         ours = sum(layer.dense_bytes for layer in weights if layer.on_kernels)
-        data = {
-            "model": self.model,
+        data = vars(self) | {
             "options": vars(self.options),
-            "instruction_set": self.instruction_set,
             "layers": list(map(vars, self.layers)),
-            "graphs": self.graphs,
             "graph_breaks": [note._asdict() for note in self.graph_breaks],
             "not_fused": [note._asdict() for note in self.not_fused],
-            "native_plans": self.native_plans,
-            "torch_ops": self.torch_ops,
-            "flops": self.flops,
-            "flop_share": self.flops_on_kernels / max(self.flops, 1),
-            "weight_byte_share": ours / max(total, 1),
+            "torch_ops": dict(self.torch_ops.most_common()),
+            "weight_byte_share": ours / max(sum(layer.dense_bytes for layer in weights), 1),
             "dense_bytes": sum(layer.dense_bytes for layer in self.layers),
             "stored_bytes": sum(layer.stored_bytes for layer in self.layers),
         }
+        del data["block"], data["drawings"]
         return dict(json.loads(json.dumps(data, default=repr)))  # A mesh becomes its text.
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -76,19 +75,21 @@ class Report:
             new.write_text(writer() + "\n", encoding="utf-8")
 
     def __repr__(self) -> str:
-        lines = [table.printable(f"{self.model}: {self._setting()}"), ""]
-        lines += [*table.as_text(table.rows_of(self.layers)), ""]
+        lines = [f"{self.model}: {self._setting()}", "", *table.as_text(self.layers), ""]
         lines += [f"{label}: {value}" for label, value in self._totals()]
         for heading, notes in self._notes().items():
-            lines += ["", f"{heading}:", *(table.printable(f"  {a}: {b}") for a, b in notes)]
-        return "\n".join(lines)
+            lines += ["", f"{heading}:", *(f"  {where}: {reason}" for where, reason in notes)]
+        return "\n".join(map(table.printable, lines))
 
     def _json(self) -> str:
         return json.dumps(self.to_dict(), indent=2)
 
     def _html(self) -> str:
-        rows, totals, notes = table.rows_of(self.layers), self._totals(), self._notes()
-        return page.render(self.model, self._setting(), totals, rows, notes, self.block)
+        text = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
+        page = jinja2.Template(text, autoescape=True, finalize=lambda x: table.printable(str(x)))
+        parts = {"setting": self._setting(), "totals": self._totals(), "notes": self._notes()}
+        parts |= {"headings": table.HEADINGS, "rows": table.rows_of(self.layers)}
+        return str(page.render(parts, report=self, lanes_of=lanes_of))
 
     def _notes(self) -> dict[str, list[tuple[str, str]]]:
         not_fused = [(where, reason) for where, _, reason in table.grouped(self.not_fused)]
@@ -108,7 +109,7 @@ class Report:
             ("Dense weights", _size(data["dense_bytes"])),
             ("Weights as they are read", _size(data["stored_bytes"])),
             ("Native plans", str(self.native_plans)),
-            ("Ops left to torch", str(sum(self.torch_ops.values()))),
+            ("Ops left to torch", str(self.torch_ops.total())),
             ("Graphs", str(self.graphs)),
             ("Graph breaks", str(len(self.graph_breaks))),
         ]

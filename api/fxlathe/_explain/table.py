@@ -2,18 +2,13 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from fxlathe._explain.layers import Layer
 
-NUMERIC = ("count", "bits")
-
-
-class Row(NamedTuple):
-    cells: dict[str, str]
-    """By their headings."""
-    reason: str | None = None
+Row = tuple[dict[str, str], str | None]
+"""The cells by their headings, and the reason."""
 
 
 def printable(text: str) -> str:
@@ -31,7 +26,7 @@ def _ranges(parts: Sequence[str]) -> str:
     return "{" + ",".join(spans) + "}"
 
 
-def grouped(named: Sequence[tuple[str, Any]]) -> list[tuple[str, int, Any]]:
+def grouped(named: Iterable[tuple[str, Any]]) -> list[tuple[str, int, Any]]:
     """One name, a count and the facts, for equal facts whose names differ only in numbers."""
     groups: dict[tuple[Any, ...], list[list[str]]] = {}
     for name, facts in named:
@@ -43,7 +38,7 @@ def grouped(named: Sequence[tuple[str, Any]]) -> list[tuple[str, int, Any]]:
     ]
 
 
-def _row(layer: Layer, count: int) -> Row:
+def _cells(layer: Layer, count: int) -> dict[str, str]:
     cells = {
         "layer": layer.name,
         "count": str(count),
@@ -56,24 +51,24 @@ def _row(layer: Layer, count: int) -> Row:
         "fused": ", ".join(layer.fused),
         "kernel": layer.kernel,
     }
-    return Row({heading: printable(cell or "-") for heading, cell in cells.items()}, layer.reason)
+    return {heading: printable(cell or "-") for heading, cell in cells.items()}
 
 
-def rows_of(layers: Sequence[Layer]) -> list[Row]:
-    """The headings, and then the layers."""
-    headings = Row({heading: heading for heading in _row(Layer(""), 0).cells})
-    groups = grouped([(layer.name, dataclasses.astuple(layer)[1:]) for layer in layers])
-    return [headings, *(_row(Layer(name, *facts), count) for name, count, facts in groups)]
+HEADINGS = tuple(_cells(Layer(""), 0))
 
 
-def as_text(rows: Sequence[Row]) -> Iterator[str]:
+def rows_of(layers: Sequence[Layer]) -> Iterator[Row]:
+    for name, count, facts in grouped((x.name, dataclasses.astuple(x)[1:]) for x in layers):
+        layer = Layer(name, *facts)
+        yield _cells(layer, count), layer.reason
+
+
+def as_text(layers: Sequence[Layer]) -> Iterator[str]:
     """The table's lines. Each reason stands under its row."""
-    widths = {heading: max(len(row.cells[heading]) for row in rows) for heading in rows[0].cells}
+    rows = [({heading: heading for heading in HEADINGS}, None), *rows_of(layers)]
+    widths = {heading: max(len(cells[heading]) for cells, _ in rows) for heading in HEADINGS}
+    pads = {"count": str.rjust, "bits": str.rjust}
     for cells, reason in rows:
-        padded = (
-            cell.rjust(widths[heading]) if heading in NUMERIC else cell.ljust(widths[heading])
-            for heading, cell in cells.items()
-        )
-        yield "  ".join(padded).rstrip()
+        yield "  ".join(pads.get(x, str.ljust)(cells[x], widths[x]) for x in HEADINGS).rstrip()
         if reason:
-            yield f"    {printable(reason)}"
+            yield f"    {reason}"
