@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxlathe.compression.proxy import Source, WeightProxy
+from fxlathe.compression.proxy import WeightProxy
+from fxlathe.compression.sources import Source
 from fxlathe.compression.twin import twin_of
 from fxlathe.kernels.torch_private import COMPILED_CALL, original_module
 

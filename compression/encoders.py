@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxlathe.kernels.torch_private import hooks_of
+
 
 def skipped_padding(padding: Any) -> Any:
     """[batch, length, 1]: where `padding` is set, unless some row has a token after its padding."""
@@ -38,7 +40,7 @@ def _is_fused(layer: Any, x: Tensor) -> bool:
         and attention.num_heads % 2 == 0
         and layer.activation_relu_or_gelu
         and layer.norm1.eps == layer.norm2.eps
-        and not any(each._forward_hooks or each._forward_pre_hooks for each in layer.modules())
+        and not any(map(hooks_of, layer.modules()))
     )
 
 

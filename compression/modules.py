@@ -8,20 +8,28 @@ that reads it.
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, NoReturn, Self
+from typing import Any, ClassVar, NamedTuple, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
 
-from fxlathe.compression.discover import LinearForm, owned_parameters, plain_linear_form
+from fxlathe.compression.discover import owned_parameters
 from fxlathe.compression.encoders import Encoder, EncoderLayer
 from fxlathe.compression.packed import PackedSource, PackedWeight, linear, unpacked
+from fxlathe.compression.plain_linear import LinearForm, plain_linear_form
 from fxlathe.compression.proxy import WeightProxy
+from fxlathe.compression.sources import View
 from fxlathe.formats.layout import Layout
 from fxlathe.formats.linear import packed_embedding
+from fxlathe.kernels.torch_private import parameters_of
 
-_Slots = tuple[tuple[str, bool], ...]
-"""Each packed weight's name in its module, and whether it is transposed."""
+_Slots = tuple[tuple[str, "_Slot"], ...]
+
+
+class _Slot(NamedTuple):
+    form: View = View()
+    shape: tuple[int, ...] | None = None
+    """The parameter's, where the layout does not tell it."""
 
 
 class _Compressed(nn.Module):
@@ -34,7 +42,7 @@ class _Compressed(nn.Module):
             return super().__setattr__(name, value)
         # Tying again what is tied already, as transformers does, changes nothing.
         source = value.source if isinstance(value, WeightProxy) else None
-        if getattr(source, "data", None) is not self._buffers[f"{name}_packed"]:
+        if getattr(source, "data", None) is not getattr(self, f"{name}_packed"):
             raise AttributeError(
                 f"{type(self).__name__}.{name} is compressed and cannot be replaced. "
                 "Change the weights before calling fxlathe.compress."
@@ -113,16 +121,17 @@ _ENCODERS: _Replacements = {
 }
 
 
-def _reader(name: str, transposed: bool) -> property:
+def _reader(name: str, slot: _Slot) -> property:
     keys = (f"{name}_packed", f"{name}_layout", f"{name}_dtype")
 
     def read(self: nn.Module) -> Tensor:
         data, layout, dtype = getattr(self, keys[0]), getattr(self, keys[1]), getattr(self, keys[2])
         # In a graph, a linear of an unpacked weight is plain to see, and the backend joins them.
         if torch.compiler.is_compiling() or type(data) is not Tensor:
-            return unpacked(data, layout, transposed, dtype)
-        shape = PackedWeight(Layout.parse(layout), data, transposed).shape
-        return WeightProxy(PackedSource(name, data, layout, transposed), shape, dtype, data.device)
+            return unpacked(data, layout, slot.form, slot.shape, dtype)
+        weight = PackedWeight(Layout.parse(layout), data, slot.form.transposed)
+        shape = slot.shape or weight.shape
+        return WeightProxy(PackedSource(name, weight, shape), shape, dtype, data.device)
 
     return property(read)
 
@@ -142,7 +151,7 @@ def _forward(form: LinearForm, original: Callable[..., Tensor]) -> Callable[...,
 @functools.cache
 def _subclass(original: type[nn.Module], slots: _Slots, form: LinearForm | None) -> type[Any]:
     bases: list[type] = [original]
-    for stock, packed in (_ENCODERS | (_LAYERS if ("weight", False) in slots else {})).items():
+    for stock, packed in (_ENCODERS | (_LAYERS if ("weight", _Slot()) in slots else {})).items():
         if issubclass(original, stock):
             bases = [packed] if original is stock else [original, packed]
     # Libraries recognise modules by their class's name, so it stays.
@@ -152,9 +161,9 @@ def _subclass(original: type[nn.Module], slots: _Slots, form: LinearForm | None)
         "_original": original,
         "_slots": slots,
         "_form": form,
-        **{name: _reader(name, transposed) for name, transposed in slots},
+        **{name: _reader(name, slot) for name, slot in slots},
     }
-    if form is not None and slots == ((form.weight, form.transposed),):
+    if form is not None and slots == ((form.weight, _Slot(View(transposed=form.transposed))),):
         members["forward"] = _forward(form, original.forward)
     return type(original.__name__, (_Compressed, *bases), members)
 
@@ -165,25 +174,26 @@ def _blank(original: Any, slots: _Slots, form: LinearForm | None) -> nn.Module:
 
 
 def _place(module: nn.Module, name: str, weight: PackedWeight) -> None:
-    dtype = getattr(module, name).dtype
+    old = getattr(module, name)
     original: Any
     if isinstance(module, _Compressed):
         original, slots, form = module._original, dict(module._slots), module._form
     else:
         original, slots = type(module), {}
         form = None if isinstance(module, nn.Linear | nn.Embedding) else plain_linear_form(module)
-    slots[name] = weight.transposed
+    view = weight.form(old.shape)
+    slots[name] = _Slot(view, tuple(old.shape) if view.width else None)
     module.__class__ = _subclass(original, tuple(sorted(slots.items())), form)
-    module._parameters.pop(name, None)
+    parameters_of(module).pop(name, None)
     module.register_buffer(f"{name}_packed", weight.data)
     setattr(module, f"{name}_layout", str(weight.layout))
-    setattr(module, f"{name}_dtype", dtype)
+    setattr(module, f"{name}_dtype", old.dtype)
 
 
 def _packed_places(model: nn.Module) -> Iterable[tuple[str, nn.Module, str, bool]]:
     for prefix, module in model.named_modules(remove_duplicate=False):
-        for local, transposed in module._slots if isinstance(module, _Compressed) else ():
-            yield f"{prefix}.{local}" if prefix else local, module, local, transposed
+        for local, slot in module._slots if isinstance(module, _Compressed) else ():
+            yield f"{prefix}.{local}" if prefix else local, module, local, slot.form.transposed
 
 
 def packed_weights(model: nn.Module) -> dict[str, PackedWeight]:
@@ -216,7 +226,7 @@ def install_all(model: nn.Module, weights: Mapping[str, PackedWeight]) -> None:
         if name not in by_name:
             raise ValueError(f"the model has no parameter {name}. Is it the same architecture?")
         module, local, held = by_name[name]
-        if (shape := tuple(getattr(module, local).shape)) != weight.shape:
+        if not weight.fits(shape := tuple(getattr(module, local).shape)):
             raise ValueError(
                 f"{name} has the shape {shape} in the model, and {weight.shape} packed. "
                 "Is it the same architecture?"

@@ -25,14 +25,13 @@ def check_finite(weight: Tensor, name: str) -> None:
 
 
 def default_layout(weight: Weight, format: str, rotate: bool) -> Layout:
-    rows, cols = weight.matrices()[0].shape
+    *_, rows, cols = weight.values().shape
     return Layout.choose(format, rows, cols, rotate=rotate)
 
 
 def pack_nearest(weight: Weight, layout: Layout, profile: Profile | None = None) -> PackedWeight:
-    values = weight.parameter.detach()
-    fitting = profile.values if profile and profile.transposed == weight.transposed else None
+    values = weight.values()
+    fitting = profile.values if profile and profile.form == weight.form else None
     # An inference tensor could not take a later `load_state_dict`.
     with torch.inference_mode(False), torch.autocast(values.device.type, enabled=False):
-        data = pack(values.mT if weight.transposed else values, str(layout), fitting)
-    return PackedWeight(layout, data, weight.transposed)
+        return PackedWeight(layout, pack(values, str(layout), fitting), weight.form.transposed)

@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from fxlathe.compression.proxy import View, take
+from fxlathe.compression.sources import Source, View
 from fxlathe.formats.experts import packed_experts, unpack_stack
 from fxlathe.formats.layout import Layout
 from fxlathe.formats.linear import packed_embedding, packed_linear, unpack
@@ -43,11 +43,10 @@ class PackedWeight:
             return self.shape in ((first, middle * last), (first * middle, last))
         return self.shape == tuple(shape)
 
-
-def unpacked(data: Tensor, layout: str, transposed: bool, dtype: torch.dtype) -> Tensor:
-    """The dense values, in the parameter's shape."""
-    weight: Tensor = (unpack_stack if data.dim() == 2 else unpack)(data, layout, dtype)
-    return weight.transpose(-2, -1) if transposed else weight
+    def form(self, shape: Sequence[int]) -> View:
+        """The view that it holds of a parameter that it fits."""
+        width = self.shape[-1] if len(shape) > len(self.shape) else None
+        return View(transposed=self.transposed, width=width)
 
 
 def linear(x: Tensor, data: Tensor, bias: Tensor | None, layout: str) -> Tensor:
@@ -59,47 +58,49 @@ def linear(x: Tensor, data: Tensor, bias: Tensor | None, layout: str) -> Tensor:
     return (y + bias).to(y.dtype) if broadcasts and bias is not None else y
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class PackedSource:
+def unpacked(data: Tensor, layout: str, form: View, shape: Any, dtype: torch.dtype) -> Tensor:
+    """The dense values. `shape`, the parameter's, counts only if `form` has a width."""
+    weight: Tensor = (unpack_stack if data.dim() == 2 else unpack)(data, layout, dtype)
+    weight = weight.transpose(-2, -1) if form.transposed else weight
+    return weight.reshape(shape) if form.width else weight
+
+
+class PackedSource(Source):
     """Runs each use of a packed weight on the kernels, where they have a way to."""
 
-    name: str
-    data: Tensor
-    layout: str
-    transposed: bool
+    def __init__(self, name: str, weight: PackedWeight, shape: Sequence[int]) -> None:
+        self.name, self.data, self.layout = name, weight.data, str(weight.layout)
+        self.shape, self.form = shape, weight.form(shape)
 
     def linear(self, x: Tensor, view: View, bias: Tensor | None) -> Tensor:
-        if view.transposed != self.transposed or (view.rows and view.transposed):
-            return F.linear(x, self.dense(view, x.dtype), bias)
+        if not self.is_packed(view):
+            return super().linear(x, view, bias)
         y = linear(x, self._part(view), None if view.rows else bias, self.layout)
         if view.rows is None:
             return y
         y = y[..., view.rows.start : view.rows.stop]
         return y.contiguous() if bias is None else y + bias
 
-    def routed(self, x: Tensor, view: View, experts: Tensor) -> Tensor | None:
-        """`linear` with an expert for each index of the first axis, if a kernel has a way to."""
-        if view.transposed != self.transposed or view.rows:
-            return None
-        experts = experts[:, None] if x.dim() == 3 else experts
+    def routed(self, x: Tensor, view: View, experts: Tensor, outputs: int) -> Tensor:
+        if view.rows or not self.is_packed(view):
+            return super().routed(x, view, experts, outputs)
         y: Tensor = packed_experts(x, self.data, experts, self.layout)
         return y
 
     def lookup(self, ids: Tensor, view: View, dtype: torch.dtype) -> Tensor:
-        if view.transposed != self.transposed or view.rows:
-            return F.embedding(ids, self.dense(view, dtype))
+        if view.rows or not self.is_packed(view):
+            return super().lookup(ids, view, dtype)
         rows: Tensor = packed_embedding(ids, self._part(view), self.layout, dtype)
         return rows
 
     def dense(self, view: View, dtype: torch.dtype) -> Tensor:
         data = self._part(view)
-        if view.rows and data.dim() == 1 and not self.transposed:
+        if view.rows and data.dim() == 1 and self.form == View():
             ids = torch.arange(view.rows.start, view.rows.stop, device=data.device)
             rows: Tensor = packed_embedding(ids, data, self.layout, dtype)
             return (rows.t() if view.transposed else rows).contiguous()
-        weight = unpacked(data, self.layout, self.transposed, dtype)
-        # The proxy claims contiguous strides, and views of it rely on them.
-        return take(weight, dataclasses.replace(view, index=None)).contiguous()
+        view = view if data is self.data else dataclasses.replace(view, index=None)
+        return view.of(unpacked(data, self.layout, self.form, self.shape, dtype)).contiguous()
 
     def _part(self, view: View) -> Tensor:
-        return self.data if view.index is None else self.data[view.index]
+        return self.data if view.index is None or self.form.width else self.data[view.index]

@@ -5,274 +5,177 @@ lookup reaches the `Source` as one call. Any other op gets the dense values, to 
 """
 
 import dataclasses
-import inspect
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeGuard
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from fxlathe.compression.readonly import SET_DATA, ReadOnly
-from fxlathe.compression.stacks import batched_product, grouped_product
-from fxlathe.kernels.torch_private import autocasts
+from fxlathe.compression.sources import Source, View
+from fxlathe.kernels import torch_private
+from fxlathe.passes.products import Contraction, is_product, read_product
 
 aten = torch.ops.aten
 
-
-@dataclasses.dataclass(frozen=True)
-class View:
-    """A part of a weight: one matrix of a stack, a range of its rows, perhaps transposed."""
-
-    index: int | None = None
-    rows: range | None = None
-    transposed: bool = False
-    repeated: bool = False
-    """Whether a matrix is broadcast over leading axes, as matmul does. Sources ignore it."""
-    picks: tuple[int, ...] | None = None
-    """The matrices that a stack was gathered from, before one of them is its `index`."""
-
-
-class Source(Protocol):
-    """What answers for a weight: a matrix, or a stack of them."""
-
-    @property
-    def name(self) -> str: ...
-
-    def linear(self, x: Tensor, view: View, bias: Tensor | None) -> Tensor:
-        """`F.linear(x, take(weight, view), bias)`."""
-
-    def lookup(self, ids: Tensor, view: View, dtype: torch.dtype) -> Tensor:
-        """`F.embedding(ids, take(weight, view))`."""
-
-    def dense(self, view: View, dtype: torch.dtype) -> Tensor:
-        """`take(weight, view)`."""
-
-
-def take(weight: Tensor, view: View) -> Tensor:
-    if view.index is not None:
-        weight = weight[view.index]
-    elif view.picks is not None:
-        weight = weight[list(view.picks)]
-    if view.rows is not None:
-        weight = weight[..., view.rows.start : view.rows.stop, :]
-    return weight.mT if view.transposed else weight
+_VIEWS = {aten.detach, aten.alias, aten.t, aten.transpose, aten.permute, aten.select, aten.slice}
+_VIEWS |= {aten.split, aten.split_with_sizes, aten.expand, aten.view, aten.unsqueeze, aten.squeeze}
+# Products are met above autograd, so that a source's own gradient applies, and again below it.
+_OPS: dict[Any, Any] = {
+    getattr(holder, name): getattr(aten, name).default
+    for holder in (torch, Tensor)
+    for name in ("matmul", "mm", "bmm", "mv", "addmm", "baddbmm")
+}
+_OPS |= {Tensor.__matmul__: aten.matmul.default, torch_private.grouped_mm: aten._grouped_mm.default}
+_OPS |= {F.linear: aten.linear.default}
 
 
 class WeightProxy(ReadOnly):
     source: Source
-    part: View
+    whole: Tensor
+    """The parameter, on the meta device."""
+    place: Tensor
+    """The same views of `whole` as the model took. Its strides tell which part this is."""
+    picks: Tensor | None
+    """The matrices that were gathered from a stack, to which `place` then refers."""
+    view_of: View
     _is_param = True  # Makes it an instance of nn.Parameter, which `get_parameter` insists on.
 
     @staticmethod
     def __new__(
-        cls,
-        source: Source,
-        shape: tuple[int, ...],
-        dtype: torch.dtype,
-        device: torch.device,
-        part: View | None = None,
+        cls, source: Source, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
     ) -> "WeightProxy":
         proxy: WeightProxy = cls.blank(source.name, shape, dtype, device)
-        proxy.source, proxy.part = source, part or View()
+        proxy.source, proxy.picks, proxy.view_of = source, None, View()
+        proxy.place = proxy.whole = torch.empty(shape, device="meta")
         return proxy
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<packed {self.source.name}: {list(self.shape)}, {self.dtype}>"
 
     def values(self) -> Tensor:
-        return self.source.dense(self.part, self.dtype).expand(self.shape)
+        values = self.source.dense(self.view_of, self.dtype)
+        if values.dim() == 3:
+            values = values[self.experts()]
+        return values.expand(self.shape).contiguous()  # As it claims to be, which views rely on.
 
-    def viewed(self, shape: tuple[int, ...] | None = None, **changes: Any) -> "WeightProxy":
-        part = dataclasses.replace(self.part, **changes)
-        return WeightProxy(self.source, shape or self.shape, self.dtype, self.device, part)
+    def experts(self) -> Tensor:
+        """The number in the stack of each matrix that it shows."""
+        size, place = self.whole.stride(0), self.place
+        numbers = self.picks
+        if numbers is None:
+            numbers = torch.arange(len(self.whole), device=self.device)
+        steps = [stride // size for stride in place.stride()[:-2]]
+        return numbers.as_strided(place.shape[:-2], steps, place.storage_offset() // size)
+
+    def moved(self, place: Tensor, **changes: Any) -> "WeightProxy | None":
+        """The stand-in for another view, if a source can answer for that."""
+        new: WeightProxy = self.blank(self.weight_name, place.shape, self.dtype, self.device)
+        vars(new).update(vars(self), place=place, **changes)
+        view = new.locate(place)
+        if view is None:
+            return None
+        new.view_of = view
+        return new
+
+    def locate(self, place: Tensor) -> View | None:
+        """Reads the strides of a view of `whole`: of a matrix, or of several alike."""
+        *stack, rows, cols = self.whole.shape
+        size, count = rows * cols, self.whole.numel()
+        if place.dim() < 2 or not place.numel():
+            return None
+        leading = zip(place.shape[:-2], place.stride(), strict=False)
+        if any(length > 1 and stride % size for length, stride in leading):
+            return None
+        if stack == [1] and place.numel() > count and self.picks is None:
+            return None  # Repeated for each row of a batch, it is an input: a learnt query.
+        index, offset = divmod(place.storage_offset(), size)
+        start, rest = divmod(offset, cols)
+        for transposed, order in ((False, 1), (True, -1)):
+            (height, width), (step, inner) = place.shape[-2:][::order], place.stride()[-2:][::order]
+            if (width > 1 and inner != 1) or (height > 1 and step != width):
+                continue
+            if width == cols and not rest and start + height <= rows:
+                span = range(start, start + height) if height < rows else None
+                if not stack or place.dim() > 2:
+                    return View(None, span, transposed)
+                return View(
+                    index if self.picks is None else int(self.picks[index]), span, transposed
+                )
+            if stack and self.picks is None and height * width == count and width in (cols, size):
+                return View(transposed=transposed, width=width)
+        return None
 
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         # Having this method also keeps nn.MultiheadAttention off its fused, dense path.
+        kwargs, result = kwargs or {}, None
         if func == SET_DATA and _is_cast(*args):
-            with torch._C.DisableTorchFunctionSubclass():
+            with torch_private.without_torch_function():
                 return func(*args)
-        if func is F.multi_head_attention_forward:
-            return torch.overrides.redispatch_function(func, types, args, kwargs or {})
-        known = func in _PRODUCTS and len(args) > 1 and _KEYWORDS.issuperset(kwargs or ())
-        known = known and not autocasts()  # It casts lazily, and the product is met below it.
-        if known and (result := _PRODUCTS[func](*args, **(kwargs or {}))) is not None:
-            return result
-        return super().__torch_function__(func, types, args, kwargs)
+        if func in (F.multi_head_attention_forward, torch.tensordot):
+            return torch.overrides.redispatch_function(func, types, args, kwargs)
+        if torch_private.autocasts():
+            pass  # It casts lazily, and the product is met below it.
+        elif func is F.embedding and kwargs.get("max_norm") is None:
+            result = _lookup(args[1], args[0])
+        elif func is torch.einsum and isinstance(args[0], str):
+            operands = args[1] if isinstance(args[1], list | tuple) else args[1:]
+            result = _product(aten.einsum.default, (args[0], operands), kwargs)
+        elif getattr(func, "__name__", None) == "tensordot":  # The op inside the function.
+            result = _product(aten.tensordot.default, args, kwargs)
+        elif func in _OPS:
+            result = _product(_OPS[func], args, kwargs)
+        return super().__torch_function__(func, types, args, kwargs) if result is None else result
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func in _LAZY and (result := _LAZY[func](*args, **(kwargs or {}))) is not None:
-            return result
-        return super().__torch_dispatch__(func, types, args, kwargs)
-
-
-def _is_matrix(value: object) -> TypeGuard[WeightProxy]:
-    return isinstance(value, WeightProxy) and value.dim() == 2
+        kwargs, result = kwargs or {}, None
+        if func.overloadpacket in _VIEWS and func is not aten.view.dtype:
+            result = _viewed(func, *args, **kwargs)
+        elif is_product(func):
+            result = _product(func, args, kwargs)
+        elif func in _OTHERS:
+            result = _OTHERS[func](*args, **kwargs)
+        return super().__torch_dispatch__(func, types, args, kwargs) if result is None else result
 
 
 def _is_cast(weight: object, value: object) -> bool:
     """`weight.data = weight.to(dtype)`, as in `Module.to`, which a model's forward may call."""
     if not (isinstance(weight, WeightProxy) and isinstance(value, WeightProxy)):
         return False
-    return value.source is weight.source and value.part == weight.part
+    return value.source is weight.source and value.place is weight.place
 
 
-def _einsum(equation: object, *operands: Any) -> Tensor | None:
-    if not isinstance(equation, str) or "->" not in equation or len(operands) != 2:
+def _viewed(op: Any, weight: WeightProxy, *args: Any, **kwargs: Any) -> Any:
+    try:
+        places = op(weight.place, *args, **kwargs)
+    except RuntimeError:  # Such as `view` after a transpose, for which the dense copy will do.
         return None
-    inputs, out = equation.replace(" ", "").split("->")
-    pairs = sorted(
-        zip(inputs.split(","), operands, strict=True), key=lambda p: isinstance(p[1], WeightProxy)
-    )
-    (given, x), (axes, weight) = pairs
-    if isinstance(x, WeightProxy) or not len(set(axes)) == len(axes) == weight.dim():
-        return None
-    if len(axes) == 3 and axes[0] in out and "." not in equation and given.count(axes[0]) < 2:
-        rest = f"{given},{axes}->{out}".replace(axes[0], "")
-        xs = x.unbind(given.index(axes[0])) if axes[0] in given else [x] * len(weight)
-        if len(xs) != len(weight):
-            return None
-        parts = [torch.einsum(rest, part, weight[at]) for at, part in enumerate(xs)]
-        return torch.stack(parts, out.index(axes[0]))
-    if len(axes) != 2:
-        return None
-    for row, col, matrix in ((axes[0], axes[1], weight), (axes[1], axes[0], weight.t())):
-        if row in out and row not in given and col not in out and given.count(col) == 1:
-            lead = given.replace(col, "")
-            y = F.linear(torch.einsum(f"{given}->{lead}{col}", x), matrix)
-            return torch.einsum(f"{lead}{row}->{out}", y)
-    return None
-
-
-def _expand(weight: WeightProxy, shape: list[int], **_: Any) -> Tensor | None:
-    if tuple(shape) == weight.shape:
-        return weight.viewed()
-    if not _is_matrix(weight) or tuple(shape[-2:]) != weight.shape:
-        return None
-    return weight.viewed(tuple(shape), repeated=True)
-
-
-def _view(weight: WeightProxy, shape: list[int]) -> Tensor:
-    same_matrix = weight.part.repeated and tuple(shape[-2:]) == weight.shape[-2:]
-    if tuple(shape) == weight.shape or (same_matrix and min(shape) > 0):
-        return weight.viewed(tuple(shape))
-    return ReadOnly(weight.weight_name, weight.values().reshape(shape))
-
-
-def _transpose(weight: WeightProxy, first: int = 0, second: int = 1) -> Tensor | None:
-    rank = weight.dim()
-    if {first % rank, second % rank} != {rank - 2, rank - 1}:
-        return None
-    *stack, rows, cols = weight.shape
-    return weight.viewed((*stack, cols, rows), transposed=not weight.part.transposed)
-
-
-def _permute(weight: WeightProxy, order: list[int]) -> Tensor | None:
-    swapped = [axis for axis, source in enumerate(order) if source % len(order) != axis]
-    if not swapped:
-        return weight.viewed()
-    return _transpose(weight, *swapped) if len(swapped) == 2 else None
-
-
-def _select(weight: WeightProxy, dim: int, index: int) -> Tensor | None:
-    if weight.dim() != 3 or dim % 3:
-        return None
-    if weight.part.repeated:
-        return weight.viewed(weight.shape[1:], repeated=False)
-    return weight.viewed(weight.shape[1:], index=_matrices(weight)[index], picks=None)
-
-
-def _matrices(stack: WeightProxy) -> Sequence[int]:
-    return stack.part.picks or range(len(stack))
-
-
-def _slice(
-    weight: WeightProxy, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
-) -> Tensor | None:
-    dim %= weight.dim()
-    if len(range(weight.shape[dim])[start:end:step]) == weight.shape[dim]:
-        return weight.viewed()
-    rows = (weight.part.rows or range(weight.shape[dim]))[start:end]
-    if step != 1 or not rows or dim != weight.dim() - (1 if weight.part.transposed else 2):
-        return None
-    return weight.viewed((*weight.shape[:dim], len(rows), *weight.shape[dim + 1 :]), rows=rows)
-
-
-def _split_with_sizes(weight: WeightProxy, sizes: list[int], dim: int = 0) -> list[Tensor]:
-    return [weight.narrow(dim, sum(sizes[:at]), size) for at, size in enumerate(sizes)]
-
-
-def _split(weight: WeightProxy, size: int, dim: int = 0) -> list[Tensor]:
-    whole, rest = divmod(weight.shape[dim], size)
-    return _split_with_sizes(weight, [size] * whole + [rest] * bool(rest), dim)
+    if isinstance(places, Tensor):
+        return weight.moved(places)
+    parts = [weight.moved(place) for place in places]
+    return None if any(part is None for part in parts) else parts
 
 
 def _cast(weight: WeightProxy, dtype: torch.dtype | None = None, **others: Any) -> Tensor | None:
     dtype = dtype or weight.dtype
     if not dtype.is_floating_point or others.get("device") not in (None, weight.device):
         return None
-    return WeightProxy(weight.source, weight.shape, dtype, weight.device, weight.part)
+    new: WeightProxy = weight.blank(weight.weight_name, weight.shape, dtype, weight.device)
+    vars(new).update(vars(weight))
+    return new
 
 
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-    if not _is_matrix(weight) or isinstance(x, WeightProxy) or x.shape[-1:] != weight.shape[1:]:
+def _lookup(weight: Tensor, ids: Tensor, *_for_training: Any) -> Tensor | None:
+    if not isinstance(weight, WeightProxy) or weight.dim() != 2:
         return None
-    return weight.source.linear(x, weight.part, bias)
-
-
-def _mm(left: Tensor, right: Tensor) -> Tensor:
-    if isinstance(right, WeightProxy):
-        x = left.values() if isinstance(left, WeightProxy) else left
-        flipped = dataclasses.replace(right.part, transposed=not right.part.transposed)
-        return right.source.linear(x, flipped, None)
-    assert isinstance(left, WeightProxy)
-    return left.source.linear(right.mT, left.part, None).mT.contiguous()
-
-
-def _matmul(left: Tensor, right: Tensor) -> Tensor | None:
-    if _is_matrix(right) or (_is_matrix(left) and right.dim() > 1):
-        return _mm(left, right)
-    return _bmm(left, right) if left.dim() == right.dim() == 3 and len(left) == len(right) else None
-
-
-def _bmm(left: Tensor, right: Tensor) -> Tensor:
-    if not isinstance(right, WeightProxy):
-        return _bmm(right.mT, left.mT).mT.contiguous()
-    x = left.values() if isinstance(left, WeightProxy) else left
-    if not right.part.repeated:
-        return batched_product(x, right)
-    return _mm(x, right.viewed(right.shape[1:], repeated=False))
-
-
-def _addmm(bias: Tensor, left: Tensor, right: Tensor, **factors: float) -> Tensor | None:
-    """Or `baddbmm`."""
-    if isinstance(bias, WeightProxy) or any(factor != 1 for factor in factors.values()):
-        return None
-    return (_bmm if left.dim() == 3 else _mm)(left, right) + bias
-
-
-def _grouped_mm(
-    x: Tensor, weight: Tensor, offs: Tensor | None = None, bias: Any = None, out_dtype: Any = None
-) -> Tensor | None:
-    if offs is None or bias is not None or (x.dim(), weight.dim()) != (2, 3):
-        return None
-    if not isinstance(weight, WeightProxy) or weight.part.repeated:
-        return None
-    return grouped_product(x, weight, offs).to(out_dtype or x.dtype)
-
-
-def _embedding(weight: WeightProxy, ids: Tensor, *_for_training: Any) -> Tensor | None:
-    return weight.source.lookup(ids, weight.part, weight.dtype) if _is_matrix(weight) else None
-
-
-def _functional_embedding(ids: Tensor, weight: WeightProxy, **options: Any) -> Tensor | None:
-    return _embedding(weight, ids) if options.get("max_norm") is None else None
+    return weight.source.lookup(ids, weight.view_of, weight.dtype)
 
 
 def _index(weight: Tensor, indices: list[Tensor | None]) -> Tensor | None:
@@ -281,47 +184,75 @@ def _index(weight: Tensor, indices: list[Tensor | None]) -> Tensor | None:
         return None
     if ids.dtype not in (torch.int32, torch.int64):
         return None
-    if weight.dim() == 3:
-        if ids.dim() == 0:
-            return _select(weight, 0, int(ids))
-        if ids.dim() > 1 or not len(ids) or weight.part.repeated:
-            return None
-        picks = tuple(map(_matrices(weight).__getitem__, ids.tolist()))
-        return weight.viewed((len(picks), *weight.shape[1:]), picks=picks)
-    return _embedding(weight, torch.where(ids < 0, ids + len(weight), ids))
+    if weight.dim() == 2:
+        return _lookup(weight, torch.where(ids < 0, ids + len(weight), ids))
+    if weight.whole.dim() == 2 or weight.view_of.width:
+        return None
+    picks, size, place = weight.experts()[ids].contiguous(), weight.whole.stride(0), weight.place
+    shape = (*picks.shape, *place.shape[-2:])
+    strides = (*(size * stride for stride in picks.stride()), *place.stride()[-2:])
+    stack = torch.empty(size * max(picks.numel(), 1), device="meta")
+    place = stack.as_strided(shape, strides, place.storage_offset() % size)
+    return weight.moved(place, picks=picks.flatten())
 
 
-# Above autograd, so that a source's own gradient applies. What passes these is met again below it.
-_PRODUCTS: dict[Any, Callable[..., Any]] = {
-    F.linear: _linear,
-    F.embedding: _functional_embedding,
-    torch.addmm: _addmm,
-    torch.baddbmm: _addmm,
-    torch.einsum: _einsum,
-    torch._grouped_mm: _grouped_mm,
-    **dict.fromkeys((torch.matmul, torch.mm, torch.bmm), _matmul),
-    **dict.fromkeys((Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.bmm), _matmul),
-}
-_KEYWORDS = {"bias", "offs", "out_dtype", *inspect.signature(F.embedding).parameters}
-
-_LAZY: dict[Any, Callable[..., Any]] = {
-    aten.detach.default: WeightProxy.viewed,
-    aten.alias.default: WeightProxy.viewed,
-    aten.t.default: _transpose,
-    aten.transpose.int: _transpose,
-    aten.permute.default: _permute,
-    aten.select.int: _select,
-    aten.slice.Tensor: _slice,
-    aten.split.Tensor: _split,
-    aten.split_with_sizes.default: _split_with_sizes,
-    aten.expand.default: _expand,
-    aten.view.default: _view,
+_OTHERS: dict[Any, Callable[..., Tensor | None]] = {
     aten._to_copy.default: _cast,
-    aten.mm.default: _mm,
-    aten.addmm.default: _addmm,
-    aten.baddbmm.default: _addmm,
-    aten.bmm.default: _bmm,
-    aten._grouped_mm.default: _grouped_mm,
-    aten.embedding.default: _embedding,
+    aten.embedding.default: _lookup,
     aten.index.Tensor: _index,
 }
+
+
+def _product(op: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """Hands a product to its weight's source. Of two stand-ins, the second is the weight."""
+    if (product := read_product(op, args, kwargs)) is None:
+        return None
+    bias = None
+    if isinstance(product.weight, WeightProxy):
+        if op is aten.linear.default:
+            bias, product = product.added, dataclasses.replace(product, added=None)
+    elif not isinstance(product.x, WeightProxy):
+        return None
+    elif isinstance(torch_private.base_of(product.weight), nn.Parameter):
+        return None  # The stand-in is this layer's input, such as a table of positions.
+    else:
+        product = product.swapped()
+    weight, x = product.weight, product.x
+    x = x.values() if isinstance(x, WeightProxy) else x
+    product = dataclasses.replace(product, x=x, weight=weight.place)
+    y = None
+    is_stack = weight.dim() > 2 and product.stack_is_transposed() is not None
+    # A weight that could be either is a stack, unless the product sums over its matrices.
+    if not (is_stack and (product.ends is not None or product.weight_axes[0] in product.out_axes)):
+        y = _with_matrix(product, weight, bias)
+    if y is None and is_stack:
+        return _with_stack(product, weight).contiguous()
+    return y if y is None or op is aten.einsum.default else y.contiguous()
+
+
+def _with_matrix(product: Contraction, weight: WeightProxy, bias: Tensor | None) -> Tensor | None:
+    if product.why_no_linear():
+        return None
+    matrix = product.matrix()
+    view = weight.locate(matrix) if torch_private.shares_memory(matrix, weight.place) else None
+    return view and product.with_linear(lambda x: weight.source.linear(x, view, bias))
+
+
+def _with_stack(product: Contraction, weight: WeightProxy) -> Tensor:
+    flipped, experts = bool(product.stack_is_transposed()), weight.experts()
+    view = dataclasses.replace(weight.view_of, transposed=weight.view_of.transposed != flipped)
+    if product.ends is not None:  # The rows after the last group belong to no expert.
+        rows = torch.arange(len(product.x), dtype=product.ends.dtype, device=weight.device)
+        experts = F.pad(experts, (0, 1), value=-1)[
+            torch.searchsorted(product.ends, rows, right=True)
+        ]
+
+    def routed(x: Tensor, experts: Tensor) -> Tensor:
+        if weight.whole.dim() == 3 and not view.width:
+            return weight.source.routed(x, view, experts, weight.shape[flipped - 2])
+        # One matrix, which matmul has repeated.
+        x = x.expand(*torch.broadcast_shapes(x.shape[:-1], experts.shape), -1)
+        return weight.source.linear(x, view, None)
+
+    y: Tensor = product.with_experts(experts, routed)
+    return y

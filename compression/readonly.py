@@ -8,7 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fxlathe.kernels.torch_private import never_compiled, shares_memory, tree_leaves, tree_map_only
+from fxlathe.kernels.torch_private import (
+    never_compiled,
+    new_wrapper,
+    shares_memory,
+    tree_map_only,
+    without_torch_function,
+    written_by,
+)
 from fxlathe.passes.unpacked import unchangeable
 
 _NEED_STORAGE = (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__reduce_ex__)
@@ -34,9 +41,7 @@ class ReadOnly(Tensor):
     ) -> Self:
         # Views of a tensor made outside inference mode may not be inference tensors.
         with torch.inference_mode(False):
-            new: Self = Tensor._make_wrapper_subclass(
-                cls, shape, dtype=dtype, device=device, **place
-            )
+            new: Self = new_wrapper(cls, shape, dtype=dtype, device=device, **place)
         new.weight_name = name
         return new
 
@@ -65,7 +70,7 @@ class ReadOnly(Tensor):
             if isinstance(result, np.ndarray):
                 result.flags.writeable = False
             return result
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_torch_function():
             return func(*args, **(kwargs or {}))
 
     @classmethod
@@ -73,12 +78,9 @@ class ReadOnly(Tensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        for position, formal in enumerate(func._schema.arguments):
-            if formal.is_write:
-                given = args[position] if position < len(args) else kwargs.get(formal.name)
-                for value in tree_leaves(given):
-                    if isinstance(value, ReadOnly):
-                        raise unchangeable(func, value.weight_name)
+        for value in written_by(func, args, kwargs):
+            if isinstance(value, ReadOnly):
+                raise unchangeable(func, value.weight_name)
         # Inference mode delivers composite ops, such as matmul, whole.
         if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
             return result

@@ -14,7 +14,7 @@ def vocabularies(weights: list[Weight]) -> list[Weight]:
     if not tables or any(table.multiplied for table in tables):
         return tables
     rows = max(len(table.parameter) for table in tables)
-    heads = [w for w in weights if not w.looked_up and len(w.matrices()[0]) == rows]
+    heads = [w for w in weights if not w.looked_up and w.values().shape[-2] == rows]
     return tables + heads[-1:]
 
 

@@ -14,14 +14,18 @@ from fxlathe.formats.experts import packed_experts, unpack_stack
 from fxlathe.formats.layout import Layout
 from fxlathe.formats.linear import packed_embedding, packed_linear, unpack
 from fxlathe.formats.pack import pack
+from fxlathe.kernels.torch_private import shares_memory
 from fxlathe.passes.driver import Declined, Rule, rewrite, rule
 from fxlathe.passes.effects import name_of
-from fxlathe.passes.experts import StackProduct, as_stack_product, stack_readers
+from fxlathe.passes.experts import StackProduct, as_stack_product, products_in
 from fxlathe.passes.linears import NOT_A_LAYER, as_linear
-from fxlathe.passes.values import argument, expression, shape_of, strides_of, tensor_of
+from fxlathe.passes.products import call, sizes_of
+from fxlathe.passes.values import argument, tensor_of
 from fxlathe.passes.weights import FLOATS, VIEWS, before_casts, parameters_of, untransposed
 
 aten = torch.ops.aten
+
+_VIEWS = VIEWS | {"reshape", "view"}
 
 ChooseFormat = Callable[[tuple[str, ...]], str | Declined | None]
 """The format for a weight made from the named parameters. None keeps it dense, with no record."""
@@ -36,16 +40,14 @@ def pack_weights(gm: fx.GraphModule, choose: ChooseFormat, *, rotate: bool = Tru
 
 def _packed_product(node: fx.Node, data: fx.Node, layout: str, rows: range) -> fx.Node:
     """The linear layer `node`, with `rows` of a packed weight in place of its own."""
-    call = node.graph.call_function
     x, bias = argument(node, "input"), argument(node, "bias")
     whole = len(rows) == Layout.parse(layout).rows
-    value = tensor_of(bias)
-    if whole and (bias is None or (value is not None and shape_of(value) == (len(rows),))):
-        return call(packed_linear, (x, data, bias, layout))
-    y = call(packed_linear, (x, data, None, layout))
+    if whole and (bias is None or sizes_of(bias) == (len(rows),)):
+        return call(packed_linear, x, data, bias, layout)
+    y = call(packed_linear, x, data, None, layout)
     if not whole:
-        y = call(aten.contiguous.default, (call(aten.slice.Tensor, (y, -1, rows[0], rows.stop)),))
-    return y if bias is None else call(aten.add.Tensor, (y, bias))
+        y = call(aten.contiguous.default, call(aten.slice.Tensor, y, -1, rows[0], rows.stop))
+    return y if bias is None else call(aten.add.Tensor, y, bias)
 
 
 def _layout_for(
@@ -55,7 +57,7 @@ def _layout_for(
         return format
     if (dtype := weight.meta["val"].dtype) not in FLOATS:
         return Declined(f"no format holds a weight of {dtype}")
-    if 0 in shape_of(weight.meta["val"]):
+    if 0 in sizes_of(weight):
         return Declined("the weight is empty")
     return str(Layout.choose(format, rows, cols, rotate))
 
@@ -71,29 +73,28 @@ def _pack_linear(choose: ChooseFormat, rotate: bool) -> Rule:
         layout = _layout_for(linear.weight, linear.out_features, linear.in_features, choose, rotate)
         if not isinstance(layout, str):
             return layout
-        data = node.graph.call_function(pack, (before_casts(linear.weight), layout))
+        data = call(pack, before_casts(linear.weight), layout)
         return _packed_product(node, data, layout, range(linear.out_features))
 
     return pack_linear
 
 
 def _routed(product: StackProduct, data: fx.Node, layout: str) -> fx.Node:
-    call = product.node.graph.call_function
-    return product.rebuild(lambda x, experts: call(packed_experts, (x, data, experts, layout)))
+    return product.rebuild(lambda x, experts: call(packed_experts, x, data, experts, layout))
 
 
 def _pack_stack(choose: ChooseFormat, rotate: bool, graph: fx.Graph) -> Rule:
-    @rule(*stack_readers(graph), name="pack")
+    @rule(*products_in(graph), name="pack")
     def pack_stack(node: fx.Node) -> fx.Node | Declined | None:
         if (product := as_stack_product(node)) is None or product.stack.target is unpack_stack:
             return None
-        stack, (_, *matrix) = product.stack, shape_of(product.stack.meta["val"])
+        stack, (_, *matrix) = product.stack, sizes_of(product.stack)
         rows, cols = matrix[::-1] if product.transposed else matrix
         if not isinstance(layout := _layout_for(stack, rows, cols, choose, rotate), str):
             return layout
         if product.transposed:
-            stack = graph.call_function(aten.transpose.int, (stack, 1, 2))
-        return _routed(product, graph.call_function(pack, (stack, layout)), layout)
+            stack = call(aten.transpose.int, stack, 1, 2)
+        return _routed(product, call(pack, stack, layout), layout)
 
     return pack_stack
 
@@ -106,29 +107,28 @@ def share_tied_embedding(node: fx.Node) -> fx.Node | None:
     if head is None or not parameters_of(table):
         return None
     # The head's node comes later in the graph. Folding merges the two.
-    data = node.graph.call_function(pack, head.args)
-    arguments = (argument(node, "indices"), data, head.args[1], table.meta["val"].dtype)
-    return node.graph.call_function(packed_embedding, arguments)
+    data, layout = call(pack, *head.args), head.args[1]
+    return call(packed_embedding, argument(node, "indices"), data, layout, table.meta["val"].dtype)
 
 
 def _unpacked_rows(weight: Any) -> tuple[fx.Node, range] | None:
     """The `unpack` node of which `weight` is a view of whole rows, and those rows."""
-    weight = source = before_casts(weight)
+    source, views = before_casts(weight), []
     while source.target is not unpack:
-        if source.op != "call_function" or name_of(source) not in VIEWS:
+        if source.op != "call_function" or name_of(source) not in _VIEWS:
             return None
-        source = source.args[0]
-    view, whole = tensor_of(weight), tensor_of(source)
-    if view is None or whole is None or weight.meta.get("written") or view.dtype != whole.dtype:
+        source, views = source.args[0], [source, *views]
+    if any(len(node.all_input_nodes) > 1 for node in views) or tensor_of(source) is None:
         return None
-    shape, (_, cols) = shape_of(view), shape_of(whole)
-    offset = expression(view.storage_offset())
-    if not all(isinstance(number, int) and number >= 0 for number in (*shape, offset)):
+    # Taking the same views of an empty tensor tells where they lie, and whether a reshape copies.
+    view = whole = torch.empty(sizes_of(source), device="meta")
+    for node in views:
+        view = node.target(view, *node.args[1:], **node.kwargs)
+    start, rest = divmod(view.storage_offset(), whole.shape[1])
+    is_rows = view.shape[1:] == whole.shape[1:] and view.is_contiguous() and len(view) and not rest
+    if not is_rows or not shares_memory(view, whole) or before_casts(weight).meta.get("written"):
         return None
-    contiguous = (cols if shape[:1] != (1,) else 0, 1 if cols != 1 else 0)
-    if shape[1:] != (cols,) or not shape[0] or strides_of(view) != contiguous or offset % cols:
-        return None
-    return source, range(offset // cols, offset // cols + shape[0])
+    return source, range(start, start + len(view))
 
 
 @rule(aten.linear.default)
@@ -146,7 +146,7 @@ def embedding_of_unpacked(node: fx.Node) -> fx.Node | None:
     if table.target is not unpack or table.meta.get("written"):
         return None
     arguments = (argument(table, name) for name in ("data", "layout", "dtype"))
-    return node.graph.call_function(packed_embedding, (argument(node, "indices"), *arguments))
+    return call(packed_embedding, argument(node, "indices"), *arguments)
 
 
 @rule(aten.select.int)
@@ -155,10 +155,9 @@ def unpack_one_matrix(node: fx.Node) -> fx.Node | None:
     stack, transposed = untransposed(argument(node, "self"))
     if stack.target is not unpack_stack or argument(node, "dim") % 3 or node.meta.get("written"):
         return None
-    call = node.graph.call_function
-    data = call(aten.select.int, (argument(stack, "data"), 0, argument(node, "index")))
-    matrix = call(unpack, (data, argument(stack, "layout"), node.meta["val"].dtype))
-    return call(aten.t.default, (matrix,)) if transposed else matrix
+    data = call(aten.select.int, argument(stack, "data"), 0, argument(node, "index"))
+    matrix = call(unpack, data, argument(stack, "layout"), node.meta["val"].dtype)
+    return call(aten.t.default, matrix) if transposed else matrix
 
 
 def product_of_unpacked(node: fx.Node) -> fx.Node | None:
@@ -172,5 +171,5 @@ def read_packed(gm: fx.GraphModule) -> None:
     """Moves the code that reads a compressed module's weights itself onto the packed kernels."""
     rules = [linear_of_unpacked, embedding_of_unpacked]
     if gm.graph.find_nodes(op="call_function", target=unpack_stack, sort=False):
-        rules += [unpack_one_matrix, rule(*stack_readers(gm.graph))(product_of_unpacked)]
+        rules += [unpack_one_matrix, rule(*products_in(gm.graph))(product_of_unpacked)]
     rewrite(gm, rules, recompile=False)

@@ -15,7 +15,7 @@ from fxlathe.compression.discover import Weight
 from fxlathe.compression.inputs import Batch, evaluating, float_outputs, items_of
 from fxlathe.compression.modules import bits_per_weight, packed_weights
 from fxlathe.compression.packed import PackedSource, PackedWeight
-from fxlathe.compression.proxy import View, take
+from fxlathe.compression.sources import View
 from fxlathe.kernels.torch_private import original_module
 
 _LAYERS_SHOWN = 10
@@ -129,9 +129,9 @@ class _LayerErrors:
     def __init__(self, dense: nn.Module, compressed: nn.Module) -> None:
         parameters = dict(dense.named_parameters())
         self.packed: dict[Weight, PackedWeight] = {
-            Weight([name], parameters[name], transposed=packed.transposed): packed
+            Weight([name], parameters[name], packed.form(parameters[name].shape)): packed
             for name, packed in packed_weights(compressed).items()
-            if name in parameters and parameters[name].shape == packed.shape
+            if name in parameters and packed.fits(parameters[name].shape)
         }
         self._sums = {weight: torch.zeros(3, dtype=torch.float64) for weight in self.packed}
         """Squares of the error, of the dense output, and of the error's effect."""
@@ -141,15 +141,14 @@ class _LayerErrors:
         self._masks = masks
 
     def _source(self, weight: Weight) -> PackedSource:
-        packed = self.packed[weight]
-        return PackedSource(weight.name, packed.data, str(packed.layout), packed.transposed)
+        return PackedSource(weight.name, self.packed[weight], weight.parameter.shape)
 
     def product(self, weight: Weight, view: View, x: Tensor) -> OnGradient:
-        right = F.linear(x.float(), take(weight.parameter.detach(), view).float())
+        right = F.linear(x.float(), weight.values(view).float())
         return self._note(weight, right, self._source(weight).linear(x.float(), view, None))
 
     def lookup(self, weight: Weight, view: View, ids: Tensor) -> OnGradient:
-        right = F.embedding(ids, take(weight.parameter.detach(), view)).float()
+        right = F.embedding(ids, weight.values(view)).float()
         return self._note(weight, right, self._source(weight).lookup(ids, view, torch.float32))
 
     def _note(self, weight: Weight, right: Tensor, near: Tensor) -> OnGradient:

@@ -1,4 +1,4 @@
-"""Calibration from end to end: survey, smooth, choose formats, sweep."""
+"""Calibration from end to end: measure, smooth, choose formats, sweep."""
 
 import statistics
 import warnings
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fxlathe.compression.calibration import budget
 from fxlathe.compression.calibration.gradients import trace_gradients
 from fxlathe.compression.calibration.probes import real_positions
-from fxlathe.compression.calibration.sensitivity import Stage, Survey
+from fxlathe.compression.calibration.sensitivity import Sensitivity, Stage
 from fxlathe.compression.calibration.smoothing import has_gradient, smooth
 from fxlathe.compression.calibration.sweep import Sweep
 from fxlathe.compression.discover import Weight
@@ -18,7 +18,7 @@ from fxlathe.compression.inputs import Batch, evaluating, progress
 from fxlathe.compression.packed import PackedWeight
 from fxlathe.formats.layout import Layout
 
-_SURVEYED_TOKENS = 3072
+_MEASURED_TOKENS = 3072
 _GOLDEN_RATIO = 0.618034  # Its multiples spread evenly over the unit interval, however few.
 
 
@@ -32,40 +32,36 @@ def calibrate(
     weights = [*pinned, *(free.weights if free else ())]
     with evaluating(model), torch.inference_mode(False), torch.no_grad():
         batches = [part for batch in batches for part in batch.split(model)]
-        survey = _survey(model, weights, batches)
-        smoothed = {stage: smooth(stage) for stage in survey.stages()}
+        measured = _measure(model, weights, batches)
+        smoothed = {stage: smooth(stage) for stage in measured.stages()}
         layouts = {**pinned, **(free.allocate(_losses(smoothed)) if free else {})}
         sweep = Sweep({stage: factors for stage, (factors, _) in smoothed.items()}, layouts)
         with progress(None, "rounding", "weight", sum(w.parameter.numel() for w in weights)) as bar:
             sweep.run(
                 model, batches, lambda s: bar.update(sum(m.values.numel() for m in s.matrices))
             )
-        parts: dict[Weight, list[Tensor]] = {weight: [] for weight in weights}
-        for matrix in survey.matrices.values():
-            parts[matrix.weight].append(sweep.packed.pop(matrix))
         packed = {}
         for weight in weights:
-            data = (
-                torch.stack(parts.pop(weight)) if weight.parameter.dim() == 3 else parts[weight][0]
-            )
-            packed[weight.name] = PackedWeight(layouts[weight], data, weight.transposed)
+            parts = [sweep.packed.pop(measured.matrices[weight, at]) for at in weight.indices]
+            data = parts[0] if weight.indices == [None] else torch.stack(parts)
+            packed[weight.name] = PackedWeight(layouts[weight], data, weight.form.transposed)
     _warn_of_poor_data(sweep.flaws)
     return packed
 
 
-def _survey(model: nn.Module, weights: list[Weight], batches: list[Batch]) -> Survey:
-    """Surveys a spread of the batches, and all with padding, which only a gradient can follow."""
-    survey = Survey(weights)
+def _measure(model: nn.Module, weights: list[Weight], batches: list[Batch]) -> Sensitivity:
+    """Measures a spread of the batches, and all with padding, which only a gradient can follow."""
+    measured = Sensitivity(weights)
     order = sorted(range(len(batches)), key=lambda at: at * _GOLDEN_RATIO % 1)
-    with progress(None, "measuring layers", "token", _SURVEYED_TOKENS) as bar:
+    with progress(None, "measuring layers", "token", _MEASURED_TOKENS) as bar:
         for at in order:
-            wanted = _SURVEYED_TOKENS - survey.tokens.total()
+            wanted = _MEASURED_TOKENS - measured.tokens.total()
             if wanted > 0 or not all(mask.all() for mask in real_positions(model, batches[at])):
-                survey.batch = at
-                trace_gradients(model, weights, batches[at], survey, seed=at)
-                bar.update(max(min(survey.tokens[at], wanted), 0))
+                measured.batch = at
+                trace_gradients(model, weights, batches[at], measured, seed=at)
+                bar.update(max(min(measured.tokens[at], wanted), 0))
         bar.total = bar.n  # The batches may hold fewer tokens than were wanted.
-    return survey
+    return measured
 
 
 def _losses(smoothed: Mapping[Stage, tuple[Tensor, list[float]]]) -> dict[Weight, float]:

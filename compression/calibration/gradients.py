@@ -1,6 +1,5 @@
 """Runs a dense model forward and back, and shows a listener each weight's inputs and gradients."""
 
-import dataclasses
 import warnings
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -13,7 +12,7 @@ from fxlathe.compression.calibration.arithmetic import quick_linear
 from fxlathe.compression.calibration.probes import probes, real_positions
 from fxlathe.compression.discover import Weight, substituted
 from fxlathe.compression.inputs import Batch
-from fxlathe.compression.proxy import View, take
+from fxlathe.compression.sources import Source, View
 
 OnGradient = Callable[[Tensor], None]
 """Takes the gradient at the result of one use of a weight. It may never be called."""
@@ -28,14 +27,16 @@ class Listener(Protocol):
     def lookup(self, weight: Weight, view: View, ids: Tensor) -> OnGradient: ...
 
 
-class _Product(torch.autograd.Function):
+class _Use(torch.autograd.Function):
+    """A product with a matrix, or a lookup in it if `x` is integer, that reports its gradient."""
+
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, anchor: Tensor, matrix: Tensor, bias: Tensor | None, call: OnGradient
     ) -> Tensor:
         ctx.matrix, ctx.call = matrix, call
-        # Not a view, so that the model may write to it.
-        return quick_linear(x, matrix, bias).detach()
+        y = quick_linear(x, matrix, bias) if x.is_floating_point() else F.embedding(x, matrix)
+        return y.detach()  # Not a view, so that the model may write to it.
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -44,46 +45,29 @@ class _Product(torch.autograd.Function):
         return to_x, torch.zeros(()), None, None, None
 
 
-class _Lookup(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, anchor: Tensor, ids: Tensor, table: Tensor, call: OnGradient) -> Tensor:
-        ctx.call = call
-        return F.embedding(ids, table).detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        ctx.call(grad)
-        return torch.zeros(()), None, None, None
+_use: Callable[..., Tensor] = _Use.apply
 
 
-_product: Callable[..., Tensor] = _Product.apply
-_lookup: Callable[..., Tensor] = _Lookup.apply
-
-
-@dataclasses.dataclass
-class _Tap:
-    name: str
-    weight: Weight
-    listener: Listener
-    anchor: Tensor
-    """What the gradient is taken for, so that it passes every use and fills no `.grad`."""
+class _GradientTap(Source):
+    def __init__(self, weight: Weight, listener: Listener, anchor: Tensor) -> None:
+        """The gradient is taken for `anchor`, so that it passes every use and fills no `.grad`."""
+        self.name, self.form = weight.name, weight.form
+        self.weight, self.listener, self.anchor = weight, listener, anchor
 
     def linear(self, x: Tensor, view: View, bias: Tensor | None) -> Tensor:
-        matrix = take(self.weight.parameter.detach(), view)
-        if not self.weight.is_packed_product(view):
-            return F.linear(x, matrix.to(x.dtype), bias)
+        if not self.is_packed(view):
+            return super().linear(x, view, bias)
         call = self.listener.product(self.weight, view, x.detach())
-        return _product(x, self.anchor, matrix, bias, call)
+        return _use(x, self.anchor, self.weight.values(view), bias, call)
 
     def lookup(self, ids: Tensor, view: View, dtype: torch.dtype) -> Tensor:
-        table = take(self.weight.parameter.detach(), view)
-        if view.transposed != self.weight.transposed or view.rows:
-            return F.embedding(ids, table).to(dtype)
+        if view.rows or not self.is_packed(view):
+            return F.embedding(ids, self.weight.values(view)).to(dtype)
         call = self.listener.lookup(self.weight, view, ids)
-        return _lookup(self.anchor, ids, table, call).to(dtype)
+        return _use(ids, self.anchor, self.weight.values(view), None, call).to(dtype)
 
     def dense(self, view: View, dtype: torch.dtype) -> Tensor:
-        if view.rows and view.transposed == self.weight.transposed and not view.transposed:
+        if view.rows and self.is_packed(view) and view.index in self.weight.indices:
             ids = torch.arange(view.rows.start, view.rows.stop)
             return self.lookup(ids, View(view.index), dtype)
         return self.weight.dense(view, dtype)
@@ -96,8 +80,8 @@ def trace_gradients(
     masks = real_positions(model, batch)
     with torch.inference_mode(False):
         anchor = torch.zeros((), requires_grad=True)
-        taps = {id(w.parameter): _Tap(w.name, w, listener, anchor) for w in weights}
-        with substituted(model, dict(taps)):
+        taps = {id(w.parameter): _GradientTap(w, listener, anchor) for w in weights}
+        with substituted(model, taps):
             try:
                 listener.start(masks)
                 with torch.enable_grad():

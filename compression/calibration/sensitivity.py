@@ -1,7 +1,7 @@
 """The first pass of calibration: which matrices share inputs, in what order, and what matters.
 
 For an error E in a matrix, the outputs move by about the sum over tokens of (g . E x)^2, where x
-is the token's input and g the gradient at the matrix's output. The survey keeps that sum's
+is the token's input and g the gradient at the matrix's output. `Sensitivity` keeps that sum's
 marginals: per row and per column.
 """
 
@@ -18,17 +18,18 @@ from torch import Tensor
 from fxlathe.compression.calibration.gradients import OnGradient
 from fxlathe.compression.calibration.probes import mask_for
 from fxlathe.compression.discover import Weight
-from fxlathe.compression.proxy import View
+from fxlathe.compression.sources import View
+from fxlathe.kernels.torch_private import version_of
 
 _RECENT_INPUTS = 4
 
 
 class Matrix:
-    """A weight, or one matrix of a stacked weight, with what the survey saw of it."""
+    """A weight, or one matrix of a stacked weight, with what was measured of it."""
 
     def __init__(self, weight: Weight, index: int | None) -> None:
         self.weight, self.index = weight, index
-        self.values = weight.matrices()[index or 0]
+        self.values = weight.values(dataclasses.replace(weight.form, index=index))
         self.rows = torch.zeros(len(self.values))
         """Sum of g^2 |x|^2, for each row."""
         self.columns = torch.zeros(self.values.shape[1])
@@ -52,14 +53,12 @@ class Stage:
     """Whether its inputs are complete only when a pass ends: it is used repeatedly, or never."""
 
 
-class Survey:
+class Sensitivity:
     """A `Listener` over some of the batches."""
 
     def __init__(self, weights: Iterable[Weight]) -> None:
         self.matrices = {
-            (weight, index): Matrix(weight, index)
-            for weight in weights
-            for index in (range(len(weight.parameter)) if weight.parameter.dim() == 3 else [None])
+            (weight, index): Matrix(weight, index) for weight in weights for index in weight.indices
         }
         self.batch = 0
         self.tokens: collections.Counter[int] = collections.Counter()
@@ -81,9 +80,9 @@ class Survey:
         key = (self.batch, calls.count(matrix))
         calls.append(matrix)
         for other, seen, version in self._recent:
-            if _same_rows(x, seen) and version == _version(x):
+            if _same_rows(x, seen) and version == version_of(x):
                 self._shared[self.batch].append((matrix, other))
-        self._recent.append((matrix, x, _version(x)))
+        self._recent.append((matrix, x, version_of(x)))
         mask = mask_for(x, self._masks)
         rows = x.reshape(-1, x.shape[-1])
         real = torch.ones(len(rows), dtype=torch.bool) if mask is None else mask.flatten()
@@ -157,10 +156,6 @@ def _in_order(stages: list[Stage], passes: Iterable[list[Matrix]]) -> list[Stage
 
 def _squares(rows: Tensor) -> Tensor:
     return rows.to(torch.float32, copy=True).square_().nan_to_num_(0, 0, 0)
-
-
-def _version(x: Tensor) -> int:
-    return 0 if x.is_inference() else x._version
 
 
 def _same_rows(x: Tensor, other: Tensor) -> bool:

@@ -14,9 +14,15 @@ _FLOOR = 0.1
 _ROWS_AT_ONCE = 1024
 
 
-def _floored(values: Tensor) -> Tensor:
+def floored(values: Tensor) -> Tensor:
     positive = values[values > 0]
     return values + _FLOOR * positive.median() if len(positive) else torch.ones_like(values)
+
+
+def smoothing_factors(imbalance: Tensor, power: float) -> Tensor:
+    """Factors around 1, as the packed formats hold them."""
+    factors = imbalance**power
+    return (factors / factors.median()).nan_to_num(1).clamp(2**-10, 2**10).bfloat16().to(factors)
 
 
 def has_gradient(matrix: Matrix) -> bool:
@@ -25,7 +31,7 @@ def has_gradient(matrix: Matrix) -> bool:
 
 def _weight_squares(matrix: Matrix) -> Tensor:
     """Each column's mean square weight, over rows weighted by their effect on the outputs."""
-    shares = _floored(matrix.rows) if has_gradient(matrix) else torch.ones_like(matrix.rows)
+    shares = floored(matrix.rows) if has_gradient(matrix) else torch.ones_like(matrix.rows)
     parts = zip(shares.split(_ROWS_AT_ONCE), matrix.values.split(_ROWS_AT_ONCE), strict=True)
     total = sum(share / shares.sum() @ rows.float().square() for share, rows in parts)
     return torch.as_tensor(total)
@@ -41,9 +47,8 @@ def smooth(stage: Stage) -> tuple[Tensor, list[float]]:
     inputs = [(m.columns if graded else m.plain_columns).double() for m in stage.matrices]
     weights = [_weight_squares(matrix).double() for matrix in stage.matrices]
     pairs = list(zip(inputs, weights, strict=True))
-    all_inputs = _floored(torch.stack([x * w.sum() for x, w in pairs]).sum(0))
-    all_weights = _floored(torch.stack([w * x.sum() for x, w in pairs]).sum(0))
-    factors = (all_weights / all_inputs) ** POWER
-    factors = (factors / factors.median()).nan_to_num(1).clamp(2**-10, 2**10).bfloat16().double()
+    all_inputs = floored(torch.stack([x * w.sum() for x, w in pairs]).sum(0))
+    all_weights = floored(torch.stack([w * x.sum() for x, w in pairs]).sum(0))
+    factors = smoothing_factors(all_weights / all_inputs, POWER)
     losses = [float((x * factors**2).sum() * (w / factors**2).mean()) for x, w in pairs]
     return factors.float(), losses

@@ -5,7 +5,6 @@ Every batch runs through the weights packed so far, and stops at the next stage.
 
 import collections
 import contextlib
-import dataclasses
 from collections.abc import Callable, Mapping
 
 import torch
@@ -16,10 +15,10 @@ from fxlathe.compression.calibration.arithmetic import QuickAttention, quick_lin
 from fxlathe.compression.calibration.coroutines import Coroutine, release_free_memory
 from fxlathe.compression.calibration.moments import Moments
 from fxlathe.compression.calibration.sensitivity import Matrix, Stage
-from fxlathe.compression.discover import Weight, substituted
+from fxlathe.compression.discover import Tap, Weight, substituted
 from fxlathe.compression.inputs import Batch
-from fxlathe.compression.packed import PackedSource
-from fxlathe.compression.proxy import View, take
+from fxlathe.compression.packed import PackedSource, PackedWeight
+from fxlathe.compression.sources import View
 from fxlathe.formats.layout import Layout
 from fxlathe.formats.pack import sign_channels
 
@@ -50,10 +49,10 @@ class Sweep:
 
     def run(self, model: nn.Module, batches: list[Batch], done: Callable[[Stage], object]) -> None:
         """Calls `done` with each stage once it is packed."""
-        sources = {id(weight.parameter): _Source(weight, self) for weight in self.layouts}
+        sources = {id(weight.parameter): Tap(weight, self._linear) for weight in self.layouts}
         live = [stage for stage in self.factors if not stage.deferred]
         finish = any(m.weight.multiplied for s in self.factors if s.deferred for m in s.matrices)
-        with substituted(model, dict(sources)), contextlib.ExitStack() as stack:
+        with substituted(model, sources), contextlib.ExitStack() as stack:
             passes = [_Pass(model, batch, number) for number, batch in enumerate(batches)]
             for one in passes:
                 stack.callback(one.close)
@@ -82,7 +81,7 @@ class Sweep:
         return self._open[stage]
 
     def _add(self, one: _Pass, stage: Stage, x: Tensor) -> None:
-        """Leaves out the tokens that the survey found to have no effect, such as padding."""
+        """Leaves out the tokens that were measured to have no effect, such as padding."""
         key = (one.number, one.uses[stage])
         one.uses[stage] += 1
         known = [matrix.counted[key] for matrix in stage.matrices if key in matrix.counted]
@@ -107,29 +106,17 @@ class Sweep:
         for matrix in stage.matrices:
             self.packed[matrix] = moments.pack(matrix.values, self.layouts[matrix.weight])
 
-    def linear(self, weight: Weight, x: Tensor, view: View, bias: Tensor | None) -> Tensor:
+    def _linear(self, weight: Weight, x: Tensor, view: View, bias: Tensor | None) -> Tensor:
+        if view.width != weight.form.width:
+            return quick_linear(x, weight.values(view), bias)
         one, (stage, matrix) = self._running, self._homes[weight, view.index]
-        if weight.is_packed_product(view) and matrix not in self.packed:
+        if weight.is_packed(view) and matrix not in self.packed:
             if stage.deferred:
                 self._add(one, stage, x.reshape(-1, x.shape[-1]))
             else:
                 one.pause((stage, x.reshape(-1, x.shape[-1])))
         if matrix not in self.packed:
-            return quick_linear(x, take(weight.parameter.detach(), view), bias)
-        layout = str(self.layouts[weight])
-        source = PackedSource(weight.name, self.packed[matrix], layout, weight.transposed)
-        return source.linear(x, dataclasses.replace(view, index=None), bias)
-
-
-class _Source:
-    def __init__(self, weight: Weight, sweep: Sweep) -> None:
-        self.name, self.weight, self.sweep = weight.name, weight, sweep
-
-    def linear(self, x: Tensor, view: View, bias: Tensor | None) -> Tensor:
-        return self.sweep.linear(self.weight, x, view, bias)
-
-    def lookup(self, ids: Tensor, view: View, dtype: torch.dtype) -> Tensor:
-        return F.embedding(ids, take(self.weight.parameter.detach(), view)).to(dtype)
-
-    def dense(self, view: View, dtype: torch.dtype) -> Tensor:
-        return self.weight.dense(view, dtype)
+            return quick_linear(x, weight.values(view), bias)
+        packed = PackedWeight(self.layouts[weight], self.packed[matrix], weight.form.transposed)
+        source = PackedSource(weight.name, packed, packed.shape)
+        return source.linear(x, View(None, view.rows, view.transposed), bias)
