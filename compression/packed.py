@@ -68,7 +68,10 @@ def unpacked(data: Tensor, layout: str, form: View, shape: Any, dtype: torch.dty
 class PackedSource(Source):
     """Runs each use of a packed weight on the kernels, where they have a way to."""
 
-    def __init__(self, name: str, weight: PackedWeight, shape: Sequence[int]) -> None:
+    def __init__(self, name: str, weight: PackedWeight, shape: Sequence[int], *old: Any) -> None:
+        if old:
+            weight = PackedWeight(Layout.parse(shape), weight, *old)  # type: ignore[arg-type]
+            shape = weight.shape
         self.name, self.data, self.layout = name, weight.data, str(weight.layout)
         self.shape, self.form = shape, weight.form(shape)
 
