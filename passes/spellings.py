@@ -5,6 +5,7 @@ from torch import fx
 
 from fxlathe.formats.experts import unpack_stack
 from fxlathe.passes.driver import Declined, rule
+from fxlathe.passes.effects import name_of
 from fxlathe.passes.products import call, rank_of, read_product, sizes_of, transposed
 from fxlathe.passes.values import argument, tensor_of
 from fxlathe.passes.weights import is_weight, untransposed
@@ -13,8 +14,8 @@ aten = torch.ops.aten
 
 RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
 _FLATTENS = (*RESHAPES, aten.flatten.using_ints)
-_OF_MATRICES = (aten.matmul, aten.linalg_matmul, aten.mm, aten.mv, aten.addmm)
-_OF_TENSORS = (aten.einsum.default, aten.tensordot.default)
+_OF_MATRICES = ("matmul", "linalg_matmul", "mm", "mv", "addmm")
+_OF_TENSORS = ("einsum", "tensordot")
 
 
 def _is_matrix_weight(node: object) -> bool:
@@ -33,14 +34,13 @@ def in_type_of(product: fx.Node, operand: fx.Node) -> fx.Node:
     return call(aten.to.dtype, operand, result.dtype)
 
 
-@rule(*_OF_MATRICES, *_OF_TENSORS)
 def product_as_linear(node: fx.Node) -> fx.Node | Declined | None:
     product = read_product(node.target, node.args, node.kwargs)
     if product is None or (first := is_weight(product.x)) == is_weight(product.weight):
         return None
     product = product.swapped() if first else product
     rank, (_, shared, made) = rank_of(product.weight), product.roles
-    if not (rank and shared and made) or (rank > 2 and node.target not in _OF_TENSORS):
+    if not (rank and shared and made) or (rank > 2 and name_of(node) not in _OF_TENSORS):
         return None
     batched = rank == 3 and set(shared) & set(product.out_axes) == {product.weight_axes[0]}
     if batched or untransposed(product.weight)[0].target is unpack_stack:
@@ -138,4 +138,8 @@ def einsum_axes(term: str, rank: int | None) -> list[str]:
     return [*before, *(f".{index}" for index in range(hidden, 0, -1)), *after]
 
 
-RULES = (product_as_linear, broadcast_bmm_as_linear, add_as_bias, unflatten_linear, cast_weight)
+RULES = [
+    rule(getattr(aten, op).default, name=f"{op}_as_linear")(product_as_linear)
+    for op in (*_OF_MATRICES, *_OF_TENSORS)
+]
+RULES += [broadcast_bmm_as_linear, add_as_bias, unflatten_linear, cast_weight]
