@@ -68,12 +68,9 @@ def _part_of(profile: Profile, parameter: Tensor, cuts: Program) -> Tensor | Non
     def without_casts(at: int, args: Any, kwargs: Any) -> Any:
         return args[0] if kinds[at] in _CASTS else cuts.calls[at].function(*args, **kwargs)
 
-    flat = profile.values.flatten(0, -2)
-    numbers = torch.arange(len(flat), dtype=torch.int32, device=flat.device)
-    numbers = numbers.view(profile.values.shape[:-1]).unsqueeze(-1 if profile.transposed else -2)
-    part = cuts.run([numbers.expand(parameter.shape)], without_casts)
+    part = cuts.run([profile.input_numbers(parameter.shape)], without_casts)
     first, last = part[..., 0, :], part[..., -1, :]
-    return flat[first] if torch.equal(first, last) else None
+    return profile.values.flatten(0, -2)[first] if torch.equal(first, last) else None
 
 
 def _check_finite(weight: Tensor, name: str) -> None:

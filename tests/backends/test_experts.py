@@ -9,7 +9,7 @@ import fxlathe
 from fxlathe.compression.modules import packed_weights
 from fxlathe.formats.experts import packed_experts
 from fxlathe.passes.effects import name_of
-from support.backend import compressed, error
+from support.backend import compressed, error, stored
 from support.checkpoints import tiny_hf
 
 EXPERTS, INPUTS, OUTPUTS = 3, 32, 48
@@ -34,11 +34,12 @@ SPELLINGS = {
     "gathered, transposed": lambda x, w, picks: x[:, None] @ w[picks[:, 0] - EXPERTS].mT,
     "einsum": lambda x, w, picks: torch.einsum("eti,eoi->eto", batches(x), w),
     "einsum, every expert": lambda x, w, picks: torch.einsum("ti,eoi->teo", x, w),
-}
-ONLY_IN_GRAPHS = {
     "broadcast": lambda x, w, picks: x @ w.permute(0, 2, 1),
     "two for each token": lambda x, w, picks: torch.einsum("ti,taoi->tao", x, w[picks]),
     "summed": lambda x, w, picks: torch.einsum("ti,taoi->to", x, w[picks]),
+    "scaled": lambda x, w, picks: torch.baddbmm(x[0, :1], batches(x), w.mT, beta=2, alpha=0.5),
+}
+ONLY_IN_GRAPHS = {
     "index_select": lambda x, w, picks: w.index_select(0, picks[:, 1]) @ x[..., None],
     "index_select, one": lambda x, w, picks: x @ w.index_select(0, picks[0, 0]).mT,
 }
@@ -59,49 +60,93 @@ def example(tokens=6):
     return torch.randn(tokens, INPUTS), torch.randint(EXPERTS, (tokens, 2))
 
 
+class Mixtures(nn.ModuleDict):
+    """Several spellings in one graph. Every second stack is stored transposed."""
+
+    def __init__(self, names, first_transposed=False):
+        functions = SPELLINGS | ONLY_IN_GRAPHS
+        order = enumerate(names, first_transposed)
+        super().__init__({name: Mixture(functions[name], at % 2) for at, name in order})
+
+    def forward(self, x, picks):
+        return {name: mixture(x, picks) for name, mixture in self.items()}
+
+
 def assert_runs_packed(spy, model, dense, inputs):
     expected = dense(*inputs)
     spy.kernels.clear()
     actual = model(*inputs)
-    assert (spy.kernels or spy.linears) and not spy.kernels["unpack_rows"]
-    tolerance = {"atol": 1e-2, "rtol": 1e-2} if dense.function is grouped else {}
-    torch.testing.assert_close(actual, expected, **tolerance)
+    assert spy.kernels["experts"] and not spy.kernels["unpack_rows"]
+    if "grouped" in expected:  # It computes in bfloat16.
+        torch.testing.assert_close(
+            actual.pop("grouped"), expected.pop("grouped"), atol=1e-2, rtol=1e-2
+        )
+    torch.testing.assert_close(actual, expected)
 
 
-@pytest.mark.parametrize("name", SPELLINGS | ONLY_IN_GRAPHS)
-def test_the_option_packs_a_stack(name, spy):
-    model = Mixture((SPELLINGS | ONLY_IN_GRAPHS)[name], transposed=len(name) % 2)
-    compiled = torch.compile(model, backend="fxlathe", options={"weights": "bf16"}, dynamic=True)
+def stack_products(spy):
+    return [node.target for node in spy.graphs[-1].graph.nodes].count(packed_experts)
+
+
+def test_the_option_packs_a_stack_in_any_spelling(spy):
+    model = Mixtures(SPELLINGS | ONLY_IN_GRAPHS)
+    compiled = torch.compile(model, backend="fxlathe", options={"weights": "bf16"})
+    assert_runs_packed(spy, compiled, model, example())
+    assert spy.runs == 1 and stack_products(spy) + spy.linears == len(stored(model)) == len(model)
+
+
+def test_one_graph_serves_any_number_of_tokens(spy):
+    model = Mixtures(["grouped", "bmm", "gathered"])
+    compiled = torch.compile(model, backend="fxlathe", options={"weights": "bf16"})
     for tokens in (6, 12):
-        assert_runs_packed(spy, compiled, model, example(tokens))
-    assert spy.runs == 2 and len(spy.graphs) == 1
+        inputs = example(tokens)
+        for each in inputs:
+            torch._dynamo.maybe_mark_dynamic(each, 0)
+        assert_runs_packed(spy, compiled, model, inputs)
+    assert spy.runs == 2 and len(spy.graphs) == 1 and stack_products(spy) == len(model)
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("name", SPELLINGS)
-def test_a_compressed_stack_is_never_unpacked(name, transposed, spy):
-    model, inputs = Mixture(SPELLINGS[name], transposed), example()
+def test_a_compressed_stack_is_never_unpacked(transposed, spy):
+    model, inputs = Mixtures(SPELLINGS, transposed), example()
     packed = compressed(model, example_inputs=inputs, weights="bf16")
+    assert len(packed_weights(packed)) == len(model)
     assert_runs_packed(spy, packed, model, inputs)
     assert_runs_packed(spy, fxlathe.compile(packed), model, inputs)
-    assert [node.target for node in spy.graphs[0].graph.nodes].count(packed_experts) == 1
+    assert stack_products(spy) == len(model)
 
 
-@pytest.mark.parametrize("name", ["bmm", "baddbmm", "einsum", "summed"])
-def test_a_stack_follows_autocast(name, spy):
-    model, inputs = Mixture((SPELLINGS | ONLY_IN_GRAPHS)[name]), example()
+def test_a_stack_follows_autocast(spy):
+    model, inputs = Mixtures(["bmm", "baddbmm", "einsum", "summed"]), example()
     compiled = torch.compile(model, backend="fxlathe", options={"weights": "bf16"})
     with torch.autocast("cpu"):
         actual, expected = spy.call(compiled, *inputs), model(*inputs)
-    assert spy.kernels["experts"] and actual.dtype == expected.dtype == torch.bfloat16
-    assert error(actual, expected) < 0.01
+    assert spy.kernels["experts"] == len(model)
+    for name in model:
+        assert actual[name].dtype == expected[name].dtype == torch.bfloat16
+        assert error(actual[name], expected[name]) < 0.01
+
+
+class GroupedFfn(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.router = nn.Linear(INPUTS, INPUTS)
+        self.up = nn.Parameter(torch.randn(EXPERTS, OUTPUTS, INPUTS) / 6)
+        self.down = nn.Parameter(torch.randn(EXPERTS, INPUTS, OUTPUTS) / 6)
+
+    def forward(self, x, ends):
+        hidden = F.grouped_mm(self.router(x), self.up.mT, offs=ends)
+        return F.grouped_mm(F.silu(hidden), self.down.mT, offs=ends)
 
 
 def test_a_grouped_ffn_runs_in_a_native_plan(spy):
-    model = tiny_hf("mixtral", num_local_experts=3, num_hidden_layers=1).bfloat16()
-    ids, packed = torch.randint(64, (2, 5)), compressed(model, weights="bf16")
-    assert error(spy.call(fxlathe.compile(packed), ids, linears=6).logits, model(ids).logits) < 0.01
-    assert not spy.kernels["experts"] and not spy.kernels["unpack_rows"]
+    model = GroupedFfn().bfloat16()
+    inputs = torch.randn(6, INPUTS).bfloat16(), torch.tensor([1, 4, 6], dtype=torch.int32)
+    packed = fxlathe.compile(compressed(model, example_inputs=inputs, weights="bf16"))
+    assert error(spy.call(packed, *inputs, linears=1), model(*inputs)) < 0.01
+    assert (
+        stack_products(spy) == 2 and not spy.kernels["experts"] and not spy.kernels["unpack_rows"]
+    )
     assert sum(name_of(node) == "searchsorted" for node in spy.graphs[0].graph.nodes) == 1
 
 

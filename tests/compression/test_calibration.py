@@ -61,6 +61,16 @@ class RawWeights(nn.Module):
         return torch.einsum("btk,nk->btn", (x @ self.first).tanh(), self.second)
 
 
+class Heads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.split, self.join = (nn.Parameter(torch.randn(WIDTH, 4, 16) / 8) for _ in range(2))
+
+    def forward(self, x):
+        heads = torch.einsum("btk,knd->btnd", x, self.split).tanh()
+        return torch.einsum("btnd,knd->btk", heads, self.join)
+
+
 class Repeated(nn.Module):
     def __init__(self):
         super().__init__()
@@ -94,7 +104,7 @@ class CrossAttention(nn.Module):
         return self.attention(x, memory, memory)[0]
 
 
-@pytest.mark.parametrize("build", [Gated, RawWeights, Repeated, Experts, CrossAttention])
+@pytest.mark.parametrize("build", [Gated, RawWeights, Heads, Repeated, Experts, CrossAttention])
 @pytest.mark.filterwarnings("error:cannot differentiate")
 def test_it_beats_rounding_to_nearest_on_new_inputs(build):
     dense, (held_out, *batches) = build(), inputs(9)

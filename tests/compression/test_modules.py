@@ -1,5 +1,4 @@
 import copy
-import gc
 import io
 import warnings
 import weakref
@@ -104,7 +103,6 @@ def test_ties_stay_the_vocabulary_stays_wide_and_the_dense_copy_is_freed(unpacks
     expected = model(IDS).detach()
     dense = [weakref.ref(p) for p in model.parameters() if p.dim() == 2]
     assert fxlathe.compress(model, weights="int4") is model
-    gc.collect()
     assert [ref() for ref in dense] == [None] * 4
     assert model.head.weight_packed is model.embed.weight_packed
     formats = {name: w.layout.format for name, w in modules.packed_weights(model).items()}
@@ -158,6 +156,11 @@ SPELLINGS = {
     "cast": lambda x, w: F.linear(x.double(), w.double()).float(),
     "rows": lambda x, w: F.linear(x, w.chunk(3)[1]),
     "transposed": lambda x, w: x[..., :48] @ w,
+    "tensordot": lambda x, w: torch.tensordot(x, w, ([2], [1])),
+    "scaled": lambda x, w: torch.addmm(x[0, 0, :1], x[0], w.T, beta=2, alpha=3),
+    "repeated": lambda x, w: torch.bmm(x, w.T[None].expand(3, -1, -1)),
+    "stack as heads": lambda x, w: torch.einsum("kbt,knd->btnd", x, w),
+    "stack of summed heads": lambda x, w: torch.einsum("btn,bnd->td", x[..., :48], w),
     "stack": lambda x, w: F.linear(x, w[1]) + x @ w[torch.tensor(2)].T,
     "transposed stack": lambda x, w: torch.bmm(x[..., :48], w),
 }
@@ -183,6 +186,30 @@ def test_example_inputs_find_a_weight_in_any_spelling(spelling, mode, unpacks):
         fxlathe.compress(model, example_inputs=(x,))
         assert list(modules.packed_weights(model)) == ["w"]
         assert 0 < error(model(x), expected) < 0.015 and not unpacks
+
+
+@pytest.mark.parametrize("shape", [(5, 64), (1, 5, 64)])
+def test_a_parameter_that_is_a_layers_input_stays_dense(shape):
+    class Queries(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.queries, self.fc = nn.Parameter(torch.randn(shape)), nn.Linear(64, 64)
+
+        def forward(self, x):
+            return self.fc(self.queries) @ x.mT
+
+    model = fxlathe.compress(Queries(), example_inputs=torch.randn(3, 7, 64))
+    assert list(modules.packed_weights(model)) == ["fc.weight"]
+
+
+def test_a_matrix_with_three_axes_keeps_its_shape(tmp_path):
+    dense, x = Raw("stack as heads").bfloat16().float(), torch.randn(3, 5, 64)
+    fxlathe.save(fxlathe.compress(copy.deepcopy(dense), example_inputs=x, weights="bf16"), tmp_path)
+    model = fxlathe.load(tmp_path, copy.deepcopy(dense).to("meta"))
+    assert modules.packed_weights(model)["w"].shape == (3, 48 * 64)
+    torch.testing.assert_close(model(x), dense(x))
+    for read in (torch.clone, lambda w: w[1, 2:9] * 1, lambda w: x @ w[2].T, lambda w: x @ w.mT):
+        torch.testing.assert_close(read(model.w), read(dense.w))
 
 
 def test_a_mostly_missed_model_is_reported():
