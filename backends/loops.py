@@ -16,11 +16,10 @@ from torch.overrides import TorchFunctionMode
 
 from fxlathe.backends import store
 from fxlathe.backends.parameters import Roots, why_live
-from fxlathe.compression.discover import Tap, Weight
 from fxlathe.compression.options import Options
-from fxlathe.compression.packed import PackedSource, PackedWeight
+from fxlathe.compression.packed import PackedWeight
 from fxlathe.compression.proxy import WeightProxy
-from fxlathe.compression.sources import Source, View
+from fxlathe.compression.sources import Source, Tap, View, Weight
 from fxlathe.formats.layout import Layout
 from fxlathe.formats.pack import pack
 from fxlathe.kernels import torch_private
@@ -53,9 +52,9 @@ def pack_loops(model: nn.Module, options_of: Callable[[nn.Module], Options]) -> 
 def release_looped(stack: Tensor) -> Layout | None:
     """Frees the copy of a stack that was packed for a loop, if one was, and gives its layout."""
     for source in store.bindings.values([stack]):
-        if isinstance(source, PackedSource):
+        if isinstance(source, PackedWeight):
             store.forget([stack])
-            return Layout.parse(source.layout)
+            return source.layout
     return None
 
 
@@ -75,8 +74,8 @@ class _Picks(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not torch.compiler.is_compiling() and func is Tensor.__getitem__ and self._takes(*args):
             stack, expert = args
-            tap = Tap(Weight(["a stack of experts"], stack), self._linear)
-            return WeightProxy(tap, stack.shape, stack.dtype, stack.device)[int(expert)]
+            tap = Tap(Weight([], stack), self._linear)
+            return WeightProxy("experts", tap, stack.shape, stack.dtype, stack.device)[int(expert)]
         return func(*args, **(kwargs or {}))
 
     def _takes(self, stack: Tensor, index: object) -> bool:
@@ -94,13 +93,13 @@ class _Picks(TorchFunctionMode):
         roots, stack, transposed = Roots([self.model]), weight.parameter, weight.form.transposed
         if (format := roots.format_of(stack, self.options)) is None:
             return None
-        layout = Layout.choose(format, *weight.values().shape[1:], self.options.rotate)
+        layout = weight.layout(format, self.options.rotate)
         # As in a graph, so that both share one copy.
         calls = [OpCall(torch.ops.aten.transpose.int, (Ref(0), 1, 2), {})] * transposed
         calls.append(OpCall(pack, (Ref(len(calls)), str(layout)), {}))
         program = Program((roots.names[id(stack)][0],), tuple(calls), Ref(len(calls)))
         data = store.fetch(program, [stack], None, store.profiles_for([program], [self.model]))
-        return PackedSource(program.inputs[0], PackedWeight(layout, data, transposed), stack.shape)
+        return PackedWeight(layout, data, transposed)
 
 
 torch_private.never_compiled(_Picks.__torch_function__)

@@ -12,14 +12,15 @@ from torch import nn
 
 from fxlathe.compression.calibration.budget import Budget
 from fxlathe.compression.calibration.calibrate import calibrate
-from fxlathe.compression.discover import Weight, find_weights
+from fxlathe.compression.discover import find_weights
 from fxlathe.compression.inputs import Batch, items_of
 from fxlathe.compression.language_models import first_token, is_causal
 from fxlathe.compression.modules import install_all, packed_weights, weight_names
-from fxlathe.compression.nearest import check_finite, pack_nearest
 from fxlathe.compression.options import Options
+from fxlathe.compression.packed import check_finite, pack_weight
 from fxlathe.compression.profiles import measure_profiles
 from fxlathe.compression.selection import choose_layouts
+from fxlathe.compression.sources import Weight
 from fxlathe.formats.table import INTEGER_FORMATS
 
 SampleText = Callable[[nn.Module, list[Weight], int], list[Batch]]
@@ -52,7 +53,7 @@ def compress_model(
     free = [w for w in found if options.bits and options.override_for(w.names) is None]
     for weight in (*layouts, *free):
         check_finite(weight.parameter, weight.name)
-    budget = Budget.of(model, options.bits, free, layouts, options.rotate) if options.bits else None
+    budget = Budget(model, options.bits, free, layouts, options.rotate) if options.bits else None
     integer = {weight: layout for weight, layout in layouts.items() if layout.is_integer}
     packed, profiles = {}, {}
     if calibration is not None and (integer or budget):
@@ -72,7 +73,9 @@ def compress_model(
             _note_coarse_int4()
     for weight, layout in layouts.items():
         if weight.name not in packed:
-            packed[weight.name] = pack_nearest(weight, layout, profiles.get(id(weight.parameter)))
+            profile = profiles.get(id(weight.parameter))
+            values = profile.values if profile and profile.form == weight.form else None
+            packed[weight.name] = pack_weight(weight, layout, values)
     _warn_of_coverage(model, found, packed.keys(), looked=bool(examples))
     install_all(model, packed)
 

@@ -73,8 +73,8 @@ def _float32_twin(model: nn.Module, sources: Mapping[int, Source]) -> nn.Module:
     replaced: dict[int, Any] = {}
     for tensor in (*model.parameters(), *model.buffers()):
         if id(tensor) in sources:
-            source = sources[id(tensor)]
-            replaced[id(tensor)] = WeightProxy(source, tensor.shape, torch.float32, tensor.device)
+            like = tensor.shape, torch.float32, tensor.device
+            replaced[id(tensor)] = WeightProxy("a weight", sources[id(tensor)], *like)
         elif tensor.is_floating_point():
             replaced[id(tensor)] = tensor.detach().to(torch.float32, copy=True)
     for module in model.modules():

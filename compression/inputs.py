@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from operator import itemgetter
 from typing import Any
 
@@ -35,9 +35,12 @@ class Batch:
             f"tokenizer's output, not {type(inputs).__name__}."
         )
 
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        return Batch(*tree_map_only(Tensor, change, (self.args, self.kwargs)))
+
     def copy(self) -> "Batch":
         """Its own tensors: a model may write to its inputs, and they may be inference tensors."""
-        return Batch(*tree_map_only(Tensor, lambda t: t.detach().clone(), (self.args, self.kwargs)))
+        return self.map(lambda tensor: tensor.detach().clone())
 
     def split(self, model: nn.Module) -> "list[Batch]":
         """Smaller batches, to bound a backward pass's memory, where the batch axis is known."""
@@ -47,12 +50,7 @@ class Batch:
         if any(tensor.dim() != 2 or len(tensor) != len(tensors[0]) for tensor in tensors):
             return [self]
         step = max(_TOKENS_AT_ONCE // max(tensors[0].shape[1], 1), 1)
-        return [
-            Batch(
-                *tree_map_only(Tensor, itemgetter(slice(at, at + step)), (self.args, self.kwargs))
-            )
-            for at in range(0, len(tensors[0]), step)
-        ]
+        return [self.map(itemgetter(slice(i, i + step))) for i in range(0, len(tensors[0]), step)]
 
     def run(self, model: nn.Module) -> Any:
         # A cache of every layer's keys and values would outweigh all else that a pass holds.

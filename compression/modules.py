@@ -7,7 +7,8 @@ that reads it.
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping
+import operator
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple, NoReturn, Self
 
 import torch
@@ -15,30 +16,34 @@ from torch import Tensor, nn
 
 from fxlathe.compression.discover import owned_parameters
 from fxlathe.compression.encoders import Encoder, EncoderLayer
-from fxlathe.compression.packed import PackedSource, PackedWeight, linear, unpacked
+from fxlathe.compression.packed import Axes, PackedWeight, linear, unpacked
 from fxlathe.compression.plain_linear import LinearForm, plain_linear_form
 from fxlathe.compression.proxy import WeightProxy
-from fxlathe.compression.sources import View
 from fxlathe.formats.layout import Layout
 from fxlathe.formats.linear import packed_embedding
 from fxlathe.kernels.torch_private import parameters_of
 
-_Slots = tuple[tuple[str, "_Slot"], ...]
-
 
 class _Slot(NamedTuple):
-    form: View = View()
-    shape: tuple[int, ...] | None = None
-    """The parameter's, where the layout does not tell it."""
+    """What a module's class knows of one packed weight."""
+
+    name: str
+    transposed: bool = False
+    axes: Axes = None
+
+    def packed(self, module: nn.Module) -> PackedWeight:
+        layout = Layout.parse(getattr(module, f"{self.name}_layout"))
+        data = getattr(module, f"{self.name}_packed")
+        return PackedWeight(layout, data, self.transposed, self.axes)
 
 
 class _Compressed(nn.Module):
     _original: ClassVar[type[nn.Module]]
-    _slots: ClassVar[_Slots]
+    _slots: ClassVar[dict[str, _Slot]]
     _form: ClassVar[LinearForm | None]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in dict(self._slots):
+        if name not in self._slots:
             return super().__setattr__(name, value)
         # Tying again what is tied already, as transformers does, changes nothing.
         source = value.source if isinstance(value, WeightProxy) else None
@@ -50,10 +55,10 @@ class _Compressed(nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         state = self.__getstate__()  # type: ignore[no-untyped-call]
-        return _blank, (self._original, self._slots, self._form), state
+        return _blank, (self._original, self._form, *self._slots.values()), state
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        for name, _ in self._slots:
+        for name in self._slots:
             data = getattr(self, f"{name}_packed")
             if fn(data[:0]).dtype != torch.uint8:
                 raise TypeError(
@@ -66,21 +71,19 @@ class _Compressed(nn.Module):
         return self
 
     def extra_repr(self) -> str:
-        layouts = (f"{name}={getattr(self, f'{name}_layout')}" for name, _ in self._slots)
+        layouts = (f"{name}={getattr(self, f'{name}_layout')}" for name in self._slots)
         return ", ".join(filter(None, (super().extra_repr(), *layouts)))
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name, _ in self._slots:
-            text = getattr(self, f"{name}_layout").encode()
-            destination[f"{prefix}{name}_layout"] = torch.tensor(
-                list(text), dtype=torch.uint8, device="cpu"
-            )
+    def _save_to_state_dict(self, state: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        for name in self._slots:
+            text = list(getattr(self, f"{name}_layout").encode())
+            state[f"{prefix}{name}_layout"] = torch.tensor(text, dtype=torch.uint8, device="cpu")
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         errors: list[str] = rest[-1]
         known = len(errors)
-        for name, _ in self._slots:
+        for name in self._slots:
             key, layout = prefix + name, getattr(self, f"{name}_layout")
             stored = state_dict.pop(f"{key}_layout", None)
             stored = layout if stored is None else bytes(stored.tolist()).decode(errors="replace")
@@ -106,32 +109,25 @@ class _Linear(nn.Linear):
 
 
 class _Embedding(nn.Embedding):
-    def forward(self, input: Tensor) -> Tensor:
-        y: Tensor = packed_embedding(
-            input, self.weight_packed, self.weight_layout, self.weight_dtype
-        )
-        return y
+    def forward(self, input: Tensor) -> Any:
+        return packed_embedding(input, self.weight_packed, self.weight_layout, self.weight_dtype)
 
 
-_Replacements = dict[type[nn.Module], type[nn.Module]]
-_LAYERS: _Replacements = {nn.Linear: _Linear, nn.Embedding: _Embedding}
-_ENCODERS: _Replacements = {
-    nn.TransformerEncoderLayer: EncoderLayer,
-    nn.TransformerEncoder: Encoder,
-}
+_LAYERS: dict[type, type] = {nn.Linear: _Linear, nn.Embedding: _Embedding}
+_ENCODERS = {nn.TransformerEncoderLayer: EncoderLayer, nn.TransformerEncoder: Encoder}
 
 
-def _reader(name: str, slot: _Slot) -> property:
+def _reader(slot: _Slot) -> property:
+    name, transposed, axes = slot
     keys = (f"{name}_packed", f"{name}_layout", f"{name}_dtype")
 
     def read(self: nn.Module) -> Tensor:
         data, layout, dtype = getattr(self, keys[0]), getattr(self, keys[1]), getattr(self, keys[2])
         # In a graph, a linear of an unpacked weight is plain to see, and the backend joins them.
         if torch.compiler.is_compiling() or type(data) is not Tensor:
-            return unpacked(data, layout, slot.form, slot.shape, dtype)
-        weight = PackedWeight(Layout.parse(layout), data, slot.form.transposed)
-        shape = slot.shape or weight.shape
-        return WeightProxy(PackedSource(name, weight, shape), shape, dtype, data.device)
+            return unpacked(data, layout, transposed, axes, dtype)
+        weight = PackedWeight(Layout.parse(layout), data, transposed, axes)
+        return WeightProxy(name, weight, axes or weight.shape, dtype, data.device)
 
     return property(read)
 
@@ -149,9 +145,9 @@ def _forward(form: LinearForm, original: Callable[..., Tensor]) -> Callable[...,
 
 
 @functools.cache
-def _subclass(original: type[nn.Module], slots: _Slots, form: LinearForm | None) -> type[Any]:
-    bases: list[type] = [original]
-    for stock, packed in (_ENCODERS | (_LAYERS if ("weight", _Slot()) in slots else {})).items():
+def _subclass(original: Any, form: LinearForm | None, *slots: _Slot) -> type[Any]:
+    bases = [original]
+    for stock, packed in (_ENCODERS | (_LAYERS if _Slot("weight") in slots else {})).items():
         if issubclass(original, stock):
             bases = [packed] if original is stock else [original, packed]
     # Libraries recognise modules by their class's name, so it stays.
@@ -159,88 +155,73 @@ def _subclass(original: type[nn.Module], slots: _Slots, form: LinearForm | None)
         "__module__": original.__module__,
         "__qualname__": original.__qualname__,
         "_original": original,
-        "_slots": slots,
+        "_slots": {slot.name: slot for slot in slots},
         "_form": form,
-        **{name: _reader(name, slot) for name, slot in slots},
+        **{slot.name: _reader(slot) for slot in slots},
     }
-    if form is not None and slots == ((form.weight, _Slot(View(transposed=form.transposed))),):
+    if form is not None and slots == (_Slot(form.weight, form.transposed),):
         members["forward"] = _forward(form, original.forward)
     return type(original.__name__, (_Compressed, *bases), members)
 
 
-def _blank(original: Any, slots: _Slots, form: LinearForm | None) -> nn.Module:
-    module: nn.Module = object.__new__(_subclass(original, slots, form))
-    return module
+def _blank(*recipe: Any) -> Any:
+    return object.__new__(_subclass(*recipe))
 
 
-def _place(module: nn.Module, name: str, weight: PackedWeight) -> None:
+def _install(module: nn.Module, name: str, weight: PackedWeight) -> None:
     old = getattr(module, name)
-    original: Any
     if isinstance(module, _Compressed):
-        original, slots, form = module._original, dict(module._slots), module._form
+        original, form, slots = module._original, module._form, dict(module._slots)
     else:
         original, slots = type(module), {}
         form = None if isinstance(module, nn.Linear | nn.Embedding) else plain_linear_form(module)
-    view = weight.form(old.shape)
-    slots[name] = _Slot(view, tuple(old.shape) if view.width else None)
-    module.__class__ = _subclass(original, tuple(sorted(slots.items())), form)
+    axes = None if old.shape == weight.shape else tuple(old.shape)
+    slots[name] = _Slot(name, weight.transposed, axes)
+    module.__class__ = _subclass(original, form, *sorted(slots.values()))
     parameters_of(module).pop(name, None)
     module.register_buffer(f"{name}_packed", weight.data)
     setattr(module, f"{name}_layout", str(weight.layout))
     setattr(module, f"{name}_dtype", old.dtype)
 
 
-def _packed_places(model: nn.Module) -> Iterable[tuple[str, nn.Module, str, bool]]:
-    for prefix, module in model.named_modules(remove_duplicate=False):
-        for local, slot in module._slots if isinstance(module, _Compressed) else ():
-            yield f"{prefix}.{local}" if prefix else local, module, local, slot.form.transposed
-
-
 def packed_weights(model: nn.Module) -> dict[str, PackedWeight]:
     """The packed weights by parameter name. Tied names share one `data`."""
     return {
-        name: PackedWeight(
-            Layout.parse(getattr(module, f"{local}_layout")),
-            getattr(module, f"{local}_packed"),
-            transposed,
-        )
-        for name, module, local, transposed in _packed_places(model)
+        f"{prefix}.{name}" if prefix else name: slot.packed(module)
+        for prefix, module in model.named_modules(remove_duplicate=False)
+        if isinstance(module, _Compressed)
+        for name, slot in module._slots.items()
     }
 
 
-def weight_names(model: nn.Module) -> list[str]:
-    """The names of the parameters, and of the packed weights that took the place of some."""
-    return [name for name, *_ in (*owned_parameters(model), *_packed_places(model))]
+def weight_names(model: nn.Module) -> dict[str, Tensor]:
+    """The names of the parameters and the packed weights, each with the tensor that holds it."""
+    dense = {name: parameter for name, _, _, parameter in owned_parameters(model)}
+    return dense | {name: weight.data for name, weight in packed_weights(model).items()}
 
 
 def install_all(model: nn.Module, weights: Mapping[str, PackedWeight]) -> None:
     """Replaces the named weights, dense, packed or on the meta device, and those tied to them."""
-    places = [*owned_parameters(model)]
-    places += [
-        (name, module, local, getattr(module, f"{local}_packed"))
-        for name, module, local, _ in _packed_places(model)
-    ]
-    by_name = {name: (module, local, held) for name, module, local, held in places}
-    by_identity: dict[int, PackedWeight] = {}
+    held = weight_names(model)
     for name, weight in weights.items():
-        if name not in by_name:
+        if name not in held:
             raise ValueError(f"the model has no parameter {name}. Is it the same architecture?")
-        module, local, held = by_name[name]
-        if not weight.fits(shape := tuple(getattr(module, local).shape)):
+        if not weight.fits(shape := tuple(operator.attrgetter(name)(model).shape)):
             raise ValueError(
                 f"{name} has the shape {shape} in the model, and {weight.shape} packed. "
                 "Is it the same architecture?"
             )
-        by_identity[id(held)] = weight
-    for name, module, local, held in places:
-        if id(held) in by_identity:
-            _place(module, local, weights.get(name, by_identity[id(held)]))
+    tied = {id(held[name]): weight for name, weight in weights.items()}
+    for name, tensor in held.items():
+        if id(tensor) in tied:
+            path, _, local = name.rpartition(".")
+            _install(model.get_submodule(path), local, weights.get(name, tied[id(tensor)]))
     for module in model.modules():
-        if hasattr(module, "save_pretrained") and any(_packed_places(module)):
+        if hasattr(module, "save_pretrained") and packed_weights(module):
             vars(module)["save_pretrained"] = _refuse_save_pretrained
         stock = isinstance(module, tuple(_ENCODERS)) and not isinstance(module, _Compressed)
-        if stock and any(_packed_places(module)):
-            module.__class__ = _subclass(type(module), (), None)  # type: ignore[arg-type]
+        if stock and packed_weights(module):
+            module.__class__ = _subclass(type(module), None)  # type: ignore[arg-type]
 
 
 def _refuse_save_pretrained(*_args: Any, **_kwargs: Any) -> NoReturn:

@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -11,6 +11,12 @@ from fxlathe.formats.table import FORMATS
 
 HADAMARD_CHOICES = ("auto", "ffn", "all", "prerotated", None)
 SPLIT_SIZES = ("out_target_split_size", "out_max_splits", "in_target_split_size", "in_max_splits")
+_DICTS = {
+    "options": "a dict like {'weights': 'int8'}",
+    "overrides": "a dict like {'*.down_proj.weight': 'int8'}",
+    "split": "a dict like {'out_max_splits': 4}",
+    "placements": "'auto' or a dict like {'*.up.weight': [Shard(0)]}",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,27 +32,31 @@ class Options:
     placements: Mapping[str, Any] | str | None = None
 
     def __post_init__(self) -> None:
-        _check_format("weights", self.weights)
+        _check_choice("format for weights", self.weights, [*FORMATS, None])
+        _check_choice("value of hadamard", self.hadamard, HADAMARD_CHOICES)
         _check_bits(self.bits, self.weights)
-        if self.hadamard not in HADAMARD_CHOICES:
-            raise ValueError(_invalid("value of hadamard", self.hadamard, HADAMARD_CHOICES))
+        _check_mesh(self.mesh, self.placements)
         # Copies, so that a later edit of the caller's dicts changes nothing.
-        object.__setattr__(self, "overrides", _checked_overrides(self.overrides))
-        object.__setattr__(self, "split", _checked_split(self.split))
-        object.__setattr__(self, "placements", _checked_placements(self.mesh, self.placements))
+        vars(self)["overrides"] = _as_dict("overrides", self.overrides)
+        if self.split is not None:
+            vars(self)["split"] = _as_dict("split", self.split)
+        if self.mesh is not None:
+            auto = self.placements in (None, "auto")
+            vars(self)["placements"] = "auto" if auto else _as_dict("placements", self.placements)
+        for glob, format in self.overrides.items():
+            _check_choice(f"format for the override {glob!r}", format, [*FORMATS, None])
+        for key, size in (self.split or {}).items():
+            _check_choice("key of split", key, SPLIT_SIZES)
+            if type(size) is not int or size < 1:
+                raise ValueError(f"split's {key} must be a whole number above 0, not {size!r}.")
 
     @classmethod
     def parse(cls, options: Mapping[str, Any] | None) -> "Options":
         """Builds options from a user's dict, naming the valid keys if one is unknown."""
-        if options is None:
-            return cls()
-        if not isinstance(options, Mapping):
-            raise TypeError(f"options must be a dict like {{'weights': 'int8'}}, not {options!r}.")
-        valid = [field.name for field in dataclasses.fields(cls)]
-        for key in options:
-            if key not in valid:
-                raise ValueError(_invalid("option", key, valid))
-        return cls(**options)
+        given = _as_dict("options", options)
+        for key in given:
+            _check_choice("option", key, [field.name for field in dataclasses.fields(cls)])
+        return cls(**given)
 
     @property
     def compresses(self) -> bool:
@@ -90,13 +100,17 @@ def _hits(glob: str, names: Iterable[str]) -> bool:
     return any(fnmatchcase(name, glob) for name in names)
 
 
-def _invalid(what: str, given: object, valid: Iterable[str | None]) -> str:
-    return f"{given!r} is not a valid {what}. Choose from {', '.join(map(repr, valid))}."
+def _check_choice(what: str, given: object, valid: Sequence[str | None]) -> None:
+    if given not in valid:
+        choices = ", ".join(map(repr, valid))
+        raise ValueError(f"{given!r} is not a valid {what}. Choose from {choices}.")
 
 
-def _check_format(where: str, value: object) -> None:
-    if value is not None and not (isinstance(value, str) and value in FORMATS):
-        raise ValueError(_invalid(f"format for {where}", value, [*FORMATS, None]))
+def _as_dict(what: str, given: object) -> dict[str, Any]:
+    given = {} if given is None else given
+    if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
+        raise TypeError(f"{what} must be {_DICTS[what]}, not {given!r}.")
+    return dict(given)
 
 
 def _check_bits(bits: object, weights: str | None) -> None:
@@ -111,48 +125,14 @@ def _check_bits(bits: object, weights: str | None) -> None:
         )
 
 
-def _checked_overrides(overrides: object) -> dict[str, str | None]:
-    if overrides is None:
-        return {}
-    if not isinstance(overrides, Mapping) or not all(isinstance(glob, str) for glob in overrides):
-        raise TypeError(
-            f"overrides must be a dict like {{'*.down_proj.weight': 'int8'}}, not {overrides!r}."
-        )
-    for glob, value in overrides.items():
-        _check_format(f"the override {glob!r}", value)
-    return dict(overrides)
+def _check_mesh(mesh: object, placements: object) -> None:
+    if mesh is not None:
+        from torch.distributed.device_mesh import DeviceMesh  # Slow to import.
 
-
-def _checked_placements(mesh: object, placements: object) -> dict[str, Any] | str | None:
-    if mesh is None:
-        if placements is not None:
-            raise ValueError("placements needs the option mesh, a torch.distributed DeviceMesh.")
-        return None
-    from torch.distributed.device_mesh import DeviceMesh
-
-    if not isinstance(mesh, DeviceMesh):
-        raise TypeError(
-            f"mesh must be a DeviceMesh, not {mesh!r}. Start the program with torchrun, and make "
-            "one with torch.distributed.device_mesh.init_device_mesh('cpu', (ranks,))."
-        )
-    if placements is None or placements == "auto":
-        return "auto"
-    if not isinstance(placements, Mapping) or not all(isinstance(key, str) for key in placements):
-        raise TypeError(
-            "placements must be 'auto' or a dict like {'*.up.weight': [Shard(0)]}, "
-            f"not {placements!r}."
-        )
-    return dict(placements)
-
-
-def _checked_split(split: object) -> dict[str, int] | None:
-    if split is None:
-        return None
-    if not isinstance(split, Mapping):
-        raise TypeError(f"split must be a dict like {{'out_max_splits': 4}}, not {split!r}.")
-    for key, value in split.items():
-        if key not in SPLIT_SIZES:
-            raise ValueError(_invalid("key of split", key, SPLIT_SIZES))
-        if isinstance(value, bool) or not isinstance(value, int) or value < 1:
-            raise ValueError(f"split's {key} must be a whole number of at least 1, not {value!r}.")
-    return dict(split)
+        if not isinstance(mesh, DeviceMesh):
+            raise TypeError(
+                f"mesh must be a DeviceMesh, not {mesh!r}. Start the program with torchrun, and "
+                "make one with torch.distributed.device_mesh.init_device_mesh('cpu', (ranks,))."
+            )
+    elif placements is not None:
+        raise ValueError("placements needs the option mesh, a torch.distributed DeviceMesh.")

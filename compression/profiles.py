@@ -16,9 +16,8 @@ from torch import Tensor, nn
 
 from fxlathe.compression.calibration.arithmetic import quick_dtype
 from fxlathe.compression.calibration.smoothing import floored, smoothing_factors
-from fxlathe.compression.discover import Tap, Weight
 from fxlathe.compression.dry_run import dry_run, token_readers
-from fxlathe.compression.sources import View
+from fxlathe.compression.sources import Tap, View, Weight
 from fxlathe.formats.pack import DIRECTIONS
 from fxlathe.kernels.torch_private import has_plain_storage
 
@@ -83,8 +82,7 @@ def measure_profiles(model: nn.Module) -> dict[int, Profile]:
             found = [_profile_of(inputs.pop((weight, view), [])) for view in views]
             if (known := next((each for each in found if each is not None), None)) is not None:
                 plain = F.pad(torch.ones_like(known[:, :1]), (0, DIRECTIONS))
-                values = torch.stack([plain if each is None else each for each in found])
-                values = values[0] if weight.indices == [None] else values
+                values = weight.stacked([plain if each is None else each for each in found])
                 profile = Profile(values.to(weight.parameter.device), weight.form)
                 profiles[id(weight.parameter)] = profile
             del weight.parameter  # The model's copy has cycles, and would keep it alive.

@@ -6,7 +6,7 @@ lookup reaches the `Source` as one call. Any other op gets the dense values, to 
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -43,16 +43,14 @@ class WeightProxy(ReadOnly):
     _is_param = True  # Makes it an instance of nn.Parameter, which `get_parameter` insists on.
 
     @staticmethod
-    def __new__(
-        cls, source: Source, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
-    ) -> "WeightProxy":
-        proxy: WeightProxy = cls.blank(source.name, shape, dtype, device)
+    def __new__(cls, name: str, source: Source, shape: Any, dtype: Any, device: Any) -> Self:
+        proxy = cls.blank(name, shape, dtype, device)
         proxy.source, proxy.picks, proxy.view_of = source, None, View()
         proxy.place = proxy.whole = torch.empty(shape, device="meta")
         return proxy
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"<packed {self.source.name}: {list(self.shape)}, {self.dtype}>"
+        return f"<packed {self.weight_name}: {list(self.shape)}, {self.dtype}>"
 
     def values(self) -> Tensor:
         values = self.source.dense(self.view_of, self.dtype)
@@ -69,15 +67,12 @@ class WeightProxy(ReadOnly):
         steps = [stride // size for stride in place.stride()[:-2]]
         return numbers.as_strided(place.shape[:-2], steps, place.storage_offset() // size)
 
-    def moved(self, place: Tensor, **changes: Any) -> "WeightProxy | None":
-        """The stand-in for another view, if a source can answer for that."""
-        new: WeightProxy = self.blank(self.weight_name, place.shape, self.dtype, self.device)
+    def moved(self, place: Tensor, dtype: torch.dtype, **changes: Any) -> Self | None:
+        """The stand-in for another view or type, if a source can answer for that."""
+        new = self.blank(self.weight_name, place.shape, dtype, self.device)
         vars(new).update(vars(self), place=place, **changes)
-        view = new.locate(place)
-        if view is None:
-            return None
-        new.view_of = view
-        return new
+        vars(new).update(view_of=new.locate(place))
+        return new if new.view_of else None
 
     def locate(self, place: Tensor) -> View | None:
         """Reads the strides of a view of `whole`: of a matrix, or of several alike."""
@@ -100,9 +95,8 @@ class WeightProxy(ReadOnly):
                 span = range(start, start + height) if height < rows else None
                 if not stack or place.dim() > 2:
                     return View(None, span, transposed)
-                return View(
-                    index if self.picks is None else int(self.picks[index]), span, transposed
-                )
+                index = index if self.picks is None else int(self.picks[index])
+                return View(index, span, transposed)
             if stack and self.picks is None and height * width == count and width in (cols, size):
                 return View(transposed=transposed, width=width)
         return None
@@ -158,8 +152,8 @@ def _viewed(op: Any, weight: WeightProxy, *args: Any, **kwargs: Any) -> Any:
     except RuntimeError:  # Such as `view` after a transpose, for which the dense copy will do.
         return None
     if isinstance(places, Tensor):
-        return weight.moved(places)
-    parts = [weight.moved(place) for place in places]
+        return weight.moved(places, weight.dtype)
+    parts = [weight.moved(place, weight.dtype) for place in places]
     return None if any(part is None for part in parts) else parts
 
 
@@ -167,9 +161,7 @@ def _cast(weight: WeightProxy, dtype: torch.dtype | None = None, **others: Any) 
     dtype = dtype or weight.dtype
     if not dtype.is_floating_point or others.get("device") not in (None, weight.device):
         return None
-    new: WeightProxy = weight.blank(weight.weight_name, weight.shape, dtype, weight.device)
-    vars(new).update(vars(weight))
-    return new
+    return weight.moved(weight.place, dtype)
 
 
 def _lookup(weight: Tensor, ids: Tensor, *_for_training: Any) -> Tensor | None:
@@ -193,7 +185,7 @@ def _index(weight: Tensor, indices: list[Tensor | None]) -> Tensor | None:
     strides = (*(size * stride for stride in picks.stride()), *place.stride()[-2:])
     stack = torch.empty(size * max(picks.numel(), 1), device="meta")
     place = stack.as_strided(shape, strides, place.storage_offset() % size)
-    return weight.moved(place, picks=picks.flatten())
+    return weight.moved(place, weight.dtype, picks=picks.flatten())
 
 
 _OTHERS: dict[Any, Callable[..., Tensor | None]] = {
@@ -243,9 +235,8 @@ def _with_stack(product: Contraction, weight: WeightProxy) -> Tensor:
     view = dataclasses.replace(weight.view_of, transposed=weight.view_of.transposed != flipped)
     if product.ends is not None:  # The rows after the last group belong to no expert.
         rows = torch.arange(len(product.x), dtype=product.ends.dtype, device=weight.device)
-        experts = F.pad(experts, (0, 1), value=-1)[
-            torch.searchsorted(product.ends, rows, right=True)
-        ]
+        groups = torch.searchsorted(product.ends, rows, right=True)
+        experts = F.pad(experts, (0, 1), value=-1)[groups]
 
     def routed(x: Tensor, experts: Tensor) -> Tensor:
         if weight.whole.dim() == 3 and not view.width:

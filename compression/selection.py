@@ -1,8 +1,7 @@
 """Which format each weight gets, from the options and from its part in the model."""
 
-from fxlathe.compression.discover import Weight
-from fxlathe.compression.nearest import default_layout
 from fxlathe.compression.options import Options
+from fxlathe.compression.sources import Weight
 from fxlathe.formats.layout import Layout
 
 _SIDE_TABLES_SHARE = 0.03
@@ -25,7 +24,7 @@ def choose_layouts(weights: list[Weight], options: Options) -> dict[Weight, Layo
     for table in _side_tables(weights):
         if formats[table] and options.override_for(table.names) is None:
             formats[table] = "bf16"
-    return {w: default_layout(w, format, options.rotate) for w, format in formats.items() if format}
+    return {w: w.layout(format, options.rotate) for w, format in formats.items() if format}
 
 
 def _side_tables(weights: list[Weight]) -> list[Weight]:

@@ -1,10 +1,13 @@
 """What answers when a model's code multiplies by a weight, looks up its rows or reads it."""
 
 import dataclasses
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from fxlathe.formats.layout import Layout
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,18 +29,14 @@ class View:
             weight = weight[..., self.rows.start : self.rows.stop, :]
         return weight.mT if self.transposed else weight
 
+    def holds(self, view: "View") -> bool:
+        """Whether each row of `view` is a whole row of a weight that is packed in this form."""
+        same = (view.transposed, view.width) == (self.transposed, self.width)
+        return same and not (view.rows and view.transposed)
+
 
 class Source:
     """Answers for one weight. A subclass gives its dense values, and may have quicker ways."""
-
-    name: str
-    form: View
-    """The view of the parameter that is, or will be, packed: `[outputs, inputs]`, or a stack."""
-
-    def is_packed(self, view: View) -> bool:
-        """Whether each row of a view is a whole row of the packed weight."""
-        same = (view.transposed, view.width) == (self.form.transposed, self.form.width)
-        return same and not (view.rows and view.transposed)
 
     def dense(self, view: View, dtype: torch.dtype) -> Tensor:
         raise NotImplementedError
@@ -59,3 +58,71 @@ class Source:
             chosen, matrix = experts == index, dataclasses.replace(view, index=index)
             y[chosen] = self.linear(x[chosen], matrix, None).to(y.dtype)
         return y
+
+
+@dataclasses.dataclass(eq=False)
+class Weight(Source):
+    """A parameter and what is known of its use. As a `Source` it notes uses and stays dense."""
+
+    names: list[str]
+    parameter: Tensor
+    form: View = dataclasses.field(default_factory=View)
+    """The view of the parameter that is to be packed: `[outputs, inputs]`, or a stack."""
+    multiplied: bool = False
+    looked_up: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def indices(self) -> list[int | None]:
+        """`View.index` for each of its matrices: one, or several for stacked experts."""
+        is_stack = self.parameter.dim() == 3 and not self.form.width
+        return [*range(len(self.parameter))] if is_stack else [None]
+
+    def values(self, view: View | None = None) -> Tensor:
+        """A part of it; by default all, as it is packed."""
+        return (view or self.form).of(self.parameter.detach())
+
+    def stacked(self, parts: list[Tensor]) -> Tensor:
+        """Joins what there is one of for each of `indices`."""
+        return parts[0] if self.indices == [None] else torch.stack(parts)
+
+    def layout(self, format: str, rotate: bool = True) -> Layout:
+        *_, rows, cols = self.values().shape
+        return Layout.choose(format, rows, cols, rotate)
+
+    def note_product(self, view: View) -> None:
+        # Used in several ways, it is packed as it is stored, which is how lookups read it too.
+        form = View(transposed=view.transposed, width=view.width)
+        self.form = View() if self.looked_up or (self.multiplied and form != self.form) else form
+        self.multiplied = True
+
+    def linear(self, x: Tensor, view: View, bias: Tensor | None) -> Tensor:
+        self.note_product(view)
+        return super().linear(x, view, bias)
+
+    def lookup(self, ids: Tensor, view: View, dtype: torch.dtype) -> Tensor:
+        self.looked_up, self.form = True, View()
+        return F.embedding(ids, self.values(view)).to(dtype)
+
+    def dense(self, view: View, dtype: torch.dtype) -> Tensor:
+        return self.values(view).to(dtype).contiguous()
+
+
+@dataclasses.dataclass
+class Tap(Source):
+    """Hands each product with a dense weight to a listener, which also computes it."""
+
+    weight: Weight
+    listener: Callable[[Weight, Tensor, View, Tensor | None], Tensor]
+
+    def linear(self, x: Tensor, view: View, bias: Tensor | None) -> Tensor:
+        return self.listener(self.weight, x, view, bias)
+
+    def lookup(self, ids: Tensor, view: View, dtype: torch.dtype) -> Tensor:
+        return F.embedding(ids, self.weight.values(view)).to(dtype)
+
+    def dense(self, view: View, dtype: torch.dtype) -> Tensor:
+        return self.weight.dense(view, dtype)

@@ -5,13 +5,12 @@ matrices gathered from it.
 """
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import fx
 
-from fxlathe.formats.experts import unpack_stack
+from fxlathe.formats.experts import packed_experts, unpack_stack
 from fxlathe.passes.effects import name_of
 from fxlathe.passes.products import GROUPED_MATMULS as GROUPED_MATMULS
 from fxlathe.passes.products import Contraction, call, is_product, rank_of, read_product, sizes_of
@@ -40,11 +39,13 @@ class StackProduct:
     def parameters(self) -> tuple[str, ...]:
         return parameters_of(self.stack)
 
-    def rebuild(self, routed: Callable[[fx.Node, fx.Node], fx.Node]) -> fx.Node:
-        """A node with the value of `node`, given the product of rows and each one's expert."""
-        product = self.contraction
-        experts = self._picked() if product.ends is None else self._grouped()
-        return product.with_experts(experts, lambda x, ids: routed(in_type_of(self.node, x), ids))
+    def on_packed(self, data: Any, layout: Any) -> fx.Node:
+        """A node with the value of `node`, which reads the stack packed."""
+        y: fx.Node = self.contraction.with_experts(
+            self._picked() if self.contraction.ends is None else self._grouped(),
+            lambda x, ids: call(packed_experts, in_type_of(self.node, x), data, ids, layout),
+        )
+        return y
 
     def _arange(self, end: Any, dtype: torch.dtype) -> fx.Node:
         settings = {"dtype": dtype, "device": self.node.meta["val"].device}
@@ -68,10 +69,8 @@ class StackProduct:
         experts: fx.Node | None = next((e for e in known if sizes_of(e) == (count,)), None)
         if experts is None:
             count = count if isinstance(count, int) else call(aten.sym_size.int, x, 0)
-            places = self._arange(count, ends.meta["val"].dtype)
-            experts = x.graph.call_function(
-                aten.searchsorted.Tensor, (ends, places), {"right": True}
-            )
+            rows = self._arange(count, ends.meta["val"].dtype)
+            experts = x.graph.call_function(aten.searchsorted.Tensor, (ends, rows), {"right": True})
             experts.meta[IN_ORDER] = True
         return experts
 

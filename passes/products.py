@@ -230,20 +230,14 @@ _READERS: dict[str, Callable[..., Contraction | None]] = {
 }
 
 
-@functools.lru_cache(1024)
-def _reader(op: Any) -> Callable[..., Contraction | None] | None:
-    return _READERS.get(str(op))
-
-
 def is_product(op: Any) -> bool:
     """Whether `read_product` knows an op."""
-    return isinstance(op, OpOverload) and _reader(op) is not None
+    return isinstance(op, OpOverload) and str(op) in _READERS
 
 
 def read_product(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Contraction | None:
     """A call of an op, if it is a product of two operands and the shapes tell which."""
     try:
-        reader = _reader(op) if is_product(op) else None
-        return reader(*args, **kwargs) if reader else None
+        return _READERS[str(op)](*args, **kwargs) if is_product(op) else None
     except (TypeError, ValueError, IndexError):  # More operands, no shapes, or a faulty call.
         return None

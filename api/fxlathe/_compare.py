@@ -11,11 +11,10 @@ from torch import Tensor, nn
 
 from fxlathe.compression.calibration.gradients import OnGradient, trace_gradients
 from fxlathe.compression.calibration.probes import mask_for, real_positions
-from fxlathe.compression.discover import Weight
 from fxlathe.compression.inputs import Batch, evaluating, float_outputs, items_of
 from fxlathe.compression.modules import bits_per_weight, packed_weights
-from fxlathe.compression.packed import PackedSource, PackedWeight
-from fxlathe.compression.sources import View
+from fxlathe.compression.packed import PackedWeight
+from fxlathe.compression.sources import View, Weight
 from fxlathe.kernels.torch_private import original_module
 
 _LAYERS_SHOWN = 10
@@ -129,7 +128,7 @@ class _LayerErrors:
     def __init__(self, dense: nn.Module, compressed: nn.Module) -> None:
         parameters = dict(dense.named_parameters())
         self.packed: dict[Weight, PackedWeight] = {
-            Weight([name], parameters[name], packed.form(parameters[name].shape)): packed
+            Weight([name], parameters[name], packed.form): packed
             for name, packed in packed_weights(compressed).items()
             if name in parameters and packed.fits(parameters[name].shape)
         }
@@ -140,16 +139,13 @@ class _LayerErrors:
     def start(self, masks: list[Tensor]) -> None:
         self._masks = masks
 
-    def _source(self, weight: Weight) -> PackedSource:
-        return PackedSource(weight.name, self.packed[weight], weight.parameter.shape)
-
     def product(self, weight: Weight, view: View, x: Tensor) -> OnGradient:
         right = F.linear(x.float(), weight.values(view).float())
-        return self._note(weight, right, self._source(weight).linear(x.float(), view, None))
+        return self._note(weight, right, self.packed[weight].linear(x.float(), view, None))
 
     def lookup(self, weight: Weight, view: View, ids: Tensor) -> OnGradient:
         right = F.embedding(ids, weight.values(view)).float()
-        return self._note(weight, right, self._source(weight).lookup(ids, view, torch.float32))
+        return self._note(weight, right, self.packed[weight].lookup(ids, view, torch.float32))
 
     def _note(self, weight: Weight, right: Tensor, near: Tensor) -> OnGradient:
         wrong, sums = near.sub_(right), self._sums[weight]

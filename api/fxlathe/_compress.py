@@ -6,9 +6,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from fxlathe.compression.calibration.sampling import sample_text
-from fxlathe.compression.compress import checked_options, compress_model
-
-__all__ = ["checked_options", "compress"]
+from fxlathe.compression.compress import compress_model
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -1,97 +1,62 @@
 """Spends a budget of bytes where each one lowers the outputs' error most."""
 
 import dataclasses
-import heapq
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from torch import nn
 
-from fxlathe.compression.discover import Weight
 from fxlathe.compression.modules import stored_size
-from fxlathe.compression.nearest import default_layout
+from fxlathe.compression.sources import Weight
 from fxlathe.formats.layout import Layout
 from fxlathe.formats.table import FORMATS, INTEGER_FORMATS
 
 _NARROWEST = min(INTEGER_FORMATS, key=lambda name: FORMATS[name].bits)
+Layouts = Mapping[Weight, Layout]
 
 
-@dataclasses.dataclass(frozen=True)
-class Choice:
-    layout: Layout
-    nbytes: int
-    noise: float
-
-
-def choices(weight: Weight, rotate: bool) -> list[Choice]:
+def _choices(weight: Weight, rotate: bool) -> list[Layout]:
     """The layouts open to a weight, smallest first. All have the same padding and block."""
-    matrices = weight.matrices()
-    base = default_layout(weight, _NARROWEST, rotate)
+    base = weight.layout(_NARROWEST, rotate)
     # Groups of 32 are no better for their bytes than a mix of the others, and slower.
     groups = [0, *([g for g in (128, 64) if base.padded_cols % g == 0] or [32])]
-    layouts = {
-        dataclasses.replace(base, format=format, group=group): noise
-        for format in INTEGER_FORMATS
-        for group, noise in FORMATS[format].noise.items()
-        if group in groups
-    }
-    found = [Choice(layout, layout.nbytes * len(matrices), n) for layout, n in layouts.items()]
-    return sorted(found, key=lambda choice: choice.nbytes)
+    kinds = [(name, g) for name in INTEGER_FORMATS for g in FORMATS[name].noise if g in groups]
+    layouts = [dataclasses.replace(base, format=name, group=group) for name, group in kinds]
+    return sorted(layouts, key=lambda layout: layout.nbytes)
 
 
-@dataclasses.dataclass(frozen=True)
 class Budget:
-    """Weights whose formats are open, and the bytes they may take together."""
+    """What `bits` per weight of the whole model leave for the weights whose formats are `free`."""
 
-    weights: list[Weight]
-    nbytes: float
-    rotate: bool
-
-    @classmethod
-    def of(
-        cls,
-        model: nn.Module,
-        bits: float,
-        weights: list[Weight],
-        pinned: Mapping[Weight, Layout],
-        rotate: bool,
-    ) -> "Budget":
-        """What `bits` per weight of the whole model leaves for `weights`."""
-        stored, count = stored_size(model)
-        rest = stored - sum(weight.parameter.nbytes for weight in (*weights, *pinned))
-        rest += sum(layout.nbytes * len(weight.matrices()) for weight, layout in pinned.items())
-        least = rest + sum(choices(weight, rotate)[0].nbytes for weight in weights)
-        if 8 * least > bits * count:
+    def __init__(
+        self, model: nn.Module, bits: float, free: list[Weight], pinned: Layouts, rotate: bool
+    ) -> None:
+        self.choices = {weight: _choices(weight, rotate) for weight in free}
+        self._smallest = {weight: layouts[0] for weight, layouts in self.choices.items()}
+        least, count = stored_size(model)
+        for weight, layout in {**pinned, **self._smallest}.items():
+            least += layout.nbytes * len(weight.indices) - weight.parameter.nbytes
+        self._spare = bits * count / 8 - least
+        if self._spare < 0:
             raise ValueError(
                 f"bits={bits} is too few: with {_NARROWEST} wherever it may be used, this model "
                 f"takes {math.ceil(800 * least / count) / 100} bits per weight. "
                 "Ask for at least that."
             )
-        return cls(weights, bits * count / 8 - rest, rotate)
 
-    def allocate(self, losses: Mapping[Weight, float]) -> dict[Weight, Layout]:
+    def allocate(self, losses: Mapping[Weight, float]) -> Layouts:
         """Takes each weight's loss per unit of noise, and buys the steepest step that fits."""
-        ladders = [choices(weight, self.rotate) for weight in self.weights]
-        chosen = [ladder[0] for ladder in ladders]
-        left = self.nbytes - sum(choice.nbytes for choice in chosen)
-        heap: list[tuple[float, int, int]] = []
+        chosen, left = dict(self._smallest), self._spare
 
-        def offer(at: int) -> None:
-            now = chosen[at]
-            steps = [
-                ((better.noise - now.noise) / max(better.nbytes - now.nbytes, 1), rung)
-                for rung, better in enumerate(ladders[at])
-                if better.noise < now.noise and better.nbytes - now.nbytes <= left
-            ]
-            if steps:
-                slope, rung = min(steps)
-                heapq.heappush(heap, (slope * losses[self.weights[at]], at, rung))
+        def steps() -> Iterator[tuple[float, Weight, Layout, int]]:
+            for weight, now in chosen.items():
+                matrices = len(weight.indices)
+                for other in self.choices[weight]:
+                    change = other.spec.noise[other.group] - now.spec.noise[now.group]
+                    if change < 0 and (extra := (other.nbytes - now.nbytes) * matrices) <= left:
+                        yield change / max(extra, 1) * losses[weight], weight, other, extra
 
-        for at in range(len(ladders)):
-            offer(at)
-        while heap:
-            _, at, rung = heapq.heappop(heap)
-            if (extra := ladders[at][rung].nbytes - chosen[at].nbytes) <= left:
-                chosen[at], left = ladders[at][rung], left - extra
-            offer(at)
-        return {weight: choice.layout for weight, choice in zip(self.weights, chosen, strict=True)}
+        while step := min(steps(), key=lambda step: step[0], default=None):
+            _, weight, layout, extra = step
+            chosen[weight], left = layout, left - extra
+        return chosen

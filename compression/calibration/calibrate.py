@@ -1,5 +1,6 @@
 """Calibration from end to end: measure, smooth, choose formats, sweep."""
 
+import collections
 import statistics
 import warnings
 from collections.abc import Mapping
@@ -7,45 +8,40 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from fxlathe.compression.calibration import budget
+from fxlathe.compression.calibration.budget import Budget, Layouts
 from fxlathe.compression.calibration.gradients import trace_gradients
 from fxlathe.compression.calibration.probes import real_positions
 from fxlathe.compression.calibration.sensitivity import Sensitivity, Stage
 from fxlathe.compression.calibration.smoothing import has_gradient, smooth
 from fxlathe.compression.calibration.sweep import Sweep
-from fxlathe.compression.discover import Weight
 from fxlathe.compression.inputs import Batch, evaluating, progress
 from fxlathe.compression.packed import PackedWeight
-from fxlathe.formats.layout import Layout
+from fxlathe.compression.sources import Weight
 
 _MEASURED_TOKENS = 3072
 _GOLDEN_RATIO = 0.618034  # Its multiples spread evenly over the unit interval, however few.
 
 
 def calibrate(
-    model: nn.Module,
-    batches: list[Batch],
-    pinned: Mapping[Weight, Layout],
-    free: budget.Budget | None,
+    model: nn.Module, batches: list[Batch], pinned: Layouts, budget: Budget | None
 ) -> dict[str, PackedWeight]:
-    """Packs the `pinned` weights in their integer layouts, and those of `free` within its bytes."""
-    weights = [*pinned, *(free.weights if free else ())]
+    """Packs the `pinned` weights in their integer layouts, and the budget's within its bytes."""
+    weights = [*pinned, *(budget.choices if budget else ())]
     with evaluating(model), torch.inference_mode(False), torch.no_grad():
         batches = [part for batch in batches for part in batch.split(model)]
-        measured = _measure(model, weights, batches)
-        smoothed = {stage: smooth(stage) for stage in measured.stages()}
-        layouts = {**pinned, **(free.allocate(_losses(smoothed)) if free else {})}
+        smoothed = {stage: smooth(stage) for stage in _measure(model, weights, batches).stages()}
+        layouts = {**pinned, **(budget.allocate(_losses(smoothed)) if budget else {})}
         sweep = Sweep({stage: factors for stage, (factors, _) in smoothed.items()}, layouts)
         with progress(None, "rounding", "weight", sum(w.parameter.numel() for w in weights)) as bar:
-            sweep.run(
-                model, batches, lambda s: bar.update(sum(m.values.numel() for m in s.matrices))
-            )
-        packed = {}
-        for weight in weights:
-            parts = [sweep.packed.pop(measured.matrices[weight, at]) for at in weight.indices]
-            data = parts[0] if weight.indices == [None] else torch.stack(parts)
-            packed[weight.name] = PackedWeight(layouts[weight], data, weight.form.transposed)
-    _warn_of_poor_data(sweep.flaws)
+            packed = sweep.run(model, batches, bar)
+    if sweep.flaws:
+        weight, flaw = next(iter(sweep.flaws.items()))
+        warnings.warn(
+            f"calibration says little about {len(sweep.flaws)} of the weights ({weight.name} got "
+            f"{flaw}), so they are rounded more as they would be without it. "
+            "Pass more batches, or more varied ones.",
+            stacklevel=4,
+        )
     return packed
 
 
@@ -74,21 +70,7 @@ def _losses(smoothed: Mapping[Stage, tuple[Tensor, list[float]]]) -> dict[Weight
     }
     # A matrix that no gradient reached may still serve other inputs, so it counts as typical.
     typical = statistics.median(measured.values()) if measured else 1.0
-    totals: dict[Weight, float] = {}
+    totals: dict[Weight, float] = collections.defaultdict(float)
     for matrix in (matrix for stage in smoothed for matrix in stage.matrices):
-        loss = measured.get(matrix, typical) * matrix.values.numel()
-        totals[matrix.weight] = totals.get(matrix.weight, 0) + loss
+        totals[matrix.weight] += measured.get(matrix, typical) * matrix.values.numel()
     return totals
-
-
-def _warn_of_poor_data(flaws: Mapping[Stage, str]) -> None:
-    # A table that is only looked up sees few distinct rows, and loses little by it.
-    poor = [(m.weight, flaws[s]) for s in flaws for m in s.matrices if m.weight.multiplied]
-    if poor:
-        count = len({weight for weight, _ in poor})
-        warnings.warn(
-            f"calibration says little about {count} of the weights ({poor[0][0].name} got "
-            f"{poor[0][1]}), so they are rounded more as they would be without it. "
-            "Pass more batches, or more varied ones.",
-            stacklevel=5,
-        )

@@ -4,10 +4,12 @@ Each layer then sees its inputs from every batch at once, after the layers befor
 compressed, at the cost of one pass. Threads serve as coroutines: only one ever runs.
 """
 
+import contextlib
 import ctypes
+import queue
 import sys
-import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, TypeVar
 
 from fxlathe.kernels import native
@@ -26,50 +28,39 @@ class _Abandoned(BaseException):
 
 
 class Coroutine(Generic[Request]):
-    """`body` starts at the first `resume`, and may call `pause`."""
+    """Runs `body`, which may call `pause`, from one pause to the next."""
 
     def __init__(self, body: Callable[[], object]) -> None:
         self.request: Request | None = None
         """What it last paused with; None before it starts and after it ends."""
-        self._body = body
-        self._go, self._stopped = threading.Semaphore(0), threading.Semaphore(0)
-        self._thread = threading.Thread(target=self._run, daemon=True)
-        self._error: BaseException | None = None
-        self._abandoned = False
+        self._go, self._requests = queue.SimpleQueue[bool](), queue.SimpleQueue[Request | None]()
+        self._thread = ThreadPoolExecutor(1)
+        self._call = self._thread.submit(self._run, body)
 
-    def _run(self) -> None:
+    def _run(self, body: Callable[[], object]) -> None:
         try:
-            self._body()
-        except _Abandoned:
-            pass
-        except BaseException as error:
-            self._error = error
+            with contextlib.suppress(_Abandoned):
+                if self._go.get():
+                    body()
         finally:
-            self._stopped.release()
+            self._requests.put(None)
 
     def pause(self, request: Request) -> None:
         # OpenMP keeps a team for each calling thread, and aborts once it can start no more.
         native.release_threads()
-        self.request = request
-        self._stopped.release()
-        self._go.acquire()
-        self.request = None
-        if self._abandoned:
+        self._requests.put(request)
+        if not self._go.get():
             raise _Abandoned
 
     def resume(self) -> None:
         """Runs it to its next pause or its end, and raises what it raised."""
-        if self._thread.ident is None:
-            self._thread.start()
-        else:
-            self._go.release()
-        self._stopped.acquire()
-        if self._error is not None:
-            raise self._error
+        self._go.put(True)
+        self.request = self._requests.get()
+        if self.request is None:
+            self.close()
+            self._call.result()
 
     def close(self) -> None:
         """Ends it, if need be after waiting for its next pause."""
-        self._abandoned = True
-        self._go.release()
-        if self._thread.ident is not None:
-            self._thread.join()
+        self._go.put(False)
+        self._thread.shutdown()

@@ -1,5 +1,6 @@
 """Runs a dense model forward and back, and shows a listener each weight's inputs and gradients."""
 
+import dataclasses
 import warnings
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -10,9 +11,9 @@ from torch import Tensor, nn
 
 from fxlathe.compression.calibration.arithmetic import quick_linear
 from fxlathe.compression.calibration.probes import probes, real_positions
-from fxlathe.compression.discover import Weight, substituted
+from fxlathe.compression.discover import substituted
 from fxlathe.compression.inputs import Batch
-from fxlathe.compression.sources import Source, View
+from fxlathe.compression.sources import Source, View, Weight
 
 OnGradient = Callable[[Tensor], None]
 """Takes the gradient at the result of one use of a weight. It may never be called."""
@@ -48,26 +49,27 @@ class _Use(torch.autograd.Function):
 _use: Callable[..., Tensor] = _Use.apply
 
 
+@dataclasses.dataclass
 class _GradientTap(Source):
-    def __init__(self, weight: Weight, listener: Listener, anchor: Tensor) -> None:
-        """The gradient is taken for `anchor`, so that it passes every use and fills no `.grad`."""
-        self.name, self.form = weight.name, weight.form
-        self.weight, self.listener, self.anchor = weight, listener, anchor
+    weight: Weight
+    listener: Listener
+    anchor: Tensor
+    """The gradient is taken for this, so that it passes every use and fills no `.grad`."""
 
     def linear(self, x: Tensor, view: View, bias: Tensor | None) -> Tensor:
-        if not self.is_packed(view):
+        if not self.weight.form.holds(view):
             return super().linear(x, view, bias)
         call = self.listener.product(self.weight, view, x.detach())
         return _use(x, self.anchor, self.weight.values(view), bias, call)
 
     def lookup(self, ids: Tensor, view: View, dtype: torch.dtype) -> Tensor:
-        if view.rows or not self.is_packed(view):
+        if view.rows or not self.weight.form.holds(view):
             return F.embedding(ids, self.weight.values(view)).to(dtype)
         call = self.listener.lookup(self.weight, view, ids)
         return _use(ids, self.anchor, self.weight.values(view), None, call).to(dtype)
 
     def dense(self, view: View, dtype: torch.dtype) -> Tensor:
-        if view.rows and self.is_packed(view) and view.index in self.weight.indices:
+        if view.rows and self.weight.form.holds(view) and view.index in self.weight.indices:
             ids = torch.arange(view.rows.start, view.rows.stop)
             return self.lookup(ids, View(view.index), dtype)
         return self.weight.dense(view, dtype)
@@ -85,9 +87,7 @@ def trace_gradients(
             try:
                 listener.start(masks)
                 with torch.enable_grad():
-                    pairs = probes(
-                        batch.copy().run(model), masks, torch.Generator().manual_seed(seed)
-                    )
+                    pairs = probes(batch.copy().run(model), masks, seed)
                 if pairs:
                     outputs, gradients = zip(*pairs, strict=True)
                     torch.autograd.grad(outputs, anchor, gradients, allow_unused=True)

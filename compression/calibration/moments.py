@@ -9,7 +9,7 @@ from torch import Tensor
 from fxlathe.compression.calibration.arithmetic import quick_dtype
 from fxlathe.compression.calibration.gptq import Feedback, round_with_feedback
 from fxlathe.formats.layout import Layout
-from fxlathe.formats.pack import round_groups
+from fxlathe.formats.pack import round_groups, sign_channels
 from fxlathe.formats.panels import assemble
 from fxlathe.kernels.hadamard import hadamard
 
@@ -24,12 +24,11 @@ _CLIP = 2.0  # Times the median norm.
 class Moments:
     """X^T X for inputs X that are smoothed and rotated as the kernel will see them."""
 
-    def __init__(self, layout: Layout, channels: Tensor) -> None:
-        self.layout, self.channels = layout, channels
-        self.tokens = 0
-        self.flaw: str | None = None
-        """What was wrong with the inputs, once finished."""
-        self._second = torch.zeros(len(channels), len(channels))
+    def __init__(self, layout: Layout, factors: Tensor) -> None:
+        self.layout, self.tokens = layout, 0
+        self.channels = sign_channels(layout).float()
+        self.channels[: layout.cols] *= factors
+        self._second = torch.zeros(layout.padded_cols, layout.padded_cols)
         """Only the lower triangle is complete."""
         self._waiting: list[Tensor] = []
         self._alive = torch.zeros(layout.cols, dtype=torch.bool)
@@ -66,31 +65,32 @@ class Moments:
                 band = slice(start, start + _BAND)
                 self._second[band, : band.stop] += x[:, band].T @ x[:, : band.stop]
 
-    def finish(self) -> None:
-        """Factors the sum, after which `pack` may be called and `add` may not."""
+    def finish(self) -> str | None:
+        """Factors the sum, for `pack`. Returns what was wrong with the inputs, if anything."""
         self._flush()
-        second, cols = self._second, self.layout.cols
+        second, cols, flaw = self._second, self.layout.cols, None
         del self._second
         mean = float(second.diagonal().mean())
         if self.tokens < cols or not mean < math.inf:
-            self.flaw = f"{self.tokens} usable inputs for {cols} channels"
+            flaw = f"{self.tokens} usable inputs for {cols} channels"
         elif dead := int((~self._alive).sum()):
-            self.flaw = f"only zeros in {dead} of its {cols} channels"
+            flaw = f"only zeros in {dead} of its {cols} channels"
         if not 0 < mean < math.inf:
-            return
+            return flaw
         second /= mean
         # The fewer the tokens per channel, the less their correlations can be trusted.
         damping = DAMPING + cols / self.tokens
         second.diagonal().add_(damping)
-        while (factor := _cholesky(second)) is None:
+        while (found := torch.linalg.cholesky_ex(second)).info:
             second.diagonal().add_(damping)
             damping *= 2
         del second
         # Inputs along one direction add log(1 + width / damping) to the log-determinant.
-        added = float((factor.diagonal().square() / damping).log().sum())
-        if cols > 8 and added < 1.5 * math.log1p(len(factor) / damping):
-            self.flaw = self.flaw or "inputs that are nearly all alike"
-        self._feedback = Feedback(factor)
+        added = float((found.L.diagonal().square() / damping).log().sum())
+        if cols > 8 and added < 1.5 * math.log1p(len(found.L) / damping):
+            flaw = flaw or "inputs that are nearly all alike"
+        self._feedback = Feedback(found.L)
+        return flaw
 
     def pack(self, values: Tensor, layout: Layout) -> Tensor:
         """The packed buffer of one of the stage's matrices."""
@@ -104,8 +104,3 @@ class Moments:
             codes.append(rounded[0].flatten(1))
             scales.append(rounded[1])
         return assemble(layout, torch.cat(codes), torch.cat(scales), self.channels.bfloat16())
-
-
-def _cholesky(matrix: Tensor) -> Tensor | None:
-    factor, failed = torch.linalg.cholesky_ex(matrix)
-    return None if failed else factor

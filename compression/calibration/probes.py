@@ -62,13 +62,11 @@ def _fisher_probe(logits: Tensor, random: torch.Generator) -> Tensor:
     return probe.view(logits.shape)
 
 
-def probes(
-    output: Any, masks: list[Tensor], random: torch.Generator
-) -> list[tuple[Tensor, Tensor]]:
+def probes(output: Any, masks: list[Tensor], seed: int) -> list[tuple[Tensor, Tensor]]:
     """Each differentiable output with its gradient: for KL on `logits`, else for squared error."""
     logits = output.get("logits") if isinstance(output, Mapping) else None
     is_distribution = isinstance(logits, Tensor) and logits.dim() > 1 and logits.shape[-1] > 1
-    pairs = []
+    pairs, random = [], torch.Generator().manual_seed(seed)
     for values in float_outputs(output):
         if not values.requires_grad or not values.numel():
             continue

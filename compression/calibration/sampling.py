@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from fxlathe.compression.calibration.arithmetic import QuickAttention
-from fxlathe.compression.discover import Weight, substituted
+from fxlathe.compression.discover import substituted
 from fxlathe.compression.inputs import Batch, evaluating, progress
 from fxlathe.compression.language_models import STATE_NAMES, context_of, is_causal
-from fxlathe.compression.nearest import default_layout, pack_nearest
-from fxlathe.compression.packed import PackedSource
+from fxlathe.compression.packed import pack_weight
+from fxlathe.compression.sources import Weight
 
 TOKENS = 16384
 # Many short passages cover more topics than a few long ones, and decode faster. They are joined
@@ -33,12 +33,8 @@ def check_can_sample(model: Any) -> None:
 @contextlib.contextmanager
 def _in_int8(model: nn.Module, weights: list[Weight]) -> Iterator[None]:
     """Decoding is bound by memory, and int8 text is as good as the dense model's."""
-    sources = {}
-    for weight in (weight for weight in weights if weight.multiplied):
-        packed = pack_nearest(weight, default_layout(weight, "int8", rotate=True))
-        source = PackedSource(weight.name, packed.data, str(packed.layout), packed.transposed)
-        sources[id(weight.parameter)] = source
-    with substituted(model, dict(sources)):
+    sources = {id(w.parameter): pack_weight(w, w.layout("int8")) for w in weights if w.multiplied}
+    with substituted(model, sources):
         yield
 
 

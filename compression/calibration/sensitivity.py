@@ -17,8 +17,7 @@ from torch import Tensor
 
 from fxlathe.compression.calibration.gradients import OnGradient
 from fxlathe.compression.calibration.probes import mask_for
-from fxlathe.compression.discover import Weight
-from fxlathe.compression.sources import View
+from fxlathe.compression.sources import View, Weight
 from fxlathe.kernels.torch_private import version_of
 
 _RECENT_INPUTS = 4

@@ -5,22 +5,22 @@ Every batch runs through the weights packed so far, and stops at the next stage.
 
 import collections
 import contextlib
-from collections.abc import Callable, Mapping
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxlathe.compression.calibration.arithmetic import QuickAttention, quick_linear
 from fxlathe.compression.calibration.coroutines import Coroutine, release_free_memory
 from fxlathe.compression.calibration.moments import Moments
-from fxlathe.compression.calibration.sensitivity import Matrix, Stage
-from fxlathe.compression.discover import Tap, Weight, substituted
+from fxlathe.compression.calibration.sensitivity import Stage
+from fxlathe.compression.discover import substituted
 from fxlathe.compression.inputs import Batch
-from fxlathe.compression.packed import PackedSource, PackedWeight
-from fxlathe.compression.sources import View
+from fxlathe.compression.packed import PackedWeight
+from fxlathe.compression.sources import Tap, View, Weight
 from fxlathe.formats.layout import Layout
-from fxlathe.formats.pack import sign_channels
 
 
 class _Pass(Coroutine[tuple[Stage, Tensor]]):
@@ -37,47 +37,49 @@ class _Pass(Coroutine[tuple[Stage, Tensor]]):
 
 
 class Sweep:
-    """Packs the stages' matrices, whose layouts are all integer, into `packed`."""
+    """Packs the stages' matrices, whose layouts are all integer, with these smoothing factors."""
 
     def __init__(self, factors: Mapping[Stage, Tensor], layouts: Mapping[Weight, Layout]) -> None:
         self.factors, self.layouts = factors, layouts
-        self.packed: dict[Matrix, Tensor] = {}
-        self.flaws: dict[Stage, str] = {}
-        self._homes = {(m.weight, m.index): (stage, m) for stage in factors for m in stage.matrices}
+        self.flaws: dict[Weight, str] = {}
+        """What was wrong with a weight's inputs."""
+        self._stages = {(m.weight, m.index): stage for stage in factors for m in stage.matrices}
+        self._packed: dict[tuple[Weight, int | None], Tensor] = {}
         self._open: dict[Stage, Moments] = {}
-        self._running: _Pass
 
-    def run(self, model: nn.Module, batches: list[Batch], done: Callable[[Stage], object]) -> None:
-        """Calls `done` with each stage once it is packed."""
+    def run(self, model: nn.Module, batches: list[Batch], bar: Any) -> dict[str, PackedWeight]:
         sources = {id(weight.parameter): Tap(weight, self._linear) for weight in self.layouts}
         live = [stage for stage in self.factors if not stage.deferred]
-        finish = any(m.weight.multiplied for s in self.factors if s.deferred for m in s.matrices)
+        deferred = [stage for stage in self.factors if stage.deferred]
+        finish = any(matrix.weight.multiplied for stage in deferred for matrix in stage.matrices)
         with substituted(model, sources), contextlib.ExitStack() as stack:
-            passes = [_Pass(model, batch, number) for number, batch in enumerate(batches)]
-            for one in passes:
-                stack.callback(one.close)
-                self._resume(one)
+            passes = [
+                stack.enter_context(contextlib.closing(_Pass(model, batch, number)))
+                for number, batch in enumerate(batches)
+            ]
+            self._resume(passes)
             for stage in live:
                 waiting = [one for one in passes if one.request and one.request[0] is stage]
                 release_free_memory()
-                self._pack(stage, waiting)
-                for one in waiting if finish or stage is not live[-1] else ():
-                    self._resume(one)
-                done(stage)
-        for stage in self.factors:
-            if stage.deferred:
-                self._pack(stage, [])
-                done(stage)
+                bar.update(self._pack(stage, waiting))
+                if finish or stage is not live[-1]:
+                    self._resume(waiting)
+        for stage in deferred:
+            bar.update(self._pack(stage, []))
+        packed = {}
+        for weight, layout in self.layouts.items():
+            parts = [self._packed.pop((weight, index)) for index in weight.indices]
+            packed[weight.name] = PackedWeight.of(weight, layout, weight.stacked(parts))
+        return packed
 
-    def _resume(self, one: _Pass) -> None:
-        self._running = one
-        one.resume()
+    def _resume(self, passes: list[_Pass]) -> None:
+        for one in passes:
+            self._running = one
+            one.resume()
 
     def _moments(self, stage: Stage) -> Moments:
         if stage not in self._open:
-            layout = self.layouts[stage.matrices[0].weight]
-            factors = F.pad(self.factors[stage], (0, layout.padded_cols - layout.cols), value=1)
-            self._open[stage] = Moments(layout, factors * sign_channels(layout))
+            self._open[stage] = Moments(self.layouts[stage.matrices[0].weight], self.factors[stage])
         return self._open[stage]
 
     def _add(self, one: _Pass, stage: Stage, x: Tensor) -> None:
@@ -89,34 +91,36 @@ class Sweep:
             x = x[torch.stack(known).any(0)]
         self._moments(stage).add(x)
 
-    def _pack(self, stage: Stage, waiting: list[_Pass]) -> None:
-        moments = self._moments(stage)
+    def _pack(self, stage: Stage, waiting: list[_Pass]) -> int:
+        """Returns the number of weights."""
         for one in waiting:
             assert one.request is not None
             self._add(one, *one.request)
+        moments = self._moments(stage)
         del self._open[stage]
         for matrix in stage.matrices:
             # Puts a tied table's two uses on one scale, on which an input token weighs 1.
             emphasis = moments.tokens / matrix.effect if matrix.effect and moments.tokens else 1
             for gradients in matrix.lookups:
                 moments.add(gradients, emphasis)
-        moments.finish()
-        if moments.flaw:
-            self.flaws[stage] = moments.flaw
+        flaw = moments.finish()
         for matrix in stage.matrices:
-            self.packed[matrix] = moments.pack(matrix.values, self.layouts[matrix.weight])
+            weight = matrix.weight
+            self._packed[weight, matrix.index] = moments.pack(matrix.values, self.layouts[weight])
+            # A table that is only looked up sees few distinct rows, and loses little by it.
+            if flaw and weight.multiplied:
+                self.flaws.setdefault(weight, flaw)
+        return sum(matrix.values.numel() for matrix in stage.matrices)
 
     def _linear(self, weight: Weight, x: Tensor, view: View, bias: Tensor | None) -> Tensor:
-        if view.width != weight.form.width:
-            return quick_linear(x, weight.values(view), bias)
-        one, (stage, matrix) = self._running, self._homes[weight, view.index]
-        if weight.is_packed(view) and matrix not in self.packed:
+        key = weight, view.index
+        if weight.form.holds(view) and key not in self._packed:
+            stage, rows = self._stages[key], x.reshape(-1, x.shape[-1])
             if stage.deferred:
-                self._add(one, stage, x.reshape(-1, x.shape[-1]))
+                self._add(self._running, stage, rows)
             else:
-                one.pause((stage, x.reshape(-1, x.shape[-1])))
-        if matrix not in self.packed:
+                self._running.pause((stage, rows))
+        if key not in self._packed or view.width != weight.form.width:
             return quick_linear(x, weight.values(view), bias)
-        packed = PackedWeight(self.layouts[weight], self.packed[matrix], weight.form.transposed)
-        source = PackedSource(weight.name, packed, packed.shape)
-        return source.linear(x, View(None, view.rows, view.transposed), bias)
+        packed = PackedWeight.of(weight, self.layouts[weight], self._packed[key])
+        return packed.linear(x, dataclasses.replace(view, index=None), bias)

@@ -1,5 +1,3 @@
-import dataclasses
-
 import pytest
 
 from fxlathe.compression.options import Options
@@ -19,6 +17,8 @@ from fxlathe.compression.options import Options
         ({"split": {"in_max_splits": 0}}, "in_max_splits must be a whole number"),
         ({"bits": float("nan")}, "bits must be a positive number"),
         ({"bits": 4.5, "weights": "int4"}, "Give one of them"),
+        ({"placements": "auto"}, "placements needs the option mesh"),
+        ({"mesh": (2,)}, "mesh must be a DeviceMesh"),
         ("int8", "options must be a dict"),
     ],
 )
@@ -27,13 +27,11 @@ def test_errors_name_the_fix(options, message):
         Options.parse(options)
 
 
-def test_options_cannot_change():
-    overrides = {"a": "int8"}
-    options = Options(overrides=overrides)
-    overrides["a"] = "int4"
-    assert options.format_for(["a"]) == "int8"
-    with pytest.raises(dataclasses.FrozenInstanceError):
-        options.weights = "int4"
+def test_a_later_edit_of_the_callers_dicts_changes_nothing():
+    overrides, split = {"a": "int8"}, {"in_max_splits": 2}
+    options = Options.parse({"overrides": overrides, "split": split})
+    overrides["a"], split["in_max_splits"] = "int4", 0
+    assert options.format_for(["a"]) == "int8" and options.split == {"in_max_splits": 2}
 
 
 @pytest.mark.parametrize(
