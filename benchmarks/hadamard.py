@@ -41,7 +41,8 @@ def build_clock() -> Callable[[], None]:
 def kernel(isa: str, x: torch.Tensor, y: torch.Tensor) -> None:
     # With row strides of zero, one call transforms the same row many times.
     with native.forced_isa(isa):
-        native.run("hadamard", x, y, None, None, REPEATS, WIDTH, WIDTH, 0, 0, 0)
+        sizes = {"rows": REPEATS, "width": WIDTH, "block": WIDTH, "x_stride": 0, "y_stride": 0}
+        native.run("hadamard", x=x, y=y, before=None, after=None, type=x.dtype, **sizes)
 
 
 def from_python(x: torch.Tensor) -> None:

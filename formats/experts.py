@@ -1,5 +1,6 @@
 """The ops that read a stack of packed weights: `packed_experts` and `unpack_stack`."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,9 +8,9 @@ import torch
 from torch import Tensor
 
 from fxlathe.formats.layout import Layout
-from fxlathe.formats.linear import packed_linear, shape_arguments, unpack
+from fxlathe.formats.linear import check_dtype, packed_linear, unpack
 from fxlathe.kernels import native
-from fxlathe.kernels.library import DEFINITIONS, define
+from fxlathe.kernels.library import DEFINITIONS, Op, define
 
 
 def _check_stack(data: Tensor, text: str, dtype: torch.dtype) -> Layout:
@@ -19,17 +20,13 @@ def _check_stack(data: Tensor, text: str, dtype: torch.dtype) -> Layout:
             f"a stack of weights packed as {layout} is one or more rows of {layout.nbytes} uint8 "
             f"bytes, not {data.dtype} of shape {tuple(data.shape)}."
         )
-    if not dtype.is_floating_point:
-        raise TypeError(f"a packed weight computes in a floating-point type, not in {dtype}.")
+    check_dtype(dtype)
     return layout
 
 
-def _unpacker(each: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def unpack_all(data: Tensor, layout: str, dtype: torch.dtype) -> Tensor:
-        _check_stack(data, layout, dtype)
-        return torch.stack([each(part, layout, dtype) for part in data.unbind()])
-
-    return unpack_all
+def _unpack_each(unpack: Op, data: Tensor, layout: str, dtype: torch.dtype) -> Tensor:
+    _check_stack(data, layout, dtype)
+    return torch.stack([unpack(part, layout, dtype) for part in data.unbind()])
 
 
 def _unpack_fake(data: Tensor, layout: str, dtype: torch.dtype) -> Tensor:
@@ -39,8 +36,8 @@ def _unpack_fake(data: Tensor, layout: str, dtype: torch.dtype) -> Tensor:
 
 unpack_stack = define(
     "unpack_stack(Tensor data, str layout, ScalarType dtype) -> Tensor",
-    aten=_unpacker(DEFINITIONS[unpack]),
-    cpu=_unpacker(unpack),
+    aten=functools.partial(_unpack_each, DEFINITIONS[unpack]),
+    cpu=functools.partial(_unpack_each, unpack),
     fake=_unpack_fake,
 )
 
@@ -74,6 +71,13 @@ def _experts_aten(x: Tensor, data: Tensor, experts: Tensor, layout: str) -> Tens
     return _masked_sum(lambda part: linear(x, part, None, layout), data, experts).contiguous()
 
 
+def experts_arguments(y: Any, x: Any, data: Any, experts: Any, layout: Layout) -> native.Arguments:
+    """Those of the kernel `experts`, for contiguous tensors or a plan's views of them."""
+    rows = {"x": x, "y": y, "type": y.dtype, "experts": experts, "rows": experts.numel()}
+    stack = {"data": data, "count": data.shape[0], "bytes": layout.nbytes, "outputs": layout.rows}
+    return {**rows, **stack, "shape": layout.shape_argument}
+
+
 def _experts_cpu(x: Tensor, data: Tensor, experts: Tensor, layout: str) -> Tensor:
     parsed, shape = _checked(x, data, experts, layout)
     if x.dtype not in native.DTYPES:
@@ -89,11 +93,7 @@ def _experts_cpu(x: Tensor, data: Tensor, experts: Tensor, layout: str) -> Tenso
         by_expert = _experts_cpu(x.view(count, -1)[order], data, experts, layout)
         y.view(count, -1).index_copy_(0, order, by_expert)
     elif count:
-        native.run(
-            "experts",
-            *(x, count, native.DTYPES[x.dtype], *shape_arguments(parsed)),
-            *(data.contiguous(), parsed.rows, stacked, parsed.nbytes, experts, y),
-        )
+        native.run("experts", **experts_arguments(y, x, data.contiguous(), experts, parsed))
     return y
 
 

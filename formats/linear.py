@@ -1,6 +1,7 @@
 """The ops that read a packed weight: `packed_linear`, `packed_embedding` and `unpack`."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,12 +9,13 @@ from torch import Tensor
 
 from fxlathe.formats.layout import Layout
 from fxlathe.formats.panels import Parts, check_data, disassemble
-from fxlathe.formats.table import FORMATS
 from fxlathe.kernels import native
 from fxlathe.kernels.hadamard import hadamard
 from fxlathe.kernels.library import DEFINITIONS, define
 
 _SMALLEST_PEAK = 2.0**-100  # Keeps the reciprocal of a row's largest activation finite.
+MOST_WEIGHTS = 3
+"""How many layers of one input and shape a linear kernel computes at once."""
 
 
 def _stored_values(layout: Layout, parts: Parts, dtype: torch.dtype) -> Tensor:
@@ -26,67 +28,9 @@ def _stored_values(layout: Layout, parts: Parts, dtype: torch.dtype) -> Tensor:
     return (groups * scales.to(dtype)[..., None]).flatten(-2)
 
 
-def _dense_rows(layout: Layout, parts: Parts, dtype: torch.dtype) -> Tensor:
-    values = _stored_values(layout, parts, torch.promote_types(dtype, torch.float32))
-    if parts.channels is not None:
-        values = DEFINITIONS[hadamard](values, layout.block) * parts.channels
-    return values[..., : layout.cols].to(dtype).contiguous()
-
-
-def shape_arguments(layout: Layout) -> tuple[int, int, int, int]:
-    """A layout as the `Shape` of formats.h."""
-    return list(FORMATS).index(layout.format), layout.cols, layout.group, layout.block
-
-
-def rows_kernel_name(layout: Layout) -> str:
-    return "nuq_rows" if layout.format == "nuq" else "unpack_rows"
-
-
-def _native_rows(ids: Tensor | None, data: Tensor, layout: Layout, dtype: torch.dtype) -> Tensor:
-    shape = (layout.rows,) if ids is None else ids.shape
-    written = dtype if dtype in native.DTYPES else torch.float32
-    y = data.new_empty((*shape, layout.cols), dtype=written)
-    rows = (ids, y.numel() // layout.cols, y, native.DTYPES[written])
-    native.run(
-        rows_kernel_name(layout), *rows, data.contiguous(), layout.rows, *shape_arguments(layout)
-    )
-    return y.to(dtype)
-
-
-def _check_weight(data: Tensor, text: str, dtype: torch.dtype) -> Layout:
-    layout = Layout.parse(text)
-    check_data(data, layout)
+def check_dtype(dtype: torch.dtype) -> None:
     if not dtype.is_floating_point:
         raise TypeError(f"a packed weight computes in a floating-point type, not in {dtype}.")
-    return layout
-
-
-def _unpack_aten(data: Tensor, layout: str, dtype: torch.dtype) -> Tensor:
-    parsed = _check_weight(data, layout, dtype)
-    return _dense_rows(parsed, disassemble(parsed, data), dtype)
-
-
-def _unpack_cpu(data: Tensor, layout: str, dtype: torch.dtype) -> Tensor:
-    return _native_rows(None, data, _check_weight(data, layout, dtype), dtype)
-
-
-def _unpack_fake(data: Tensor, layout: str, dtype: torch.dtype) -> Tensor:
-    parsed = _check_weight(data, layout, dtype)
-    return data.new_empty((parsed.rows, parsed.cols), dtype=dtype)
-
-
-unpack = define(
-    "unpack(Tensor data, str layout, ScalarType dtype) -> Tensor",
-    aten=_unpack_aten,
-    cpu=_unpack_cpu,
-    fake=_unpack_fake,
-)
-
-
-def _check_embedding(ids: Tensor, data: Tensor, layout: str, dtype: torch.dtype) -> Layout:
-    if ids.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"an embedding takes int32 or int64 indices, not {ids.dtype}.")
-    return _check_weight(data, layout, dtype)
 
 
 def check_ids(ids: Tensor, rows: int) -> None:
@@ -95,36 +39,72 @@ def check_ids(ids: Tensor, rows: int) -> None:
             raise IndexError(f"index {extreme} is out of range for an embedding of {rows} rows.")
 
 
-def _embedding_aten(ids: Tensor, data: Tensor, layout: str, dtype: torch.dtype) -> Tensor:
-    parsed = _check_embedding(ids, data, layout, dtype)
-    codes, scales, channels = disassemble(parsed, data)
-    if parsed.is_integer:
-        scales = torch.embedding(scales, ids)
-    return _dense_rows(parsed, Parts(torch.embedding(codes, ids), scales, channels), dtype)
+def _check_weight(data: Tensor, text: str, dtype: torch.dtype, ids: Tensor | None = None) -> Layout:
+    if ids is not None and ids.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"an embedding takes int32 or int64 indices, not {ids.dtype}.")
+    layout = Layout.parse(text)
+    check_data(data, layout)
+    check_dtype(dtype)
+    return layout
 
 
-def _embedding_cpu(ids: Tensor, data: Tensor, layout: str, dtype: torch.dtype) -> Tensor:
-    parsed = _check_embedding(ids, data, layout, dtype)
-    check_ids(ids, parsed.rows)
-    return _native_rows(ids.long().contiguous(), data, parsed, dtype)
+def _rows_aten(ids: Tensor | None, data: Tensor, text: str, dtype: torch.dtype) -> Tensor:
+    """Without `ids`, every row."""
+    layout = _check_weight(data, text, dtype, ids)
+    codes, scales, channels = disassemble(layout, data)
+    if ids is not None:
+        codes = torch.embedding(codes, ids)
+        scales = torch.embedding(scales, ids) if layout.is_integer else scales
+    values = _stored_values(layout, Parts(codes, scales), torch.promote_types(dtype, torch.float32))
+    if channels is not None:
+        values = DEFINITIONS[hadamard](values, layout.block) * channels
+    return values[..., : layout.cols].to(dtype).contiguous()
 
 
-def _embedding_fake(ids: Tensor, data: Tensor, layout: str, dtype: torch.dtype) -> Tensor:
-    parsed = _check_embedding(ids, data, layout, dtype)
-    return data.new_empty((*ids.shape, parsed.cols), dtype=dtype)
+def rows_arguments(y: Any, ids: Any, data: Any, layout: Layout, fault: Any) -> native.Arguments:
+    """Those of the kernel `unpack_rows`, for contiguous tensors or a plan's views of them."""
+    count = layout.rows if ids is None else ids.numel()
+    weight = {"data": data, "rows": layout.rows, "shape": layout.shape_argument}
+    return {"ids": ids, "count": count, "y": y, "type": y.dtype, "fault": fault, **weight}
 
 
+def _empty_rows(ids: Tensor | None, data: Tensor, layout: Layout, dtype: torch.dtype) -> Tensor:
+    return data.new_empty(
+        (*((layout.rows,) if ids is None else ids.shape), layout.cols), dtype=dtype
+    )
+
+
+def _rows_cpu(ids: Tensor | None, data: Tensor, text: str, dtype: torch.dtype) -> Tensor:
+    layout = _check_weight(data, text, dtype, ids)
+    if ids is not None:
+        check_ids(ids, layout.rows)
+        ids = ids.long().contiguous()
+    y = _empty_rows(ids, data, layout, dtype if dtype in native.DTYPES else torch.float32)
+    native.run("unpack_rows", **rows_arguments(y, ids, data.contiguous(), layout, None))
+    return y if y.dtype == dtype else y.to(dtype)
+
+
+def _rows_fake(ids: Tensor | None, data: Tensor, text: str, dtype: torch.dtype) -> Tensor:
+    return _empty_rows(ids, data, _check_weight(data, text, dtype, ids), dtype)
+
+
+unpack = define(
+    "unpack(Tensor data, str layout, ScalarType dtype) -> Tensor",
+    aten=functools.partial(_rows_aten, None),
+    cpu=functools.partial(_rows_cpu, None),
+    fake=functools.partial(_rows_fake, None),
+)
 packed_embedding = define(
     "packed_embedding(Tensor ids, Tensor data, str layout, ScalarType dtype) -> Tensor",
-    aten=_embedding_aten,
-    cpu=_embedding_cpu,
-    fake=_embedding_fake,
+    aten=_rows_aten,
+    cpu=_rows_cpu,
+    fake=_rows_fake,
 )
 
 
 def _check_linear(x: Tensor, data: Tensor, bias: Tensor | None, layout: str) -> Layout:
     parsed = _check_weight(data, layout, x.dtype)
-    if x.dim() == 0 or x.shape[-1] != parsed.cols:
+    if not (shape := x.shape) or shape[-1] != parsed.cols:
         raise ValueError(
             f"a linear layer with {parsed.cols} input features cannot take an input of shape "
             f"{tuple(x.shape)}."
@@ -152,36 +132,55 @@ def _linear_aten(x: Tensor, data: Tensor, bias: Tensor | None, layout: str) -> T
     return (y if bias is None else y + bias).to(x.dtype)
 
 
-def kernel_name(layout: Layout) -> str:
-    return layout.spec.kernel
+def linear_arguments(
+    x: Any,
+    rows: Any,
+    x_stride: Any,
+    ys: Sequence[Any],
+    datas: Sequence[Any],
+    biases: Sequence[Any],
+    layouts: Sequence[Layout],
+    *,
+    parameter_type: torch.dtype,
+    norm: native.Arguments | None = None,
+    activation: str | None = None,
+    gated: bool = False,
+    residual: Any = None,
+) -> native.Arguments:
+    """Those of `layout.spec.kernel`, for tensors or a plan's views. Gated layers have one `y`."""
+    weights: list[native.Arguments | None] = [None] * MOST_WEIGHTS
+    for i, data in enumerate(datas):
+        y = None if gated and i else ys[i]
+        weights[i] = {"data": data, "rows": layouts[i].rows, "bias": biases[i], "y": y}
+    return {
+        "x": x,
+        "rows": rows,
+        "x_stride": x_stride,
+        "x_type": x.dtype,
+        "y_type": ys[0].dtype,
+        "parameter_type": parameter_type,
+        "shape": layouts[0].shape_argument,
+        "weights": weights,
+        "norm": norm,
+        "activation": activation,
+        "gated": gated,
+        "residual": residual,
+    }
 
 
-# The rest of `LinearArgs` in product.h, for a lone linear layer: two more weights, the norm, the
-# activation, the gate and the residual.
-_NOTHING_FUSED = (*(None, 0, None, None) * 2, 0, None, None, 0.0, 0, 0, None)
-
-
-@functools.lru_cache(maxsize=4096)
-def _kernel_and_shape(text: str) -> tuple[str, tuple[int, ...]]:
-    layout = Layout.parse(text)
-    return kernel_name(layout), shape_arguments(layout)
-
-
-def _linear_cpu(x: Tensor, data: Tensor, bias: Tensor | None, layout: str) -> Tensor:
-    dtype = native.DTYPES.get(x.dtype)
-    parsed = _check_linear(x, data, bias, layout)
-    if dtype is None:
-        return _linear_cpu(x.float(), data, bias, layout).to(x.dtype)
-    bias_type = dtype if bias is None else native.DTYPES.get(bias.dtype)
+def _linear_cpu(x: Tensor, data: Tensor, bias: Tensor | None, text: str) -> Tensor:
+    layout, dtype = _check_linear(x, data, bias, text), x.dtype
+    if dtype not in native.DTYPES:
+        return _linear_cpu(x.float(), data, bias, text).to(dtype)
     if bias is not None:
-        bias = (bias.float() if bias_type is None else bias).contiguous()
-    y = x.new_empty((*x.shape[:-1], parsed.rows))
-    kernel, shape = _kernel_and_shape(layout)
-    native.run(
-        kernel,
-        *(x.contiguous(), x.numel() // parsed.cols, parsed.cols, dtype, dtype, bias_type or 0),
-        *(*shape, data.contiguous(), parsed.rows, bias, y, *_NOTHING_FUSED),
+        bias = (bias if bias.dtype in native.DTYPES else bias.float()).contiguous()
+        dtype = bias.dtype
+    x, data, rows = x.contiguous(), data.contiguous(), x.numel() // layout.cols
+    y = x.new_empty(*x.shape[:-1], layout.rows)
+    arguments = linear_arguments(
+        x, rows, layout.cols, [y], [data], [bias], [layout], parameter_type=dtype
     )
+    native.run(layout.spec.kernel, **arguments)
     return y
 
 

@@ -55,7 +55,8 @@ def encode(x: Tensor, *, interleaved: bool = True) -> Tensor:
     groups = values.numel() // GROUP
     centres = values.new_empty(groups, TABLE_BYTES)
     nibbles = values.new_empty(groups, GROUP // 2, dtype=torch.uint8)
-    native.run("nuq_cluster", values, centres, nibbles, groups, int(interleaved))
+    outputs = {"centres": centres, "nibbles": nibbles}
+    native.run("nuq_cluster", x=values, groups=groups, interleaved=bool(interleaved), **outputs)
     tables = sfp.encode(centres)
     if interleaved:
         return torch.cat((tables, nibbles), 1).flatten()[:size].to(x.device)

@@ -19,7 +19,7 @@ from fxlathe.formats.panels import assemble, assemble_stream
 from fxlathe.formats.table import FORMATS
 from fxlathe.kernels import native
 from fxlathe.kernels.hadamard import hadamard, sign_list
-from fxlathe.kernels.library import DEFINITIONS, define
+from fxlathe.kernels.library import DEFINITIONS, Op, define
 
 _CHUNK_WEIGHTS = 1 << 20  # Bounds the float32 temporaries of a large weight.
 
@@ -104,10 +104,19 @@ def round_groups(
     codes = groups.new_empty(groups.shape, dtype=torch.uint8)
     scales = groups.new_empty(groups.shape[:-1], dtype=torch.bfloat16)
     rows = len(groups) if offsets else scales.numel()
-    shape = (rows, groups.numel() // rows, groups.shape[-1], list(FORMATS).index(format))
-    directions, gains = offsets or (None, None)
     native.run(
-        "round_groups", groups, codes, scales, *shape, reaches, len(reaches), directions, gains
+        "round_groups",
+        weights=groups,
+        codes=codes,
+        scales=scales,
+        rows=rows,
+        cols=groups.numel() // rows,
+        size=groups.shape[-1],
+        format=format,
+        reaches=reaches,
+        reach_count=len(reaches),
+        directions=offsets and offsets.directions,
+        gains=offsets and offsets.gains,
     )
     return codes, scales
 
@@ -150,16 +159,15 @@ def _pack_floats(weight: Tensor, layout: Layout) -> Tensor:
 
 
 def _pack(
-    weight: Tensor, text: str, profile: Tensor | None, rotate: Callable[..., Tensor], round: Rounder
+    rotate: Op, round: Rounder, weight: Tensor, text: str, profile: Tensor | None = None
 ) -> Tensor:
     layout = _check(weight, text, profile)
     weight = weight.detach()
     if weight.dim() == 3:
         data = weight.new_empty((len(weight), layout.nbytes), dtype=torch.uint8)
         for index, matrix in enumerate(weight):
-            data[index] = _pack(
-                matrix, text, None if profile is None else profile[index], rotate, round
-            )
+            own = None if profile is None else profile[index]
+            data[index] = _pack(rotate, round, matrix, text, own)
         return data
     if not layout.is_integer:
         return _pack_floats(weight, layout)
@@ -178,14 +186,6 @@ def _pack(
     return assemble(layout, torch.cat(codes), torch.cat(scales), channels)
 
 
-def _pack_aten(weight: Tensor, layout: str, profile: Tensor | None = None) -> Tensor:
-    return _pack(weight, layout, profile, DEFINITIONS[hadamard], _round_groups_aten)
-
-
-def _pack_cpu(weight: Tensor, layout: str, profile: Tensor | None = None) -> Tensor:
-    return _pack(weight, layout, profile, hadamard, round_groups)
-
-
 def _pack_fake(weight: Tensor, layout: str, profile: Tensor | None = None) -> Tensor:
     nbytes = _check(weight, layout, profile).nbytes
     return weight.new_empty((*weight.shape[:-2], nbytes), dtype=torch.uint8)
@@ -193,7 +193,7 @@ def _pack_fake(weight: Tensor, layout: str, profile: Tensor | None = None) -> Te
 
 pack = define(
     "pack(Tensor weight, str layout, Tensor? profile=None) -> Tensor",
-    aten=_pack_aten,
-    cpu=_pack_cpu,
+    aten=functools.partial(_pack, DEFINITIONS[hadamard], _round_groups_aten),
+    cpu=functools.partial(_pack, hadamard, round_groups),
     fake=_pack_fake,
 )

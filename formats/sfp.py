@@ -28,10 +28,10 @@ def encode(x: Tensor) -> Tensor:
     """
     values = plain_values(x)
     codes = torch.empty(values.shape, dtype=torch.uint8, device="cpu")
-    out_of_range = torch.zeros(1, dtype=torch.int32, device="cpu")
-    dtype = native.DTYPES[values.dtype]
-    native.run("sfp_encode", values, codes, out_of_range, values.numel(), dtype)
-    if out_of_range.item():
+    flag = torch.zeros(1, dtype=torch.int32, device="cpu")
+    count, dtype = values.numel(), values.dtype
+    native.run("sfp_encode", x=values, codes=codes, out_of_range=flag, count=count, type=dtype)
+    if flag.item():
         raise out_of_range_error(values)
     return codes.to(x.device)
 
@@ -53,9 +53,10 @@ def plain_values(x: Tensor) -> Tensor:
         raise TypeError(f"only a floating-point tensor can be encoded, not {kind}.")
     dtype = torch.bfloat16 if x.dtype == torch.bfloat16 else torch.float32
     values = x.detach().resolve_neg().to("cpu", dtype).contiguous()
-    # A subclass, such as a compressed layer's weight, may have no memory of its own.
+    # A subclass, such as a compressed layer's weight, may have no memory of its own. A fake tensor
+    # copies nothing, and the NaNs that stay are refused.
     if type(values) is not Tensor:
-        return torch.empty(values.shape, dtype=dtype, device="cpu").copy_(values)
+        return torch.full(values.shape, torch.nan, dtype=dtype, device="cpu").copy_(values)
     return values
 
 

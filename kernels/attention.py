@@ -16,8 +16,7 @@ of v], stored with queries outside heads, as the output projection wants it.
 """
 
 import math
-import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,8 +25,7 @@ from fxlathe.kernels import native
 from fxlathe.kernels.hadamard import hadamard
 from fxlathe.kernels.library import define
 
-# Numbered as `Stored` in csrc/attention/problem.h. With `true_hides`, a bool mask is one higher.
-_STORED = {**native.DTYPES, torch.int8: 3, torch.bool: 4}
+_STORED = native.DTYPES | {torch.int8, torch.bool}
 _MOST_KEYS = 2**31 - 1
 
 # Added to a score, a value this low hides its key. The same numbers are in csrc/attention/mask.h.
@@ -35,8 +33,29 @@ _HIDING_ADDEND = -5e8
 _HIDING_ADDEND_F16 = -65504.0
 
 # Checking a call takes longer than a short decode step, and a model's layers all make the same one.
-_known_calls: dict[tuple[Any, ...], tuple[torch.Size, tuple[int, ...], list[native.Argument]]] = {}
+_known_calls: dict[tuple[Any, ...], tuple[torch.Size, tuple[int, ...], list[Any]]] = {}
 _MOST_KNOWN_CALLS = 64
+
+
+class _Call(NamedTuple):
+    """The operator's arguments."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    scale: float
+    mask: Tensor | None = None
+    bias: Tensor | None = None
+    diagonal: int | None = None
+    softcap: float = 0.0
+    fill: float | None = None
+    true_hides: bool = False
+    k_scales: Tensor | None = None
+    v_scales: Tensor | None = None
+
+
+_SIGNATURE = native.signature("attention")
+_OUT, *_WORDS = map(_SIGNATURE.names.index, ("out", *_Call._fields))
 
 
 def _rotated(x: Tensor) -> Tensor:
@@ -66,16 +85,8 @@ def _check_broadcast(name: str, tensor: Tensor | None, shape: tuple[int, ...]) -
         )
 
 
-def _check(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    bias: Tensor | None,
-    softcap: float,
-    k_scales: Tensor | None,
-    v_scales: Tensor | None,
-) -> None:
+def _check(call: _Call) -> None:
+    q, k, v, mask, bias, softcap = call.q, call.k, call.v, call.mask, call.bias, call.softcap
     if (
         not q.dim() == k.dim() == v.dim() == 4
         or k.shape[:3] != v.shape[:3]
@@ -99,7 +110,7 @@ def _check(
             "attention takes floating-point q, and k and v of one floating-point type or int8, "
             f"not {q.dtype}, {k.dtype} and {v.dtype}."
         )
-    for scales in (k_scales, v_scales):
+    for scales in (call.k_scales, call.v_scales):
         if (scales is not None) != int8 or (
             scales is not None and (scales.shape != k.shape[:3] or scales.dtype != torch.float32)
         ):
@@ -124,21 +135,9 @@ def _empty_result(q: Tensor, v: Tensor) -> Tensor:
     return q.new_empty_strided((batch, heads, queries, width), strides)
 
 
-def _aten(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    scale: float,
-    mask: Tensor | None = None,
-    bias: Tensor | None = None,
-    diagonal: int | None = None,
-    softcap: float = 0.0,
-    fill: float | None = None,
-    true_hides: bool = False,
-    k_scales: Tensor | None = None,
-    v_scales: Tensor | None = None,
-) -> Tensor:
-    _check(q, k, v, mask, bias, softcap, k_scales, v_scales)
+def _aten(*args: Any, **kwargs: Any) -> Tensor:
+    _check(call := _Call(*args, **kwargs))
+    q, k, v, scale, mask, bias, diagonal, softcap, fill, true_hides, k_scales, v_scales = call
     result_dtype, dtype = q.dtype, torch.promote_types(q.dtype, torch.float32)
     q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     if k_scales is not None and v_scales is not None:
@@ -180,54 +179,42 @@ def _aten(
     return result.to(result_dtype).transpose(1, 2).contiguous().transpose(1, 2)
 
 
-def _broadcast_strides(tensor: Tensor | None) -> list[int]:
+def _broadcast_strides(tensor: Tensor | None) -> list[int] | None:
     """The strides over batch, heads and queries: zero wherever the tensor is repeated."""
     if tensor is None:
-        return [0, 0, 0]
+        return None
     steps = [0 if n == 1 else step for n, step in zip(tensor.shape, tensor.stride(), strict=True)]
     return [0, 0, 0, *steps[:-1]][-3:]
 
 
-def kernel_arguments(
-    out: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    scale: float,
-    mask: Tensor | None = None,
-    bias: Tensor | None = None,
-    diagonal: int | None = None,
-    softcap: float = 0.0,
-    fill: float | None = None,
-    true_hides: bool = False,
-    k_scales: Tensor | None = None,
-    v_scales: Tensor | None = None,
-) -> list[native.Argument]:
-    """The native kernel's arguments: eight tensors or None, then numbers.
+def kernel_arguments(out: Any, *args: Any, **kwargs: Any) -> native.Arguments:
+    """Those of the kernel, for the operator's, which may be a plan's views. Nothing is checked.
 
-    Only shapes, strides and dtypes are read, so fake tensors will do. Nothing is checked: the last
-    dimension of all but the scales must be dense and whole, and `out` must have `q`'s dtype.
+    The last dimension of all but the scales must be dense and whole. `out` has `q`'s dtype.
     """
-    batch, heads, queries, key_width = q.shape
-    _, kv_heads, keys, value_width = v.shape
-    return [
-        *(out, q, k, v, mask, bias, k_scales, v_scales),
-        *out.stride()[:3],
-        *q.stride()[:3],
-        *k.stride()[:3],
-        *v.stride()[:3],
-        *_broadcast_strides(mask),
-        *_broadcast_strides(bias),
-        *((0, 0, 0) if k_scales is None else k_scales.stride()),
-        *((0, 0, 0) if v_scales is None else v_scales.stride()),
-        *(batch, heads, kv_heads, queries, keys, key_width, value_width),
-        keys if diagonal is None else diagonal,
-        native.DTYPES[q.dtype],
-        _STORED[k.dtype],
-        0 if mask is None else _STORED[mask.dtype] + (true_hides and mask.dtype == torch.bool),
-        0 if bias is None else _STORED[bias.dtype],
-        *(scale, softcap, -math.inf if fill is None else fill),
-    ]
+    call = _Call(*args, **kwargs)
+    q, k, v, mask, bias = call.q, call.k, call.v, call.mask, call.bias
+    sizes = dict(zip(("batch", "heads", "queries", "key_dim"), q.shape, strict=True))
+    sizes |= zip(("kv_heads", "keys", "value_dim"), v.shape[1:], strict=True)
+    return {
+        "out": out,
+        **call._asdict(),
+        **sizes,
+        "out_strides": out.stride()[:3],
+        "q_strides": q.stride()[:3],
+        "k_strides": k.stride()[:3],
+        "v_strides": v.stride()[:3],
+        "mask_strides": _broadcast_strides(mask),
+        "bias_strides": _broadcast_strides(bias),
+        "k_scale_strides": None if call.k_scales is None else call.k_scales.stride(),
+        "v_scale_strides": None if call.v_scales is None else call.v_scales.stride(),
+        "diagonal": sizes["keys"] if call.diagonal is None else call.diagonal,
+        "type": q.dtype,
+        "cache_type": k.dtype,
+        "mask_type": None if mask is None else mask.dtype,
+        "bias_type": None if bias is None else bias.dtype,
+        "fill": -math.inf if call.fill is None else call.fill,
+    }
 
 
 def _dense_rows(x: Tensor, width: int) -> Tensor:
@@ -237,48 +224,42 @@ def _dense_rows(x: Tensor, width: int) -> Tensor:
     return x.expand(*x.shape[:-1], width).contiguous()
 
 
-def _cpu(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    scale: float,
-    mask: Tensor | None = None,
-    bias: Tensor | None = None,
-    diagonal: int | None = None,
-    softcap: float = 0.0,
-    fill: float | None = None,
-    true_hides: bool = False,
-    k_scales: Tensor | None = None,
-    v_scales: Tensor | None = None,
-) -> Tensor:
-    tensors = (q, k, v, mask, bias, k_scales, v_scales)
-    layouts = [None if x is None else (x.shape, x.stride(), x.dtype) for x in tensors]
-    signature = (*layouts, scale, diagonal, softcap, fill, true_hides)
-    if (known := _known_calls.get(signature)) is not None:
-        shape, strides, numbers = known
-        out = q.new_empty_strided(shape, strides)
-        native.run("attention", out, *tensors, *numbers)
+def _cpu(*args: Any) -> Tensor:
+    key = tuple([(x.shape, x.stride(), x.dtype) if isinstance(x, Tensor) else x for x in args])
+    if (known := _known_calls.get(key)) is not None:
+        shape, strides, words = known
+        out, words = args[0].new_empty_strided(shape, strides), words.copy()
+        words[_OUT] = out
+        for word, x in zip(_WORDS, args, strict=False):
+            if isinstance(x, Tensor):
+                words[word] = x
+        native.launch("attention", words)
         return out
 
-    _check(q, k, v, mask, bias, softcap, k_scales, v_scales)
+    _check(given := _Call(*args))
+    q, k, v, mask, bias = given.q, given.k, given.v, given.mask, given.bias
     keys, width = k.shape[2:]
-    if diagonal is not None:
-        diagonal = max(-q.shape[2], min(diagonal, keys))
-    options = (diagonal, softcap, fill, true_hides, k_scales, v_scales)
+    diagonal = given.diagonal and max(-q.shape[2], min(given.diagonal, keys))
     if not (0 < keys <= _MOST_KEYS and width and q.shape[1]) or not all(
         x is None or x.dtype in _STORED for x in (q, k, mask, bias)
     ):
-        return _aten(q, k, v, scale, mask, bias, *options)
+        return _aten(*given._replace(diagonal=diagonal))
+    call = given._replace(
+        q=_dense_rows(q, width),
+        k=_dense_rows(k, width),
+        v=_dense_rows(v, v.shape[3]),
+        mask=None if mask is None else _dense_rows(mask, keys),
+        bias=None if bias is None else _dense_rows(bias, keys),
+        diagonal=diagonal,
+    )
     out = _empty_result(q, v)
-    q, k, v = _dense_rows(q, width), _dense_rows(k, width), _dense_rows(v, v.shape[3])
-    mask = None if mask is None else _dense_rows(mask, keys)
-    bias = None if bias is None else _dense_rows(bias, keys)
-    arguments = kernel_arguments(out, q, k, v, scale, mask, bias, *options)
-    if all(map(operator.is_, tensors, arguments[1:])):
+    words = _SIGNATURE.flatten(kernel_arguments(out, *call))
+    native.launch("attention", words)
+    if all(x is same for x, same in zip(given, call, strict=True) if isinstance(x, Tensor)):
         if len(_known_calls) >= _MOST_KNOWN_CALLS:
             _known_calls.clear()
-        _known_calls[signature] = out.shape, out.stride(), arguments[1 + len(tensors) :]
-    native.run("attention", *arguments)
+        numbers = [None if isinstance(word, Tensor) else word for word in words]
+        _known_calls[key] = out.shape, out.stride(), numbers
     return out
 
 

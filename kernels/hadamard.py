@@ -124,11 +124,20 @@ def _cpu(x: Tensor, block: int, signed: bool = False, inverse: bool = False) -> 
         source = y = x.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     for start, end, with_signs in steps:
         signs = _signs(block) if with_signs else None
-        tensors = (source[..., start:], y[..., start:]) if start else (source, y)
-        factors = (None, signs) if inverse else (signs, None)
-        shape = (x.numel() // width, end - start, block, width, width)
-        native.run("hadamard", *tensors, *factors, *shape, native.DTYPES[y.dtype])
-    return y.to(x.dtype)
+        native.run(
+            "hadamard",
+            x=source[..., start:] if start else source,
+            y=y[..., start:] if start else y,
+            before=None if inverse else signs,
+            after=signs if inverse else None,
+            rows=x.numel() // width,
+            width=end - start,
+            block=block,
+            x_stride=width,
+            y_stride=width,
+            type=y.dtype,
+        )
+    return y if source is not y else y.to(x.dtype)
 
 
 def _fake(x: Tensor, block: int, signed: bool = False, inverse: bool = False) -> Tensor:

@@ -36,13 +36,14 @@ class Bandwidth:
     def __init__(self, nbytes: int = 1 << 30) -> None:
         self.nbytes = nbytes
         self._data = empty_in_large_pages([nbytes]).fill_(1)
-        self._checksum = torch.zeros(1, dtype=torch.int32)
+        self._sum = torch.zeros(1, dtype=torch.int32)
         ways = [(streams, ahead) for streams in (1, 2, 3, 4, 6, 8) for ahead in (0, 1024)]
         self._way = min(ways, key=lambda way: statistics.median(self._read(*way) for _ in range(3)))
 
     def _read(self, streams: int, ahead: int) -> float:
         start = time.perf_counter()
-        native.run("read_memory", self._data, self.nbytes, streams, ahead, self._checksum)
+        way = {"streams": streams, "prefetch_bytes": ahead}
+        native.run("read_memory", data=self._data, bytes=self.nbytes, checksum=self._sum, **way)
         return time.perf_counter() - start
 
     def __call__(self) -> float:

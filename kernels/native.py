@@ -8,8 +8,9 @@ import contextlib
 import ctypes
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -17,10 +18,10 @@ import torch
 import fxlathe.kernels._native as _native
 from fxlathe.kernels.quota import cpu_quota
 
-DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-"""The activation types that kernels take, numbered as `DType` in kernel.h."""
+DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
+"""The types of activations that kernels take."""
 
-Argument = torch.Tensor | int | float | None
+Arguments = dict[str, Any]
 
 _forced: str | None = None
 
@@ -78,16 +79,32 @@ def forced_isa(name: str) -> Iterator[None]:
         _forced = previous
 
 
-_find_kernel: Callable[[str, str], Callable[..., None]] = functools.cache(_native.find_kernel)
-
-
 Plan = _native.Plan
+OPERATIONS: dict[str, int] = _native.OPERATIONS
+"""The numbers of the operations with which a `Plan` computes sizes."""
 DictWalk = _native.DictWalk
 LIBRARY = Path(_native.__file__)
 
+_kernel = functools.cache(_native.Kernel)
 
-def run(kernel: str, *arguments: Argument) -> None:
-    """Runs `csrc/ops/<kernel>.cpp`. Tensors pass as bare addresses, so check them first."""
+
+@functools.cache
+def signature(kernel: str) -> Any:
+    """What a kernel declares: the `names` and `kinds` of its words, and how to `flatten` a call."""
+    return _kernel(available_isas()[0], kernel)
+
+
+def run(kernel: str, /, **arguments: Any) -> None:
+    """Runs `csrc/*/<kernel>.cpp`. Tensors pass as bare addresses, so check them first.
+
+    A struct is a dict, an array a list or a tuple, and an enum its name or a dtype. Every field has
+    to be given, but None stands for zeros at any level.
+    """
+    launch(kernel, signature(kernel).flatten(arguments))
+
+
+def launch(kernel: str, words: list[Any]) -> None:
+    """`run`, for arguments that are flat already."""
     # Asking also applies `torch.set_num_threads` to a thread that has run no torch op yet.
     torch.get_num_threads()
-    _find_kernel(isa(), kernel)(*arguments)
+    _kernel(isa(), kernel)(words)

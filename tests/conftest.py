@@ -45,7 +45,7 @@ def isa(request, monkeypatch, _emulators):
     name, emulate = request.param, os.environ.get("FXLATHE_EMULATE")
     on_host = name in native.available_isas()
     if name in RUNNERS and (emulate == "all" or (emulate and not on_host)):
-        monkeypatch.setattr(native, "run", _emulators[name].run)
+        monkeypatch.setattr(native, "launch", _emulators[name].launch)
         yield name
     elif on_host:
         with native.forced_isa(name):

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxlathe.backends.plan import builder as ops
 from fxlathe.backends.plan import patterns
 from fxlathe.backends.plan.builder import Builder, strided
 from fxlathe.backends.plan.steps import Step, Views, present, walkable
@@ -90,13 +89,14 @@ def _extend_cache(node: fx.Node) -> Step | None:
         builder.check_at_most(tokens, length)
         builder.check_at_most(length, view(cache).shape[2])
         if scales is None:
-            op = ops.ROTARY if inputs is rotary else ops.ACTIVATE
+            op = "rotary" if inputs is rotary else "copy"
             return builder.pointwise(op, slots, *map(view, inputs))
         builder.check_equal(view(scales).shape, view(cache).shape[:3])
         factors, width = view(scales).narrow(2, length - tokens, tokens), slots.shape[3]
-        operands = [*strided(slots), *strided(factors), *strided(view(new))]
+        factors = factors.laid_out((*factors.shape, 1), (*factors.strides, 0))
+        operands = {"codes": strided(slots), "scales": strided(factors), "x": strided(view(new))}
         block = width & -width if argument(node, "is_key") else 1
-        builder.call("store_int8", [*operands, *slots.shape, block], slots, factors)
+        builder.call("store_int8", **operands, sizes=slots.shape, block=block)
 
     def held(view: Views) -> View:
         return view(cache).narrow(2, 0, length)
@@ -134,7 +134,7 @@ def _attention(node: fx.Node) -> Step | None:
             *(size_argument(node, "diagonal"), float(softcap), fill and float(fill)),
             *(argument(node, "true_hides"), *(each and view(each) for each in scales)),
         ]
-        builder.call("attention", kernel_arguments(*arguments), y)
+        builder.call("attention", **kernel_arguments(*arguments))
 
     return Step(present(q, k, v, mask, bias, *scales), [node], emit)
 

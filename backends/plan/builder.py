@@ -12,24 +12,19 @@ import torch
 from fxlathe.backends.plan.views import Size, View, dense_strides, same
 from fxlathe.kernels import native
 
-# Numbered as in plan.h.
-_CONSTANT, _SYMBOL, _ADD, _MULTIPLY, _FLOOR_DIVIDE, _MODULO, _MAX, _MIN, _AT_MOST = range(9)
-_PLAIN, _NUMBER = -2, -1
 _OPERATIONS = {
-    "Add": _ADD,
-    "Mul": _MULTIPLY,
-    "Pow": _MULTIPLY,
-    "FloorDiv": _FLOOR_DIVIDE,
-    "CleanDiv": _FLOOR_DIVIDE,
-    "Mod": _MODULO,
-    "PythonMod": _MODULO,
-    "Max": _MAX,
-    "Min": _MIN,
+    "Add": "add",
+    "Mul": "multiply",
+    "Pow": "multiply",
+    "FloorDiv": "floor_divide",
+    "CleanDiv": "floor_divide",
+    "Mod": "modulo",
+    "PythonMod": "modulo",
+    "Max": "max",
+    "Min": "min",
 }
 # These use no scratch, so neighbours that share no data need no barrier between them.
-_INDEPENDENT_KERNELS = frozenset({"pointwise", "generic", "check_indices"})
-# Numbered as in pointwise.cpp.
-ACTIVATE, ADD, SUBTRACT, MULTIPLY, DIVIDE, ROTARY = range(6)
+_INDEPENDENT_KERNELS = frozenset({"elementwise"})
 MOST_DIMENSIONS = 4
 
 FAULT = object()
@@ -74,11 +69,16 @@ class _Call:
         return [each.buffer for each in self.arguments if isinstance(each, View)]
 
 
-def strided(view: View | None) -> list[Any]:
+def strided(view: View) -> dict[str, Any]:
     """The `Strided` of strided.h, for a view of four dimensions."""
-    if view is None:
-        return [None, 0, 0, 0, 0]
-    return [view, native.DTYPES.get(view.dtype, 0), *view.strides[:3]]
+    return {"data": view, "type": view.dtype, "strides": view.strides}
+
+
+def _input(x: Any) -> dict[str, Any]:
+    if isinstance(x, View):
+        return strided(x) | {"integer": 0, "real": 0.0}
+    integer, real = (0, x) if isinstance(x, float) else (x, 0.0)
+    return {"data": None, "type": None, "strides": None, "integer": integer, "real": real}
 
 
 def as_rows(views: Sequence[View], *, keep_width: bool) -> list[View]:
@@ -115,37 +115,44 @@ class Builder:
         buffer = Buffer(math.prod(shape) * dtype.itemsize)
         return View(buffer, dtype, tuple(shape), dense_strides(shape))
 
-    def call(self, kernel: str, arguments: Sequence[Any], *written: View) -> None:
-        self._calls.append(_Call(kernel, list(arguments), [view.buffer for view in written]))
+    def call(self, kernel: str, **arguments: Any) -> None:
+        """As `native.run`, with views for tensors and expressions for integers."""
+        signature = native.signature(kernel)
+        given = list(zip(signature.kinds, signature.flatten(arguments), strict=True))
+        words = [float(word) if kind == "real" else word for kind, word in given]
+        written = [w.buffer for kind, w in given if kind == "written" and isinstance(w, View)]
+        self._calls.append(_Call(kernel, words, written))
+
+    def elementwise(self, op: str, y: View, operands: Sequence[Any], **rest: Any) -> None:
+        """For views of four dimensions, and numbers."""
+        inputs = [*map(_input, operands), None, None][:3]
+        unused = dict.fromkeys(("activation", "in_integers", "places", "limits", "fault"))
+        given = {"op": op, "y": strided(y), "inputs": inputs, "sizes": y.shape}
+        self.call("elementwise", **unused | given | rest)
 
     def pointwise(
-        self, op: int, y: View, *inputs: View, activation: int = 0, scalar: float = 0.0
+        self, op: str, y: View, *inputs: View, activation: str | None = None, scalar: float = 0.0
     ) -> None:
-        views = as_rows([y, *(x.expand(y.shape) for x in inputs)], keep_width=op == ROTARY)
-        if len(views[0].shape) > MOST_DIMENSIONS:
-            raise AssertionError(f"a step was matched on rows that it cannot walk: {views}")
-        operands = [word for view in [*views, None, None][:4] for word in strided(view)]
-        rest = [*views[0].shape, op, activation, float(scalar), None, 0]
-        self.call("pointwise", operands + rest, y)
+        y, *rows = as_rows([y, *(x.expand(y.shape) for x in inputs)], keep_width=op == "rotary")
+        if len(y.shape) > MOST_DIMENSIONS:
+            raise AssertionError(f"a step was matched on rows that it cannot walk: {y}")
+        self.elementwise(op, y, [*rows, float(scalar)], activation=activation)
 
     def copied(self, view: View, dtype: torch.dtype) -> View:
         """A contiguous temporary with the values of `view`."""
         copy = self.temporary(view.shape, dtype)
-        self.pointwise(ACTIVATE, copy, view)
+        self.pointwise("copy", copy, view)
         return copy
 
-    def fault(self, message: str) -> int:
-        """The code with which a kernel makes the call raise an IndexError."""
+    def fault(self, message: str) -> dict[str, Any]:
+        """The argument with which a kernel makes the call raise an IndexError."""
         self.faults.append(message)
-        return len(self.faults)
-
-    def check_indices(self, indices: View, limit: Size, message: str) -> None:
-        self.call("check_indices", [indices, indices.numel(), limit, FAULT, self.fault(message)])
+        return {"word": FAULT, "code": len(self.faults)}
 
     def check_at_most(self, size: Size, limit: Size) -> None:
         """Makes each call compare two sizes before any kernel runs, unless they are the same."""
         if not same(size, limit):
-            self._term(_AT_MOST, self.number(size), self.number(limit))
+            self._term("at_most", self.number(size), self.number(limit))
 
     def check_equal(self, some: Sequence[Size], others: Sequence[Size]) -> None:
         for one, other in zip(some, others, strict=True):
@@ -158,16 +165,16 @@ class Builder:
             self._numbers[size] = self._compute(size)
         return self._numbers[size]
 
-    def _term(self, operation: int, a: int, b: int = 0) -> int:
-        self._terms.append((operation, a, b))
+    def _term(self, operation: str, a: int, b: int = 0) -> int:
+        self._terms.append((native.OPERATIONS[operation], a, b))
         return len(self._terms) - 1
 
     def _compute(self, size: Size) -> int:
         if isinstance(size, int) or size.is_Integer:
-            return self._term(_CONSTANT, int(size))
+            return self._term("constant", int(size))
         if size.is_Symbol:
             self.symbols.append(size)
-            return self._term(_SYMBOL, len(self.symbols) - 1)
+            return self._term("symbol", len(self.symbols) - 1)
         parts = [size.base] * int(size.exp) if size.is_Pow else size.args
         combine = functools.partial(self._term, _OPERATIONS[type(size).__name__])
         return functools.reduce(combine, map(self.number, parts))
@@ -195,10 +202,10 @@ class Builder:
         if argument is FAULT:
             return bases[FAULT], self.number(0)
         if isinstance(argument, float):
-            return _PLAIN, struct.unpack("q", struct.pack("d", argument))[0]
+            return native.Plan.PLAIN, struct.unpack("q", struct.pack("d", argument))[0]
         if argument is None or isinstance(argument, int):
-            return _PLAIN, int(argument or 0)
-        return _NUMBER, self.number(argument)
+            return native.Plan.PLAIN, int(argument or 0)
+        return native.Plan.NUMBER, self.number(argument)
 
     def _waits(self, bases: dict[Any, int]) -> Iterator[bool]:
         """For each call, whether it needs a barrier before it."""

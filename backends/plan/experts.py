@@ -6,10 +6,8 @@ from torch import fx
 from fxlathe.backends.plan.builder import Builder
 from fxlathe.backends.plan.steps import Step, Views, walkable
 from fxlathe.backends.plan.views import View, is_plain
-from fxlathe.formats.experts import packed_experts
+from fxlathe.formats.experts import experts_arguments, packed_experts
 from fxlathe.formats.layout import Layout
-from fxlathe.formats.linear import shape_arguments
-from fxlathe.kernels import native
 from fxlathe.passes.experts import IN_ORDER
 from fxlathe.passes.values import argument
 
@@ -29,8 +27,6 @@ def experts_step(node: fx.Node) -> Step | None:
         rows, y = view(x), view(node)
         if rows.dtype != y.dtype or not rows.contiguous:
             rows = builder.copied(rows, y.dtype)
-        inputs = [rows, rows.shape[0], native.DTYPES[y.dtype], *shape_arguments(layout)]
-        stack = [view(data), layout.rows, view(data).shape[0], layout.nbytes]
-        builder.call("experts", [*inputs, *stack, view(experts), y], y)
+        builder.call("experts", **experts_arguments(y, rows, view(data), view(experts), layout))
 
     return Step([x, data, experts], [node], emit)

@@ -9,16 +9,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxlathe.backends.plan.builder import FAULT, MOST_DIMENSIONS, Builder
+from fxlathe.backends.plan.builder import MOST_DIMENSIONS, Builder
 from fxlathe.backends.plan.steps import Step, Views, present
 from fxlathe.backends.plan.views import KEEPS_VALUES, View, aten_name, is_plain
 from fxlathe.kernels import native
 from fxlathe.passes.values import argument, expression
 
-# Numbered as in generic.cpp.
-_TYPES = {**native.DTYPES, torch.int64: 3, torch.bool: 4}
+_TYPES = {*native.DTYPES, torch.int64, torch.bool}
 _OPS = "copy add sub mul lt le gt ge eq ne __and__ __or__ where cos sin arange index"
-_CODES = {name: code for code, name in enumerate(_OPS.split())}
 _COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
 _FILLS = {"ones": 1, "new_ones": 1, "zeros": 0, "new_zeros": 0}
 
@@ -54,7 +52,7 @@ def _operation(node: fx.Node, name: str) -> tuple[str, tuple[Any, ...]] | None:
         return ("index", (*indices, args[0])) if table and pairs else None
     name = "add" if name == "add_" and dtype == torch.int64 else name
     arity = 3 if name == "where" else 1 if name in ("cos", "sin") else 2
-    if name not in _CODES or name == "copy" or node.kwargs or len(args) != arity:
+    if name not in _OPS.split() or name == "copy" or node.kwargs or len(args) != arity:
         return None
     if name in ("__and__", "__or__"):
         return (name, args) if dtype == torch.bool else None
@@ -64,12 +62,10 @@ def _operation(node: fx.Node, name: str) -> tuple[str, tuple[Any, ...]] | None:
     return name, args
 
 
-def _words(operand: Any, view: Views, shape: tuple[Any, ...]) -> list[Any]:
+def _operand(operand: Any, view: Views, shape: tuple[Any, ...]) -> Any:
     if is_plain(operand):
-        spread = view(operand).expand(shape)
-        return [spread, _TYPES[spread.dtype], *spread.strides, 0, 0.0]
-    value = expression(operand.meta["val"]) if isinstance(operand, fx.Node) else operand
-    return [None, 0, 0, 0, 0, 0, *((0, value) if isinstance(value, float) else (value, 0.0))]
+        return view(operand).expand(shape)
+    return expression(operand.meta["val"]) if isinstance(operand, fx.Node) else operand
 
 
 def generic_step(node: fx.Node) -> Step | None:
@@ -87,15 +83,14 @@ def generic_step(node: fx.Node) -> Step | None:
     def emit(builder: Builder, view: Views) -> None:
         y = view(node)
         shape = (1,) * (MOST_DIMENSIONS - len(y.shape)) + y.shape
-        words = [_words(each, view, shape) for each in (node, *operands[: 3 - (op == "index")])]
-        gather: list[Any] = [0, 0, None, 0]
+        inputs = [_operand(each, view, shape) for each in operands[: 3 - (op == "index")]]
+        rest: dict[str, Any] = {"in_integers": in_integers}
         if op == "index":
             table = view(operands[2])
-            words.append([table, _TYPES[table.dtype], *table.strides, 0, 0, 0, 0.0])
-            gather = [*table.shape, FAULT, builder.fault("an index into a mask is out of range.")]
-        words += [_words(0, view, shape)] * (4 - len(words))
-        flat = [word for operand in words for word in operand]
-        builder.call("generic", [*flat, *shape, _CODES[op], in_integers, *gather], y)
+            inputs.append(table.laid_out((*table.shape, 1, 1), (*table.strides, 0, 0)))
+            fault = builder.fault("an index into a mask is out of range.")
+            rest |= {"limits": table.shape, "fault": fault}
+        builder.elementwise(op.strip("_"), y.expand(shape), inputs, **rest)
 
     # Attention tells from a mask's type which of its values hide a key.
     rounds = op in ("copy", "where") or not node.meta["val"].is_floating_point()

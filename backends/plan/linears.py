@@ -9,14 +9,11 @@ from torch import fx
 
 from fxlathe.backends.plan import patterns
 from fxlathe.backends.plan.builder import Builder
-from fxlathe.backends.plan.steps import Step, Views, norm_arguments, present, vectors_as, walkable
+from fxlathe.backends.plan.steps import Step, Views, norm_argument, present, vectors_as, walkable
 from fxlathe.backends.plan.views import RESHAPES, View, aten_name, is_plain, is_view
 from fxlathe.formats.layout import Layout
-from fxlathe.formats.linear import kernel_name, packed_linear, shape_arguments
-from fxlathe.kernels import native
+from fxlathe.formats.linear import MOST_WEIGHTS, linear_arguments, packed_linear
 from fxlathe.passes.values import argument, shape_of
-
-_MOST_WEIGHTS = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +22,7 @@ class Linears:
 
     layers: tuple[fx.Node, ...]
     results: tuple[fx.Node, ...]
-    activation: int = patterns.NO_ACTIVATION
+    activation: str | None = None
     gated: bool = False
     residual: fx.Node | None = None
 
@@ -87,7 +84,7 @@ def _sole_reader(node: Any) -> bool:
 
 def _input_of(layer: fx.Node) -> tuple[Any, ...]:
     """Equal for the layers that one call can compute together."""
-    return _behind_reshapes(argument(layer, "x")), shape_arguments(_layout(layer))
+    return _behind_reshapes(argument(layer, "x")), tuple(_layout(layer).shape_argument.values())
 
 
 def _activated(node: Any) -> Linears | None:
@@ -140,7 +137,7 @@ def merge(found: Sequence[Linears]) -> list[Linears]:
         else:
             layers = (*merged[index].layers, layer)
             merged[index] = Linears(layers, layers)
-            if len(layers) == _MOST_WEIGHTS:
+            if len(layers) == MOST_WEIGHTS:
                 del open_groups[_input_of(layer)]
     return merged
 
@@ -187,28 +184,25 @@ def step_for(linears: Linears) -> Step:
 
         vector_types = {view(vector).dtype for vector in vectors}
         vector_type = vector_types.pop() if len(vector_types) == 1 else torch.float32
-        weights: list[Any] = []
-        for i, layer in enumerate(layers):
-            [bias] = vectors_as(vector_type, builder, [biases[i] and view(biases[i])])
-            weights += [view(datas[i]), _layout(layer).rows, bias, ys[i] if i < len(ys) else None]
-        arguments = [
-            *(rows, shape[0], rows.strides[0]),
-            *(native.DTYPES[dtype] for dtype in (x.dtype, y_type, vector_type)),
-            *shape_arguments(layout),
-            *weights,
-            *(None, 0, None, None) * (_MOST_WEIGHTS - len(layers)),
-            *vectors_as(vector_type, builder, norm_arguments(norm, view)),
-            *(linears.activation, linears.gated, residual),
-        ]
-        builder.call(kernel_name(layout), arguments, *ys)
+        arguments = linear_arguments(
+            *(rows, shape[0], rows.strides[0], ys, list(map(view, datas))),
+            vectors_as(vector_type, builder, [bias and view(bias) for bias in biases]),
+            list(map(_layout, layers)),
+            parameter_type=vector_type,
+            norm=norm and norm_argument(norm, vector_type, builder, view),
+            activation=linears.activation,
+            gated=linears.gated,
+            residual=residual,
+        )
+        builder.call(layout.spec.kernel, **arguments)
         for result, y in zip(results, ys, strict=True):
             if y is not result:
-                builder.pointwise(0, result, y)
+                builder.pointwise("copy", result, y)
 
     does = {
         "norm": norm is not None,
         "siblings": len(linears.results) > 1,
-        "activation": linears.activation != patterns.NO_ACTIVATION,
+        "activation": linears.activation is not None,
         "gate": linears.gated,
         "residual": linears.residual is not None,
     }

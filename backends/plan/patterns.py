@@ -10,9 +10,8 @@ from torch import fx
 from fxlathe.backends.plan.views import KEEPS_VALUES, aten_name, is_float, size_argument, source_of
 from fxlathe.passes.values import argument, shape_of
 
-# Numbered as in rowwise.h.
-NO_NORM, RMS, LAYER, RMS_ONE_PLUS_WEIGHT = range(4)
-NO_ACTIVATION, RELU, SILU, GELU, GELU_TANH = range(5)
+RMS, LAYER, RMS_ONE_PLUS_WEIGHT = "rms", "layer", "rms_one_plus_weight"
+RELU, SILU, GELU, GELU_TANH = "relu", "silu", "gelu", "gelu_tanh"
 
 Bound = dict[str, Any]
 
@@ -67,7 +66,7 @@ def _steady(*nodes: Any) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Norm:
-    kind: int
+    kind: str
     x: fx.Node
     weight: fx.Node | None
     bias: fx.Node | None
@@ -123,7 +122,7 @@ _SPELLED_ACTIVATIONS = [
 ]
 
 
-def activation_at(node: fx.Node) -> tuple[int, fx.Node] | None:
+def activation_at(node: fx.Node) -> tuple[str, fx.Node] | None:
     """The kind of activation that a node is the result of, and its input."""
     name = aten_name(node)
     x: Any = node.args[0] if node.args else None

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxlathe.backends.plan import builder as ops
 from fxlathe.backends.plan import patterns
 from fxlathe.backends.plan.builder import MOST_DIMENSIONS, Builder, as_rows, strided
 from fxlathe.backends.plan.views import (
@@ -21,8 +20,7 @@ from fxlathe.backends.plan.views import (
     source_of,
 )
 from fxlathe.formats.layout import Layout
-from fxlathe.formats.linear import packed_embedding, rows_kernel_name, shape_arguments
-from fxlathe.kernels import native
+from fxlathe.formats.linear import packed_embedding, rows_arguments
 from fxlathe.passes.values import argument, shape_of, tensor_of
 
 Views = Callable[[fx.Node], View]
@@ -59,15 +57,10 @@ def walkable(*nodes: fx.Node) -> bool:
     )
 
 
-def norm_arguments(norm: patterns.Norm | None, view: Views) -> list[Any]:
-    if norm is None:
-        return [patterns.NO_NORM, None, None, 0.0]
-    return [
-        norm.kind,
-        norm.weight and view(norm.weight),
-        norm.bias and view(norm.bias),
-        norm.epsilon,
-    ]
+def norm_argument(norm: patterns.Norm, dtype: torch.dtype, builder: Builder, view: Views) -> Any:
+    vectors = [each and view(each) for each in (norm.weight, norm.bias)]
+    weight, bias = vectors_as(dtype, builder, vectors)
+    return {"kind": norm.kind, "weight": weight, "bias": bias, "epsilon": norm.epsilon}
 
 
 def vectors_as(dtype: torch.dtype, builder: Builder, arguments: list[Any]) -> list[Any]:
@@ -86,13 +79,13 @@ def _norm(node: fx.Node) -> Step | None:
     def emit(builder: Builder, view: Views) -> None:
         y, x = as_rows([view(node), view(norm.x)], keep_width=True)
         dtype = next((view(each).dtype for each in present(norm.weight, norm.bias)), y.dtype)
-        fields = vectors_as(dtype, builder, norm_arguments(norm, view))
-        builder.call("norm", [*strided(y), *strided(x), *y.shape, *fields, native.DTYPES[dtype]], y)
+        given = {"norm": norm_argument(norm, dtype, builder, view), "parameter_type": dtype}
+        builder.call("norm", y=strided(y), x=strided(x), sizes=y.shape, **given)
 
     return Step(present(norm.x, norm.weight, norm.bias), [node], emit)
 
 
-def _pointwise(node: fx.Node, op: int, *inputs: fx.Node, **constants: Any) -> Step | None:
+def _pointwise(node: fx.Node, op: str, *inputs: fx.Node, **constants: Any) -> Step | None:
     if not walkable(node, *inputs):
         return None
     width = shape_of(node.meta["val"])[-1:]
@@ -107,20 +100,19 @@ def _pointwise(node: fx.Node, op: int, *inputs: fx.Node, **constants: Any) -> St
 
 def _rotary(node: fx.Node) -> Step | None:
     found = patterns.rotary_at(node)
-    return found and _pointwise(node, ops.ROTARY, *found)
+    return found and _pointwise(node, "rotary", *found)
 
 
 def _activation(node: fx.Node) -> Step | None:
     found = patterns.activation_at(node)
-    return found and _pointwise(node, ops.ACTIVATE, found[1], activation=found[0])
-
-
-_ARITHMETIC = {"add": ops.ADD, "sub": ops.SUBTRACT, "mul": ops.MULTIPLY, "div": ops.DIVIDE}
+    return found and _pointwise(node, "activate", found[1], activation=found[0])
 
 
 def _arithmetic(node: fx.Node) -> Step | None:
-    op = _ARITHMETIC.get(aten_name(node) or "")
-    if op is None or node.kwargs or len(node.args) != 2 or not isinstance(node.args[0], fx.Node):
+    op = aten_name(node)
+    if op not in ("add", "sub", "mul", "div"):
+        return None
+    if node.kwargs or len(node.args) != 2 or not isinstance(node.args[0], fx.Node):
         return None
     x, other = node.args[0], node.args[1]
     if isinstance(other, int | float):
@@ -141,7 +133,7 @@ def _copy(node: fx.Node) -> Step | None:
     def emit(builder: Builder, view: Views) -> None:
         y, x = view(node), view(source)
         y = y.laid_out(x.shape, dense_strides(x.shape)) if aten_name(node) in RESHAPES else y
-        builder.pointwise(ops.ACTIVATE, y, x)
+        builder.pointwise("copy", y, x)
 
     rounds = node.meta["val"].dtype != source.meta["val"].dtype
     return Step([source], [node], emit, light=True, rounds=rounds)
@@ -158,7 +150,7 @@ def _cat(node: fx.Node) -> Step | None:
     def emit(builder: Builder, view: Views) -> None:
         dim, start = argument(node, "dim"), 0
         for piece in map(view, pieces):
-            builder.pointwise(ops.ACTIVATE, view(node).narrow(dim, start, piece.shape[dim]), piece)
+            builder.pointwise("copy", view(node).narrow(dim, start, piece.shape[dim]), piece)
             start += piece.shape[dim]
 
     whole = len(pieces) == len(argument(node, "tensors"))
@@ -184,10 +176,9 @@ def _index_copy(node: fx.Node) -> Step | None:
         full = (
             "index_copy_ got an index out of range. If this is a KV cache, it is full: enlarge it."
         )
-        builder.check_indices(places, y.shape[2], full)
-        operands = [*strided(y), *strided(x), *strided(None), *strided(None)]
-        builder.call(
-            "pointwise", [*operands, *x.shape, ops.ACTIVATE, 0, 0.0, places, y.shape[2]], y
+        limits, fault = (y.shape[2], 0), builder.fault(full)
+        builder.elementwise(
+            "copy", y, [x], sizes=x.shape, places=places, limits=limits, fault=fault
         )
 
     return Step([cache, index, new], [node], emit, True, writes=cache, alias=lambda v: v(cache))
@@ -203,10 +194,8 @@ def _embedding(node: fx.Node) -> Step | None:
 
     def emit(builder: Builder, view: Views) -> None:
         y, message = view(node), f"an index is out of range for an embedding of {layout.rows} rows."
-        builder.check_indices(view(ids), layout.rows, message)
-        rows = [view(ids), view(ids).numel(), y, native.DTYPES[y.dtype]]
-        weight = [view(data), layout.rows, *shape_arguments(layout)]
-        builder.call(rows_kernel_name(layout), rows + weight, y)
+        fault = builder.fault(message)
+        builder.call("unpack_rows", **rows_arguments(y, view(ids), view(data), layout, fault))
 
     return Step([ids, data], [node], emit)
 

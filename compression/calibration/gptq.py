@@ -17,7 +17,7 @@ from fxlathe.kernels import native
 _WIDEST_STEP = 128  # The most columns that the kernel takes.
 
 
-class Feedback:
+class Factor:
     """What rounding needs of the Cholesky factor L."""
 
     def __init__(self, factor: Tensor) -> None:
@@ -27,7 +27,7 @@ class Feedback:
 
 
 def _candidates(targets: Tensor, format: str, count: int) -> Tensor:
-    """Scales to try for each row: `[count, rows]`, spread around the best without feedback."""
+    """Scales to try for each row: `[count, rows]`, spread around the best for plain rounding."""
     best = round_groups(targets.T, format)[1].float()
     if count == 1:
         return best[None]
@@ -35,9 +35,7 @@ def _candidates(targets: Tensor, format: str, count: int) -> Tensor:
     return (torch.cat((torch.ones(1), factors))[:, None] * best).bfloat16().float()
 
 
-def round_with_feedback(
-    weight: Tensor, feedback: Feedback, layout: Layout, tries: int
-) -> tuple[Tensor, Tensor]:
+def round_gptq(weight: Tensor, factor: Factor, layout: Layout, tries: int) -> tuple[Tensor, Tensor]:
     """The codes and scales of some rows of a rotated, padded weight.
 
     `tries`, 1 or a multiple of 4, is how many scales each group tries.
@@ -49,18 +47,31 @@ def round_with_feedback(
     levels = torch.tensor(layout.spec.levels, dtype=torch.float32)
     codes = torch.empty(width, rows, dtype=torch.uint8)
     scales = torch.empty(width // step, rows, dtype=torch.float32)
-    errors = torch.empty(width, rows, dtype=feedback.shares.dtype)
+    errors = torch.empty(width, rows, dtype=factor.shares.dtype)
     latest = torch.empty(step, rows, dtype=torch.float32)
     fixed = None if layout.group else _candidates(columns, layout.format, 1)
     for start in reversed(range(0, width, step)):
         here, after = slice(start, start + step), slice(start + step, None)
-        targets = (columns[here] + feedback.shares[here, after] @ errors[after]).contiguous()
+        targets = (columns[here] + factor.shares[here, after] @ errors[after]).contiguous()
         tried = _candidates(targets, layout.format, tries) if fixed is None else fixed
         native.run(
-            "round_feedback",
-            *(columns[here], targets, feedback.shares[here, here].float().contiguous()),
-            *(feedback.costs[here], tried, levels, codes[here], scales[start // step], latest),
-            *(rows, step, len(tried), len(levels)),
+            "round_gptq",
+            weights=columns[here],
+            targets=targets,
+            shares=factor.shares[here, here].float().contiguous(),
+            costs=factor.costs[here],
+            candidates=tried,
+            levels=levels,
+            codes=codes[here],
+            scales=scales[start // step],
+            errors=latest,
+            rows=rows,
+            columns=step,
+            count=len(tried),
+            level_count=len(levels),
         )
         errors[here] = latest
     return codes.T[: len(weight)], scales.T[: len(weight), : layout.groups].bfloat16()
+
+
+Feedback, round_with_feedback = Factor, round_gptq

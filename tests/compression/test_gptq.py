@@ -19,8 +19,8 @@ def second_moment(width):
 
 
 def rounded(weight, hessian, layout, tries):
-    prepared = gptq.Feedback(torch.linalg.cholesky(hessian).float())
-    codes, scales = gptq.round_with_feedback(weight, prepared, layout, tries)
+    prepared = gptq.Factor(torch.linalg.cholesky(hessian).float())
+    codes, scales = gptq.round_gptq(weight, prepared, layout, tries)
     scales = scales.double().repeat_interleave(layout.cols // layout.groups, 1)
     return torch.tensor(layout.spec.levels)[codes.int()] * scales, scales
 

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime.h"
+#include "runtime/runtime.h"
 
 namespace {
 
@@ -31,7 +31,7 @@ int main(int count, char** words) {
       buffer.resize(word());
       read(buffer.data(), buffer.size());
     }
-    std::vector<fxlathe::Argument> arguments(std::strlen(kernel.signature));
+    std::vector<fxlathe::Argument> arguments(fxlathe::kinds_of(kernel).size());
     for (auto& argument : arguments) {
       const int64_t buffer = word(), value = word();
       if (buffer < 0) argument.integer = value;

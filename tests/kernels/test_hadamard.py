@@ -97,8 +97,8 @@ def test_gradients(width, group_size):
 
 
 def test_forward_and_backward_run_the_native_kernel(monkeypatch):
-    ran, run = [], native.run
-    monkeypatch.setattr(native, "run", lambda *args: (ran.append(args[0]), run(*args)))
+    ran, launch = [], native.launch
+    monkeypatch.setattr(native, "launch", lambda *args: (ran.append(args[0]), launch(*args)))
     x = torch.randn(2, 32, requires_grad=True)
     fxlathe.nn.Hadamard(16)(x).backward(cotangent := torch.randn(2, 32))
     torch.testing.assert_close(x.grad, kronecker(cotangent, 16).float())

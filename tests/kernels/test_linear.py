@@ -4,25 +4,21 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from fxlathe.formats import sfp
-from fxlathe.formats.layout import FORMATS as BITS
-from fxlathe.formats.layout import LEVELS, Layout
+from fxlathe.formats.layout import Layout
 from fxlathe.formats.linear import packed_embedding, packed_linear, unpack
 from fxlathe.formats.pack import pack
 from fxlathe.formats.panels import assemble, disassemble
+from fxlathe.formats.table import FORMATS, INTEGER_FORMATS
 from fxlathe.kernels.library import DEFINITIONS
 
-FORMATS = list(BITS)[:6]
+IN_PANELS = [name for name, format in FORMATS.items() if not format.stream_group]
 EPSILON = torch.finfo(torch.float32).eps
-# The error of the best fixed grid for a Gaussian (Max, 1960), which scales per group should beat.
-# In int8 it counts twice, for weights and activations. The floats get half their coarsest step.
-NOISE = {
-    "bf16": 2**-8,
-    "sfp": 2**-4,
-    "int8": 0.0133,
-    "int6": 0.0322,
-    "int5": 0.0591,
-    "int4": 0.0975,
-}
+# By bits, the error of the best fixed grid for a Gaussian (Max, 1960), which scales per group
+# should beat. In int8 it counts twice, for weights and activations. The floats get half their
+# coarsest step.
+GRID_NOISE = {2: 0.345, 3: 0.194, 4: 0.0975, 5: 0.0591, 6: 0.0322, 8: 0.0133}
+NOISE = {name: GRID_NOISE[FORMATS[name].bits] for name in INTEGER_FORMATS}
+NOISE |= {"bf16": 2**-8, "sfp": 2**-4, "nuq": GRID_NOISE[4]}
 
 
 def packed(format, rows, cols):
@@ -34,7 +30,7 @@ def from_codes(layout, codes):
     """An unrotated integer weight, and its values by the format's definition alone."""
     scales = torch.randn(layout.rows, layout.groups).bfloat16()
     data = assemble(layout, codes, scales, torch.ones(layout.padded_cols).bfloat16())
-    levels = torch.tensor(LEVELS[layout.format]).double()[codes.long()]
+    levels = torch.tensor(layout.spec.levels).double()[codes.long()]
     dense = levels * scales.repeat_interleave(layout.padded_cols // layout.groups, 1)
     return data, dense[:, : layout.cols]
 
@@ -47,7 +43,7 @@ def assert_product(y, x, weight, bias=None):
     assert ((y - expected).abs() <= bound).all()
 
 
-@pytest.mark.parametrize("format", LEVELS)
+@pytest.mark.parametrize("format", INTEGER_FORMATS)
 @settings(max_examples=12, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     rows=st.sampled_from([1, 16, 33, 70, 150]),
@@ -56,7 +52,7 @@ def assert_product(y, x, weight, bias=None):
 )
 def test_integer_products_are_exact_for_every_batch(isa, format, rows, cols, group):
     layout = Layout(format, rows, cols, 0 if format == "int8" else group)
-    codes = torch.randint(len(LEVELS[format]), (rows, layout.padded_cols), dtype=torch.uint8)
+    codes = torch.randint(len(layout.spec.levels), (rows, layout.padded_cols), dtype=torch.uint8)
     data, dense = from_codes(layout, codes)
     for batch in range(1, 15) if rows * cols < 6000 else (1, 3, 8, 13):
         # Whole numbers that reach 127 survive the rounding to int8.
@@ -65,11 +61,11 @@ def test_integer_products_are_exact_for_every_batch(isa, format, rows, cols, gro
         assert_product(packed_linear(x, data, bias, str(layout)), x, dense, bias)
 
 
-@pytest.mark.parametrize("format", LEVELS)
+@pytest.mark.parametrize("format", INTEGER_FORMATS)
 @pytest.mark.parametrize("batch", [2, 10])
 def test_extremes_do_not_saturate(isa, format, batch):
     layout = Layout.choose(format, 18, 2176, rotate=False)
-    codes = torch.tensor([0, len(LEVELS[format]) - 1], dtype=torch.uint8).repeat(9)
+    codes = torch.tensor([0, len(layout.spec.levels) - 1], dtype=torch.uint8).repeat(9)
     data, dense = from_codes(layout, codes[:, None].expand(-1, layout.padded_cols))
     x = torch.tensor([127.0, -127.0]).repeat(batch // 2)[:, None].expand(-1, layout.cols)
     assert_product(packed_linear(x, data, None, str(layout)), x, dense)
@@ -111,7 +107,7 @@ def test_rotated_layers_are_as_close_to_dense_as_their_grid_allows(isa, format, 
     assert relative_error(y, DEFINITIONS[packed_linear](x.double(), data, None, layout)) < 2e-4
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", IN_PANELS)
 @pytest.mark.parametrize(
     ("batch", "rows", "cols"), [(3, 49954, 64), (1300, 1, 171), (700, 200, 96)]
 )
@@ -164,7 +160,7 @@ def test_embedding_and_unpack_match_their_definitions(isa, format):
         torch.testing.assert_close(lookup(ids.T, data, layout, torch.float32), dense[ids.T].float())
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", IN_PANELS)
 def test_parts_round_trip(format):
     _, data, layout = packed(format, 33, 171)
     parsed = Layout.parse(layout)
@@ -202,7 +198,7 @@ def test_misfits_are_refused_before_native_code():
     with pytest.raises(TypeError, match="floating-point"):
         packed_linear(x.int(), data, None, layout)
     with pytest.raises(ValueError, match=r"use one of .*int4"):
-        packed_linear(x, data, None, "int3:33x171")
+        packed_linear(x, data, None, "q4:33x171")
     for index in (-1, 33):
         with pytest.raises(IndexError, match=f"index {index} is out of range"):
             packed_embedding(torch.tensor([0, index]), data, layout, torch.float32)

@@ -4,9 +4,9 @@ import torch.nn.functional as F
 
 from fxlathe.formats import nuq, sfp
 from fxlathe.formats.layout import Layout
-from fxlathe.formats.linear import packed_embedding, packed_linear, shape_arguments, unpack
-from fxlathe.formats.nuq_groups import assemble_stream
+from fxlathe.formats.linear import linear_arguments, packed_embedding, packed_linear, unpack
 from fxlathe.formats.pack import pack
+from fxlathe.formats.panels import assemble_stream
 from fxlathe.kernels import native
 from fxlathe.kernels.library import DEFINITIONS
 
@@ -65,15 +65,11 @@ def test_norm_gate_and_residual_are_fused(isa, batch, gated):
     weights = [from_random_bytes(rows, 171) for rows in widths]
     x, norm, residual = torch.randn(batch, 171), torch.randn(171), torch.randn(batch, 37)
     biases, ys = [torch.randn(n) for n in widths], [torch.zeros(batch, n) for n in widths]
-    slots = [(w[0], n, b, y) for w, n, b, y in zip(weights, widths, biases, ys, strict=True)]
-    slots += [(None, 0, None, None)] * (3 - len(slots))
-    rms, silu = 1, 2
-    native.run(
-        "nuq_linear",
-        *(x, batch, 171, 0, 0, 0, *shape_arguments(Layout.parse(weights[0][1]))),
-        *(argument for slot in slots for argument in slot),
-        *(rms, norm, None, 1e-6, silu, int(gated), residual),
-    )
+    datas, layouts = [w[0] for w in weights], [Layout.parse(w[1]) for w in weights]
+    rms = {"kind": "rms", "weight": norm, "bias": None, "epsilon": 1e-6}
+    fused = {"norm": rms, "activation": "silu", "gated": gated, "residual": residual}
+    operands = x, batch, 171, ys, datas, biases, layouts
+    native.run("nuq_linear", **linear_arguments(*operands, parameter_type=x.dtype, **fused))
     normed = F.rms_norm(x, (171,), norm, 1e-6)
     plain = [F.linear(normed, w[2], b) for w, b in zip(weights, biases, strict=True)]
     expected = [F.silu(plain[0]) * plain[1]] if gated else [F.silu(y) for y in plain]

@@ -12,7 +12,7 @@ from fxlathe.formats import nuq, sfp
 from fxlathe.kernels import native
 from fxlathe.kernels.library import DEFINITIONS
 from fxlathe.sharding_prop.groups import register
-from support.op_samples import LAYOUTS, SAMPLES, registered_ops, spoilt
+from support.op_samples import LAYOUTS, SAMPLES, misaligned, registered_ops, spoilt
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 REFUSALS = (ValueError, TypeError, LookupError, RuntimeError)
@@ -122,23 +122,35 @@ PUBLIC = {
 
 
 @pytest.mark.parametrize("name", PUBLIC)
-def test_public_functions_survive_spoilt_arguments(name):
+def test_public_functions_refuse_a_spoilt_argument_or_read_only_its_values(name):
     function, *arguments = PUBLIC[name](torch.rand(2, 40))
-    assert isinstance(function(*arguments), Tensor)
-    results = [
-        outcome(function, replaced(arguments, index, value))
-        for index, argument in enumerate(arguments)
-        for value in spoilt(argument)
-    ]
-    assert any(isinstance(result, Exception) for result in results)
+
+    def call(index, value):
+        torch.manual_seed(0)
+        return outcome(function, replaced(arguments, index, value))
+
+    for index, argument in enumerate(arguments):
+        before, refused = call(index, argument), 0
+        for value in spoilt(argument):
+            result, case = call(index, value), f"argument {index}: {getattr(value, 'shape', value)}"
+            if isinstance(result, Exception):
+                refused += 1
+            elif isinstance(value, FakeTensor) or getattr(value, "is_meta", False):
+                assert isinstance(result, FakeTensor) or result.is_meta, case
+            elif isinstance(value, Tensor):  # Elsewhere in memory, it has other neighbours.
+                elsewhere = call(index, misaligned(value.to_dense()))
+                assert_close(result, elsewhere, equal_nan=True, msg=f"{case}: {{}}".format)
+        assert refused, f"argument {index}"
+        assert torch.equal(call(index, argument), before)
 
 
 def test_a_tensor_without_memory_never_reaches_a_kernel():
     freed, codes = torch.ones(64), torch.empty(64, dtype=torch.uint8)
+    flag = torch.zeros(1, dtype=torch.int32)
     freed.untyped_storage().resize_(0)
     for x in (freed, torch.ones(64, device="meta")):
         with pytest.raises(ValueError, match="without values"):
-            native.run("sfp_encode", x, codes, torch.zeros(1, dtype=torch.int32), 64, 0)
+            native.run("sfp_encode", x=x, codes=codes, out_of_range=flag, count=64, type=x.dtype)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")

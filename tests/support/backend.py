@@ -36,7 +36,7 @@ def spy(monkeypatch):
     from fxlathe.backends.dynamo import entry
 
     torch.compiler.reset()
-    seen, lower, runnable, run = Spy(), pipeline.lower, entry.runnable, native.run
+    seen, lower, runnable, launch = Spy(), pipeline.lower, entry.runnable, native.launch
 
     def spied_lower(*args, **kwargs):
         lowered = lower(*args, **kwargs)
@@ -54,13 +54,13 @@ def spy(monkeypatch):
 
         return counted
 
-    def spied_run(kernel, /, *arguments, **named):
+    def spied_launch(kernel, words):
         seen.kernels[kernel] += 1
-        return run(kernel, *arguments, **named)
+        return launch(kernel, words)
 
     monkeypatch.setattr(pipeline, "lower", spied_lower)
     monkeypatch.setattr(entry, "runnable", spied_runnable)
-    monkeypatch.setattr(native, "run", spied_run)
+    monkeypatch.setattr(native, "launch", spied_launch)
     with torch.no_grad():
         yield seen
 

@@ -1,13 +1,12 @@
 """Sends kernel calls to tests/kernels/runner.cpp, built for an instruction set the host lacks."""
 
-import functools
 import struct
 import subprocess
 from pathlib import Path
 
 import torch
 
-from fxlathe.kernels import _native, native
+from fxlathe.kernels import native
 
 _BUILD = Path(__file__).parents[2] / "build"
 RUNNERS = {
@@ -21,22 +20,17 @@ def _words(*values):
     return struct.pack(f"<{len(values)}q", *values)
 
 
-@functools.cache
-def signature(kernel):
-    return _native.find_kernel(native.available_isas()[0], kernel).signature
-
-
 class Emulator:
     def __init__(self, isa):
         self.isa = isa
         self.process = None
 
-    def run(self, kernel, *arguments):
+    def launch(self, kernel, words):
         if self.process is None or self.process.poll() is not None:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
             self.process = subprocess.Popen([*RUNNERS[self.isa], self.isa], **pipes)
         buffers, pairs = {}, []
-        for letter, argument in zip(signature(kernel), arguments, strict=True):
+        for kind, argument in zip(native.signature(kernel).kinds, words, strict=True):
             if isinstance(argument, torch.Tensor):
                 storage = argument.untyped_storage()
                 whole = torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
@@ -44,7 +38,7 @@ class Emulator:
                 offset = argument.storage_offset() * argument.element_size()
                 pairs.append(_words(list(buffers).index(storage.data_ptr()), offset))
             else:
-                pairs.append(struct.pack("<qd" if letter == "r" else "<qq", -1, argument or 0))
+                pairs.append(struct.pack("<qd" if kind == "real" else "<qq", -1, argument or 0))
         sent = [_words(buffer.size) + buffer.tobytes() for buffer in buffers.values()]
         header = [_words(len(kernel)), kernel.encode(), _words(len(buffers))]
         self.process.stdin.write(b"".join([*header, *sent, *pairs]))

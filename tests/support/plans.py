@@ -7,7 +7,6 @@ import torch
 
 from fxlathe.backends.plan.segment import Segment
 from fxlathe.kernels import native
-from support.emulation import signature
 
 
 def segments_of(gm):
@@ -47,17 +46,19 @@ class CallByCall:
         own = [*(torch.full((size,), 255, dtype=torch.uint8) for size in sizes), fault]
         bases = [*tensors, *own]
 
-        def argument(letter, base, value):
+        def word(kind, base, value):
             if base >= 0:
                 start = bases[base].storage_offset() * bases[base].element_size() + numbers[value]
                 return torch.empty(0, dtype=torch.uint8).set_(bases[base].untyped_storage())[start:]
-            if letter == "r":
+            if kind == "real":
                 return struct.unpack("d", struct.pack("q", value))[0]
-            return None if letter in "pw" else numbers[value] if base == -1 else value
+            if kind == "integer":
+                return numbers[value] if base == native.Plan.NUMBER else value
+            return None
 
         for kernel, _, slots in self.data["steps"]:
-            pairs = zip(signature(kernel), slots, strict=True)
-            native.run(kernel, *(argument(letter, *slot) for letter, slot in pairs))
+            pairs = zip(native.signature(kernel).kinds, slots, strict=True)
+            native.launch(kernel, [word(kind, *slot) for kind, slot in pairs])
         return int(fault)
 
 

@@ -140,7 +140,7 @@ class Worker {
       entries.first += first * entries.stride;
     } else {
       entries.read(first, count, space_.entries);
-      entries = {Stored::kF32, space_.entries, 0, round_up(entries.width, kLanes), 0, nullptr, 0};
+      entries = {Stored::kFloat32, space_.entries, 0, round_up(entries.width, kLanes), 0, nullptr, 0};
     }
     with_stored(entries.type, entries.data, [&](auto* from) {
       for (int64_t r = 0; r < count_; r += kRowsAtOnce)

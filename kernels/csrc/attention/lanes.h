@@ -5,38 +5,16 @@
 
 namespace fxlathe::FXLATHE_ISA::attention {
 
-FXLATHE_INLINE bool any_bit(U32 x) {
-#if defined(FXLATHE_AVX512) && !defined(FXLATHE_SIMDE)
-  return _mm512_test_epi32_mask((__m512i)x, (__m512i)x);
-#elif defined(FXLATHE_AVX2)
-  return !_mm256_testz_si256((__m256i)x, (__m256i)x);
-#else
-  uint64_t bits = 0;
-  for (int i = 0; i < kVectorBytes / 8; ++i) bits |= ((Vector<uint64_t>)x)[i];
-  return bits;
-#endif
-}
-
 // Which lane of two vectors in a row goes to `lane`: their even or odd lanes within each quad of
 // four, or their even or odd quads. Each is one instruction on every instruction set.
-constexpr int unzipped(int lane, bool quads, int odd) {
-  if (quads) return (lane / 4 * 2 + odd) * 4 + lane % 4;
-  return (lane & 2 ? kLanes : 0) + lane / 4 * 4 + lane % 2 * 2 + odd;
-}
-
-template <bool kQuads, int kOdd, int... kLane>
-FXLATHE_INLINE F32 unzip_lanes(F32 a, F32 b, std::integer_sequence<int, kLane...>) {
-#if defined(__clang__)
-  return __builtin_shufflevector(a, b, unzipped(kLane, kQuads, kOdd)...);
-#else
-  return __builtin_shuffle(a, b, I32{unzipped(kLane, kQuads, kOdd)...});
-#endif
+template <bool kQuads, int kOdd>
+constexpr int unzipped(int lane) {
+  if (kQuads) return (lane / 4 * 2 + kOdd) * 4 + lane % 4;
+  return (lane & 2 ? kLanes : 0) + lane / 4 * 4 + lane % 2 * 2 + kOdd;
 }
 
 template <bool kQuads, int kOdd>
-FXLATHE_INLINE F32 unzip(F32 a, F32 b) {
-  return unzip_lanes<kQuads, kOdd>(a, b, std::make_integer_sequence<int, kLanes>{});
-}
+FXLATHE_INLINE F32 unzip(F32 a, F32 b) { return shuffle<unzipped<kQuads, kOdd>>(a, b); }
 
 // Sums of neighbouring lanes or quads. A tree of these leaves the sum of vector i in lane i.
 template <bool kQuads>

@@ -44,10 +44,10 @@ class Mask {
  public:
   explicit Mask(const Args& a)
       : a_(a),
-        boolean_(a.mask_type >= Stored::kTrueShows),
+        boolean_(a.mask_type == Stored::kBool),
         size_(size_of(a.mask_type)),
         // Half precision cannot go lower than this.
-        hidden_(a.mask_type == Stored::kF16 ? -65504.f : -5e8f),
+        hidden_(a.mask_type == Stored::kFloat16 ? -65504.f : -5e8f),
         floor_(!a.mask    ? kNever
                : boolean_ ? float(a.fill) + kNegligible
                           : hidden_ / 2) {}
@@ -57,8 +57,7 @@ class Mask {
   }
 
   bool hides(const char* row, int64_t key) const {
-    return boolean_ ? (row[key] != 0) == (a_.mask_type == Stored::kTrueHides)
-                    : addend(row, key) <= hidden_;
+    return boolean_ ? (row[key] != 0) == bool(a_.true_hides) : addend(row, key) <= hidden_;
   }
 
   bool shows_any(const char* row, int64_t begin, int64_t end) const {
@@ -101,7 +100,7 @@ class Mask {
   FXLATHE_INLINE F32 apply(F32 scores, F32 elements) const {
     if (!boolean_) return scores + elements;
     const F32 fill = splat(float(a_.fill));
-    if (a_.mask_type == Stored::kTrueHides) return elements != 0.f ? fill : scores;
+    if (a_.true_hides) return elements != 0.f ? fill : scores;
     return elements != 0.f ? scores : fill;
   }
 
@@ -113,8 +112,8 @@ class Mask {
 
   float addend(const char* row, int64_t key) const {
     const U32 repeated = pattern(row, key) - U32{};
-    if (a_.mask_type == Stored::kF32) return ((F32)repeated)[0];
-    if (a_.mask_type == Stored::kBF16) return ((F32)(repeated << 16))[0];
+    if (a_.mask_type == Stored::kFloat32) return ((F32)repeated)[0];
+    if (a_.mask_type == Stored::kBfloat16) return ((F32)(repeated << 16))[0];
     return load_floats(reinterpret_cast<const F16*>(&repeated))[0];
   }
 

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "vec.h"
+#include "isa/vec.h"
 
 namespace fxlathe::FXLATHE_ISA::attention {
 
@@ -17,17 +17,12 @@ constexpr float kNegligible = 64;
 // Keys are scored this many at a time.
 constexpr int64_t kBlock = 64;
 
-// DType and what else a cache or a mask may hold, as numbered in attention.py.
-enum class Stored : int64_t { kF32, kBF16, kF16, kInt8, kTrueShows, kTrueHides };
-
-using fxlathe::size_of;
-constexpr int64_t size_of(Stored type) { return type >= Stored::kInt8 ? 1 : size_of(DType(type)); }
-
-// In elements. The last dimension is dense.
+// In elements. The last dimension is dense. Python passes these as an array.
 struct Strides {
   int64_t batch, head, position;
 
   int64_t at(int64_t b, int64_t h, int64_t p) const { return b * batch + h * head + p * position; }
+  void describe_fields(Describer& to) const { describe_struct(*this, to, nullptr, batch, head, position); }
 };
 
 struct Args {
@@ -41,7 +36,12 @@ struct Args {
   int64_t diagonal;  // Query i sees no key after i + diagonal.
   DType type;        // Of q and out.
   Stored cache_type, mask_type, bias_type;
+  int64_t true_hides;  // Of a bool mask.
   double scale, softcap, fill;
+  FXLATHE_FIELDS(out, q, k, v, mask, bias, k_scales, v_scales, out_strides, q_strides, k_strides,
+                 v_strides, mask_strides, bias_strides, k_scale_strides, v_scale_strides, batch,
+                 heads, kv_heads, queries, keys, key_dim, value_dim, diagonal, type, cache_type,
+                 mask_type, bias_type, true_hides, scale, softcap, fill)
 
   int64_t group() const { return heads / kv_heads; }
   int64_t rows() const { return group() * queries; }
@@ -71,25 +71,13 @@ struct Unit {
     return {batch, kv_head * group, row.position + 1};
   }
 
-  int64_t key(const Strides& strides, int64_t position) const {
-    return strides.at(batch, kv_head, position);
-  }
+  int64_t start(const Strides& strides) const { return strides.at(batch, kv_head, 0); }
 };
 
 template <class Body>
 FXLATHE_INLINE void with_stored(Stored type, const void* data, Body&& body) {
-  if (type == Stored::kF32) body(static_cast<const float*>(data));
-  else if (type == Stored::kBF16) body(static_cast<const BF16*>(data));
-  else if (type == Stored::kF16) body(static_cast<const F16*>(data));
-  else body(static_cast<const int8_t*>(data));
-}
-
-// Calls `body` with `count`, which must be from 1 to kMost, as a compile-time constant.
-template <int kMost, class Body>
-FXLATHE_INLINE void with_count(int64_t count, Body&& body) {
-  if constexpr (kMost > 1)
-    if (count < kMost) return with_count<kMost - 1>(count, body);
-  body(std::integral_constant<int, kMost>{});
+  if (type > Stored::kFloat16) body(static_cast<const int8_t*>(data));
+  else with_type(DType(type), data, body);
 }
 
 // Hands out aligned pieces of the scratch memory. Without memory it only adds up their sizes.

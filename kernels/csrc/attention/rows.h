@@ -2,7 +2,7 @@
 #pragma once
 
 #include "mask.h"
-#include "walsh.h"
+#include "rows/walsh.h"
 
 namespace fxlathe::FXLATHE_ISA::attention {
 
@@ -52,23 +52,17 @@ struct Entries {
   int64_t scale_stride;
 
   static Entries keys(const Args& a, const Unit& unit) {
-    return {a.cache_type,
-            a.k,
-            unit.key(a.k_strides, 0),
-            a.k_strides.position,
-            a.key_dim,
-            a.k_scales ? a.k_scales + unit.key(a.k_scale_strides, 0) : nullptr,
-            a.k_scale_strides.position};
+    return of(a, unit, a.k, a.k_strides, a.key_dim, a.k_scales, a.k_scale_strides);
   }
 
   static Entries values(const Args& a, const Unit& unit) {
-    return {a.cache_type,
-            a.v,
-            unit.key(a.v_strides, 0),
-            a.v_strides.position,
-            a.value_dim,
-            a.v_scales ? a.v_scales + unit.key(a.v_scale_strides, 0) : nullptr,
-            a.v_scale_strides.position};
+    return of(a, unit, a.v, a.v_strides, a.value_dim, a.v_scales, a.v_scale_strides);
+  }
+
+  static Entries of(const Args& a, const Unit& unit, const void* data, const Strides& strides,
+                    int64_t width, const float* scales, const Strides& scale_strides) {
+    return {a.cache_type, data, unit.start(strides), strides.position, width,
+            scales ? scales + unit.start(scale_strides) : nullptr, scale_strides.position};
   }
 
   const char* address(int64_t position) const {

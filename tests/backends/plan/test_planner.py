@@ -101,7 +101,7 @@ def test_a_block_is_two_linear_kernels(check_on_isa, norm, activation):
         x = x + down(ACTIVATIONS[activation](gate(h)) * up(h))
         return ACTIVATIONS[activation](NORMS[norm](x, w, b))
 
-    kernels = ["float_linear float_linear norm pointwise"]
+    kernels = ["float_linear float_linear norm elementwise"]
     check_on_isa(norm, block, torch.randn(2, 7, 45) * 3 + 1, kernels=kernels)
 
 
@@ -146,9 +146,9 @@ def test_attention_reads_the_cache_in_place(check_on_isa, dtype, width):
     new = [torch.randn(2, 3, heads, width).transpose(1, 2) for heads in (4, 2, 2)]
     caches = [torch.randn(2, 2, 9, width).mul(2).to(dtype) for _ in range(2)]
     scales = [torch.rand(2, 2, 9) for _ in range(2 * (dtype == torch.int8))]
-    writes = "pointwise store_int8 store_int8" if scales else "pointwise pointwise"
+    writes = "elementwise store_int8 store_int8" if scales else "elementwise elementwise"
     inputs = (*new, *torch.randn(2, 3, width), *caches, *scales)
-    check_on_isa((dtype, width), step, *inputs, kernels=[f"{writes} pointwise attention"])
+    check_on_isa((dtype, width), step, *inputs, kernels=[f"{writes} elementwise attention"])
 
 
 def test_masks_and_tables_are_built_in_the_plan(check_on_isa):

@@ -1,0 +1,170 @@
+// The packed formats, as decode policies. Each has a record of its name in formats/table.py.
+#pragma once
+
+#include "isa/vec.h"
+
+namespace fxlathe::FXLATHE_ISA {
+
+// A line holds 4 bytes of each of a panel's 16 rows, so a vector of it serves kLanes rows.
+constexpr int kPanelRows = 16, kLine = 64, kPanelVectors = kPanelRows / kLanes;
+// A step is the 32 columns after which every format's pattern repeats: 8 quads of 4 columns.
+constexpr int kStep = 32, kQuads = 8;
+
+FXLATHE_INLINE U8 line(const uint8_t* step, int index) { return load<U8>(step + index * kLine); }
+
+// Each byte shifted right, then masked. The mask also drops what the 16-bit shift carries over.
+FXLATHE_INLINE U8 field(U8 bytes, int shift, uint8_t mask) { return (U8)((U16)bytes >> shift) & mask; }
+
+struct AnyFormat {};
+
+// An integer format's `quad` gives each row's 4 levels, plus kCentre, as unsigned bytes. Under 8
+// bits they stay below 64, so that two pairs of products add in 16 bits.
+struct IntegerFormat : AnyFormat {
+  static constexpr bool kLevels = false;  // An uneven grid lists them, plus kCentre, in 16 bytes.
+};
+
+struct Int8 : IntegerFormat {
+  static constexpr int kBits = 8, kCentre = 128;
+  static FXLATHE_INLINE U8 quad(const uint8_t* step, int q) { return line(step, q) ^ 0x80; }
+};
+
+struct Int6 : IntegerFormat {
+  static constexpr int kBits = 6, kCentre = 32;
+  static FXLATHE_INLINE U8 quad(const uint8_t* step, int q) {
+    const uint8_t* const at = step + q / 4 * 3 * kLine;
+    if (q % 4 < 3) return line(at, q % 4) & 0x3f;
+    return field(line(at, 0), 6, 0x03) | field(line(at, 1), 4, 0x0c) | field(line(at, 2), 2, 0x30);
+  }
+};
+
+struct Int5 : IntegerFormat {
+  static constexpr int kBits = 5, kCentre = 16;
+  static FXLATHE_INLINE U8 quad(const uint8_t* step, int q) {
+    if (q < 5) return line(step, q) & 0x1f;
+    const U8 low = field(line(step, q - 5), 5, 0x07);
+    if (q < 7) return low | field(line(step, q - 2), 2, 0x18);
+    return low | field(line(step, 3), 4, 0x08) | field(line(step, 4), 3, 0x10);
+  }
+};
+
+struct Int4 : IntegerFormat {
+  static constexpr int kBits = 4, kCentre = 32;
+  static constexpr uint8_t kLevels[16] = {0,  9,  14, 18, 21, 24, 27, 30,
+                                          33, 36, 39, 42, 45, 49, 54, 60};
+  static FXLATHE_INLINE U8 quad(const uint8_t* step, int q) {
+    return lookup(kLevels, field(line(step, q / 2), q % 2 * 4, 0x0f));
+  }
+};
+
+// A float format's `quad` gives the 4 columns as floats, in units of kUnit.
+struct FloatFormat : AnyFormat {};
+
+struct Floats {
+  F32 column[4];
+};
+
+FXLATHE_INLINE F32 low_halves(U16 x) { return (F32)((U32)x << 16); }
+FXLATHE_INLINE F32 high_halves(U16 x) { return (F32)((U32)x & 0xffff0000); }
+
+struct Bf16 : FloatFormat {
+  static constexpr int kBits = 16;
+  static constexpr float kUnit = 1;
+  static FXLATHE_INLINE Floats quad(const uint8_t* step, int q) {
+    const U16 first = (U16)line(step, 2 * q), second = (U16)line(step, 2 * q + 1);
+    return {{low_halves(first), high_halves(first), low_halves(second), high_halves(second)}};
+  }
+};
+
+struct Sfp : FloatFormat {
+  static constexpr int kBits = 8;
+  static constexpr float kUnit = 0x1p-24f;
+  // In units of kUnit, a magnitude c other than 0 is the bfloat16 0x4000 + 16 * (c + min(c, 64)).
+  // That unit lets one AVX2 instruction give the sign, the zero and the offset, as -0x40 is 0xc0.
+  static FXLATHE_INLINE Floats quad(const uint8_t* step, int q) {
+    const U8 codes = line(step, q), c = codes & 0x7f, low = c + min(c, 64 - U8{});
+#if defined(FXLATHE_AVX2)
+    const U16 high = (U16)_mm256_sign_epi8(_mm256_set1_epi8(0x40), (__m256i)codes);
+    const U16 low_even = (U16)_mm256_maddubs_epi16((__m256i)low, _mm256_set1_epi16(16));
+    const U16 low_odd = (U16)_mm256_maddubs_epi16((__m256i)low, _mm256_set1_epi16(16 << 8));
+#else
+    const U16 high = (U16)(codes == 0 ? U8{} : (codes & 0x80) | 0x40);
+    const U16 low_even = ((U16)low & 0xff) << 4, low_odd = (U16)low >> 4 & 0xff0;
+#endif
+    const U16 even = low_even + (high << 8), odd = low_odd + (high & 0xff00);
+    return {{low_halves(even), low_halves(odd), high_halves(even), high_halves(odd)}};
+  }
+};
+
+// Its panels hold a stream, which nuq.h reads.
+struct Nuq : AnyFormat {
+  static constexpr double kBits = 4.5;
+};
+
+template <class F>
+constexpr int kStepBytes = kStep * kPanelRows * F::kBits / 8;
+
+// A format's place in `Formats`. Python gives its struct's name in lower case.
+enum class Format : int64_t {};
+
+template <class... F>
+struct FormatList {
+  static int step_bytes(Format format) {
+    static constexpr int kAll[] = {kStepBytes<F>...};
+    return kAll[int(format)];
+  }
+
+  template <class Family, class Body>
+  static FXLATHE_INLINE bool visit(Format format, Body&& body) {
+    int64_t place = 0;
+    const auto visit_one = [&](auto candidate) __attribute__((always_inline)) {
+      constexpr bool kInFamily = std::is_base_of_v<Family, decltype(candidate)>;
+      const bool found = Format(place++) == format && kInFamily;
+      if constexpr (kInFamily)
+        if (found) body(candidate);
+      return found;
+    };
+    return (visit_one(F{}) || ...);
+  }
+};
+
+#define FXLATHE_FORMATS(...)               \
+  using Formats = FormatList<__VA_ARGS__>; \
+  constexpr const char* choices_of(Format) { return #__VA_ARGS__; }
+
+FXLATHE_FORMATS(Bf16, Sfp, Int8, Int6, Int5, Int4, Nuq)
+
+// Calls `body` with the format's struct, if it is of the family.
+template <class Family, class Body>
+FXLATHE_INLINE bool with_format(Format format, Body&& body) {
+  return Formats::visit<Family>(format, body);
+}
+
+template <class Family>
+bool is(Format format) { return with_format<Family>(format, [](auto) {}); }
+
+// For a kernel's `needs`.
+template <class Family>
+void require(Format format) {
+  if (!is<Family>(format)) refuse("this kernel does not read that format.");
+}
+
+// Where a packed weight's sections lie, as in formats/layout.py.
+struct Shape {
+  Format format;
+  int64_t cols, group, block;
+  FXLATHE_FIELDS(format, cols, group, block)
+
+  int64_t padded_cols() const { return round_up(cols, max(int64_t{kStep}, max(group, block))); }
+  int64_t groups() const { return group ? padded_cols() / group : 1; }
+  int64_t panel_bytes() const { return padded_cols() / kStep * Formats::step_bytes(format); }
+  const void* scales(const uint8_t* data, int64_t rows) const {
+    return data + ceil_div(rows, kPanelRows) * panel_bytes();
+  }
+  float scale(const uint8_t* data, int64_t rows) const { return load<float>(scales(data, rows)); }
+  const BF16* channels(const uint8_t* data, int64_t rows) const {
+    const int64_t scale_count = round_up(rows, kPanelRows) * groups();
+    return static_cast<const BF16*>(scales(data, rows)) + round_up(scale_count, kLine / 2);
+  }
+};
+
+}  // namespace fxlathe::FXLATHE_ISA

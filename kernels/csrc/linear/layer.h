@@ -1,0 +1,221 @@
+// What all linear kernels do around their products: the norm before, and the epilogue after.
+//
+// A `Product` supplies:
+//   prepare(args, x, spare, row)     makes a row of input from padded floats; `spare` may be `x`
+//   output_scale(args, weight, row)  what the sums of that row are to be multiplied by
+//   kTileRows                        how many rows it usually finishes at once
+#pragma once
+
+#include "formats.h"
+#include "rows/rowwise.h"
+
+namespace fxlathe::FXLATHE_ISA {
+
+struct Weight {
+  const uint8_t* data;  // Null for an unused slot.
+  int64_t rows;
+  const void* bias;
+  void* y;
+  FXLATHE_FIELDS(data, rows, bias, y)
+};
+
+// y = activation(norm(x) W^T + bias) + residual, for up to three weights that share their shape.
+// When gated, the first's activation times the second is written to the first's y.
+struct LinearArgs {
+  const void* x;
+  int64_t rows, x_stride;
+  DType x_type, y_type, parameter_type;
+  Shape shape;
+  Weight weights[3];
+  Norm norm;
+  Activation activation;
+  int64_t gated;
+  const void* residual;  // Laid out as the first y, and added to it alone.
+  FXLATHE_FIELDS(x, rows, x_stride, x_type, y_type, parameter_type, shape, weights, norm, activation,
+                 gated, residual)
+};
+
+// Adds b's rows to a's if they follow them in memory, so that one read of the weights serves both.
+inline bool join_rows(LinearArgs& a, const LinearArgs& b) {
+  const auto past = [&](auto* data, int64_t stride, DType type) {
+    return decltype(data)(data ? uintptr_t(data) + a.rows * stride * size_of(type) : 0);
+  };
+  LinearArgs next = a;
+  next.rows = b.rows;
+  next.x = past(a.x, a.x_stride, a.x_type);
+  next.residual = past(a.residual, a.weights[0].rows, a.y_type);
+  for (Weight& weight : next.weights) weight.y = past(weight.y, weight.rows, a.y_type);
+  if (std::memcmp(&next, &b, sizeof b)) return false;
+  a.rows += b.rows;
+  return true;
+}
+
+// Panels are summed a set at a time.
+constexpr int kSetPanels = kLanes == 16 ? 4 : 2, kSetRows = kSetPanels * kPanelRows;
+constexpr int kPrefetchBytes = 2048;
+
+struct Panel {
+  const uint8_t* codes;
+  const BF16* scales;
+};
+
+// The start of something that is about to be read; the hardware follows from there.
+FXLATHE_INLINE void prefetch(const void* data, int64_t bytes) {
+  prefetch_lines(data, min<int64_t>(bytes, kPrefetchBytes));
+}
+
+class Layer {
+ protected:
+  struct Set {
+    Panel panels[kSetPanels];
+    const Weight* weight[kSetPanels];
+    int64_t first_output[kSetPanels];
+    int count;
+  };
+
+  // `spare_bytes` are for the product, in each thread.
+  Layer(const LinearArgs& a, int64_t row_bytes, int64_t most_rows, int64_t spare_bytes,
+        bool residual_multiplies = false)
+      : a_(a),
+        residual_multiplies_(residual_multiplies),
+        cols_(a.shape.padded_cols()),
+        groups_(a.shape.groups()),
+        panel_bytes_(a.shape.panel_bytes()),
+        row_bytes_(row_bytes),
+        block_rows_(ceil_div(a.rows, max(ceil_div(a.rows, most_rows), int64_t{1}))),
+        most_rows_(min(a.rows, most_rows)),
+        own_bytes_(4 * (cols_ + most_rows_ * kSetRows) + row_bytes + spare_bytes) {
+    for (const Weight& weight : a.weights) panels_ += ceil_div(weight.rows, kPanelRows);
+  }
+
+  Needs needs(int threads, int64_t work_for_threads) const {
+    const int64_t work = a_.rows * panels_ * kPanelRows * cols_;
+    return {work >= work_for_threads, most_rows_ * row_bytes_ + threads * own_bytes_};
+  }
+
+  // Prepares the input a block at a time, and calls `multiply` with the block's number of rows.
+  template <class Product, class Multiply>
+  FXLATHE_INLINE void for_blocks(Team& team, Multiply&& multiply) {
+    floats_ = reinterpret_cast<float*>(team.scratch + most_rows_ * row_bytes_ + team.rank * own_bytes_);
+    sums_ = floats_ + cols_;
+    char* const own_row = reinterpret_cast<char*>(sums_ + most_rows_ * kSetRows);
+    spare_ = reinterpret_cast<uint8_t*>(own_row + row_bytes_);
+    if (a_.rows == 1) {  // Preparing the row once per thread is quicker than waiting for it.
+      prepared_ = own_row;
+      if (a_.norm.weight) prefetch(a_.norm.weight, a_.shape.cols * size_of(a_.parameter_type));
+      prepare<Product>(0, 0);
+      return multiply(1);
+    }
+    prepared_ = team.scratch;
+    for (first_row_ = 0; first_row_ < a_.rows; first_row_ += block_rows_) {
+      const int64_t rows = min(block_rows_, a_.rows - first_row_);
+      if (first_row_) team.barrier();
+      const Range mine = team.share(rows);
+      const int64_t size = size_of(a_.x_type);
+      for (int64_t m = mine.begin; m < mine.end; ++m) {
+        const char* const x = static_cast<const char*>(a_.x);
+        if (m + 1 < mine.end) prefetch(x + (first_row_ + m + 1) * a_.x_stride * size, cols_ * size);
+        prepare<Product>(first_row_ + m, m);
+      }
+      team.barrier();
+      multiply(rows);
+    }
+  }
+
+  // Panels are numbered through all the weights; when gated, the two weights' alternate.
+  void add(Set& set, int64_t index) const {
+    const Weight* weight = a_.weights;
+    if (a_.gated) {
+      weight += index % 2;
+      index /= 2;
+    } else {
+      for (; index >= ceil_div(weight->rows, kPanelRows); ++weight)
+        index -= ceil_div(weight->rows, kPanelRows);
+    }
+    const uint8_t* const end = weight->data + ceil_div(weight->rows, kPanelRows) * panel_bytes_;
+    const Panel panel{weight->data + index * panel_bytes_,
+                      reinterpret_cast<const BF16*>(end) + index * groups_ * kPanelRows};
+    set.weight[set.count] = weight;
+    set.first_output[set.count] = index * kPanelRows;
+    // A set that stays short repeats its last panel, whose extra sums are dropped.
+    for (int p = set.count++; p < kSetPanels; ++p) set.panels[p] = panel;
+  }
+
+  // Writes rows [begin, end) of the block, from their `sums`.
+  template <class Product>
+  void finish(const Set& set, const float* sums, int64_t begin, int64_t end) const {
+    for (int p = 0; p < set.count; p += a_.gated ? 2 : 1) {
+      const Weight& weight = *set.weight[p];
+      for (int lane = 0; lane < kPanelRows; lane += kLanes) {
+        const int64_t n = set.first_output[p] + lane, count = weight.rows - n;
+        const float* const from = sums + p * kPanelRows + lane;
+        if (count >= kLanes && a_.y_type == DType::kFloat32 && end - begin == Product::kTileRows)
+          finish_vector<Product, float, Product::kTileRows>(weight, from, begin, end, n, kLanes);
+        else if (count > 0)
+          with_type(a_.y_type, weight.y, [&](auto* y) {
+            using T = std::remove_pointer_t<decltype(y)>;
+            finish_vector<Product, T, 1>(weight, from, begin, end, n, count);
+          });
+      }
+    }
+  }
+
+  const LinearArgs& a_;
+  const bool residual_multiplies_;
+  const int64_t cols_, groups_, panel_bytes_, row_bytes_, block_rows_, most_rows_, own_bytes_;
+  int64_t panels_ = 0, first_row_ = 0;
+  float *floats_ = nullptr, *sums_ = nullptr;  // The sums are [rows][kSetRows].
+  uint8_t* spare_ = nullptr;
+  char* prepared_ = nullptr;
+
+ private:
+  template <class Product>
+  void prepare(int64_t row, int64_t slot) {
+    const float* x = floats_;
+    if (a_.x_type == DType::kFloat32 && a_.shape.cols == cols_)
+      x = static_cast<const float*>(a_.x) + row * a_.x_stride;
+    else
+      read_row(a_.x_type, a_.x, row * a_.x_stride, a_.shape.cols, cols_, floats_);
+    if (a_.norm.kind != NormKind::kNone) {
+      normalise_row(a_.norm, a_.parameter_type, x, a_.shape.cols, floats_);
+      x = floats_;
+    }
+    Product::prepare(a_, x, floats_, prepared_ + slot * row_bytes_);
+  }
+
+  // Takes kM rows at a time, so that their long chains of arithmetic overlap.
+  template <class Product, class T, int kM>
+  FXLATHE_INLINE void finish_vector(const Weight& weight, const float* sums, int64_t begin,
+                                    int64_t end, int64_t n, int64_t count) const {
+    const Weight* const second = a_.gated ? &weight + 1 : nullptr;
+    const auto bias_of = [&](const Weight* w) {
+      return w && w->bias ? load_as(a_.parameter_type, w->bias, n, count) : F32{};
+    };
+    const F32 bias = bias_of(&weight), second_bias = bias_of(second);
+    const Activation activation = a_.activation;
+    const T* const residual = &weight == a_.weights ? static_cast<const T*>(a_.residual) : nullptr;
+    T* const y = static_cast<T*>(weight.y);
+    const int64_t width = weight.rows;
+    for (; begin < end; begin += kM, sums += kM * kSetRows) {
+      const int64_t at = (first_row_ + begin) * width + n;
+      const auto biased = [&](const Weight& w, int m, int offset, F32 added) {
+        const float scale = Product::output_scale(a_, w, prepared_ + (begin + m) * row_bytes_);
+        return mul_add(load<F32>(sums + m * kSetRows + offset), splat(scale), added);
+      };
+      F32 values[kM];
+      FXLATHE_UNROLL for (int m = 0; m < kM; ++m) values[m] = biased(weight, m, 0, bias);
+      activate(activation, values);
+      if (second)
+        FXLATHE_UNROLL for (int m = 0; m < kM; ++m)
+          values[m] *= biased(*second, m, kPanelRows, second_bias);
+      if (residual)
+        FXLATHE_UNROLL for (int m = 0; m < kM; ++m) {
+          const F32 other = load_floats(residual + at + m * width, count);
+          values[m] = residual_multiplies_ ? values[m] * other : values[m] + other;
+        }
+      FXLATHE_UNROLL for (int m = 0; m < kM; ++m) store_floats(y + at + m * width, values[m], count);
+    }
+  }
+};
+
+}  // namespace fxlathe::FXLATHE_ISA
