@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from fxlathe.compression.packed import check_finite
 from fxlathe.compression.profiles import Profile
 from fxlathe.formats.cut import cut_packed
 from fxlathe.formats.layout import Layout
@@ -45,7 +46,7 @@ def evaluate(
     def apply(at: int, args: Any, kwargs: Any) -> Any:
         function = program.calls[at].function
         if function is pack:
-            _check_finite(args[0], name or program.inputs[0])
+            check_finite(args[0], name or program.inputs[0])
             if profile is not None and len(parameters) == 1:
                 cuts = Program(program.inputs, program.calls[:at], program.calls[at].args[0])
                 args = (*args, _part_of(profile, parameters[0], cuts))
@@ -71,14 +72,6 @@ def _part_of(profile: Profile, parameter: Tensor, cuts: Program) -> Tensor | Non
     part = cuts.run([profile.input_numbers(parameter.shape)], without_casts)
     first, last = part[..., 0, :], part[..., -1, :]
     return profile.values.flatten(0, -2)[first] if torch.equal(first, last) else None
-
-
-def _check_finite(weight: Tensor, name: str) -> None:
-    if not all(extreme.isfinite() for extreme in weight.aminmax()):
-        raise ValueError(
-            f"{name} holds NaN or infinite values, which no format can store. "
-            f"Repair it, or keep it dense with overrides={{{name!r}: None}}."
-        )
 
 
 def _ancestry(node: fx.Node, found: dict[fx.Node, None]) -> dict[fx.Node, None]:

@@ -247,3 +247,7 @@ def _with_stack(product: Contraction, weight: WeightProxy) -> Tensor:
 
     y: Tensor = product.with_experts(experts, routed)
     return y
+
+
+torch_private.never_compiled(WeightProxy.__torch_function__)
+torch_private.never_compiled(WeightProxy.__torch_dispatch__)

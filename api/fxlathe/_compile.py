@@ -8,8 +8,9 @@ from torch import nn
 
 from fxlathe.backends import store
 from fxlathe.backends.dynamo.capture import after_first_call, checked_root, compile_in_place
-from fxlathe.backends.dynamo.entry import backend_options, compile_graph
+from fxlathe.backends.dynamo.entry import backend_options, compile_graph, compiled_options
 from fxlathe.backends.dynamo.left_dense import check_model
+from fxlathe.backends.loops import pack_loops
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -30,6 +31,7 @@ def compile(
     # Code that Dynamo skips, after a break or too many recompiles, would get no transform.
     fullgraph = fullgraph or parsed.hadamard == "prerotated"
     compile_in_place(root, backend, dynamic=dynamic, fullgraph=fullgraph)
+    pack_loops(root, compiled_options)
     if parsed.mesh is not None:
         from fxlathe.backends.mesh.call import accept_dtensors  # Slow to import.
 

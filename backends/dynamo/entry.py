@@ -17,6 +17,7 @@ from fxlathe.backends.devices import runnable
 from fxlathe.backends.dynamo.guards import flatten_guards
 from fxlathe.backends.dynamo.left_dense import check_graph
 from fxlathe.backends.dynamo.repairs import fix_floats, zero_padding
+from fxlathe.backends.loops import pack_loops
 from fxlathe.backends.parameters import Roots, Treatment, find_gradients, why_live
 from fxlathe.compression.modules import weight_names
 from fxlathe.compression.options import Options
@@ -156,5 +157,7 @@ class CompiledGraph:
         run, recipes = self.variant(treatments := self.treatments(roots, named))
         packed = {source for recipe in recipes for source in recipe.inputs}
         check_graph(self, roots, named, treatments, packed | self._looked_up)
+        for model in roots.modules:
+            pack_loops(model, compiled_options)
         profiles = store.profiles_for(recipes, roots.modules)
         return run, [store.fetch(each, *roots.operands(each, named), profiles) for each in recipes]

@@ -71,17 +71,27 @@ def test_outliers_cost_far_less_on_every_route(spy, transposed, extra):
     assert error(actual, dense(IDS)) < blind / 3
 
 
-def test_every_route_packs_the_same_bytes_whatever_it_is_called_with(spy):
-    dense = tiny_llama()
-    expected = {bytes(w.data) for w in packed_weights(compressed(dense, weights="int4")).values()}
-    first, second, third = (copy.deepcopy(dense) for _ in range(3))
-    fxlathe.compile(first, weights="int4")(IDS)
-    second.compile(backend="fxlathe", options={"weights": "int4"})
+def bytes_from_compress(dense, **options):
+    return {bytes(w.data.numpy()) for w in packed_weights(compressed(dense, **options)).values()}
+
+
+def test_the_backend_packs_the_same_bytes_whatever_it_is_called_with(spy):
+    dense = Spiky()
+    first, second = copy.deepcopy(dense), copy.deepcopy(dense)
+    fxlathe.compile(first, **SETTINGS)(IDS)
+    second.compile(backend="fxlathe", options=SETTINGS)
     with torch.inference_mode(), torch.autocast("cpu"):
         second(torch.zeros(2, 3, dtype=torch.long))
-    fxlathe.generate(fxlathe.compile(third, weights="int4"), IDS[:, :3], 1)
-    for model in (first, second, third):
-        assert {bytes(data) for data in stored(model)} == expected
+    expected = bytes_from_compress(dense, **SETTINGS)
+    for model in (first, second):
+        assert {bytes(data.numpy()) for data in stored(model)} == expected
+
+
+def test_generate_packs_the_same_bytes(spy):
+    model = tiny_llama()
+    expected = bytes_from_compress(model, weights="int4")
+    fxlathe.generate(fxlathe.compile(model, weights="int4"), IDS[:, :3], 1)
+    assert {bytes(data.numpy()) for data in stored(model)} == expected
 
 
 def test_after_a_write_the_model_is_as_if_compiled_afresh(spy):

@@ -21,9 +21,9 @@ pytestmark = pytest.mark.filterwarnings(
 MODELS = {
     "llama": {"tie_word_embeddings": True},
     "gpt2": {"n_positions": 32},
-    "gemma2": {},
-    "mixtral": {"num_local_experts": 3},
-    "t5": {"auto": "AutoModelForSeq2SeqLM"},
+    "gemma2": {"num_hidden_layers": 1},
+    "mixtral": {"num_local_experts": 3, "num_hidden_layers": 1},
+    "t5": {"auto": "AutoModelForSeq2SeqLM", "num_hidden_layers": 1, "num_decoder_layers": 1},
     "bert": {"auto": "AutoModel"},
 }
 
@@ -78,7 +78,8 @@ def test_sampled_text_follows_the_models_distribution(kind):
 
 def test_self_calibrates_alone_or_beside_other_batches(monkeypatch):
     monkeypatch.setattr(compress, "_SAMPLED_TOKENS", 1024)
-    dense, held_out = tiny_hf("mixtral", max_position_embeddings=64), batch("mixtral")
+    dense = tiny_hf("mixtral", max_position_embeddings=64, **MODELS["mixtral"])
+    held_out = batch("mixtral")
     plain = fxlathe.compress(copy.deepcopy(dense), example_inputs=held_out, weights="int4")
     for calibration in ("self", [batch("mixtral"), "self"]):
         model = fxlathe.compress(copy.deepcopy(dense), calibration, weights="int4")

@@ -12,6 +12,7 @@ from fxlathe._explain.recording import RecordingBackend
 from fxlathe._explain.report import Note, Report
 from fxlathe.backends.dynamo.capture import checked_root, compile_in_place
 from fxlathe.backends.dynamo.entry import backend_options
+from fxlathe.backends.loops import pack_loops
 from fxlathe.compression.modules import packed_weights
 from fxlathe.kernels import native
 from fxlathe.kernels.torch_private import COMPILED_CALL, buffers_of, collected_graph_breaks
@@ -29,6 +30,7 @@ def explain(
     backend, flops = RecordingBackend(root, report), FlopCounter()
     with _borrowed(root), torch.inference_mode(False), torch.no_grad():
         compile_in_place(root, backend, dynamic=False)
+        pack_loops(root, lambda _: report.options)
         with torch.random.fork_rng(devices=[]), collected_graph_breaks() as breaks, flops:
             root(*args, **kwargs)
     report.layers = backend.layers()

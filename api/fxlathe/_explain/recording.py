@@ -13,10 +13,11 @@ from fxlathe.backends import pipeline
 from fxlathe.backends.devices import native_graph
 from fxlathe.backends.dynamo.entry import CompiledGraph
 from fxlathe.backends.fold import evaluate
+from fxlathe.backends.loops import release_looped
 from fxlathe.backends.parameters import Roots
 from fxlathe.backends.plan.segment import Segment
 from fxlathe.formats.table import FORMATS
-from fxlathe.passes.graphs import history
+from fxlathe.passes.graphs import attribute, history
 
 _UNREAD = "no graph read it: it is unused for these inputs, or ran outside Dynamo"
 _LOOKED_UP = "a lookup reads few rows, so only fxlathe.compress packs its table"
@@ -82,8 +83,12 @@ class RecordingBackend:
             if layer := self._layers.get(names[0]):
                 layer.reason = layer.reason or self._why_dense(layer, names)
             elif (layer := blanks.get(names[0])) and len(layer.shape or ()) > 1:
-                layer.kernel = FORMATS[layer.format].kernel if layer.format in FORMATS else "torch"
                 self._layers[layer.name], layer.reason = layer, _UNREAD
+                weight = attribute(self._model, layer.name)
+                if self._report.options.compresses and (layout := release_looped(weight)):
+                    layer.store_as([layout] * len(weight))
+                    layer.kind, layer.reason = "experts", None
+                layer.kernel = FORMATS[layer.format].kernel if layer.format in FORMATS else "torch"
         return list(self._layers.values())
 
     def _why_dense(self, layer: Layer, names: list[str]) -> str | None:
