@@ -36,7 +36,7 @@ from fxlathe._cli.loading import load_model, load_tokenizer
 from fxlathe._cli.text import read_chunks
 from fxlathe.backends.mesh.shard import rank_in
 from fxlathe.compression.divergence import divergence, predictions
-from fxlathe.generation.cache import Past
+from fxlathe.generation.runner import Feed
 from fxlathe.sharding_prop import collectives
 from fxlathe.sharding_prop.agreement import agree
 from fxlathe.sharding_prop.groups import Group
@@ -44,23 +44,20 @@ from fxlathe.sharding_prop.groups import Group
 PROMPT, CONTEXT, STEPS = 512, 32, 8
 
 
-def reader(decoder, ids):
+def reader(engine, ids):
     """A function that reads ids[:, start:stop] after what came before."""
-    ids = ids.numpy()
-    past = Past(ids[:, :0], ids[:, :0], decoder.owner)
-    positions = np.tile(np.arange(ids.shape[1]), (len(ids), 1))
-    decoder.rewind(past, 0, ids.shape[1])
+    ids, sequence = ids.numpy(), engine.runner.new_sequence(len(ids))
+    sequence.reserve(ids.shape[1])
 
     def read(start, stop):
-        seen = ids[:, :stop]
-        return decoder.step(past, seen, positions[:, start:stop], np.ones_like(seen))
+        return engine.step(Feed(sequence, start, ids[:, :stop], np.ones_like(ids[:, :stop])))
 
     return read
 
 
-def scored(decoder, chunks):
+def scored(engine, chunks):
     """What `predictions` gives for each chunk, from a prompt and then one token at a time."""
-    read, half = reader(decoder, chunks), chunks.shape[1] // 2
+    read, half = reader(engine, chunks), chunks.shape[1] // 2
     read(0, half)
     return torch.stack([read(at, at + 1) for at in range(half, 2 * half - 1)], 1).log_softmax(-1)
 
@@ -103,8 +100,8 @@ def without_collectives(call):
 def report_speed(arguments, sharded, whole, groups):
     ids = torch.arange(PROMPT)[None]
     cases = {}
-    for name, decoder in (("one process", whole), ("sharded", sharded)):
-        read = reader(decoder, ids) if decoder else lambda *_: None
+    for name, engine in (("one process", whole), ("sharded", sharded)):
+        read = reader(engine, ids) if engine else lambda *_: None
         read(0, CONTEXT)
         cases[name] = read
     step = {name: functools.partial(read, CONTEXT, CONTEXT + 1) for name, read in cases.items()}
@@ -147,9 +144,9 @@ def main():
     with ranks.joined() as mesh:
         if mesh is None:
             parser.error("start it with torchrun --nproc-per-node 2")
-        sharded = open_model(arguments, mesh).decoder
+        sharded = open_model(arguments, mesh).engine
         print(machine())
-        whole = open_model(arguments).decoder if ranks.is_first(mesh) else None
+        whole = open_model(arguments).engine if ranks.is_first(mesh) else None
         with torch.inference_mode():
             if arguments.text:
                 report_quality(arguments, sharded, whole)

@@ -19,30 +19,13 @@ import torch
 from torch import Tensor, nn
 
 from fxlathe.kernels import native
+from fxlathe.kernels.torch_private import COMPILED_CALL, buffers_of, parameters_of
 
 _NAMES = frozenset({"_name_or_path", "_commit_hash", "name_or_path"})
-_UNREAD = _NAMES | {*vars(nn.Module()), "_compiled_call_impl"} - {"training"}
-_SOURCES = (
-    "generation",
-    "backends",
-    "compression",
-    "sharding_prop",
-    "passes",
-    "formats",
-    "kernels",
-)
-_PLAIN: tuple[type, ...] = (
-    bool,
-    int,
-    float,
-    str,
-    torch.dtype,
-    torch.device,
-    enum.Enum,
-    bytes,
-    type(None),
-)
-_PLAIN += (complex, range, slice)
+_UNREAD = _NAMES | {*vars(nn.Module()), COMPILED_CALL} - {"training"}
+_FOLDERS = "generation backends compression sharding_prop passes formats kernels"
+_PLAIN: tuple[type, ...] = (type(None), bool, int, float, complex, str, bytes, range, slice)
+_PLAIN += (torch.dtype, torch.device, enum.Enum)
 _PLAIN_TYPES = frozenset(_PLAIN)
 _LIBRARIES = frozenset({"torch", "transformers", "peft", "numpy", "kernels", "fxlathe"})
 _HOLDERS = ("types", "argparse")  # Their namespaces hold a user's settings.
@@ -59,7 +42,7 @@ def stamp(path: Path) -> tuple[int, int]:
 def _software() -> list[Any]:
     # Files, not fxlathe's version, since a checkout changes under one version.
     here = Path(__file__).parent
-    folders = (here.with_name(name) for name in _SOURCES)
+    folders = (here.with_name(name) for name in _FOLDERS.split())
     sources = sorted(path for folder in folders for path in folder.rglob("*.py"))
     files = [stamp(path) for path in (*sources, native.LIBRARY)]
     return [files, torch.__version__, version("transformers")]
@@ -180,11 +163,20 @@ def _contents(value: Any, seen: dict[int, int]) -> Any:
     return getattr(value, "__name__", kind.__name__)
 
 
+def tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    """Parameters and buffers, by each of their names."""
+    return {
+        f"{prefix}.{name}" if prefix else name: tensor
+        for prefix, module in model.named_modules(remove_duplicate=False)
+        for name, tensor in (*parameters_of(module).items(), *buffers_of(module).items())
+        if tensor is not None
+    }
+
+
 def parts_of(model: nn.Module) -> dict[int, int]:
     """Numbers a model's modules and tensors, as `seen` for `setting`."""
-    modules = list(model.modules())
-    tensors = (t for m in modules for t in (*m._parameters.values(), *m._buffers.values()))
-    return {key: index for index, key in enumerate(dict.fromkeys(map(id, (*modules, *tensors))))}
+    parts = dict.fromkeys(map(id, (*model.modules(), *tensors_of(model).values())))
+    return {key: index for index, key in enumerate(parts)}
 
 
 def describe(model: nn.Module, seen: dict[int, int] | None = None) -> list[Any]:
@@ -192,7 +184,6 @@ def describe(model: nn.Module, seen: dict[int, int] | None = None) -> list[Any]:
     modules, parts = list(model.named_modules(remove_duplicate=False)), seen or parts_of(model)
     configs = {id(c): c for _, m in modules if hasattr(c := vars(m).get("config"), "__dict__")}
     parts = parts | {key: -1 - index for index, key in enumerate(configs)}
-    held = [[*module._parameters.items(), *module._buffers.items()] for _, module in modules]
 
     def settings(owner: Any, without: frozenset[str]) -> Any:
         own = vars(owner)
@@ -203,9 +194,7 @@ def describe(model: nn.Module, seen: dict[int, int] | None = None) -> list[Any]:
         [(name, type(module).__qualname__, settings(module, _UNREAD)) for name, module in modules],
         [
             (name, parts[id(t)], type(t), t.shape, t.stride(), t.dtype, t.device)
-            for named in held
-            for name, t in named
-            if t is not None
+            for name, t in tensors_of(model).items()
         ],
         [setting((kind.__module__, kind, kind.forward), parts) for kind in classes],
         [settings(config, _NAMES) for config in configs.values()],

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fxlathe.compression.language_models import context_of
-from fxlathe.generation.decoder import TooLongError
+from fxlathe.generation.errors import too_long_past
 from fxlathe.generation.request import Request
 
 # `generate` may keep state in a model, or put hooks on it, so each runs one at a time.
@@ -60,9 +60,7 @@ def run(model: Any, request: Request, emit: Callable[[Tensor], None] = lambda _:
             f"{type(model).__name__}.generate fixes a setting itself ({error}). Use model.generate."
         ) from error
     except (IndexError, RuntimeError) as error:
-        if (context := context_of(model)) is None or length <= context:
-            raise
-        raise TooLongError(context, length) from error
+        too_long_past(context_of(model), length, error)
     check(None if request.left else result)
 
 

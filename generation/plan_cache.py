@@ -1,4 +1,4 @@
-"""Keeps programs in memory and on disk. A file that is damaged or cannot be written costs time."""
+"""Keeps plans in memory and on disk. A file that is damaged or cannot be written costs time."""
 
 import contextlib
 import hashlib
@@ -13,10 +13,11 @@ from torch import Tensor
 
 from fxlathe.checkpoints.atomic import replacing
 from fxlathe.checkpoints.files import cache_folder
-from fxlathe.generation.program import Program
+from fxlathe.generation.calls import decode, encode
+from fxlathe.generation.step_plan import StepPlan
 
 _MOST_IN_MEMORY, _MOST_ON_DISK = 16, 64
-_in_memory: dict[str, Program] = {}
+_in_memory: dict[str, StepPlan] = {}
 
 
 def _checksum(key: str, text: str, constants: Mapping[str, Tensor]) -> str:
@@ -27,41 +28,41 @@ def _checksum(key: str, text: str, constants: Mapping[str, Tensor]) -> str:
     return total.hexdigest()
 
 
-def _read(key: str) -> Program | None:
+def _read(key: str) -> StepPlan | None:
     try:
         path = cache_folder() / f"{key}.plan"
         with safetensors.safe_open(path, "pt") as file:
             header = file.metadata()
             constants = {name: file.get_tensor(name).clone() for name in list(file.keys())}
-        if header["checksum"] != _checksum(key, header["program"], constants):
+        if header["checksum"] != _checksum(key, header["plan"], constants):
             return None
-        program = Program.from_data(json.loads(header["program"]), constants)
+        plan = StepPlan(**decode(json.loads(header["plan"])) | {"constants": constants})
     except Exception:  # Missing or damaged in whatever way, it is traced again.
         return None
     with contextlib.suppress(OSError):
         path.touch()
-    return program
+    return plan
 
 
-def _remember(key: str, program: Program) -> None:
-    _in_memory[key] = program
+def _remember(key: str, plan: StepPlan) -> None:
+    _in_memory[key] = plan
     for oldest in list(_in_memory)[:-_MOST_IN_MEMORY]:
         _in_memory.pop(oldest, None)
 
 
-def find(key: str) -> Program | None:
-    program = _in_memory.get(key) or _read(key)
-    if program is not None:
-        _remember(key, program)
-    return program
+def find(key: str) -> StepPlan | None:
+    plan = _in_memory.get(key) or _read(key)
+    if plan is not None:
+        _remember(key, plan)
+    return plan
 
 
-def keep(key: str, program: Program) -> None:
-    _remember(key, program)
+def keep(key: str, plan: StepPlan) -> None:
+    _remember(key, plan)
     try:
-        text = json.dumps(program.to_data(), separators=(",", ":"))
-        constants = {name: tensor.clone() for name, tensor in program.constants.items()}
-        header = {"program": text, "checksum": _checksum(key, text, constants)}
+        text = json.dumps(encode(vars(plan) | {"constants": None}), separators=(",", ":"))
+        constants = {name: tensor.clone() for name, tensor in plan.constants.items()}
+        header = {"plan": text, "checksum": _checksum(key, text, constants)}
         with replacing(cache_folder() / f"{key}.plan") as path:
             path.write_bytes(safetensors.torch.save(constants, header))
     except (OSError, RuntimeError, ValueError) as error:

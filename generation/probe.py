@@ -8,10 +8,22 @@ import torch
 from torch import Tensor, nn
 
 from fxlathe.compression.modules import packed_weights
-from fxlathe.generation.decoder import UntraceableError
-from fxlathe.kernels.torch_private import TorchDispatchMode, tree_leaves
+from fxlathe.generation.errors import UntraceableError
+from fxlathe.kernels import torch_private
+from fxlathe.kernels.torch_private import CHILDREN, TorchDispatchMode, tree_leaves, written_by
 
 _HIDDEN_STATE = "it keeps state that a trace does not capture"
+
+
+def check_hooks(model: nn.Module) -> None:
+    if torch_private.has_global_forward_hooks():
+        raise UntraceableError("a forward hook is set for all modules, which a plan would not call")
+    for name, module in model.named_modules():
+        for hook in torch_private.hooks_of(module):
+            if not str(getattr(hook, "__module__", "")).startswith("transformers."):
+                raise UntraceableError(
+                    f"{name or 'the model'} has a forward hook, which a plan would not call"
+                )
 
 
 def inputs(batch: int, past: int, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -36,14 +48,10 @@ class Writes(TorchDispatchMode):
         self.to_buffers = False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op._schema.is_mutable:
-            given = dict(zip((each.name for each in op._schema.arguments), args, strict=False))
-            given |= kwargs or {}
-            written = [given.get(each.name) for each in op._schema.arguments if each.is_write]
-            places = {id(x.untyped_storage()) for x in tree_leaves(written) if x is not None}
-            if places & self._weights:
-                raise UntraceableError("it writes to its own weights")
-            self.to_buffers |= bool(places & self._buffers)
+        written = {id(tensor.untyped_storage()) for tensor in written_by(op, args, kwargs or {})}
+        if written & self._weights:
+            raise UntraceableError("it writes to its own weights")
+        self.to_buffers |= bool(written & self._buffers)
         return op(*args, **(kwargs or {}))
 
 
@@ -59,7 +67,7 @@ def looking_ahead(twin: nn.Module) -> Iterator[list[nn.Module]]:
 
 
 def _attributes(owners: list[Any]) -> list[Any]:
-    return tree_leaves([{**vars(owner), "_modules": None} for owner in owners])
+    return tree_leaves([{**vars(owner), CHILDREN: None} for owner in owners])
 
 
 def stateless_steps(step: Callable[..., Tensor], owners: list[Any]) -> list[Tensor]:

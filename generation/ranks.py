@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
@@ -12,14 +13,13 @@ from fxlathe.backends.mesh.call import tensor_names
 from fxlathe.backends.mesh.checks import check_alike
 from fxlathe.backends.mesh.shard import Sharded, rank_in
 from fxlathe.compression.options import Options
-from fxlathe.generation.cache import Array
-from fxlathe.generation.program import Program
+from fxlathe.generation.runner import Feed, Runner
+from fxlathe.generation.sequence import Slots
+from fxlathe.generation.step_plan import TEXT_INPUTS, StepPlan
 from fxlathe.passes.graphs import attribute
 from fxlathe.sharding_prop.agreement import agree, announce, differing
 from fxlathe.sharding_prop.collectives import DIRECT
 from fxlathe.sharding_prop.names import check_keys
-
-_STEP_INPUTS = 3
 
 
 def describe_inputs(gm: fx.GraphModule, model: nn.Module, options: Options) -> None:
@@ -30,19 +30,18 @@ def describe_inputs(gm: fx.GraphModule, model: nn.Module, options: Options) -> N
     for node in gm.graph.find_nodes(op="get_attr"):
         node.meta["names"] = names.get(id(attribute(gm, node.target)), [])
     for position, node in enumerate(gm.graph.find_nodes(op="placeholder")):
-        node.meta.update(names=[], is_state=position >= _STEP_INPUTS)
+        node.meta.update(names=[], is_state=position >= TEXT_INPUTS)
 
 
-def facts_of(
-    gm: fx.GraphModule, sharded: Sharded, options: Options, whole: dict[str, Any]
-) -> dict[str, Any]:
-    """The facts of a rank's program, from its graph and those of the `whole` model."""
+def facts_of(gm: fx.GraphModule, sharded: Sharded, mesh: Any, whole: Slots) -> dict[str, Any]:
+    """What a rank's `StepPlan` has of its own, from its graph and the `whole` model's slots."""
     inputs = gm.graph.find_nodes(op="placeholder")
     values = (node.meta["val"] for node in inputs if node.meta.get("is_state"))
     caches = ([int(x.shape[1]), int(x.shape[3])] for x in values if x.dim() == 4)
-    slots = [[next(caches) for _ in layer] for layer in whole["slots"]]
-    groups = list(rank_in(options.mesh).groups)
-    return whole | {"slots": slots, "groups": groups, "digest": sharded.digest}
+    return {
+        "slots": [[next(caches) for _ in layer] for layer in whole],
+        "ranks": {"groups": list(rank_in(mesh).groups), "digest": sharded.digest},
+    }
 
 
 def common_seed(mesh: Any, given: int | None) -> int:
@@ -51,17 +50,19 @@ def common_seed(mesh: Any, given: int | None) -> int:
     return int(announce(rank_in(mesh).groups, str(drawn).encode()))
 
 
-def without_dispatch(program: Program) -> Program:
-    """Streaming weights leaves the caches cold, and the dispatcher then takes 40 us a call."""
-    calls = [(DIRECT.get(function, function), *rest) for function, *rest in program.calls]
-    return dataclasses.replace(program, calls=calls)  # type: ignore[arg-type]
+class RankRunner(Runner):
+    """Checks that the other ranks have the same weights and, at each step, the same tokens."""
 
-
-class Ranks:
-    """The other ranks that run a program."""
-
-    def __init__(self, facts: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
-        self._facts, self._groups = facts, facts["groups"]
+    def __init__(self, plan: StepPlan, tensors: Mapping[str, Tensor], *rest: Any) -> None:
+        # Streaming weights leaves the caches cold, and the dispatcher then takes 40 us a call.
+        direct: Any = DIRECT
+        calls = (
+            c._replace(function=direct.get(c.function, c.function)) for c in plan.program.calls
+        )
+        program = dataclasses.replace(plan.program, calls=tuple(calls))
+        super().__init__(dataclasses.replace(plan, program=program), tensors, *rest)
+        assert plan.ranks is not None
+        self._groups, self._digest = plan.ranks["groups"], plan.ranks["digest"]
         names = sorted(tensors)
         # A rank that has started from a checkpoint alone lacks the buffers that a model computes,
         # and cannot tell its other buffers from parameters.
@@ -72,8 +73,16 @@ class Ranks:
         for tensor in map(tensors.__getitem__, names):
             is_buffer = built and type(tensor) is Tensor and tensor.is_floating_point()
             (buffers if is_buffer else weights).append(tensor)
-        check_alike(self._groups, facts["digest"], weights, buffers)
+        check_alike(self._groups, self._digest, weights, buffers)
 
-    def check(self, ids: Array, positions: Array, mask: Array) -> None:
-        tokens = b"".join(b"%a%b" % (each.shape, each.tobytes()) for each in (ids, positions, mask))
-        agree(self._groups, {"the plan": self._facts["digest"], "the tokens": tokens})
+    def step(self, feeds: list[Feed]) -> list[Tensor]:
+        tokens = b"".join(
+            b"%a%b%b" % ((start, ids.shape), ids.tobytes(), mask.tobytes())
+            for _, start, ids, mask in feeds
+        )
+        agree(self._groups, {"the plan": self._digest, "the tokens": tokens})
+        return super().step(feeds)
+
+    def _overflowed(self, feed: Feed, logits: Tensor) -> bool:
+        """Ranks hold different heads and have to act alike. They do share the logits."""
+        return self.plan.kv_dtype == torch.float16 and bool(np.isnan(logits.numpy().max()))

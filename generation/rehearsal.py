@@ -21,8 +21,10 @@ from transformers import (
 from transformers.cache_utils import DummyLayer, DynamicLayer, DynamicSlidingWindowLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from fxlathe.generation.decoder import UntraceableError, check_hooks
-from fxlathe.generation.twin import twin_of
+from fxlathe.compression.twin import twin_of
+from fxlathe.generation.errors import UntraceableError
+from fxlathe.generation.probe import check_hooks
+from fxlathe.kernels.torch_private import COMPILED_CALL
 
 OTHER_STATE = "its state is not one key and value cache per layer"
 
@@ -74,7 +76,7 @@ class _Rehearsal:
             if "generation_config" in vars(module):
                 module.generation_config = GenerationConfig()
             if isinstance(module, GenerationMixin):
-                vars(module)["_compiled_call_impl"] = functools.partial(self._forward, path, module)
+                vars(module)[COMPILED_CALL] = functools.partial(self._forward, path, module)
                 # transformers' own would log that a long text is past the model's context.
                 vars(module)["_get_stopping_criteria"] = lambda *_, **__: stop
 

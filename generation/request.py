@@ -8,12 +8,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fxlathe.generation.cache import Array
-from fxlathe.generation.decoder import seed_on
 from fxlathe.generation.sampling import Sampler, Settings, checked_seed
+from fxlathe.generation.sequence import Array
 
 # What a tokenizer may add about the text. It is an input only for a model that names it.
 _ABOUT_THE_TEXT = {"token_type_ids", "special_tokens_mask", "offset_mapping", "length"}
+
+
+def generation_config(model: Any) -> dict[str, Any]:
+    config = getattr(model, "generation_config", None)
+    if config is None or model.config.is_encoder_decoder or not model.can_generate():
+        raise ValueError(
+            f"{type(model).__name__} is not a Hugging Face causal language model. Load it with "
+            "AutoModelForCausalLM, or for an encoder-decoder use model.generate."
+        )
+    return dict(vars(config))
 
 
 def split_inputs(
@@ -94,7 +103,12 @@ class Request:
         processors = processors if isinstance(processors, Sequence) else [processors]
         if not all(map(callable, processors)):
             raise TypeError("logits_processor must be a function of (ids, logits), or a list.")
-        self.sampler = Sampler(settings, mask, processors, seed_on(mesh, checked_seed(seed)))
+        seed = checked_seed(seed)
+        if mesh is not None:
+            from fxlathe.generation.ranks import common_seed  # Slow to import.
+
+            seed = common_seed(mesh, seed)
+        self.sampler = Sampler(settings, mask, processors, seed)
         self.ids: Array = self.prompt.cpu().numpy()
         self.mask: Array = mask.cpu().numpy()
         self.left = int(settings.max_new_tokens)

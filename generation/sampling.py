@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fxlathe.generation.cache import Array
+from fxlathe.generation.sequence import Array
 
 Processor = Callable[[Tensor, Tensor], Tensor]
 

@@ -15,15 +15,17 @@ from fxlathe.compression.language_models import context_of
 from fxlathe.compression.modules import packed_weights
 from fxlathe.compression.options import Options
 from fxlathe.generation import probe
-from fxlathe.generation.cache import Slots, allocate
-from fxlathe.generation.decoder import UntraceableError, tensors_of
-from fxlathe.generation.program import Program
+from fxlathe.generation.errors import UntraceableError
+from fxlathe.generation.fingerprint import tensors_of
 from fxlathe.generation.rehearsal import OTHER_STATE, Call, rehearse
+from fxlathe.generation.sequence import Slots, State
 from fxlathe.generation.sources import Recorder
+from fxlathe.generation.step_plan import ROOT, StepPlan
 from fxlathe.kernels.cache import extend_cache
-from fxlathe.kernels.torch_private import as_if_compiling, compile_lock, shapes_only
+from fxlathe.kernels.torch_private import as_if_compiling, compile_lock, shapes_only, tree_map_only
 from fxlathe.passes.effects import SHAPE_CHECK
 from fxlathe.passes.graphs import attribute
+from fxlathe.passes.program import Program
 
 _WINDOWED_MASKS = (masking_utils.sliding_window_overlay, masking_utils.chunked_overlay)
 
@@ -47,7 +49,7 @@ class _Layer(DynamicLayer):
         return self.length
 
 
-class _Step(nn.Module):
+class _StepModule(nn.Module):
     def __init__(self, model: nn.Module, call: Call) -> None:
         super().__init__()
         self.model, self.call = model, call
@@ -62,7 +64,12 @@ def _cache(caches: Any, past: Any) -> Cache:
     return Cache(layers=[_Layer(tensors, past) for tensors in caches])
 
 
-def _slots_of(step: _Step) -> Slots:
+def _caches(*form: Any) -> Any:
+    """Each in memory of its own, or the trace would take them for views of one another."""
+    return tree_map_only(Tensor, torch.clone, State(*form).layers)
+
+
+def _slots_of(step: _StepModule) -> Slots:
     cache = Cache(layer_class_to_replicate=DynamicLayer)
     step.call(step.model, *probe.inputs(1, 0, 1), cache)
     states = [(layer.keys, layer.values) for layer in cache.layers]  # type: ignore[union-attr]
@@ -71,7 +78,7 @@ def _slots_of(step: _Step) -> Slots:
     return [[[x.shape[1], x.shape[3]] for x in pair if x is not None] for pair in states]
 
 
-def _export(step: _Step, caches: Any, limit: int | None) -> fx.GraphModule:
+def _export(step: _StepModule, caches: Any, limit: int | None) -> fx.GraphModule:
     batch, capacity = (torch.export.Dim(name, min=1) for name in ("batch", "capacity"))
     tokens, length = (torch.export.Dim(name, min=1, max=limit) for name in ("tokens", "length"))
     cache_sizes = [[[{0: batch, 2: capacity} for _ in side] for side in pair] for pair in caches]
@@ -102,19 +109,18 @@ def _name_reads(gm: fx.GraphModule, model: nn.Module, twin: nn.Module) -> None:
     names, own = {place(x): name for name, x in tensors_of(model).items()}, tensors_of(twin)
     for node in gm.graph.find_nodes(op="get_attr"):
         name = names.get(place(attribute(gm, node.target)))
-        if name is not None and node.target.removeprefix("model.") not in own:
-            node.target = f"model.{name}"
+        if name is not None and node.target.removeprefix(ROOT) not in own:
+            node.target = f"{ROOT}{name}"
     gm.recompile()
 
 
 def _treatments(model: nn.Module, options: Options) -> dict[str, pipeline.Treatment]:
     roots = Roots([model])
     # What a split or a mesh cuts out of a compressed module's buffers is computed once too.
-    packed = {f"model.{name}_packed": pipeline.Treatment() for name in packed_weights(model)}
+    packed = {f"{ROOT}{name}_packed": pipeline.Treatment() for name in packed_weights(model)}
     return packed | {
-        f"model.{name}": pipeline.Treatment(
-            roots.format_of(tensor, options),
-            why_live(tensor, with_gradients=False),
+        f"{ROOT}{name}": pipeline.Treatment(
+            roots.format_of(tensor, options), why_live(tensor, with_gradients=False)
         )
         for name, tensor in model.named_parameters(remove_duplicate=False)
     }
@@ -122,28 +128,28 @@ def _treatments(model: nn.Module, options: Options) -> dict[str, pipeline.Treatm
 
 def _trace(
     model: nn.Module, kv_dtype: torch.dtype, sharded: bool, recorder: Recorder
-) -> tuple[_Step, fx.GraphModule, dict[str, Any]]:
+) -> tuple[_StepModule, fx.GraphModule, dict[str, Any]]:
     with recorder.recording():
         twin, call, reach = rehearse(model)
-    step, writes = _Step(twin, call), probe.Writes(twin)
+    step, writes = _StepModule(twin, call), probe.Writes(twin)
     # A rank may not run the whole model: that would read all of a mapped checkpoint.
     mode = shapes_only() if sharded else as_if_compiling()
     with mode, writes, recorder.recording(), probe.looking_ahead(twin) as ahead:
         slots, limit, context = _slots_of(step), None, context_of(twin)
-        cache = _cache(allocate(slots, 1, 4, kv_dtype), 0)
+        cache = _cache(_caches(slots, kv_dtype, 1, 4), 0)
         run = functools.partial(call, twin, cache=cache)
         expected = probe.stateless_steps(run, [*twin.modules(), cache])
     try:
-        gm = _export(step, allocate(slots, 2, 11, kv_dtype), limit)
+        gm = _export(step, _caches(slots, kv_dtype, 2, 11), limit)
     except Exception as error:
         # A model that slices a table by position traces only up to that table's end.
         limit = context
         if limit is None or "Constraints violated" not in str(error):
             raise
-        gm = _export(step, allocate(slots, 2, 11, kv_dtype), limit)
+        gm = _export(step, _caches(slots, kv_dtype, 2, 11), limit)
     _name_reads(gm, model, twin)
     if not sharded:
-        caches = allocate(slots, 1, 4, kv_dtype)
+        caches = _caches(slots, kv_dtype, 1, 4)
         probe.check_same(lambda *inputs: gm.forward(*inputs, caches), expected)
     if call.window is not None and not any(map(recorder.ran, _WINDOWED_MASKS)):
         reach = min(reach or call.window, call.window - 1)  # Only its own cache keeps the window.
@@ -153,8 +159,7 @@ def _trace(
 
 def trace_step(
     model: nn.Module, options: Options, kv_dtype: torch.dtype, recorder: Recorder
-) -> Program:
-    """A program of (ids, positions, mask, caches...) that returns the last position's logits."""
+) -> StepPlan:
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         try:
             with compile_lock():  # Dynamo fails on the `nn.Module` that an export has patched.
@@ -172,9 +177,19 @@ def trace_step(
             ranks.describe_inputs(gm, step.model, options)
         lowered = pipeline.lower(gm, options, _treatments(step.model, options))
         if lowered.sharded is not None:
-            facts = ranks.facts_of(lowered.graph, lowered.sharded, options, facts)
+            facts |= ranks.facts_of(lowered.graph, lowered.sharded, options.mesh, facts["slots"])
         planned = plan(lowered.graph)
-    held = (attribute(planned, node.target) for node in planned.graph.find_nodes(op="get_attr"))
-    if not all(isinstance(value, Tensor) for value in held):
+    inputs, reads = (planned.graph.find_nodes(op=op) for op in ("placeholder", "get_attr"))
+    held = [(node.target, attribute(planned, node.target)) for node in reads]
+    if not all(isinstance(value, Tensor) for _, value in held):
         raise UntraceableError("its graph has control flow")
-    return Program.of(planned, lowered.recipes, step, facts | {"sources": recorder.sources(model)})
+    nodes = dict.fromkeys([*inputs, *reads, *planned.graph.nodes])
+    saved = step.state_dict().keys()
+    return StepPlan(
+        Program.of(nodes, planned.graph.output_node().all_input_nodes[0]),
+        list(lowered.recipes),
+        [name for name, _ in held],
+        {name: value.detach() for name, value in held if name not in saved},
+        sources=recorder.sources(model),
+        **facts,
+    )

@@ -4,7 +4,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fxlathe._checkpoint import load, save
     from fxlathe._compare import compare
     from fxlathe._compile import compile, refresh
     from fxlathe._compress import compress
@@ -12,7 +11,9 @@ if TYPE_CHECKING:
     from fxlathe._generate import generate, stream
     from fxlathe._text_stream import stream_text
     from fxlathe._trace import trace
-    from fxlathe.generation.cache import KVCache
+    from fxlathe.checkpoints.loading import load
+    from fxlathe.checkpoints.writing import save
+    from fxlathe.generation.sequence import KVCache
     from fxlathe.nn._hadamard import hadamard_transform
 
 # Names load on first use, so that the command line answers `--help` without importing torch.
@@ -24,12 +25,12 @@ _HOMES: dict[str, str] = {
     "generate": "fxlathe._generate",
     "stream": "fxlathe._generate",
     "stream_text": "fxlathe._text_stream",
-    "KVCache": "fxlathe.generation.cache",
+    "KVCache": "fxlathe.generation.sequence",
     "trace": "fxlathe._trace",
     "compress": "fxlathe._compress",
     "compare": "fxlathe._compare",
-    "save": "fxlathe._checkpoint",
-    "load": "fxlathe._checkpoint",
+    "save": "fxlathe.checkpoints.writing",
+    "load": "fxlathe.checkpoints.loading",
 }
 _SUBMODULES = ("compression", "nn", "passes", "sharding_prop")
 

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxlathe._generate import generation_config, stream
+from fxlathe._generate import stream
 from fxlathe.backends.dynamo.capture import checked_root
+from fxlathe.generation.request import generation_config
 from fxlathe.generation.sampling import Settings
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"

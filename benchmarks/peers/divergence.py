@@ -16,9 +16,9 @@ import torch
 import workers
 from decoders import MODULES
 
-from fxlathe._cli.loading import load_model, load_tokenizer
-from fxlathe._cli.text import read_chunks
+from fxlathe.checkpoints.opening import load_model, load_tokenizer
 from fxlathe.compression.divergence import divergence, predictions
+from fxlathe.compression.text import read_chunks
 
 
 def predicted(worker: workers.Worker, chunk: torch.Tensor) -> torch.Tensor:

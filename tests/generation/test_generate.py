@@ -17,12 +17,14 @@ import transformers
 
 import fxlathe
 from fxlathe._cli import main
-from fxlathe._generate import decoder_of
 from fxlathe.backends.plan.segment import Segment
-from fxlathe.generation import calls, fingerprint, plan_cache, tracing
-from fxlathe.generation.decoder import PlannedDecoder, TooLongError
-from support.checkpoints import tiny_hf, word_tokenizer
-from support.rewriting import randomised
+from fxlathe.generation import calls, fingerprint, loop, plan_cache, tracing
+from fxlathe.generation.errors import TooLongError
+from fxlathe.generation.planning import engine_of
+from fxlathe.generation.runner import Runner
+from fxlathe.generation.sequence import Sequence
+from support.causal import causal, logits_of
+from support.checkpoints import word_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("error:fxlathe", "ignore:.*coarse")
 
@@ -31,15 +33,9 @@ MASK = IDS.ne(0).long()
 PROMPT = IDS[1:]
 
 
-def causal(kind, **settings):
-    torch.manual_seed(0)
-    tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
-    return randomised(tiny_hf(kind, initializer_range=0.3, **tokens | settings))
-
-
 @pytest.fixture(scope="module")
 def llama():
-    return fxlathe.compress(causal("llama"), weights="bf16")
+    return fxlathe.compress(causal(), weights="bf16")
 
 
 @pytest.fixture
@@ -49,17 +45,10 @@ def traces(monkeypatch):
     return seen
 
 
-def logits_of(model, ids, count=1, **settings):
-    seen = []
-    record = lambda ids, logits: seen.append(logits.clone()) or logits  # noqa: E731
-    ids = fxlathe.generate(model, ids, count, logits_processor=record, **settings)
-    return ids, torch.stack(seen, 1)
-
-
 FAMILIES = {
     "llama": {},
     "gpt2": {},
-    "gemma2": {"sliding_window": 4, "attn_implementation": "eager"},
+    "gemma2": {"num_hidden_layers": 2, "sliding_window": 4, "attn_implementation": "eager"},
     "qwen3": {},
     "phi3": {"sliding_window": 5},
     "gpt_neox": {},
@@ -73,14 +62,14 @@ def test_a_padded_batch_decodes_as_one_native_call_and_as_the_model_does(kind):
     assert torch.equal(ids, model.generate(IDS, attention_mask=MASK, max_new_tokens=9))
     with torch.no_grad():
         torch.testing.assert_close(logits[0], model(ids[:1, 2:-1]).logits[0, 4:], atol=1e-3, rtol=0)
-    functions = [function for function, *_ in decoder_of(model, "f32").program.calls]
+    functions = [function for function, *_ in engine_of(model, "f32").runner.plan.program.calls]
     assert sum(isinstance(function, Segment) for function in functions) == 1
 
 
 @pytest.mark.parametrize("ours", [True, False])
 def test_a_compiled_models_options_apply(ours):
     torch.compiler.reset()
-    model = causal("llama", num_hidden_layers=1)
+    model = causal()
     dense = model.generate(PROMPT, max_new_tokens=12)
     if ours:
         fxlathe.compile(model, weights="int4")
@@ -94,7 +83,7 @@ def test_a_compiled_models_options_apply(ours):
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_logits_are_those_of_transformers_loop_bit_for_bit(dynamic):
     """Nothing less keeps a real model's texts together: rounding to int8 magnifies a last bit."""
-    model = fxlathe.compile(causal("llama", num_hidden_layers=1), weights="int4", dynamic=dynamic)
+    model = fxlathe.compile(causal(), weights="int4", dynamic=dynamic)
     asked = {"output_logits": True, "return_dict_in_generate": True, "max_new_tokens": 2}
     expected = torch.stack(model.generate(PROMPT, **asked).logits, 1)
     assert torch.equal(logits_of(model, PROMPT, 2, kv_dtype="f32")[1], expected)
@@ -109,8 +98,8 @@ def test_narrow_caches_stay_close(llama, kv_dtype, step):
 def test_chunks_and_a_growing_cache_change_nothing(llama, monkeypatch, traces):
     whole = logits_of(llama, IDS, 30, attention_mask=MASK, kv_dtype="f32")
     traces.clear()
-    monkeypatch.setattr(PlannedDecoder, "chunk", 4)
-    monkeypatch.setattr("fxlathe.generation.decoder._SPARE_SLOTS", 1)
+    monkeypatch.setattr(loop, "CHUNK", 4)
+    monkeypatch.setattr(Sequence, "reserve", lambda s, n, *_, old=Sequence.reserve: old(s, n, 1))
     chunked = logits_of(llama, IDS, 30, attention_mask=MASK, kv_dtype="f32")
     torch.testing.assert_close(chunked, whole, atol=1e-3, rtol=0)
     assert fxlathe.generate(llama, [7], 2, kv_dtype="f32").shape == (1, 3)
@@ -121,8 +110,12 @@ def test_a_cache_reads_only_what_is_new(llama, monkeypatch):
     cache, read = fxlathe.KVCache(), []
     first = fxlathe.generate(llama, PROMPT, 5, cache=cache, kv_dtype="f32")
     assert len(cache) == 11
-    step = PlannedDecoder.step
-    monkeypatch.setattr(PlannedDecoder, "step", lambda *a: read.append(a[3].shape[1]) or step(*a))
+
+    def counted(runner, feeds, step=Runner.step):
+        read.extend(feed.ids.shape[1] - feed.start for feed in feeds)
+        return step(runner, feeds)
+
+    monkeypatch.setattr(Runner, "step", counted)
     edited = torch.cat([first[:, :4], PROMPT[:, :2]], 1)
     for ids, new in ((torch.cat([first, PROMPT], 1), 8), (edited, 2), (edited, 1)):
         read.clear()
@@ -132,7 +125,7 @@ def test_a_cache_reads_only_what_is_new(llama, monkeypatch):
 
 
 def test_nothing_stale_survives_a_change_of_weights_or_settings(traces):
-    model, cache = causal("llama", num_hidden_layers=1), fxlathe.KVCache()
+    model, cache = causal(), fxlathe.KVCache()
     layer = model.model.layers[0]
     changes = [
         lambda: None,
@@ -221,7 +214,7 @@ def test_bad_calls_name_the_cause(llama, monkeypatch):
 @pytest.mark.parametrize("case", ["hook", "global hook", "mamba", "dynamic rope"])
 def test_the_plain_loop_is_announced_and_right(case, request):
     rope = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}
-    settings = {"num_hidden_layers": 1} | (rope if case == "dynamic rope" else {})
+    settings = rope if case == "dynamic rope" else {}
     model = causal("mamba" if case == "mamba" else "llama", **settings)
     if case == "hook":
         model.model.norm.register_forward_hook(lambda module, inputs, y: -y)
@@ -267,7 +260,7 @@ def test_a_plans_key_sees_whatever_a_patched_forward_holds(patch):
 def test_stored_plans_are_reused_and_rebuilt_when_damaged(tmp_path, monkeypatch, traces):
     monkeypatch.setenv("FXLATHE_CACHE", str(tmp_path / "plans"))
     monkeypatch.setattr(plan_cache, "_in_memory", {})
-    model = fxlathe.compile(causal("llama", num_hidden_layers=1), weights="int8")
+    model = fxlathe.compile(causal(), weights="int8")
 
     def in_a_new_process():
         plan_cache._in_memory.clear()
@@ -326,12 +319,12 @@ def test_the_commands_chat_and_start_again_without_a_model_class(
     assert not built
     assert first["text"] == answer["text"] and second["prompt_tokens"] > first["prompt_tokens"]
 
-    def with_twenty_positions(self, past, ids, *rest, step=PlannedDecoder.step):
-        if ids.shape[1] > 20:
-            raise TooLongError(20, ids.shape[1])
-        return step(self, past, ids, *rest)
+    def with_twenty_positions(runner, feeds, step=Runner.step):
+        if feeds[0].ids.shape[1] > 20:
+            raise TooLongError(20, feeds[0].ids.shape[1])
+        return step(runner, feeds)
 
-    monkeypatch.setattr(PlannedDecoder, "step", with_twenty_positions)
+    monkeypatch.setattr(Runner, "step", with_twenty_positions)
     small = ["--prefill=8", "--decode=3", "--depth", "0", "30", "5", "--rounds=1", "--json"]
     assert main(["bench", str(tmp_path), "--kv-dtype", "f32", *small]) == 0
     printed = capsys.readouterr()

@@ -15,25 +15,16 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama
 
 import fxlathe
-from fxlathe._generate import decoder_of
-from fxlathe.generation import decoder as decoders
-from fxlathe.generation import fingerprint, plan_cache, rehearsal, sources, stored, tracing
+from fxlathe.generation import fingerprint, loop, plan_cache, rehearsal, sources, stored, tracing
+from fxlathe.generation.errors import UntraceableError
+from fxlathe.generation.planning import engine_of
 from fxlathe.generation.sampling import Sampler, Settings
-from support.checkpoints import tiny_hf
-from support.rewriting import randomised
+from support.causal import causal
 from support.zoo import generation
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*coarse", "ignore:.*plain loop")
 
 PROMPT = torch.tensor([[5, 6, 7, 21, 3, 11, 40]])
-
-
-def causal(kind="llama", **settings):
-    torch.manual_seed(0)
-    tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
-    return randomised(
-        tiny_hf(kind, initializer_range=0.3, num_hidden_layers=1, **tokens | settings)
-    )
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +89,7 @@ def test_a_plain_lora_stays_on_the_plan():
 def test_a_step_that_reads_its_whole_text_gets_it_in_one_piece(monkeypatch):
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 6}
     model = causal(rope_parameters=rope | {"short_factor": [1.0] * 8, "long_factor": [8.0] * 8})
-    monkeypatch.setattr(decoders.PlannedDecoder, "chunk", 2)
+    monkeypatch.setattr(loop, "CHUNK", 2)
     cache = fxlathe.KVCache()
     found = [planned(model, ids, cache=cache) for ids in (PROMPT[:, :4], PROMPT)]
     assert found == [stock(model, PROMPT[:, :4]), stock(model)]
@@ -141,14 +132,14 @@ def test_state_in_an_attribute_is_found():
         return x * (1 if self.calls < 5 else -1)
 
     model.model.norm.calls, model.model.norm.forward = 0, types.MethodType(count, model.model.norm)
-    assert "keeps state" in decoder_of(model, "f32")
+    assert "keeps state" in engine_of(model, "f32")
     assert model.model.norm.calls == 0
 
 
 def test_a_branch_that_no_trace_takes_is_found_however_slight():
     model = causal()
     model.model.norm.forward = lambda x: x * 1.0001 if x.shape[1] == 1 else x
-    assert "something else" in decoder_of(model, "f32")
+    assert "something else" in engine_of(model, "f32")
 
 
 def test_weights_that_a_closure_reaches_are_read_live():
@@ -188,11 +179,11 @@ def test_a_thread_that_has_to_compile_waits_for_a_trace(monkeypatch):
     def trace(*_):
         calls.append(pool.submit(double, PROMPT))
         early.extend(futures.wait(calls, 1).done)
-        raise decoders.UntraceableError
+        raise UntraceableError
 
     monkeypatch.setattr(tracing, "_trace", trace)
     with futures.ThreadPoolExecutor(1) as pool:
-        decoder_of(causal(rms_norm_eps=0.03), "f32")
+        engine_of(causal(rms_norm_eps=0.03), "f32")
     assert torch.equal(calls[0].result(), PROMPT * 2) and not early
 
 
@@ -232,7 +223,7 @@ PATCHES = {
 
 
 def test_a_plan_notes_every_change_to_the_code_that_it_ran(llama, monkeypatch):
-    noted = decoder_of(llama, "f32").program.facts["sources"]
+    noted = engine_of(llama, "f32").runner.plan.sources
     for name, place in PATCHES.items():
         with monkeypatch.context() as patch:
             patch.setattr(*place, _nothing, raising=False)
@@ -267,7 +258,7 @@ def test_neither_a_stored_plan_nor_a_cache_survives_a_patch(monkeypatch):
 
 
 def test_a_start_with_no_model_checks_files_imports_and_hooks(llama, tmp_path, monkeypatch):
-    program, home = decoder_of(llama, "f32").program, modeling_llama.__name__
+    program, home = engine_of(llama, "f32").runner.plan, modeling_llama.__name__
     source = tmp_path / "modeling.py"
     source.write_text("")
     monkeypatch.setattr(modeling_llama, "__file__", str(source))
@@ -275,16 +266,16 @@ def test_a_start_with_no_model_checks_files_imports_and_hooks(llama, tmp_path, m
     checkpoint.tensors = llama.state_dict()
     checkpoint.entries = dict.fromkeys(checkpoint.tensors, types.SimpleNamespace(layout=None))
     stored.keep(key, program, llama, sys.modules.keys() - {home})
-    assert stored.stored_decoder(checkpoint, key) is None
+    assert stored.stored_engine(checkpoint, key) is None
     monkeypatch.delitem(sys.modules, home)
-    assert stored.stored_decoder(checkpoint, key)
+    assert stored.stored_engine(checkpoint, key)
     with torch.nn.modules.module.register_module_forward_hook(_nothing):
-        assert stored.stored_decoder(checkpoint, key) is None
+        assert stored.stored_engine(checkpoint, key) is None
     with monkeypatch.context() as patch:
         patch.setattr(torch.nn.functional, "silu", _nothing)
-        assert stored.stored_decoder(checkpoint, key) is None
+        assert stored.stored_engine(checkpoint, key) is None
     source.write_text("edited")
-    assert stored.stored_decoder(checkpoint, key) is None
+    assert stored.stored_engine(checkpoint, key) is None
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
@@ -292,7 +283,7 @@ def test_a_copy_of_a_cache_is_a_branch(llama, duplicate):
     cache = fxlathe.KVCache()
     first = torch.tensor(ours(llama, cache=cache))
     branch = duplicate(cache)
-    assert len(branch) == len(cache) and branch._past.owner == cache._past.owner
+    assert len(branch) == len(cache) and branch._sequence.owner == cache._sequence.owner
     ours(llama, torch.cat([PROMPT[:, :1], PROMPT.flip(1)], 1), cache=cache)
     assert ours(llama, first, cache=branch) == stock(llama, first)
 
@@ -363,7 +354,7 @@ def test_a_config_may_hold_what_changes_no_token(llama):
 def test_a_generate_that_edits_its_result_is_refused(llama):
     model = copy.deepcopy(llama)
     model.generate = types.MethodType(lambda m, **k: type(m).generate(m, **k)[:, 7:], model)
-    with pytest.raises(decoders.UntraceableError, match="does more"):
+    with pytest.raises(UntraceableError, match="does more"):
         rehearsal.rehearse(model)
     with pytest.raises(ValueError, match=r"Use model\.generate"), pytest.warns(match="plain loop"):
         ours(model)

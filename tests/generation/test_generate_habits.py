@@ -10,22 +10,14 @@ import fxlathe
 from fxlathe._cli import main
 from fxlathe.generation import plan_cache, tracing
 from support.backend import spy  # noqa: F401
-from support.checkpoints import tiny_hf, word_tokenizer
+from support.causal import causal
+from support.checkpoints import word_tokenizer
 from support.habits import assert_memory_is_flat, assert_survives_a_fork, on_threads
 from support.op_samples import strided
-from support.rewriting import randomised
 
 pytestmark = pytest.mark.filterwarnings("error:fxlathe", "ignore:.*coarse")
 
 PROMPT = torch.tensor([[5, 6, 7, 21, 3, 11, 40]])
-
-
-def causal(kind="llama", **settings):
-    torch.manual_seed(0)
-    tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
-    return randomised(
-        tiny_hf(kind, initializer_range=0.3, num_hidden_layers=1, **tokens | settings)
-    )
 
 
 @pytest.fixture(scope="module")

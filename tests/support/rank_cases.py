@@ -269,7 +269,7 @@ def _generates_alike(model, mesh, **options):
     actual = fxlathe.generate(model, ids, cache=cache, **settings)
     torch.testing.assert_close(seen, list(expected.logits), atol=1e-4, rtol=0)
     assert torch.equal(actual, expected.sequences)
-    return [tensor.shape[1] for tensor in cache._past.state], ids
+    return [tensor.shape[1] for tensor in cache._sequence.state.tensors], ids
 
 
 @on("2")

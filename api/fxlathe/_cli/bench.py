@@ -55,8 +55,8 @@ def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
     from tqdm import tqdm
 
     from fxlathe._cli.decoding import open_model
-    from fxlathe.generation.cache import KVCache
-    from fxlathe.generation.decoder import TooLongError
+    from fxlathe.generation.errors import TooLongError
+    from fxlathe.generation.sequence import KVCache
     from fxlathe.kernels.machine import Bandwidth, machine, peak_bytes
 
     start = time.perf_counter()

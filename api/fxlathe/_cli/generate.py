@@ -90,10 +90,10 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _converse(arguments: argparse.Namespace, mesh: Any) -> None:
     from fxlathe._cli.decoding import open_model
-    from fxlathe._cli.loading import load_tokenizer
     from fxlathe._text_stream import end_tokens
-    from fxlathe.generation.cache import KVCache
+    from fxlathe.checkpoints.opening import load_tokenizer
     from fxlathe.generation.sampling import Settings
+    from fxlathe.generation.sequence import KVCache
 
     settings = {name: getattr(arguments, name) for name in _SETTINGS}
     Settings.of({}, {**settings, "seed": None})  # Refuse a bad value before the slow part.

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import fxlathe
-from fxlathe.generation.decoder import PlannedDecoder
+from fxlathe.generation import loop
 from support.zoo.architectures import VOCABULARY, randomised
 from support.zoo.checks import error
 
@@ -227,7 +227,7 @@ def compare(name):
 
     for inputs, (tokens, steps) in answers or [(next(_prompts()), (None, None))]:
         with (
-            mock.patch.object(PlannedDecoder, "chunk", 5),
+            mock.patch.object(loop, "CHUNK", 5),
             warnings.catch_warnings(record=True) as caught,
         ):
             warnings.simplefilter("always")

@@ -1,0 +1,94 @@
+"""The one loop of generation: feed a request's text to the engine, choose a token, and again."""
+
+import warnings
+from collections.abc import Callable, Generator, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from fxlathe.backends.dynamo.entry import compiled_options
+from fxlathe.generation import plain_loop
+from fxlathe.generation.engine import Engine
+from fxlathe.generation.errors import CacheOverflowError, too_long_past
+from fxlathe.generation.planning import engine_of
+from fxlathe.generation.request import Request
+from fxlathe.generation.runner import Feed, Runner
+from fxlathe.generation.sequence import KVCache, Sequence
+from fxlathe.kernels.torch_private import original_module
+
+CHUNK = 1024
+"""The most tokens of a prompt, over its rows, to read in one step."""
+
+
+def decode(
+    engine: Engine | str,
+    model: Callable[[], nn.Module],
+    request: Request,
+    cache: KVCache | None = None,
+    streams: bool = True,
+) -> Iterator[Tensor]:
+    """Runs a request on the engine for as long as that is right, and from there in the plain loop.
+
+    `engine` may be why there is none. `model` is called only if the engine does not last. The plain
+    loop yields only if it `streams`.
+    """
+    cache = KVCache() if cache is None else cache
+    while request.left and not isinstance(engine, str):
+        try:
+            engine = yield from _on_engine(engine, request, cache)
+        except CacheOverflowError:
+            engine = engine_of(model(), torch.float32)
+    if not request.left:
+        return
+    root = original_module(model())
+    if root is not model() and compiled_options(model()).hadamard == "prerotated":
+        raise ValueError(
+            f"this needs the model's own generate, because {engine}. That skips torch.compile's "
+            "wrapper, and so the transform of hadamard='prerotated'. Use fxlathe.compile(model)."
+        )
+    warnings.warn(
+        f"fxlathe generates with a slower, plain loop, the model's own, because {engine}.",
+        stacklevel=2 if streams else 3,
+    )
+    cache._sequence = None
+    if streams:
+        yield from plain_loop.stream(root, request)
+    else:
+        plain_loop.run(root, request)
+
+
+def _resume(runner: Runner, cache: KVCache, request: Request) -> Sequence:
+    """Takes the cache over, cut back to what it shares with this prompt."""
+    held, cache._sequence = cache._sequence, None
+    sequence = runner.new_sequence(len(request.ids))
+    fits = held is not None and held.owner == runner.owner and not runner.plan.whole
+    if held and fits and (shared := held.shared_with(request.ids, request.mask)):
+        sequence = held.cut_back(shared)
+    del held  # Before the new state is made.
+    sequence.reserve(request.ids.shape[1], min(request.left, 256))
+    cache._sequence = sequence
+    return sequence
+
+
+def _on_engine(engine: Engine, request: Request, cache: KVCache) -> Generator[Tensor, None, str]:
+    """Returns why it stopped, if the request is not finished."""
+    plan = engine.runner.plan
+    if plan.whole and not request.settings.use_cache:
+        return "use_cache is off, which changes this model's tokens"
+    sequence = _resume(engine.runner, cache, request)
+    chunk = request.prompt.shape[1] if plan.whole else max(CHUNK // len(request.ids), 1)
+    while request.left:
+        if cache._sequence is not sequence:
+            raise RuntimeError("another call has taken over this stream's cache. Use one each.")
+        if plan.reach is not None and request.ids.shape[1] > plan.reach:
+            return f"model.generate treats a text of over {plan.reach} tokens differently"
+        stop = min(len(sequence) + chunk, request.ids.shape[1])
+        feed = Feed(sequence, len(sequence), request.ids[:, :stop], request.mask[:, :stop])
+        try:
+            logits = engine.step(feed)
+        except (IndexError, RuntimeError) as error:
+            too_long_past(plan.context, stop, error)
+        if stop == request.ids.shape[1]:
+            yield request.advance(logits)
+        chunk = 1 if plan.whole else chunk
+    return ""

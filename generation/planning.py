@@ -1,0 +1,107 @@
+"""Finds a model's engine: one that is running, or else one on its cached or newly traced plan."""
+
+import os
+import threading
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxlathe.backends import store
+from fxlathe.backends.dynamo.entry import compiled_options
+from fxlathe.compression.options import Options
+from fxlathe.generation import fingerprint, plan_cache, sources
+from fxlathe.generation.engine import Engine
+from fxlathe.generation.errors import UntraceableError
+from fxlathe.generation.probe import check_hooks
+from fxlathe.generation.runner import Runner
+from fxlathe.generation.step_plan import StepPlan
+from fxlathe.kernels import native
+from fxlathe.kernels.torch_private import original_module
+
+KV_DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "int8": torch.int8}
+
+_lock = threading.RLock()  # A trace patches `nn.Module` for a while.
+_untraceable: dict[str, tuple[str, sources.Sources]] = {}
+_running: weakref.WeakValueDictionary[Any, Engine] = weakref.WeakValueDictionary()
+os.register_at_fork(after_in_child=_running.clear)  # Their callers are not in the child.
+
+
+def checked_kv_dtype(given: Any) -> torch.dtype | None:
+    dtype: torch.dtype | None = KV_DTYPES.get(str(given), given)
+    if dtype is not None and dtype not in KV_DTYPES.values():
+        raise ValueError(f"kv_dtype must be one of {', '.join(KV_DTYPES)}, not {given!r}.")
+    return dtype
+
+
+def plan_key(model: Any, options: Options, kv_dtype: torch.dtype | None) -> str:
+    """`model` is its description, or the files that it is built from."""
+    rank = None
+    if options.mesh is not None:
+        from fxlathe.backends.mesh.shard import rank_in  # Slow to import.
+
+        rank = options.mesh.shape, rank_in(options.mesh)
+    return fingerprint.digest(model, options, kv_dtype, rank)
+
+
+def engine_on(plan: StepPlan, tensors: Mapping[str, Tensor], owner: Any, *models: Any) -> Engine:
+    if plan.ranks is not None:
+        from fxlathe.generation.ranks import RankRunner  # Slow to import.
+
+        # Never shared: which threads meet in a step is chance, and would differ between ranks.
+        return Engine(RankRunner(plan, tensors, owner, *models))
+    if (engine := _running.get(owner)) is None:
+        engine = Engine(Runner(plan, tensors, owner, *models))
+        if not plan.whole:  # Such a step may keep values in the model's buffers.
+            _running[owner] = engine
+    return engine
+
+
+def engine_of(model: nn.Module, kv_dtype: Any = None) -> Engine | str:
+    """The model's engine, or else why it has none."""
+    root: Any = original_module(model)
+    # float16 is finer, but a bfloat16 model may need its own type's range.
+    default = torch.bfloat16 if root.dtype == torch.bfloat16 else torch.float16
+    try:
+        with _lock:
+            return _engine(root, compiled_options(model), checked_kv_dtype(kv_dtype) or default)
+    except UntraceableError as error:
+        return str(error)
+
+
+def _engine(model: nn.Module, options: Options, kv_dtype: torch.dtype) -> Engine:
+    tensors = fingerprint.tensors_of(model)
+    offloaded = hasattr(model, "hf_device_map")  # Such weights are fetched as they are needed.
+    if not offloaded and (empty := next((n for n, t in tensors.items() if t.is_meta), None)):
+        raise ValueError(f"{empty} is on the meta device. Load the model's weights first.")
+    if not all(tensor.is_cpu for tensor in tensors.values()):
+        raise UntraceableError("it is not on the CPU")
+    if any(t.is_floating_point() and t.dtype not in native.DTYPES for t in tensors.values()):
+        raise UntraceableError("it has tensors of a float type that the kernels do not take")
+    check_hooks(model)
+    key, plan = _plan(model, options, kv_dtype)
+    # The same object for as long as the weights are alive and unchanged.
+    weights = store.identities.get(None, list(tensors.values()), object)
+    return engine_on(plan, tensors, (key, *plan.sources["digests"].items(), weights), model)
+
+
+def _plan(model: nn.Module, options: Options, kv_dtype: torch.dtype) -> tuple[str, StepPlan]:
+    parts = fingerprint.parts_of(model)
+    key = plan_key(fingerprint.describe(model, parts), options, kv_dtype)
+    plan = plan_cache.find(key)
+    if plan is not None and sources.unchanged(plan.sources, parts):
+        return key, plan
+    if key in _untraceable and sources.unchanged(_untraceable[key][1], parts):
+        raise UntraceableError(_untraceable[key][0])
+    recorder = sources.Recorder()
+    from fxlathe.generation import tracing  # Slow to import.
+
+    try:
+        plan = tracing.trace_step(model, options, kv_dtype, recorder)
+    except UntraceableError as error:
+        _untraceable[key] = str(error), recorder.sources(model)
+        raise
+    plan_cache.keep(key, plan)
+    return key, plan

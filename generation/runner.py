@@ -1,0 +1,128 @@
+"""Runs one step of a plan on the new tokens of any sequences.
+
+The sequences go through the plan side by side. A packed layer takes the tokens of all as one flat
+list, and so reads its weights once. Every other op runs for each sequence by itself. So none is
+padded to another's length, and each gets to the bit the logits that it gets alone.
+"""
+
+import contextlib
+import dataclasses
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fxlathe.backends.plan.segment import Run, Segment
+from fxlathe.generation.errors import CacheOverflowError, TooLongError
+from fxlathe.generation.sequence import Array, Sequence, State
+from fxlathe.generation.step_plan import TEXT_INPUTS, StepPlan
+from fxlathe.kernels.torch_private import address_of
+from fxlathe.passes.program import OpCall
+
+
+class Feed(NamedTuple):
+    """A step reads `ids[:, start:]`, after the first `start` positions that `sequence` holds."""
+
+    sequence: Sequence
+    start: int
+    ids: Array
+    mask: Array
+
+
+class _Frame(NamedTuple):
+    """The plan's values for one state, and its segments with the state and the weights put in."""
+
+    values: list[Any]
+    segments: dict[int, Callable[..., Run]]
+    address: int
+
+
+class Runner:
+    """It serves one thread at a time."""
+
+    def __init__(
+        self, plan: StepPlan, tensors: Mapping[str, Tensor], owner: Any, *models: nn.Module
+    ) -> None:
+        self.plan, self.owner = plan, owner
+        self._weights, self._sample = plan.weights(tensors, *models), next(iter(tensors.values()))
+        self._frames: weakref.WeakKeyDictionary[State, _Frame] = weakref.WeakKeyDictionary()
+        self._fixed = range(TEXT_INPUTS, len(plan.program.inputs))
+        calls = tuple(map(self._without_fixed, plan.program.calls))
+        self._program = dataclasses.replace(plan.program, calls=calls)
+
+    def _without_fixed(self, call: OpCall) -> OpCall:
+        if not isinstance(call.function, Segment):
+            return call
+        return call._replace(args=[ref for ref in call.args if ref.index not in self._fixed])
+
+    def new_sequence(self, rows: int) -> Sequence:
+        empty = np.empty((rows, 0), np.int64)
+        state = State(self.plan.slots, self.plan.kv_dtype, rows, 0)
+        return Sequence(empty, empty, state, self.owner)
+
+    def step(self, feeds: list[Feed]) -> list[Tensor]:
+        """For each feed, float32 logits of [rows, vocabulary]. After an error none has advanced."""
+        frames = list(map(self._frame, feeds))
+        with _plain_modes():
+            logits = self._run(frames)
+        if any(map(self._overflowed, feeds, logits)):
+            raise CacheOverflowError
+        for sequence, _, ids, mask in feeds:
+            sequence.ids, sequence.mask = ids, mask
+        return logits
+
+    def _overflowed(self, feed: Feed, logits: Tensor) -> bool:
+        return feed.sequence.state.overflowed(feed.start, feed.ids.shape[1])
+
+    def _frame(self, feed: Feed) -> _Frame:
+        sequence, start, ids, mask = feed
+        if self.plan.limit is not None and ids.shape[1] > self.plan.limit:
+            raise TooLongError(self.plan.limit, ids.shape[1])
+        sequence.reserve(ids.shape[1])
+        # A frame holds addresses, and `model.share_memory()` moves every tensor.
+        frame, address = self._frames.get(sequence.state), address_of(self._sample)
+        if frame is None or frame.address != address:
+            frame = self._frames[sequence.state] = self._bind(sequence.state, address)
+        positions = np.maximum(mask.cumsum(1)[:, start:] - 1, 0)
+        text = ids[:, start:], positions, mask
+        frame.values[:TEXT_INPUTS] = (torch.from_numpy(np.ascontiguousarray(x)) for x in text)
+        return frame
+
+    def _bind(self, state: State, address: int) -> _Frame:
+        values: list[Any] = [None] * TEXT_INPUTS + state.tensors + self._weights
+        segments = {
+            at: function.partial(
+                {i: values[ref.index] for i, ref in enumerate(args) if ref.index in self._fixed}
+            )
+            for at, (function, args, _) in enumerate(self.plan.program.calls)
+            if isinstance(function, Segment)
+        }
+        return _Frame(values + [None] * len(self._program.calls), segments, address)
+
+    def _run(self, frames: list[_Frame]) -> list[Tensor]:
+        program = self._program
+        for at, (args, kwargs) in enumerate(program.readers):
+            function, index = program.calls[at].function, len(program.inputs) + at
+            if isinstance(function, Segment):
+                results = function.run([each.segments[at](*args(each.values)) for each in frames])
+            else:
+                results = [function(*args(each.values), **kwargs(each.values)) for each in frames]
+            for frame, result in zip(frames, results, strict=True):
+                frame.values[index] = result
+                for spent in program.dead[at]:
+                    frame.values[spent] = None
+        return [frame.values[program.result.index] for frame in frames]
+
+
+@contextlib.contextmanager
+def _plain_modes() -> Iterator[None]:
+    """The plan holds every cast that it needs, and its logits may go to another thread."""
+    with contextlib.ExitStack() as modes:
+        if torch.is_autocast_enabled("cpu"):
+            modes.enter_context(torch.autocast("cpu", enabled=False))
+        if torch.is_inference_mode_enabled():
+            modes.enter_context(torch.inference_mode(False))
+        yield

@@ -1,0 +1,130 @@
+"""Sequences that share a step get what they get alone, and never each other's errors."""
+
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+import fxlathe
+from fxlathe.generation import engine as engines
+from fxlathe.generation.planning import engine_of
+from fxlathe.generation.runner import Feed, Runner
+from support.causal import causal, logits_of
+from support.habits import on_threads
+
+pytestmark = pytest.mark.filterwarnings("error:fxlathe", "ignore:.*coarse")
+
+FORMATS = {"*q_proj*": "nuq", "*o_proj*": "sfp", "*gate_proj*": "int4", "*up_proj*": "int4"}
+
+
+@pytest.fixture(scope="module")
+def llama():
+    return fxlathe.compress(causal(), overrides=FORMATS)
+
+
+def _mixture():
+    return fxlathe.compress(causal("mixtral", num_local_experts=4))
+
+
+@pytest.mark.parametrize("kind", ["one native call", "torch's ops between native calls"])
+def test_any_mix_of_prompts_and_tokens_gives_each_its_own_logits_to_the_bit(kind, llama):
+    runner = engine_of(llama if kind == "one native call" else _mixture()).runner
+    random = np.random.default_rng(0)
+    texts = [random.integers(1, 64, (rows, 120)) for rows in (1, 1, 2, 1, 1, 3, 1, 1, 1, 1)]
+    shared, alone = ([runner.new_sequence(len(ids)) for ids in texts] for _ in range(2))
+
+    def feed(sequence, ids, count):
+        ids = ids[:, : len(sequence) + count]
+        return Feed(sequence, len(sequence), ids, np.ones_like(ids))
+
+    for _ in range(12):
+        chosen = random.permutation(len(texts))[: random.integers(2, len(texts) + 1)]
+        counts = random.choice([1, 1, 1, 2, 5, 9], len(texts))
+        together = runner.step([feed(shared[i], texts[i], counts[i]) for i in chosen])
+        for i, logits in zip(chosen, together, strict=True):
+            assert torch.equal(logits, runner.step([feed(alone[i], texts[i], counts[i])])[0])
+
+
+@pytest.fixture
+def sizes(monkeypatch):
+    """The number of feeds in each step."""
+    seen, step = [], Runner.step
+
+    def counted(runner, feeds):
+        seen.append(len(feeds))
+        return step(runner, feeds)
+
+    monkeypatch.setattr(Runner, "step", counted)
+    return seen
+
+
+def _all_in_one_step(engine, feeds):
+    """What each of the threads gets, or its error."""
+    everyone = threading.Barrier(len(feeds) + 1)
+
+    def run(index):
+        if index == len(feeds):  # Stands for a step that is running while the others arrive.
+            with engine._running:
+                everyone.wait()
+                while len(engine._next.feeds) < len(feeds):
+                    threading.Event().wait(0.001)
+            return None
+        everyone.wait()
+        try:
+            with torch.inference_mode(index % 2 == 0):
+                return engine.step(feeds[index])
+        except IndexError as error:
+            return error
+
+    return on_threads(run, range(len(feeds) + 1))[:-1]
+
+
+@pytest.mark.parametrize("bad", [None, 0, 2])
+def test_threads_share_a_step_and_no_error(llama, sizes, bad):
+    engine = engine_of(llama)
+    assert engine_of(llama) is engine
+    texts = [np.array([[5, 64 if i == bad else 6 + i]]) for i in range(4)]
+
+    def feeds():
+        return [Feed(engine.runner.new_sequence(1), 0, ids, np.ones_like(ids)) for ids in texts]
+
+    found = _all_in_one_step(engine, feeds())
+    assert sizes == ([4] if bad is None else [4, 1, 1, 1, 1])
+    for index, feed in enumerate(feeds()):
+        if index == bad:
+            assert "embedding of 64 rows" in str(found[index])
+        else:
+            assert not found[index].is_inference()
+            assert torch.equal(found[index], engine.step(feed))
+
+
+def test_calls_join_and_leave_with_the_samples_that_they_draw_alone(llama, sizes, monkeypatch):
+    monkeypatch.setattr(engines, "_SHARE_OF_A_STEP", 1000)  # This model's steps take no time.
+    monkeypatch.setattr(engines, "_SECONDS_FOR_EACH", 0.05)
+    started = threading.Barrier(6)
+
+    def run(index, meet=started.wait):
+        ids, seen = torch.arange(1, 3 + 4 * index)[None] + index, []
+
+        def record(ids, logits):
+            if not seen:
+                meet()
+            seen.append(logits.clone())
+            return logits
+
+        settings = {"temperature": 2.0, "seed": index, "logits_processor": record}
+        return fxlathe.generate(llama, ids, 20 + 3 * index, **settings).tolist(), torch.cat(seen)
+
+    together = on_threads(run, range(6))
+    assert max(sizes) > 1
+    for index, (ids, logits) in enumerate(together):
+        expected = run(index, lambda: None)
+        assert ids == expected[0] and torch.equal(logits, expected[1])
+
+
+def test_a_stream_that_nobody_reads_holds_no_other_call_up(llama):
+    idle = fxlathe.stream(llama, [5, 6], 9)
+    [first] = on_threads(lambda _: next(idle), [0])
+    expected = logits_of(llama, [5, 6], 9)[0]
+    assert torch.cat([first, *idle]).tolist() == expected[0, 2:].tolist()
