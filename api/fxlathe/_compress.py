@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from fxlathe.compression.calibration.sampling import sample_text
 from fxlathe.compression.compress import compress_model
+from fxlathe.generation.own_text import sample_text
 
 Model = TypeVar("Model", bound=nn.Module)
 
