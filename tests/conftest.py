@@ -1,3 +1,4 @@
+import gc
 import os
 
 import hypothesis
@@ -12,6 +13,9 @@ hypothesis.settings.load_profile("seeded")
 
 # So that a test with five threads gets five, on a machine with fewer CPUs.
 _native.set_largest_team(64)
+
+# Tracing makes millions of objects, and each full collection walks all that torch has imported.
+gc.set_threshold(50_000, 20, 100)
 
 ISAS = ("portable", "avx2", "avx512", "avx512_vnni", "neon")
 

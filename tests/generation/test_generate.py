@@ -66,27 +66,27 @@ def test_a_padded_batch_decodes_as_one_native_call_and_as_the_model_does(kind):
     assert sum(isinstance(function, Segment) for function in functions) == 1
 
 
-@pytest.mark.parametrize("ours", [True, False])
-def test_a_compiled_models_options_apply(ours):
-    torch.compiler.reset()
-    model = causal()
-    dense = model.generate(PROMPT, max_new_tokens=12)
-    if ours:
-        fxlathe.compile(model, weights="int4")
-    else:
-        model.compile(backend="fxlathe", options={"weights": "int4"})
-    ids = fxlathe.generate(model, PROMPT, 12, kv_dtype=torch.float32)
-    assert torch.equal(ids, model.generate(PROMPT, max_new_tokens=12))
-    assert not torch.equal(ids, dense)
+COMPILED = {
+    "torch's compile": lambda m: m.compile(backend="fxlathe", options={"weights": "int4"}),
+    "ours": lambda m: fxlathe.compile(m, weights="int4"),
+    "ours, dynamic": lambda m: fxlathe.compile(m, weights="int4", dynamic=True),
+}
 
 
-@pytest.mark.parametrize("dynamic", [None, True])
-def test_logits_are_those_of_transformers_loop_bit_for_bit(dynamic):
+@pytest.mark.parametrize("compile", COMPILED.values(), ids=COMPILED)
+def test_a_compiled_models_logits_are_those_of_transformers_loop_bit_for_bit(compile):
     """Nothing less keeps a real model's texts together: rounding to int8 magnifies a last bit."""
-    model = fxlathe.compile(causal(), weights="int4", dynamic=dynamic)
-    asked = {"output_logits": True, "return_dict_in_generate": True, "max_new_tokens": 2}
-    expected = torch.stack(model.generate(PROMPT, **asked).logits, 1)
-    assert torch.equal(logits_of(model, PROMPT, 2, kv_dtype="f32")[1], expected)
+    torch.compiler.reset()
+    model, asked = causal(), {"output_logits": True, "return_dict_in_generate": True}
+
+    def stock():
+        return torch.stack(model.generate(PROMPT, max_new_tokens=2, **asked).logits, 1)
+
+    dense = stock()
+    compile(model)
+    logits = logits_of(model, PROMPT, 2, kv_dtype=torch.float32)[1]
+    assert torch.equal(logits, stock())
+    assert (logits - dense).norm() > 0.01 * dense.norm()
 
 
 @pytest.mark.parametrize(("kv_dtype", "step"), [(None, 2**-11), ("int8", 2**-7)])

@@ -79,7 +79,7 @@ def test_a_stream_follows_its_weights_into_shared_memory(llama):
     assert torch.equal(torch.cat([first, *tokens]), fxlathe.generate(llama, PROMPT, 9)[0, -9:])
 
 
-def test_memory_is_flat_over_ten_thousand_decode_steps(llama):
+def test_memory_is_flat_over_decode_steps(llama):
     cache = fxlathe.KVCache()
     assert_memory_is_flat(lambda: fxlathe.generate(llama, PROMPT, 100, cache=cache))
     assert len(cache) == 106
