@@ -13,9 +13,10 @@ from statistics import median
 import torch
 from timing import Bandwidth, interleaved, machine
 
-from fxlathe.formats.layout import FORMATS, Layout
+from fxlathe.formats.layout import Layout
 from fxlathe.formats.linear import packed_linear
 from fxlathe.formats.pack import pack
+from fxlathe.formats.table import FORMATS
 from fxlathe.kernels.memory import empty_in_large_pages
 
 COLS, ROWS, TOKENS = 2048, 8192, 512

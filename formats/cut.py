@@ -1,17 +1,13 @@
 """`fxlathe::cut_packed`: a rectangle of a packed weight, with nothing rounded again."""
 
-import contextlib
 import dataclasses
-import functools
-from typing import NamedTuple
 
 from torch import Tensor
 
 from fxlathe.formats.layout import PANEL_ROWS, Layout
-from fxlathe.formats.panels import assemble, check_data, disassemble
+from fxlathe.formats.panels import assemble, check_data, disassemble, new_buffer, sections
 from fxlathe.kernels.library import define
 from fxlathe.kernels.mapped import reading
-from fxlathe.kernels.memory import empty_in_large_pages
 
 
 def column_step(layout: Layout) -> int:
@@ -42,80 +38,33 @@ def cut_layout(whole: Layout, top: int, bottom: int, left: int, right: int) -> L
     return dataclasses.replace(whole, rows=bottom - top, cols=right - left)
 
 
-class _Section(NamedTuple):
-    """Runs of `width` bytes, one at each of `starts`, which follow each other from `to` on."""
-
-    to: int
-    starts: range
-    width: int
-
-
-def _sections(whole: Layout, part: Layout, top: int, left: int) -> list[_Section]:
-    def bands(to: int, origin: int, rows: int, pitch: int, skipped: int, width: int) -> _Section:
-        """In the whole, each band of so many `rows` takes `pitch` bytes."""
-        first = origin + top // rows * pitch + skipped
-        return _Section(to, range(first, first + part.padded_rows // rows * pitch, pitch), width)
-
-    def single(to: int, origin: int, width: int) -> _Section:
-        return _Section(to, range(origin, origin + 1), width)
-
-    # In a stream, a part of each row is a run of its own.
-    rows = 1 if whole.spec.stream_group and part.cols < whole.cols else PANEL_ROWS
-    columns = whole.padded_cols, left, part.padded_cols
-    codes = bands(0, 0, rows, *(whole.code_bytes(rows * count) for count in columns))
-    offsets = part.scales_offset, whole.scales_offset
-    if not whole.is_integer:
-        return [codes, single(*offsets, whole.nbytes - whole.scales_offset)]
-    groups = whole.groups, left // whole.group if whole.group else 0, part.groups
-    return [
-        codes,
-        bands(*offsets, PANEL_ROWS, *(2 * PANEL_ROWS * count for count in groups)),
-        single(part.channels_offset, whole.channels_offset + 2 * left, 2 * part.padded_cols),
-    ]
-
-
-def _cut(
-    data: Tensor, layout: str, top: int, bottom: int, left: int, right: int, *, mapped: bool = False
-) -> Tensor:
-    """With `mapped`, `data` may lie in a file that is larger than this machine's memory."""
+def _cut(data: Tensor, layout: str, top: int, bottom: int, left: int, right: int) -> Tensor:
     whole = Layout.parse(layout)
     part = cut_layout(whole, top, bottom, left, right)
-    check_data(data, whole)
-    sections = _sections(whole, part, top, left) if _on_panels(whole, top, bottom) else []
-    runs = (range(at, at + each.width) for each in sections for at in each.starts)
-    with reading(data, runs) if mapped else contextlib.nullcontext():
-        if sections:
-            return _copied(data, part, sections)
-        return _repacked(data, whole, part, top, left)
-
-
-def _copied(data: Tensor, part: Layout, sections: list[_Section]) -> Tensor:
-    cut = empty_in_large_pages([part.nbytes]) if data.is_cpu else data.new_empty(part.nbytes)
-    cut[part.scales_offset :] = 0
-    for to, starts, width in sections:
-        runs = data[starts[0] : starts[-1] + width].unfold(0, width, starts.step)
-        cut[to : to + runs.numel()].view(runs.shape).copy_(runs)
+    if not _on_panels(whole, top, bottom):
+        strip = 0, whole.rows, left, right
+        codes, scales, channels = disassemble(cut_layout(whole, *strip), _cut(data, layout, *strip))
+        scales = scales[top:bottom] if whole.is_integer else scales
+        return assemble(part, codes[top:bottom], scales, channels)
+    cut = new_buffer(part, data)
+    targets, sources = sections(part, cut), []
+    for target, section in zip(targets, sections(whole, data), strict=True):
+        # A section with a single band, such as of a scale for all columns, is taken whole.
+        rows = section[top * section.shape[0] // whole.padded_rows :][: target.shape[0]]
+        sources.append(rows[:, left * rows.shape[1] // whole.padded_cols :][:, : target.shape[1]])
+    with reading(data, sources):  # It may lie in a file that is larger than this machine's memory.
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
     return cut
 
 
-def _repacked(data: Tensor, whole: Layout, part: Layout, top: int, left: int) -> Tensor:
-    codes, scales, channels = disassemble(whole, data)
-    rows, columns = slice(top, top + part.rows), slice(left, left + part.padded_cols)
-    if channels is not None:
-        first = left // whole.group if whole.group else 0
-        scales, channels = scales[rows, first : first + part.groups], channels[columns]
-    return assemble(part, codes[rows, columns], scales, channels)
-
-
 def _fake(data: Tensor, layout: str, top: int, bottom: int, left: int, right: int) -> Tensor:
-    whole = Layout.parse(layout)
-    check_data(data, whole)
+    check_data(data, whole := Layout.parse(layout))
     return data.new_empty(cut_layout(whole, top, bottom, left, right).nbytes)
 
 
 cut_packed = define(
     "cut_packed(Tensor data, str layout, int top, int bottom, int left, int right) -> Tensor",
     aten=_cut,
-    cpu=functools.partial(_cut, mapped=True),
     fake=_fake,
 )

@@ -8,19 +8,18 @@ import torch
 from torch import Tensor
 
 from fxlathe.formats.layout import Layout
-from fxlathe.formats.linear import check_dtype, packed_linear, unpack
+from fxlathe.formats.linear import check_operands, packed_linear, unpack
 from fxlathe.kernels import native
 from fxlathe.kernels.library import DEFINITIONS, Op, define
 
 
-def _check_stack(data: Tensor, text: str, dtype: torch.dtype) -> Layout:
-    layout = Layout.parse(text)
+def _check_stack(data: Tensor, text: str, dtype: torch.dtype, **operands: Tensor) -> Layout:
+    check_operands(layout := Layout.parse(text), dtype, **operands)
     if data.dtype != torch.uint8 or data.shape[1:] != (layout.nbytes,) or not data.shape[0]:
         raise ValueError(
             f"a stack of weights packed as {layout} is one or more rows of {layout.nbytes} uint8 "
             f"bytes, not {data.dtype} of shape {tuple(data.shape)}."
         )
-    check_dtype(dtype)
     return layout
 
 
@@ -44,28 +43,19 @@ unpack_stack = define(
 
 def _checked(x: Tensor, data: Tensor, experts: Tensor, text: str) -> tuple[Layout, torch.Size]:
     """The layout, and the shape that the rows of `x` and their experts broadcast to."""
-    layout = _check_stack(data, text, x.dtype)
-    if x.dim() == 0 or x.shape[-1] != layout.cols:
-        raise ValueError(
-            f"experts with {layout.cols} input features cannot take an input of shape "
-            f"{tuple(x.shape)}."
-        )
-    if experts.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"experts are picked by int32 or int64 indices, not {experts.dtype}.")
-    rows = x.shape[:-1]
+    layout, rows = _check_stack(data, text, x.dtype, x=x, ids=experts), x.shape[:-1]
     return layout, rows if rows == experts.shape else torch.broadcast_shapes(rows, experts.shape)
 
 
-def _masked_sum(product: Callable[[Tensor], Tensor], data: Tensor, experts: Tensor) -> Tensor:
+def _masked_sum(product: Callable[[Tensor], Tensor], data: Tensor, experts: Tensor) -> Any:
     """Runs every expert on every row, so that no shape depends on the routing."""
     y: Any = 0
     for index, part in enumerate(data.unbind()):
         y = torch.where(experts[..., None] == index, product(part), y)
-    result: Tensor = y
-    return result
+    return y
 
 
-def _experts_aten(x: Tensor, data: Tensor, experts: Tensor, layout: str) -> Tensor:
+def _experts_aten(x: Tensor, data: Tensor, experts: Tensor, layout: str) -> Any:
     _checked(x, data, experts, layout)
     linear = DEFINITIONS[packed_linear]
     return _masked_sum(lambda part: linear(x, part, None, layout), data, experts).contiguous()
@@ -108,9 +98,7 @@ def _remember(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor, str], output: Tens
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-    def weight(part: Tensor) -> Any:
-        return unpack(part, ctx.layout, grad.dtype)
-
+    weight = functools.partial(unpack, layout=ctx.layout, dtype=grad.dtype)
     experts = ctx.experts.expand(grad.shape[:-1])
     if type(grad) is not Tensor or grad.is_meta:  # A trace cannot see which experts were picked.
         to_x = _masked_sum(lambda part: grad @ weight(part), ctx.data, experts)
@@ -128,6 +116,5 @@ packed_experts = define(
     aten=_experts_aten,
     cpu=_experts_cpu,
     fake=_experts_fake,
-    backward=_backward,
-    setup_context=_remember,
+    backward=(_remember, _backward),
 )

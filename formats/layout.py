@@ -4,13 +4,11 @@ import dataclasses
 import functools
 import re
 
-from fxlathe.formats.table import FORMATS, INTEGER_FORMATS, Format, format_named
+from fxlathe.formats.table import Format, format_named
 
 PANEL_ROWS = 16
 STEP_COLS = 32
 ALIGNMENT = 64
-
-LEVELS = {name: FORMATS[name].levels for name in INTEGER_FORMATS}
 
 _LARGEST_BLOCK = 1024
 _WIDE_GROUPS_FROM = 2048
@@ -104,13 +102,9 @@ class Layout:
         """Scales per row of an integer format."""
         return self.padded_cols // self.group if self.group else 1
 
-    def code_bytes(self, count: int) -> int:
-        """What so many weights take, in whole steps."""
-        return count // STEP_COLS * int(STEP_COLS * self.spec.bits) // 8
-
     @property
     def scales_offset(self) -> int:
-        return self.code_bytes(self.padded_rows * self.padded_cols)
+        return int(self.padded_rows * self.padded_cols * self.spec.bits) // 8
 
     @property
     def channels_offset(self) -> int:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fxlathe.formats.layout import Layout
-from fxlathe.formats.panels import Parts, check_data, disassemble
+from fxlathe.formats.panels import check_data, disassemble
 from fxlathe.kernels import native
 from fxlathe.kernels.hadamard import hadamard
 from fxlathe.kernels.library import DEFINITIONS, define
@@ -18,19 +18,18 @@ MOST_WEIGHTS = 3
 """How many layers of one input and shape a linear kernel computes at once."""
 
 
-def _stored_values(layout: Layout, parts: Parts, dtype: torch.dtype) -> Tensor:
-    """The rows that `parts` holds, still rotated and padded."""
-    codes, scales, _ = parts
-    if not layout.is_integer:
-        return layout.spec.decode(codes).to(dtype) * scales
-    levels = torch.tensor(layout.spec.levels, dtype=dtype, device=codes.device)[codes.int()]
-    groups: Tensor = levels.unflatten(-1, (layout.groups, -1))
-    return (groups * scales.to(dtype)[..., None]).flatten(-2)
-
-
-def check_dtype(dtype: torch.dtype) -> None:
+def check_operands(
+    layout: Layout, dtype: torch.dtype, x: Tensor | None = None, ids: Tensor | None = None
+) -> None:
+    """`x` is what the weight multiplies, and `ids` pick its rows, or experts."""
     if not dtype.is_floating_point:
         raise TypeError(f"a packed weight computes in a floating-point type, not in {dtype}.")
+    if ids is not None and ids.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"rows and experts are picked by int32 or int64 indices, not {ids.dtype}.")
+    if x is not None and (not (shape := x.shape) or shape[-1] != layout.cols):
+        raise ValueError(
+            f"a layer with {layout.cols} input features cannot take an input of shape {(*shape,)}."
+        )
 
 
 def check_ids(ids: Tensor, rows: int) -> None:
@@ -39,23 +38,23 @@ def check_ids(ids: Tensor, rows: int) -> None:
             raise IndexError(f"index {extreme} is out of range for an embedding of {rows} rows.")
 
 
-def _check_weight(data: Tensor, text: str, dtype: torch.dtype, ids: Tensor | None = None) -> Layout:
-    if ids is not None and ids.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"an embedding takes int32 or int64 indices, not {ids.dtype}.")
-    layout = Layout.parse(text)
-    check_data(data, layout)
-    check_dtype(dtype)
-    return layout
+def _stored_values(layout: Layout, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """The rows that these parts hold, still rotated and padded."""
+    if not layout.is_integer:
+        return layout.spec.decode(codes).to(dtype) * scales
+    levels = torch.tensor(layout.spec.levels, dtype=dtype, device=codes.device)[codes.int()]
+    groups: Tensor = levels.unflatten(-1, (layout.groups, -1))
+    return (groups * scales.to(dtype)[..., None]).flatten(-2)
 
 
 def _rows_aten(ids: Tensor | None, data: Tensor, text: str, dtype: torch.dtype) -> Tensor:
     """Without `ids`, every row."""
-    layout = _check_weight(data, text, dtype, ids)
+    check_operands(layout := Layout.parse(text), dtype, ids=ids)
     codes, scales, channels = disassemble(layout, data)
     if ids is not None:
         codes = torch.embedding(codes, ids)
         scales = torch.embedding(scales, ids) if layout.is_integer else scales
-    values = _stored_values(layout, Parts(codes, scales), torch.promote_types(dtype, torch.float32))
+    values = _stored_values(layout, codes, scales, torch.promote_types(dtype, torch.float32))
     if channels is not None:
         values = DEFINITIONS[hadamard](values, layout.block) * channels
     return values[..., : layout.cols].to(dtype).contiguous()
@@ -68,67 +67,60 @@ def rows_arguments(y: Any, ids: Any, data: Any, layout: Layout, fault: Any) -> n
     return {"ids": ids, "count": count, "y": y, "type": y.dtype, "fault": fault, **weight}
 
 
-def _empty_rows(ids: Tensor | None, data: Tensor, layout: Layout, dtype: torch.dtype) -> Tensor:
-    return data.new_empty(
-        (*((layout.rows,) if ids is None else ids.shape), layout.cols), dtype=dtype
-    )
+def _empty_rows(ids: Tensor | None, data: Tensor, text: str, dtype: torch.dtype) -> Tensor:
+    check_operands(layout := Layout.parse(text), dtype, ids=ids)
+    check_data(data, layout)
+    rows = (layout.rows,) if ids is None else ids.shape
+    return data.new_empty((*rows, layout.cols), dtype=dtype)
 
 
 def _rows_cpu(ids: Tensor | None, data: Tensor, text: str, dtype: torch.dtype) -> Tensor:
-    layout = _check_weight(data, text, dtype, ids)
+    y, layout = _empty_rows(ids, data, text, dtype), Layout.parse(text)
+    if dtype not in native.DTYPES:
+        return y.copy_(_rows_cpu(ids, data, text, torch.float32))
     if ids is not None:
         check_ids(ids, layout.rows)
         ids = ids.long().contiguous()
-    y = _empty_rows(ids, data, layout, dtype if dtype in native.DTYPES else torch.float32)
     native.run("unpack_rows", **rows_arguments(y, ids, data.contiguous(), layout, None))
-    return y if y.dtype == dtype else y.to(dtype)
-
-
-def _rows_fake(ids: Tensor | None, data: Tensor, text: str, dtype: torch.dtype) -> Tensor:
-    return _empty_rows(ids, data, _check_weight(data, text, dtype, ids), dtype)
+    return y
 
 
 unpack = define(
     "unpack(Tensor data, str layout, ScalarType dtype) -> Tensor",
     aten=functools.partial(_rows_aten, None),
     cpu=functools.partial(_rows_cpu, None),
-    fake=functools.partial(_rows_fake, None),
+    fake=functools.partial(_empty_rows, None),
 )
 packed_embedding = define(
     "packed_embedding(Tensor ids, Tensor data, str layout, ScalarType dtype) -> Tensor",
     aten=_rows_aten,
     cpu=_rows_cpu,
-    fake=_rows_fake,
+    fake=_empty_rows,
 )
 
 
-def _check_linear(x: Tensor, data: Tensor, bias: Tensor | None, layout: str) -> Layout:
-    parsed = _check_weight(data, layout, x.dtype)
-    if not (shape := x.shape) or shape[-1] != parsed.cols:
+def _check_linear(x: Tensor, data: Tensor, bias: Tensor | None, text: str) -> Layout:
+    check_operands(layout := Layout.parse(text), x.dtype, x)
+    check_data(data, layout)
+    if bias is not None and (shape := bias.shape) != (layout.rows,):
         raise ValueError(
-            f"a linear layer with {parsed.cols} input features cannot take an input of shape "
-            f"{tuple(x.shape)}."
+            f"a layer with {layout.rows} output features cannot take a bias of shape {(*shape,)}."
         )
-    if bias is not None and bias.shape != (parsed.rows,):
-        raise ValueError(
-            f"a linear layer with {parsed.rows} output features cannot take a bias of shape "
-            f"{tuple(bias.shape)}."
-        )
-    return parsed
+    return layout
 
 
 def _linear_aten(x: Tensor, data: Tensor, bias: Tensor | None, layout: str) -> Tensor:
     parsed = _check_linear(x, data, bias, layout)
-    parts = disassemble(parsed, data)
+    codes, scales, channels = disassemble(parsed, data)
     wide = torch.promote_types(x.dtype, torch.float32)
     rows = torch.nn.functional.pad(x.to(wide), (0, parsed.padded_cols - parsed.cols))
-    if parts.channels is not None:
-        rows = DEFINITIONS[hadamard](rows * parts.channels, parsed.block)
+    if channels is not None:
+        rows = DEFINITIONS[hadamard](rows * channels, parsed.block)
         fixed = rows.detach()
         step = fixed.abs().amax(-1, keepdim=True).clamp(min=_SMALLEST_PEAK) / 127
         # Rounds to int8, and lets the gradient pass straight through.
         rows = rows + ((fixed / step).round() * step - fixed)
-    y = rows @ _stored_values(parsed, parts, wide).T
+    y = rows @ _stored_values(parsed, codes, scales, wide).T
     return (y if bias is None else y + bias).to(x.dtype)
 
 
@@ -205,6 +197,5 @@ packed_linear = define(
     aten=_linear_aten,
     cpu=_linear_cpu,
     fake=_linear_fake,
-    backward=_linear_backward,
-    setup_context=_remember,
+    backward=(_remember, _linear_backward),
 )

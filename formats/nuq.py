@@ -68,9 +68,7 @@ def decode(
     stream: Tensor, shape: int | Sequence[int] | None = None, *, interleaved: bool = True
 ) -> Tensor:
     """The f32 values of a stream. Without `shape` they are flat, and an odd count rounds up."""
-    if not isinstance(stream, Tensor) or stream.dtype != torch.uint8:
-        kind = getattr(stream, "dtype", type(stream))
-        raise TypeError(f"a NUQ stream is a uint8 tensor, not {kind}.")
+    sfp.check_bytes(stream, "NUQ")
     if shape is None:
         shape = count_in(stream.numel(), interleaved=interleaved)
     shape = (shape,) if isinstance(shape, int) else tuple(shape)

@@ -7,15 +7,13 @@ is GPTQ for such a moment, at almost no cost.
 """
 
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fxlathe.formats import sfp
 from fxlathe.formats.layout import STEP_COLS, Layout
-from fxlathe.formats.panels import assemble, assemble_stream
+from fxlathe.formats.panels import assemble
 from fxlathe.formats.table import FORMATS
 from fxlathe.kernels import native
 from fxlathe.kernels.hadamard import hadamard, sign_list
@@ -25,43 +23,32 @@ _CHUNK_WEIGHTS = 1 << 20  # Bounds the float32 temporaries of a large weight.
 
 DIRECTIONS = 8  # As in round_groups.cpp.
 
-
-class Offsets(NamedTuple):
-    """What rounding needs of a profile, for each step of STEP_COLS rotated columns."""
-
-    directions: Tensor
-    """[steps, STEP_COLS, DIRECTIONS]"""
-    gains: Tensor
-    """[steps, DIRECTIONS, STEP_COLS]: what a weight adds for an error along a direction."""
-
-    @classmethod
-    def of(cls, rotated: Tensor) -> "Offsets":
-        """Spreads an error over all the columns that are left, at the least cost."""
-        directions = rotated.unflatten(0, (-1, STEP_COLS)).contiguous()
-        left = (directions.mT @ directions).flip(0).cumsum(0).flip(0)
-        left.diagonal(dim1=1, dim2=2).add_(1)
-        gains = torch.cholesky_solve(directions.mT, torch.linalg.cholesky(left))
-        return cls(directions, gains.contiguous())
+Offsets = tuple[Tensor, Tensor]
+"""For each step of a row, a profile's directions, [steps, STEP_COLS, DIRECTIONS], and what each
+weight adds for an error along them, [steps, DIRECTIONS, STEP_COLS]."""
 
 
-Rounder = Callable[[Tensor, str, Offsets | None], tuple[Tensor, Tensor]]
+def _offsets(rotated: Tensor) -> Offsets:
+    """Spreads an error over all the columns that are left, at the least cost."""
+    directions = rotated.unflatten(0, (-1, STEP_COLS)).contiguous()
+    left = (directions.mT @ directions).flip(0).cumsum(0).flip(0)
+    left.diagonal(dim1=1, dim2=2).add_(1)
+    return directions, torch.cholesky_solve(directions.mT, torch.linalg.cholesky(left)).contiguous()
 
 
-def nearest_codes(ratios: Tensor, format: str) -> Tensor:
-    """The uint8 index of the level nearest to each weight-over-scale."""
-    levels = torch.tensor(FORMATS[format].levels, dtype=ratios.dtype, device=ratios.device)
+def _nearest(ratios: Tensor, levels: Tensor) -> Tensor:
+    """The index of the level nearest to each weight-over-scale."""
     midpoints = (levels[1:] + levels[:-1]) / 2
-    return torch.bucketize(ratios.contiguous(), midpoints, right=True).to(torch.uint8)
+    return torch.bucketize(ratios.nan_to_num(0).contiguous(), midpoints, right=True)
 
 
-def _best_scales(groups: Tensor, format: str) -> Tensor:
-    levels = torch.tensor(FORMATS[format].levels, dtype=groups.dtype, device=groups.device)
+def _best_scales(groups: Tensor, levels: Tensor, reaches: tuple[float, ...]) -> Tensor:
     high, low = groups.amax(-1, keepdim=True), groups.amin(-1, keepdim=True)
     peak = torch.where(high > -low, high, low)
     unit = (groups / peak).nan_to_num(0)
     best, scale = torch.zeros_like(peak), torch.zeros_like(peak)
-    for reach in FORMATS[format].reaches:
-        rounded = levels[nearest_codes(unit * reach, format).int()]
+    for reach in reaches:
+        rounded = levels[_nearest(unit * reach, levels)]
         overlap = (rounded * unit).sum(-1, keepdim=True)
         fitted = overlap / rounded.square().sum(-1, keepdim=True).clamp(min=1)
         scale = torch.where(overlap * fitted > best, fitted * peak, scale)
@@ -69,21 +56,20 @@ def _best_scales(groups: Tensor, format: str) -> Tensor:
     return scale.bfloat16()
 
 
-def _round_groups_aten(
-    groups: Tensor, format: str, offsets: Offsets | None
-) -> tuple[Tensor, Tensor]:
+def _round_aten(groups: Tensor, format: str, offsets: Offsets | None) -> tuple[Tensor, Tensor]:
+    levels, reaches = groups.new_tensor(FORMATS[format].levels), FORMATS[format].reaches
     if offsets is None:
-        scale = _best_scales(groups, format)
-        return nearest_codes((groups / scale).nan_to_num(0), format), scale.squeeze(-1)
-    levels = torch.tensor(FORMATS[format].levels, dtype=groups.dtype, device=groups.device)
+        scale = _best_scales(groups, levels, reaches)
+        return _nearest(groups / scale, levels).byte(), scale.squeeze(-1)
     drift, codes, scales = groups.new_zeros(len(groups), DIRECTIONS), [], []
     by_group = (each.unflatten(0, (groups.shape[1], -1)) for each in offsets)
     for group, directions, gains in zip(groups.unbind(1), *by_group, strict=True):
-        scales.append(_best_scales(group + drift @ gains.transpose(0, 1).flatten(1), format))
+        targets = group + drift @ gains.transpose(0, 1).flatten(1)
+        scales.append(_best_scales(targets, levels, reaches))
         for step, direction, gain in zip(group.split(STEP_COLS, 1), directions, gains, strict=True):
-            codes.append(nearest_codes(((step + drift @ gain) / scales[-1]).nan_to_num(0), format))
-            drift = drift + (step - levels[codes[-1].int()] * scales[-1]) @ direction
-    return torch.cat(codes, 1).view(groups.shape), torch.cat(scales, 1)
+            codes.append(_nearest((step + drift @ gain) / scales[-1], levels))
+            drift = drift + (step - levels[codes[-1]] * scales[-1]) @ direction
+    return torch.cat(codes, 1).byte().view(groups.shape), torch.cat(scales, 1)
 
 
 @functools.cache
@@ -99,7 +85,7 @@ def round_groups(
     With `offsets`, they are [rows, groups, group].
     """
     if groups.device.type != "cpu" or groups.shape[-1] % STEP_COLS or groups.numel() == 0:
-        return _round_groups_aten(groups.float(), format, offsets)
+        return _round_aten(groups.float(), format, offsets)
     groups, reaches = groups.float().contiguous(), _reaches(format)
     codes = groups.new_empty(groups.shape, dtype=torch.uint8)
     scales = groups.new_empty(groups.shape[:-1], dtype=torch.bfloat16)
@@ -115,8 +101,8 @@ def round_groups(
         format=format,
         reaches=reaches,
         reach_count=len(reaches),
-        directions=offsets and offsets.directions,
-        gains=offsets and offsets.gains,
+        directions=offsets and offsets[0],
+        gains=offsets and offsets[1],
     )
     return codes, scales
 
@@ -153,13 +139,11 @@ def _pack_floats(weight: Tensor, layout: Layout) -> Tensor:
         weight = weight if weight.dtype == torch.bfloat16 else weight.float()
         scale = sfp.scale_for(weight)
     codes = spec.encode(_padded(sfp.scaled(weight, scale), layout))
-    if spec.stream_group:
-        return assemble_stream(layout, codes, scale)
     return assemble(layout, codes, torch.tensor([scale], dtype=torch.float32, device=weight.device))
 
 
 def _pack(
-    rotate: Op, round: Rounder, weight: Tensor, text: str, profile: Tensor | None = None
+    rotate: Op, round: Op, weight: Tensor, text: str, profile: Tensor | None = None
 ) -> Tensor:
     layout = _check(weight, text, profile)
     weight = weight.detach()
@@ -174,7 +158,7 @@ def _pack(
     channels, offsets = sign_channels(layout, weight.device), None
     if profile is not None:
         directions = _padded(profile[:, 1:].T.float(), layout) * channels
-        offsets = Offsets.of(rotate(directions, layout.block).T)
+        offsets = _offsets(rotate(directions, layout.block).T)
         channels[: layout.cols] *= profile[:, 0]
     inverses = channels.float().reciprocal()
     codes, scales = [], []
@@ -193,7 +177,7 @@ def _pack_fake(weight: Tensor, layout: str, profile: Tensor | None = None) -> Te
 
 pack = define(
     "pack(Tensor weight, str layout, Tensor? profile=None) -> Tensor",
-    aten=functools.partial(_pack, DEFINITIONS[hadamard], _round_groups_aten),
+    aten=functools.partial(_pack, DEFINITIONS[hadamard], _round_aten),
     cpu=functools.partial(_pack, hadamard, round_groups),
     fake=_pack_fake,
 )

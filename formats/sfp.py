@@ -38,12 +38,14 @@ def encode(x: Tensor) -> Tensor:
 
 def decode(codes: Tensor) -> Tensor:
     """The f32 value of each uint8 code. All of them are exact in bf16 too."""
-    if not isinstance(codes, Tensor) or codes.dtype != torch.uint8:
-        raise TypeError(
-            f"SFP codes are a uint8 tensor, not {getattr(codes, 'dtype', type(codes))}."
-        )
+    check_bytes(codes, "SFP")
     table = values_of(torch.arange(256, device=codes.device))
     return table.index_select(0, codes.flatten().int()).view(codes.shape)
+
+
+def check_bytes(x: Tensor, codec: str) -> None:
+    if not isinstance(x, Tensor) or x.dtype != torch.uint8:
+        raise TypeError(f"{codec} decodes a uint8 tensor, not {getattr(x, 'dtype', type(x))}.")
 
 
 def plain_values(x: Tensor) -> Tensor:
@@ -67,19 +69,11 @@ def out_of_range_error(values: Tensor) -> ValueError:
     return ValueError(f"the value {first:g} is outside SFP's range of -{LARGEST} to {LARGEST}.")
 
 
-def _largest_magnitude(x: Tensor) -> float:
-    """max |x|, or 0 for an empty tensor. Raises ValueError unless every value is finite."""
-    if x.numel() == 0:
-        return 0.0
-    low, high = (bound.item() for bound in x.detach().aminmax())
-    if not (math.isfinite(low) and math.isfinite(high)):
-        raise ValueError("it holds NaN or infinity, which no scale brings into range.")
-    return float(max(-low, high))
-
-
 def scale_for(x: Tensor) -> float:
     """gemma.cpp's scale for a tensor: 1 if it is in range, else what brings it to the limit."""
-    largest = _largest_magnitude(x)
+    largest = float(torch.stack(x.detach().aminmax()).abs().max()) if x.numel() else 0.0
+    if not math.isfinite(largest):
+        raise ValueError("it holds NaN or infinity, which no scale brings into range.")
     return float(np.float32(largest) / np.float32(LARGEST)) if largest > LARGEST else 1.0
 
 

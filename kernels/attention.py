@@ -15,6 +15,7 @@ zeros, and slots that no query sees may hold anything. The result is [batch, hea
 of v], stored with queries outside heads, as the output projection wants it.
 """
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -33,7 +34,7 @@ _HIDING_ADDEND = -5e8
 _HIDING_ADDEND_F16 = -65504.0
 
 # Checking a call takes longer than a short decode step, and a model's layers all make the same one.
-_known_calls: dict[tuple[Any, ...], tuple[torch.Size, tuple[int, ...], list[Any]]] = {}
+_known_calls: dict[tuple[Any, ...], list[Any]] = {}
 _MOST_KNOWN_CALLS = 64
 
 
@@ -58,79 +59,67 @@ _SIGNATURE = native.signature("attention")
 _OUT, *_WORDS = map(_SIGNATURE.names.index, ("out", *_Call._fields))
 
 
-def _rotated(x: Tensor) -> Tensor:
-    width = x.shape[-1]
-    return hadamard(x, width & -width)  # type: ignore[no-any-return]
+def rotated(x: Tensor) -> Tensor:
+    """Spreads the few huge channels that keys have. Applied twice, it changes nothing."""
+    return hadamard(x, x.shape[-1] & -x.shape[-1])  # type: ignore[no-any-return]
 
 
 def to_int8(entries: Tensor, *, rotate: bool) -> tuple[Tensor, Tensor]:
-    """Codes and one scale per position for an int8 cache. Keys take `rotate=True`, values not.
-
-    Rotation spreads the few huge channels that keys have, and the kernel rotates queries to match.
-    """
-    entries = _rotated(entries.float()) if rotate else entries.float()
+    """Codes and one scale per position for an int8 cache. Keys take `rotate=True`, values not."""
+    entries = rotated(entries.float()) if rotate else entries.float()
     scales = entries.abs().amax(-1) / 127
     codes = entries / scales.clamp_min(torch.finfo(torch.float32).tiny)[..., None]
     return codes.round().to(torch.int8), scales
 
 
-def _check_broadcast(name: str, tensor: Tensor | None, shape: tuple[int, ...]) -> None:
-    if tensor is not None and (
-        tensor.dim() > len(shape)
-        or not all(n == m or n == 1 for n, m in zip(tensor.shape[::-1], shape[::-1], strict=False))
-    ):
-        raise ValueError(
-            f"attention's {name} has shape {tuple(tensor.shape)}, which does not broadcast to "
-            f"[batch, heads, queries, keys] = {shape}."
-        )
+def grouped_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`, where each head of `b` serves neighbouring heads of `a`, and is never repeated."""
+    batch, heads, rows, width = a.shape
+    stacked = a.reshape(batch, b.shape[1], heads // (b.shape[1] or 1) * rows, width)
+    return (stacked @ b).view(batch, heads, rows, b.shape[3])
 
 
 def _check(call: _Call) -> None:
     q, k, v, mask, bias, softcap = call.q, call.k, call.v, call.mask, call.bias, call.softcap
-    if (
-        not q.dim() == k.dim() == v.dim() == 4
-        or k.shape[:3] != v.shape[:3]
-        or (q.shape[0], q.shape[3]) != (k.shape[0], k.shape[3])
-    ):
+    fits = q.dim() == k.dim() == v.dim() == 4 and k.shape[:3] == v.shape[:3]
+    if not fits or (q.shape[0], q.shape[3]) != (k.shape[0], k.shape[3]):
         raise ValueError(
             "attention takes q [batch, heads, queries, width], k [batch, KV heads, keys, width] "
             f"and v [batch, KV heads, keys, any width], not {tuple(q.shape)}, {tuple(k.shape)} "
             f"and {tuple(v.shape)}."
         )
-    batch, heads, queries, _ = q.shape
-    _, kv_heads, keys, _ = k.shape
+    heads, kv_heads, int8 = q.shape[1], k.shape[1], k.dtype == torch.int8
     if heads % kv_heads if kv_heads else heads:
-        raise ValueError(
-            f"{heads} query heads do not divide among {kv_heads} key/value heads. "
-            "Use a number of key/value heads that divides the number of query heads."
-        )
-    int8 = k.dtype == torch.int8
+        raise ValueError(f"{heads} query heads do not divide among {kv_heads} key/value heads.")
     if not q.is_floating_point() or k.dtype != v.dtype or not (int8 or k.is_floating_point()):
         raise TypeError(
             "attention takes floating-point q, and k and v of one floating-point type or int8, "
             f"not {q.dtype}, {k.dtype} and {v.dtype}."
         )
-    for scales in (call.k_scales, call.v_scales):
-        if (scales is not None) != int8 or (
-            scales is not None and (scales.shape != k.shape[:3] or scales.dtype != torch.float32)
-        ):
-            raise ValueError(
-                "an int8 cache, and no other, takes k_scales and v_scales: float32 tensors of "
-                f"shape [batch, KV heads, keys] = {tuple(k.shape[:3])}."
-            )
+    scales = [None if x is None else (x.dtype, x.shape) for x in (call.k_scales, call.v_scales)]
+    if scales != [(torch.float32, k.shape[:3]) if int8 else None] * 2:
+        raise ValueError(
+            "an int8 cache, and no other, takes k_scales and v_scales: float32 tensors of "
+            f"shape [batch, KV heads, keys] = {tuple(k.shape[:3])}."
+        )
     if mask is not None and not (mask.dtype == torch.bool or mask.is_floating_point()):
         raise TypeError(f"attention's mask must be bool or floating-point, not {mask.dtype}.")
     if bias is not None and not bias.is_floating_point():
         raise TypeError(f"attention's bias must be floating-point, not {bias.dtype}.")
     if not 0 <= softcap < math.inf:
         raise ValueError(f"attention's softcap must be positive, or 0 for none, not {softcap}.")
-    _check_broadcast("mask", mask, (batch, heads, queries, keys))
-    _check_broadcast("bias", bias, (batch, heads, queries, keys))
+    scores = (*q.shape[:3], k.shape[2])
+    for name, x in (("mask", mask), ("bias", bias)):
+        sizes = zip(() if x is None else x.shape[::-1], scores[::-1], strict=False)
+        if x is not None and (x.dim() > 4 or not all(n == m or n == 1 for n, m in sizes)):
+            raise ValueError(
+                f"attention's {name} has shape {tuple(x.shape)}, which does not broadcast to "
+                f"[batch, heads, queries, keys] = {scores}."
+            )
 
 
-def _empty_result(q: Tensor, v: Tensor) -> Tensor:
-    batch, heads, queries, _ = q.shape
-    width = v.shape[3]
+def _empty_result(q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> Tensor:
+    (batch, heads, queries, _width), width = q.shape, v.shape[3]
     strides = (queries * heads * width, width, heads * width, 1)
     return q.new_empty_strided((batch, heads, queries, width), strides)
 
@@ -138,19 +127,15 @@ def _empty_result(q: Tensor, v: Tensor) -> Tensor:
 def _aten(*args: Any, **kwargs: Any) -> Tensor:
     _check(call := _Call(*args, **kwargs))
     q, k, v, scale, mask, bias, diagonal, softcap, fill, true_hides, k_scales, v_scales = call
-    result_dtype, dtype = q.dtype, torch.promote_types(q.dtype, torch.float32)
+    dtype = torch.promote_types(q.dtype, torch.float32)
     q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     if k_scales is not None and v_scales is not None:
-        q, k, v = _rotated(q), k * k_scales[..., None], v * v_scales[..., None]
-    batch, heads, queries, _ = q.shape
-    _, kv_heads, keys, width = v.shape
-    group = heads // kv_heads if kv_heads else 1  # Three axes make an empty batch no heads.
-    grouped = (batch, kv_heads, group * queries)
+        q, k, v = rotated(q), k * k_scales[..., None], v * v_scales[..., None]
+    (batch, heads, queries, _), (_, kv_heads, keys, _) = q.shape, k.shape
 
-    shown = q.new_ones((1, 1, 1, keys), dtype=torch.bool)
+    shown = reached = q.new_ones((1, 1, 1 if diagonal is None else queries, keys), dtype=torch.bool)
     if diagonal is not None:
-        shown = q.new_ones((1, 1, queries, keys), dtype=torch.bool).tril(diagonal)
-    reached = shown
+        shown = reached = reached.tril(diagonal)
     if mask is not None and mask.dtype == torch.bool:
         mask = ~mask if true_hides else mask
         shown = shown & mask
@@ -159,10 +144,11 @@ def _aten(*args: Any, **kwargs: Any) -> Tensor:
         shown = shown & ~(mask <= hiding)
     if mask is not None or diagonal is not None:
         # An unused slot may hold NaN, which a weight of zero would not stop.
-        used = shown.any(2).expand(batch, heads, keys).unflatten(1, (kv_heads, group)).any(2)
+        groups = kv_heads, heads // (kv_heads or 1)
+        used = shown.any(2).expand(batch, heads, keys).unflatten(1, groups).any(2)
         k, v = (torch.where(used[..., None] | x.isfinite(), x, 0) for x in (k, v))
 
-    scores = (q.reshape(*grouped, q.shape[3]) @ k.mT).view(batch, heads, queries, keys) * scale
+    scores = grouped_matmul(q, k.mT) * scale
     if softcap:
         scores = torch.tanh(scores / softcap) * softcap
     if bias is not None:
@@ -175,8 +161,7 @@ def _aten(*args: Any, **kwargs: Any) -> Tensor:
         scores = torch.where(reached, scores, -math.inf)
     empty = (scores == -math.inf).all(-1, keepdim=True)
     weights = scores.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)
-    result = (weights.reshape(*grouped, keys) @ v).view(batch, heads, queries, width)
-    return result.to(result_dtype).transpose(1, 2).contiguous().transpose(1, 2)
+    return grouped_matmul(weights, v).to(call.q.dtype).transpose(1, 2).contiguous().transpose(1, 2)
 
 
 def _broadcast_strides(tensor: Tensor | None) -> list[int] | None:
@@ -217,54 +202,39 @@ def kernel_arguments(out: Any, *args: Any, **kwargs: Any) -> native.Arguments:
     }
 
 
-def _dense_rows(x: Tensor, width: int) -> Tensor:
-    """`x` with a last dimension of `width` neighbouring elements, and no more copied than that."""
-    if x.dim() and x.shape[-1] == width and (x.stride(-1) == 1 or width == 1):
-        return x
-    return x.expand(*x.shape[:-1], width).contiguous()
+def _dense_copies(call: _Call) -> dict[str, Any]:
+    """Of the operands whose last axis is not whole and dense. No other axis is expanded."""
+    copies = {}
+    for name in ("q", "k", "v", "mask", "bias"):
+        if (x := getattr(call, name)) is not None:
+            width = call.k.shape[2] if name in ("mask", "bias") else x.shape[3]
+            if x.shape[-1:] != (width,) or (x.stride(-1) != 1 and width != 1):
+                copies[name] = x.new_empty((*x.shape[:-1], width)).copy_(x)
+    return copies
 
 
 def _cpu(*args: Any) -> Tensor:
     key = tuple([(x.shape, x.stride(), x.dtype) if isinstance(x, Tensor) else x for x in args])
-    if (known := _known_calls.get(key)) is not None:
-        shape, strides, words = known
-        out, words = args[0].new_empty_strided(shape, strides), words.copy()
-        words[_OUT] = out
-        for word, x in zip(_WORDS, args, strict=False):
-            if isinstance(x, Tensor):
-                words[word] = x
-        native.launch("attention", words)
-        return out
-
-    _check(given := _Call(*args))
-    q, k, v, mask, bias = given.q, given.k, given.v, given.mask, given.bias
-    keys, width = k.shape[2:]
-    diagonal = given.diagonal and max(-q.shape[2], min(given.diagonal, keys))
-    if not (0 < keys <= _MOST_KEYS and width and q.shape[1]) or not all(
-        x is None or x.dtype in _STORED for x in (q, k, mask, bias)
-    ):
-        return _aten(*given._replace(diagonal=diagonal))
-    call = given._replace(
-        q=_dense_rows(q, width),
-        k=_dense_rows(k, width),
-        v=_dense_rows(v, v.shape[3]),
-        mask=None if mask is None else _dense_rows(mask, keys),
-        bias=None if bias is None else _dense_rows(bias, keys),
-        diagonal=diagonal,
-    )
-    out = _empty_result(q, v)
-    words = _SIGNATURE.flatten(kernel_arguments(out, *call))
-    native.launch("attention", words)
-    if all(x is same for x, same in zip(given, call, strict=True) if isinstance(x, Tensor)):
+    if (numbers := _known_calls.get(key)) is None:
+        _check(call := _Call(*args))
+        (_, heads, queries, width), keys = call.q.shape, call.k.shape[2]
+        call = call._replace(diagonal=call.diagonal and max(-queries, min(call.diagonal, keys)))
+        stored = (x is None or x.dtype in _STORED for x in (call.q, call.k, call.mask, call.bias))
+        if not (0 < keys <= _MOST_KEYS and width and heads and all(stored)):
+            return _aten(*call)
+        if copies := _dense_copies(call):
+            return _cpu(*call._replace(**copies))
         if len(_known_calls) >= _MOST_KNOWN_CALLS:
             _known_calls.clear()
-        numbers = [None if isinstance(word, Tensor) else word for word in words]
-        _known_calls[key] = out.shape, out.stride(), numbers
+        words = _SIGNATURE.flatten(kernel_arguments(_empty_result(*call), *call))
+        numbers = _known_calls[key] = [None if isinstance(x, Tensor) else x for x in words]
+    words = numbers.copy()
+    out = words[_OUT] = _empty_result(*args)
+    for word, x in zip(_WORDS, args, strict=False):
+        if isinstance(x, Tensor):
+            words[word] = x
+    native.launch("attention", words)
     return out
-
-
-def _fake(q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> Tensor:
-    return _empty_result(q, v)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -274,17 +244,11 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     """Computes the weights again through the aten definition, so the forward pass keeps none."""
-    saved = zip(ctx.saved_tensors, ctx.options, strict=True)
-    inputs = [option if tensor is None else tensor for tensor, option in saved]
-    wanted = [index for index, needed in enumerate(ctx.needs_input_grad) if needed]
-
-    def of_wanted(*tensors: Tensor) -> Tensor:
-        given: dict[int, Any] = dict(zip(wanted, tensors, strict=True))
-        return _aten(*(given.get(index, x) for index, x in enumerate(inputs)))
-
-    pull_back = torch.func.vjp(of_wanted, *(inputs[index] for index in wanted))[1]
-    grads = dict(zip(wanted, pull_back(grad), strict=True))
-    return tuple(grads.get(index) for index in range(len(ctx.needs_input_grad)))
+    saved = zip(_Call._fields, ctx.saved_tensors, ctx.options, strict=True)
+    inputs = {name: option if tensor is None else tensor for name, tensor, option in saved}
+    wanted = dict(itertools.compress(inputs.items(), ctx.needs_input_grad))
+    (grads,) = torch.func.vjp(lambda tensors: _aten(**inputs | tensors), wanted)[1](grad)
+    return tuple(map(grads.get, inputs))[: len(ctx.needs_input_grad)]
 
 
 attention = define(
@@ -293,7 +257,6 @@ attention = define(
     "Tensor? k_scales=None, Tensor? v_scales=None) -> Tensor",
     aten=_aten,
     cpu=_cpu,
-    fake=_fake,
-    backward=_backward,
-    setup_context=_remember,
+    fake=_empty_result,
+    backward=(_remember, _backward),
 )

@@ -1,7 +1,5 @@
 """`fxlathe::extend_cache`: appends to a KV cache in place, and returns all that it holds.
 
-    extend_cache(cache, scales, new, length, is_key)
-
 `new`, of shape [batch, heads, tokens, width], becomes the last of the first `length` slots of
 `cache`. An int8 cache has `scales`, as `attention.to_int8` makes them. The result is a copy in
 `new`'s type; a native plan skips the copy, and lets attention read the cache where it lies.
@@ -10,12 +8,11 @@
 import torch
 from torch import Tensor
 
-from fxlathe.kernels.attention import to_int8
-from fxlathe.kernels.hadamard import hadamard
+from fxlathe.kernels.attention import rotated, to_int8
 from fxlathe.kernels.library import define
 
 
-def _check_types(cache: Tensor, scales: Tensor | None, new: Tensor) -> None:
+def _check(cache: Tensor, scales: Tensor | None, new: Tensor, *, sizes: bool) -> None:
     plain = scales is None and cache.is_floating_point()
     scaled = scales is not None and (cache.dtype, scales.dtype) == (torch.int8, torch.float32)
     if not (new.is_floating_point() and (plain or scaled)):
@@ -23,41 +20,35 @@ def _check_types(cache: Tensor, scales: Tensor | None, new: Tensor) -> None:
             "floating-point entries go into a floating-point cache, or an int8 one with float32 "
             f"scales, not {new.dtype} into {cache.dtype} with {getattr(scales, 'dtype', 'none')}."
         )
-    if not (cache.dim() == new.dim() == 4 and (scales is None or scales.dim() == 3)):
-        raise _misfit(cache, scales, new)
-
-
-def _misfit(cache: Tensor, scales: Tensor | None, new: Tensor) -> ValueError:
-    given = ", ".join(str(tuple(x.shape)) for x in (cache, new, scales) if x is not None)
-    return ValueError(
-        "a cache of [batch, heads, slots, width] takes entries of [batch, heads, tokens, width], "
-        f"and any scales are [batch, heads, slots], not {given}."
-    )
+    fits = cache.dim() == new.dim() == 4 and (scales is None or scales.dim() == 3)
+    if fits and sizes:
+        fits = new.shape == (*cache.shape[:2], new.shape[2], cache.shape[3])
+        fits &= scales is None or scales.shape == cache.shape[:3]
+    if not fits:
+        given = ", ".join(str(tuple(x.shape)) for x in (cache, new, scales) if x is not None)
+        raise ValueError(
+            "a cache of [batch, heads, slots, width] takes entries of [batch, heads, tokens, "
+            f"width], and any scales are [batch, heads, slots], not {given}."
+        )
 
 
 def _extend(cache: Tensor, scales: Tensor | None, new: Tensor, length: int, is_key: bool) -> Tensor:
-    _check_types(cache, scales, new)
-    if (*cache.shape[:2], cache.shape[3]) != (*new.shape[:2], new.shape[3]) or (
-        scales is not None and scales.shape != cache.shape[:3]
-    ):
-        raise _misfit(cache, scales, new)
-    start, width = length - new.shape[2], new.shape[3]
-    if not 0 <= start <= length <= cache.shape[2]:
-        raise IndexError(
-            f"a cache of {cache.shape[2]} slots cannot hold slots {start} to {length}."
-        )
+    _check(cache, scales, new, sizes=True)
+    start, slots = length - new.shape[2], cache.shape[2]
+    if not 0 <= start <= length <= slots:
+        raise IndexError(f"a cache of {slots} slots cannot hold slots {start} to {length}.")
     if scales is None:
         cache[:, :, start:length] = new
         held = cache[:, :, :length]
     else:
         cache[:, :, start:length], scales[:, :, start:length] = to_int8(new, rotate=is_key)
         held = cache[:, :, :length] * scales[:, :, :length, None]
-        held = hadamard(held, width & -width) if is_key else held
+        held = rotated(held) if is_key else held
     return held.to(new.dtype, memory_format=torch.contiguous_format, copy=True)
 
 
 def _fake(cache: Tensor, scales: Tensor | None, new: Tensor, length: int, is_key: bool) -> Tensor:
-    _check_types(cache, scales, new)  # Comparing sizes would tie a trace to one capacity.
+    _check(cache, scales, new, sizes=False)  # Comparing them would tie a trace to one capacity.
     return new.new_empty((*new.shape[:2], length, new.shape[3]))
 
 
@@ -65,6 +56,5 @@ extend_cache = define(
     "extend_cache(Tensor(a!) cache, Tensor(b!)? scales, Tensor new, SymInt length, bool is_key)"
     " -> Tensor",
     aten=_extend,
-    cpu=_extend,
     fake=_fake,
 )

@@ -15,10 +15,15 @@ DEFINITIONS: dict[Op, Op] = {}
 _library = torch.library.Library("fxlathe", "FRAGMENT")
 
 
-def _refusing_lost_values(name: str, fake: Op) -> Op:
-    """One meta argument sends a call to `fake`, whose result elsewhere would be stray memory."""
+def define(
+    schema: str, *, aten: Op, fake: Op, cpu: Op | None = None, backward: tuple[Op, Op] | None = None
+) -> Op:
+    """Defines `fxlathe::<schema>`. `backward` is autograd's `setup_context` and `backward`."""
+    name = _library.define(schema)
+    op: Op = getattr(torch.ops.fxlathe, name).default
 
-    def checked(*args: Any, **kwargs: Any) -> Any:
+    def checked_fake(*args: Any, **kwargs: Any) -> Any:
+        """One meta argument sends a call here, and a result elsewhere would be stray memory."""
         result = fake(*args, **kwargs)
         if not result.is_meta and any(isinstance(x, torch.Tensor) and x.is_meta for x in args):
             raise ValueError(
@@ -27,37 +32,17 @@ def _refusing_lost_values(name: str, fake: Op) -> Op:
             )
         return result
 
-    return checked
-
-
-def _with_derivatives(reverse: Op, aten: Op) -> Op:
-    """A registered op has only a plain backward pass: torch takes its tangent for zero."""
-
-    def kernel(keys: Any, *args: Any) -> Any:
+    def differentiable(keys: Any, *args: Any) -> Any:
+        """A registered op has only a plain backward pass: torch takes its tangent for zero."""
         if torch_private.in_forward_mode() or torch_private.in_func_transform():
             return aten(*args)
-        return reverse(keys, *args)
+        return with_backward(keys, *args)
 
-    return kernel
-
-
-def define(
-    schema: str,
-    *,
-    aten: Op,
-    cpu: Op,
-    fake: Op,
-    backward: Op | None = None,
-    setup_context: Op | None = None,
-) -> Op:
-    """Defines `fxlathe::<schema>` and returns its default overload."""
-    name = _library.define(schema)
-    op: Op = getattr(torch.ops.fxlathe, name).default
     _library.impl(name, aten, "CompositeExplicitAutograd")
-    _library.impl(name, cpu, "CPU")
-    torch.library.register_fake(f"fxlathe::{name}", _refusing_lost_values(name, fake), lib=_library)
+    _library.impl(name, cpu or aten, "CPU")
+    torch.library.register_fake(op, checked_fake, lib=_library)
     if backward is not None:
-        reverse = torch_private.autograd_kernel(op, backward, setup_context)
-        _library.impl(name, _with_derivatives(reverse, aten), "Autograd", with_keyset=True)
+        with_backward = torch_private.autograd_kernel(op, *backward)
+        _library.impl(name, differentiable, "Autograd", with_keyset=True)
     DEFINITIONS[op] = aten
     return op

@@ -1,6 +1,7 @@
 """What benchmarks report of the machine: its name, the memory used, and the read bandwidth."""
 
 import platform
+import re
 import resource
 import statistics
 import sys
@@ -13,15 +14,10 @@ from fxlathe.kernels import native
 from fxlathe.kernels.memory import empty_in_large_pages
 
 
-def cpu_name() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.machine())
-
-
 def machine() -> str:
-    return f"{cpu_name()}, {native.threads()} threads, {native.isa()}"
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"^model name\s*: *(.*)", info.read_text() if info.exists() else "", re.M)
+    return f"{name[1] if name else platform.machine()}, {native.threads()} threads, {native.isa()}"
 
 
 def peak_bytes() -> int:

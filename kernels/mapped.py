@@ -14,7 +14,7 @@ import numpy as np
 from torch import Tensor
 
 from fxlathe.kernels.memory import madvise
-from fxlathe.kernels.torch_private import address_of
+from fxlathe.kernels.torch_private import address_of, has_plain_storage
 
 # One request loads no more than the device's read-ahead, which is seldom less than this.
 _REQUEST = 1 << 17
@@ -22,19 +22,16 @@ _REQUEST = 1 << 17
 _FLAGS_SHIFT, _ABSENT, _OF_A_FILE = 61, 0b000, 0b101
 
 
-def _pages(start: int, stop: int) -> tuple[int, int]:
-    return start - start % mmap.PAGESIZE, stop + -stop % mmap.PAGESIZE
+def _pages(start: int, size: int) -> tuple[int, int]:
+    return start - start % mmap.PAGESIZE, start + size + -(start + size) % mmap.PAGESIZE
 
 
-def _load(address: int, runs: Iterable[range]) -> None:
-    merged: list[list[int]] = []
-    for run in runs:
-        start, stop = _pages(address + run.start, address + run.stop)
-        if merged and merged[-1][0] <= start <= merged[-1][1]:
-            merged[-1][1] = max(merged[-1][1], stop)
-        else:
-            merged.append([start, stop])
-    for start, stop in merged:
+def _load(part: Tensor) -> None:
+    count, pitch, size = len(part), part.stride(0) * part.itemsize, part[:1].nbytes
+    if count and pitch - size < mmap.PAGESIZE:  # No page lies wholly between two rows.
+        count, size = 1, (count - 1) * pitch + size
+    for row in range(count):
+        start, stop = _pages(address_of(part) + row * pitch, size)
         for at in range(start, stop, _REQUEST):
             madvise()(at, min(_REQUEST, stop - at), mmap.MADV_WILLNEED)
 
@@ -59,12 +56,12 @@ def private_mappings() -> list[range]:
 
 
 @contextlib.contextmanager
-def reading(data: Tensor, runs: Iterable[range]) -> Iterator[None]:
-    """For code that copies these runs of bytes out of a tensor, and then needs it no more."""
-    if sys.platform != "linux" or not (data.is_cpu and data.is_contiguous()):
-        yield
-        return
-    address = address_of(data)
-    _load(address, runs)
+def reading(data: Tensor, parts: Iterable[Tensor]) -> Iterator[None]:
+    """For code that copies these views of a tensor, whose rows are dense, and needs it no more."""
+    advised = sys.platform == "linux" and data.is_cpu and has_plain_storage(data)
+    advised = advised and data.is_contiguous()
+    for part in parts if advised else ():
+        _load(part)
     yield
-    _let_go(*_pages(address, address + data.nbytes))
+    if advised:
+        _let_go(*_pages(address_of(data), data.nbytes))

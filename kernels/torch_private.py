@@ -12,24 +12,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
-from torch._dispatch.python import enable_python_dispatcher
+from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
 from torch._library import autograd
-from torch._ops import OpOverload
-from torch._subclasses.fake_impls import fast_detach
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
-
-__all__ = [
-    "FakeTensor",
-    "FakeTensorMode",
-    "OpOverload",
-    "TorchDispatchMode",
-    "enable_python_dispatcher",
-    "fast_detach",
-    "tree_leaves",
-    "tree_map_only",
-]
+from torch._ops import OpOverload as OpOverload
+from torch._subclasses.fake_impls import fast_detach as fast_detach
+from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
+from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
 
 _C: Any = torch._C
 
@@ -137,7 +128,7 @@ def written_by(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> l
     return [each for each in tree_leaves(given) if each is not None]
 
 
-def autograd_kernel(op: Any, backward: Any, setup_context: Any) -> Callable[..., Any]:
+def autograd_kernel(op: Any, setup_context: Any, backward: Any) -> Callable[..., Any]:
     """The kernel that `torch.library.register_autograd` makes. It takes a key set first."""
     return autograd.make_autograd_impl(op, autograd.Info(backward, setup_context))
 

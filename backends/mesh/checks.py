@@ -35,9 +35,8 @@ def _digest(tensors: Iterable[Tensor]) -> bytes:
 def _ends(data: Tensor) -> Tensor:
     """A packed weight's first codes and last scales."""
     flat = data.reshape(-1)
-    runs = range(min(_END_BYTES, len(flat))), range(max(len(flat) - _END_BYTES, 0), len(flat))
-    with reading(flat, runs):
-        return torch.cat([flat[run.start : run.stop] for run in runs])
+    with reading(flat, ends := [flat[:_END_BYTES], flat[-_END_BYTES:]]):
+        return torch.cat(ends)
 
 
 def _is_float(x: object) -> bool:

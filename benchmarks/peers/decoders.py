@@ -66,7 +66,7 @@ def main() -> None:
 
     import torch
 
-    from fxlathe.kernels.machine import Bandwidth, cpu_name
+    from fxlathe.kernels.machine import Bandwidth, machine
 
     torch.set_num_threads(arguments.threads)
     random.seed(0)
@@ -87,7 +87,7 @@ def main() -> None:
         samples = workers.take_turns(team, arguments, lambda *turn: (rate(*turn), bandwidth()))
 
     reads = [b / 1e9 for case in samples.values() for pairs in case.values() for _, b in pairs]
-    print(f"{cpu_name()}, {arguments.threads} threads; reads {workers.spread(reads)} GB/s")
+    print(f"{machine()}; reads {workers.spread(reads)} GB/s")
     if arguments.cold:
         workers.print_table("First generate, s", dict(reversed(first_calls.items())), is_rate=False)
     for name, case in samples.items():

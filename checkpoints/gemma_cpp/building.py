@@ -26,7 +26,7 @@ from fxlathe.compression.modules import install_all
 from fxlathe.compression.packed import PackedWeight
 from fxlathe.formats import nuq
 from fxlathe.formats.layout import STEP_COLS, Layout
-from fxlathe.formats.panels import assemble, assemble_stream
+from fxlathe.formats.panels import assemble
 
 
 def to_hf(path: str | os.PathLike[str], model: ModelChoice | None = None) -> Any:
@@ -112,10 +112,10 @@ def _weights(
 
 
 def _packed(layout: Layout, flat: Tensor, scale: float) -> PackedWeight:
-    if layout.format == "nuq":
-        return PackedWeight(layout, assemble_stream(layout, flat, scale))
-    codes = flat.view(layout.rows, layout.cols)
-    if layout.padded_cols > layout.cols:
-        codes = nn.functional.pad(codes, (0, layout.padded_cols - layout.cols))
+    codes = flat
+    if not layout.spec.stream_group:
+        codes = flat.view(layout.rows, layout.cols)
+        if layout.padded_cols > layout.cols:
+            codes = nn.functional.pad(codes, (0, layout.padded_cols - layout.cols))
     scales = torch.tensor([scale], dtype=torch.float32, device="cpu")
     return PackedWeight(layout, assemble(layout, codes, scales))

@@ -1,4 +1,5 @@
 import itertools
+import mmap
 import sys
 from pathlib import Path
 
@@ -6,12 +7,14 @@ import pytest
 import torch
 
 from fxlathe.formats.cut import cut_layout, cut_packed
-from fxlathe.formats.layout import FORMATS, Layout
+from fxlathe.formats.layout import Layout
 from fxlathe.formats.linear import unpack
 from fxlathe.formats.pack import pack
+from fxlathe.formats.table import FORMATS
+from fxlathe.kernels import mapped
 
 
-@pytest.mark.parametrize("format", [name for name in FORMATS if name != "nuq"])
+@pytest.mark.parametrize("format", [name for name in FORMATS if not FORMATS[name].stream_group])
 def test_a_cut_on_or_off_the_panels_holds_the_same_weights(format):
     layout = Layout.choose(format, 40, 171)
     data = pack(torch.randn(40, 171), str(layout))
@@ -50,11 +53,26 @@ def test_a_cut_lets_go_of_a_mapped_file_and_loses_nothing_else(tmp_path):
     before, expected = data.clone(), cut_packed(data, layout, 0, 256, 0, 1024)
     assert torch.equal(data, before)
     path.write_bytes(data.numpy().tobytes())
-    mapped = torch.from_file(str(path), shared=False, size=len(data), dtype=torch.uint8)
-    assert torch.equal(mapped, data) and resident_kilobytes(path) >= 512
-    assert torch.equal(cut_packed(mapped, layout, 0, 256, 0, 1024), expected)
+    file = torch.from_file(str(path), shared=False, size=len(data), dtype=torch.uint8)
+    assert torch.equal(file, data) and resident_kilobytes(path) >= 512
+    assert torch.equal(cut_packed(file, layout, 0, 256, 0, 1024), expected)
     assert resident_kilobytes(path) == 0
-    for each in (mapped, data):
+    for each in (file, data):
         each[300_000] += 1  # Now the only copy is in memory.
-    cut_packed(mapped, layout, 0, 16, 0, 2048)
-    assert torch.equal(mapped, data)
+    cut_packed(file, layout, 0, 16, 0, 2048)
+    assert torch.equal(file, data)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems are not told")
+@pytest.mark.parametrize("columns", [slice(None), slice(7, 90), slice(7, 20_000)])
+def test_just_the_pages_that_are_read_are_asked_for(monkeypatch, columns):
+    data, asked = torch.empty(20, 22_000, dtype=torch.uint8), set()
+
+    def pages(start, size):
+        return range(start // mmap.PAGESIZE, -(-(start + size) // mmap.PAGESIZE))
+
+    monkeypatch.setattr(
+        mapped, "madvise", lambda: lambda at, size, _: asked.update(pages(at, size))
+    )
+    with mapped.reading(data, [part := data[3:17, columns]]):
+        assert asked == {page for row in part for page in pages(row.data_ptr(), len(row))}

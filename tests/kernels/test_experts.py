@@ -2,9 +2,10 @@ import pytest
 import torch
 
 from fxlathe.formats.experts import packed_experts, unpack_stack
-from fxlathe.formats.layout import FORMATS, Layout
+from fxlathe.formats.layout import Layout
 from fxlathe.formats.linear import packed_linear, unpack
 from fxlathe.formats.pack import pack
+from fxlathe.formats.table import FORMATS
 from fxlathe.kernels.library import DEFINITIONS
 
 

@@ -6,7 +6,7 @@ from fxlathe.formats import nuq, sfp
 from fxlathe.formats.layout import Layout
 from fxlathe.formats.linear import linear_arguments, packed_embedding, packed_linear, unpack
 from fxlathe.formats.pack import pack
-from fxlathe.formats.panels import assemble_stream
+from fxlathe.formats.panels import assemble
 from fxlathe.kernels import native
 from fxlathe.kernels.library import DEFINITIONS
 
@@ -19,7 +19,7 @@ def from_random_bytes(rows, cols):
     layout = Layout("nuq", rows, cols)
     stream = torch.randint(256, (nuq.stream_size(rows * layout.padded_cols),), dtype=torch.uint8)
     dense = nuq.decode(stream, (rows, layout.padded_cols))[:, :cols] * 1.5
-    return assemble_stream(layout, stream, 1.5), str(layout), dense
+    return assemble(layout, stream, torch.tensor([1.5])), str(layout), dense
 
 
 @pytest.mark.parametrize(("rows", "cols"), SHAPES)

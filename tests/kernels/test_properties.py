@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from fxlathe.formats import nuq, sfp
-from fxlathe.formats.layout import FORMATS, Layout
+from fxlathe.formats.layout import Layout
 from fxlathe.formats.linear import packed_embedding, packed_linear, unpack
 from fxlathe.formats.pack import pack, sign_channels
+from fxlathe.formats.table import FORMATS
 from fxlathe.kernels.attention import attention
 from fxlathe.kernels.hadamard import hadamard
 from fxlathe.kernels.library import DEFINITIONS

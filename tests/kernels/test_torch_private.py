@@ -1,13 +1,13 @@
-"""Each of torch's private names means what fxlathe takes it to.
+"""Each of torch's private names means what fxlathe takes it to."""
 
-Those of Dynamo's frames and guards are tested through the backend, in `tests/backends/dynamo/`.
-"""
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import fx, nn
 from torch.autograd import forward_ad
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from fxlathe.kernels import torch_private as private
 
@@ -184,3 +184,157 @@ def test_a_groups_cpu_backend_is_gloo(monkeypatch):
         assert isinstance(private.cpu_backend_of(dist.group.WORLD), dist.ProcessGroupGloo)
     finally:
         dist.destroy_process_group()
+
+
+def test_fake_tensors_have_shapes_that_the_python_dispatcher_keeps_symbolic():
+    mode = private.FakeTensorMode(shape_env=ShapeEnv())
+    x = mode.from_tensor(torch.ones(3, 5), static_shapes=False)
+    with mode, private.enable_python_dispatcher():
+        y, alias = x @ x.T, private.fast_detach(mode, x)
+    assert isinstance(y, private.FakeTensor) and isinstance(y.shape[0], torch.SymInt)
+    assert alias is not x and alias.untyped_storage() is x.untyped_storage()
+    with private.as_if_compiling():
+        assert torch.compiler.is_compiling()
+
+
+def test_a_dispatch_mode_sees_overloads_and_their_nested_arguments():
+    class Doubling(private.TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            assert isinstance(op, private.OpOverload) and len(private.tree_leaves(args)) == 2
+            return op(*private.tree_map_only(torch.Tensor, lambda x: 2 * x, args))
+
+    x = torch.ones(1)
+    with Doubling():
+        y = torch.cat([x, x])
+    assert y.tolist() == [2, 2]
+
+
+def test_an_autograd_kernel_takes_the_keys_first():
+    library = torch.library.Library("fxlathe_test", "FRAGMENT")
+    op = getattr(torch.ops.fxlathe_test, library.define("times(Tensor x, int n) -> Tensor")).default
+
+    def remember(ctx, inputs, output):
+        ctx.n = inputs[1]
+
+    kernel = private.autograd_kernel(op, remember, lambda ctx, grad: (grad * ctx.n + 1, None))
+    library.impl("times", torch.mul, "CPU")
+    library.impl("times", kernel, "Autograd", with_keyset=True)
+    x = torch.ones((), requires_grad=True)
+    assert torch.autograd.grad(op(x, 3), x) == (4,)
+
+
+def while_compiling(observe, function, *args, **settings):
+    """What `observe` makes of each graph, when Dynamo calls it as a backend would be."""
+    seen = []
+
+    def backend(gm, inputs):
+        seen.append(observe(gm))
+        return gm
+
+    torch.compiler.reset()
+    torch.compile(function, backend=backend, **settings)(*args)
+    return seen
+
+
+def targets(gm):
+    return {node.target for node in gm.graph.nodes}
+
+
+@torch.no_grad()
+def test_the_nodes_of_a_fused_encoder_layer_and_of_logged_usage():
+    layer = nn.TransformerEncoderLayer(4, 2, 4, batch_first=True).eval()
+
+    def function(x):
+        torch._C._log_api_usage_once("fxlathe")
+        return layer(x)
+
+    (found,) = while_compiling(targets, function, torch.ones(1, 2, 4))
+    assert found >= {private.fused_encoder_layer, private.log_api_usage}
+
+
+def test_graph_breaks_have_a_line_and_a_reason():
+    def function(x):
+        x = x + 1
+        torch._dynamo.graph_break()
+        return x + 1
+
+    with private.collected_graph_breaks() as breaks:
+        reason, last = while_compiling(private.graph_break_after, function, torch.ones(1))
+    assert "graph_break" in reason and last is None
+    assert set(breaks) == {(f"{__file__}:{function.__code__.co_firstlineno + 2}", reason)}
+
+
+def test_dynamo_skips_what_is_never_compiled_and_all_that_it_calls():
+    def inner(x):
+        return x + 1
+
+    def outer(x):
+        return inner(x) + 1
+
+    private.never_compiled(outer)
+    assert while_compiling(targets, outer, torch.ones(1)) == []
+    assert len(while_compiling(targets, inner, torch.ones(1))) == 1
+
+
+class Scaling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.factor = nn.Linear(2, 2), 0.5
+
+    def forward(self, x):
+        return self.linear(x) * self.factor
+
+
+def test_a_backend_holds_the_lock_and_finds_its_module_and_its_inputs_sources():
+    def observe(gm):
+        with ThreadPoolExecutor() as other:
+            assert not other.submit(private.compile_lock().acquire, blocking=False).result()
+        frame, inputs = private.PendingFrame.current(), gm.graph.find_nodes(op="placeholder")
+        settled = {private.source_of(node): frame.is_settled_float(node) for node in inputs}
+        return private.compiled_modules(), settled
+
+    module = Scaling()
+    ((modules, settled),) = while_compiling(observe, module, torch.ones(2), dynamic=True)
+    assert modules == [module] and private.compiled_modules() == []
+    assert [source for source in settled if settled[source]] == ["L['self'].factor"]
+    assert "L['self']._modules['linear']._parameters['weight']" in settled
+    assert private.PendingFrame.current() is None
+
+
+def test_a_tensor_check_compares_what_dynamo_would_guard():
+    x, y = torch.ones(2, 2), torch.ones(2, 2)
+    check = private.tensor_check([x, y])
+    assert check(y, x) and not any(check(x, other) for other in (x, y.T, y[:1], y.double()))
+
+
+def test_pending_guards_are_read_replaced_and_added():
+    module, path, passes = Scaling(), (None, "_modules", "linear", None, "_parameters", "bias"), [1]
+
+    def backend(gm, inputs):
+        frame = private.PendingFrame.current()
+        guards = {guard.path: guard for guard in frame.guards()}
+        bias, factor = guards[path], guards[None, "factor"]
+        assert (bias.kind, bias.is_static) == ("TENSOR_MATCH", True)
+        assert graphs or factor.kind == "CONSTANT_MATCH"
+        assert "forward" in {guard.attribute for guard in frame.guards()}
+        assert frame.takes_other_guards() and frame.value_of(bias.root) is module
+        frame.replace([factor], lambda root: lambda other: other is root and bool(passes), "why")
+        frame.guard_hooks()
+        graphs.append(gm)
+        return gm
+
+    torch.compiler.reset()
+    graphs, compiled = [], torch.compile(module, backend=backend)
+
+    def graphs_after_a_call():
+        compiled(torch.ones(2))
+        return len(graphs)
+
+    assert graphs_after_a_call() == 1
+    module.factor = 2.0
+    assert graphs_after_a_call() == 1
+    with module.linear.register_forward_hook(lambda *_: None):
+        assert graphs_after_a_call() == 2
+    passes.clear()
+    with pytest.raises(Exception, match="Guard failed on the same frame"):
+        graphs_after_a_call()

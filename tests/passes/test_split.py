@@ -9,9 +9,10 @@ from torch import nn
 
 import fxlathe
 from fxlathe.formats.cut import cut_layout, cut_packed
-from fxlathe.formats.layout import FORMATS, Layout
+from fxlathe.formats.layout import Layout
 from fxlathe.formats.linear import packed_linear, unpack
 from fxlathe.formats.pack import pack
+from fxlathe.formats.table import FORMATS
 from fxlathe.nn import SplitLinear, replace_linear_with_split_linear
 from fxlathe.passes import find_linears, insert_hadamard, split_linear
 from fxlathe.passes.cuts import Cuts

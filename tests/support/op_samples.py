@@ -8,8 +8,9 @@ import pkgutil
 import torch
 
 import fxlathe
-from fxlathe.formats.layout import FORMATS, Layout
+from fxlathe.formats.layout import Layout
 from fxlathe.formats.pack import pack
+from fxlathe.formats.table import FORMATS
 from fxlathe.kernels.attention import to_int8
 
 ROWS, COLS = 19, 40

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from fxlathe.passes.cuts import Cuts, NameFilter, chosen_by
 
@@ -30,31 +31,23 @@ class SplitLinear(nn.Linear):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        cuts = Cuts(out_target_split_size, out_max_splits, in_target_split_size, in_max_splits)
         super().__init__(in_features, out_features, bias, device, dtype)
-        self._cut(cuts)
+        self._cut(Cuts(out_target_split_size, out_max_splits, in_target_split_size, in_max_splits))
 
     def _cut(self, cuts: Cuts) -> None:
         self.out_split_sizes = [len(span) for span in cuts.rows(self.out_features)]
         self.in_split_sizes = [len(span) for span in cuts.columns(self.in_features)]
 
     def forward(self, input: Tensor) -> Tensor:
-        x = input
-        weight: Tensor = self.weight
-        bias: Tensor | None = self.bias
-        widen = len(self.in_split_sizes) > 1 and x.dtype in (torch.float16, torch.bfloat16)
-        if widen:
-            x, weight, bias = x.float(), weight.float(), None if bias is None else bias.float()
-        inputs = x.split(self.in_split_sizes, -1)
-        biases = None if bias is None else bias.split(self.out_split_sizes)
+        widen = len(self.in_split_sizes) > 1 and input.dtype in (torch.float16, torch.bfloat16)
+        operands = input, self.weight, self.bias
+        x, weight, bias = (x.float() if widen and x is not None else x for x in operands)
+        inputs, bands = x.split(self.in_split_sizes, -1), weight.split(self.out_split_sizes)
+        biases = [None] * len(bands) if bias is None else bias.split(self.out_split_sizes)
         outputs = []
-        for index, rows in enumerate(weight.split(self.out_split_sizes)):
-            weights = rows.split(self.in_split_sizes, 1)
-            added = None if biases is None else biases[index]
-            total = nn.functional.linear(inputs[0], weights[0], added)
-            for piece, columns in zip(inputs[1:], weights[1:], strict=True):
-                total = total + nn.functional.linear(piece, columns)
-            outputs.append(total)
+        for band, added in zip(bands, biases, strict=True):
+            first, *rest = zip(inputs, band.split(self.in_split_sizes, 1), strict=True)
+            outputs.append(sum((linear(*piece) for piece in rest), linear(*first, added)))
         y = torch.cat(outputs, -1) if len(outputs) > 1 else outputs[0]
         return y.to(input.dtype) if widen else y
 
