@@ -32,13 +32,13 @@ from timing import Bandwidth, interleaved, machine
 from fxlathe._cli import ranks
 from fxlathe._cli.arguments import add_decoding
 from fxlathe._cli.decoding import open_model
-from fxlathe._cli.loading import load_model, load_tokenizer
-from fxlathe._cli.text import read_chunks
+from fxlathe.backends.mesh.checks import agree
 from fxlathe.backends.mesh.shard import rank_in
+from fxlathe.checkpoints.opening import load_model, load_tokenizer
 from fxlathe.compression.divergence import divergence, predictions
+from fxlathe.compression.text import read_chunks
 from fxlathe.generation.runner import Feed
 from fxlathe.sharding_prop import collectives
-from fxlathe.sharding_prop.agreement import agree
 from fxlathe.sharding_prop.groups import Group
 
 PROMPT, CONTEXT, STEPS = 512, 32, 8

@@ -17,8 +17,7 @@ import fxlathe
 from fxlathe.passes import fuse_attention
 from fxlathe.sharding_prop import plan
 from fxlathe.sharding_prop.costs import Machine
-from fxlathe.sharding_prop.names import apply_names
-from fxlathe.sharding_prop.planner import Plan
+from fxlathe.sharding_prop.planner import ShardingPlan
 from fxlathe.sharding_prop.problem import Problem
 from fxlathe.sharding_prop.propagation import propagated
 
@@ -48,9 +47,9 @@ def megatron(gm, mesh):
     dims = dict.fromkeys(ROWS + VOCABULARY, 0) | dict.fromkeys(COLUMNS, 1)
     named = {glob: [Replicate()] * outer + [Shard(dim)] for glob, dim in dims.items()}
     named["input_ids"] = [Shard(0)] * outer + [Replicate()]
-    problem = Problem(gm, mesh)
-    apply_names(problem, named)
-    return Plan(propagated(problem, to_run=True), Machine(), exact=True)
+    problem = Problem(gm, mesh, to_run=True)
+    problem.name(named)
+    return ShardingPlan(propagated(problem), Machine(), exact=True)
 
 
 def predict(checkpoint):

@@ -9,17 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
-from fxlathe.backends.mesh.call import tensor_names
-from fxlathe.backends.mesh.checks import check_alike
+from fxlathe.backends.mesh.checks import agree, broadcast, check_alike, differing
 from fxlathe.backends.mesh.shard import Sharded, rank_in
 from fxlathe.compression.options import Options
 from fxlathe.generation.runner import Feed, Runner
 from fxlathe.generation.sequence import Slots
 from fxlathe.generation.step_plan import TEXT_INPUTS, StepPlan
 from fxlathe.passes.graphs import attribute
-from fxlathe.sharding_prop.agreement import agree, announce, differing
 from fxlathe.sharding_prop.collectives import DIRECT
-from fxlathe.sharding_prop.names import check_keys
+from fxlathe.sharding_prop.placements import check_keys, tensor_names
 
 
 def describe_inputs(gm: fx.GraphModule, model: nn.Module, options: Options) -> None:
@@ -47,7 +45,7 @@ def facts_of(gm: fx.GraphModule, sharded: Sharded, mesh: Any, whole: Slots) -> d
 def common_seed(mesh: Any, given: int | None) -> int:
     """All ranks have the same logits, so with the first one's seed they draw the same tokens."""
     drawn = int(torch.randint(2**62, ())) if given is None else given
-    return int(announce(rank_in(mesh).groups, str(drawn).encode()))
+    return int(broadcast(rank_in(mesh).groups, str(drawn).encode()))
 
 
 class RankRunner(Runner):

@@ -7,15 +7,11 @@ from typing import Any
 from torch import fx
 
 from fxlathe.passes.effects import name_of
-from fxlathe.sharding_prop.names import apply_names, check_keys
-from fxlathe.sharding_prop.placements import checked_mesh, spell, to_torch
-from fxlathe.sharding_prop.planner import Plan
+from fxlathe.sharding_prop.placements import check_keys, cut_dims, spell, to_torch
+from fxlathe.sharding_prop.planner import ShardingPlan
 from fxlathe.sharding_prop.problem import Op, Problem, Value
 from fxlathe.sharding_prop.propagation import propagated
-from fxlathe.sharding_prop.routes import LOCAL_KINDS
-from fxlathe.sharding_prop.solution import Solution
-
-Placements = tuple[Any, ...]
+from fxlathe.sharding_prop.solution import LOCAL_KINDS, Solution
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,8 +19,8 @@ class Resharding:
     """An input that a node cannot take as it is."""
 
     input: fx.Node
-    source: Placements
-    target: Placements
+    source: tuple[Any, ...]
+    target: tuple[Any, ...]
     collectives: tuple[tuple[str, int], ...]
     """Each collective with its mesh axis. None are left if an earlier node has run them."""
 
@@ -54,60 +50,55 @@ def propagate(gm: fx.GraphModule, mesh_shape: Any, placements: Mapping[str, Any]
     `placements` gives torch's placements, one per mesh axis, to the inputs and parameters whose
     names match its keys. All others are inferred.
     """
-    is_plan = isinstance(placements, Plan)
-    solution = placements._solution_for(gm, checked_mesh(mesh_shape)) if is_plan else None  # type: ignore[attr-defined]
-    if solution is None:
+    if isinstance(placements, ShardingPlan) and placements.still_holds(gm, mesh_shape):
+        solution = placements.solution
+    else:
         problem = Problem(gm, mesh_shape)
         check_keys(placements, (name for op in problem.sources for name in op.names))
-        apply_names(problem, placements)
-        solution = propagated(problem, to_run=False)
-    annotate(solution)
+        problem.name(placements)
+        solution = propagated(problem)
+    labels = _labels(gm)
+    for node in gm.graph.nodes:
+        node.meta["sharding"] = _annotation(solution, node, labels)
     return gm
 
 
-def annotate(solution: Solution) -> None:
-    problem = solution.problem
-    labels = _labels(problem.gm)
-    for node, op in problem.op_of.items():
-        value = problem.value_of.get(node)
-        results = [value] if value else op.results
-        placements: Any = [to_torch(solution.spec(each)) for each in results]
-        units: Any = [each.units for each in results]
-        if value or not results:
-            placements, units = (placements[0], units[0]) if value else (None, None)
-        text = " ".join(f"[{_placed(solution, each)}]" for each in results)
-        if node is not op.node:
-            node.meta["sharding"] = Sharding(placements, units, (), None, False, text)
-            continue
-        reshardings, notes = _reshardings(solution, op, labels)
-        factors = solution.strategies[op].factors
-        notes += ["no rule"] * op.lacks_rule
-        text += f"  # {'; '.join(notes)}" if notes else ""
-        rule = factors.rule.equation if factors else None
-        node.meta["sharding"] = Sharding(placements, units, reshardings, rule, op.lacks_rule, text)
+def _annotation(solution: Solution, node: fx.Node, labels: dict[fx.Node, str]) -> Sharding:
+    op, value = solution.problem.op_of[node], solution.problem.value_of.get(node)
+    results = [value] if value else op.results
+    fields = [to_torch(solution.spec(each)) for each in results], [each.units for each in results]
+    placements, units = (each[0] if value else each or None for each in fields)
+    text = " ".join(f"[{_placed(solution, each)}]" for each in results)
+    if node is not op.node:
+        return Sharding(placements, units, (), None, False, text)
+    reshardings, notes = _reshardings(solution, op, labels)
+    notes += ["no rule"] * op.lacks_rule
+    text += f"  # {'; '.join(notes)}" if notes else ""
+    rule = factors.rule.equation if (factors := solution.strategies[op].factors) else None
+    return Sharding(placements, units, tuple(reshardings), rule, op.lacks_rule, text)
 
 
 def _placed(solution: Solution, value: Value) -> str:
     spec = solution.spec(value)
-    units = sorted({(p, value.units[p]) for p in spec if isinstance(p, int) and value.units[p] > 1})
-    return spell(spec) + "".join(f" by {unit}" for _, unit in units)
+    units = (value.units[dim] for dim in cut_dims(spec))
+    return spell(spec) + "".join(f" by {unit}" for unit in units if unit > 1)
 
 
-def _reshardings(
-    solution: Solution, op: Op, labels: dict[fx.Node, str]
-) -> tuple[tuple[Resharding, ...], list[str]]:
+def _reshardings(solution: Solution, op: Op, labels: dict[fx.Node, str]) -> tuple[Any, Any]:
     nodes = {solution.problem.value_of.get(each): each for each in op.node.all_input_nodes}
     found, notes = [], []
     for slot, wanted in enumerate(solution.strategies[op].operands):
         value = op.operands[slot]
         if value is None or wanted is None or wanted == (own := solution.spec(value)):
             continue
-        steps = [s for s in solution.steps.get((op, slot), ()) if s.kind not in LOCAL_KINDS]
-        collectives = tuple((step.kind, step.axis) for step in steps)
+        steps = solution.transitions.get((op, slot), ())
+        collectives = tuple(
+            (step.kind, step.axis) for step in steps if step.kind not in LOCAL_KINDS
+        )
         found.append(Resharding(nodes[value], to_torch(own), to_torch(wanted), collectives))
-        kinds = "".join(f" {step.kind}" for step in steps)
+        kinds = "".join(f" {kind}" for kind, _ in collectives)
         notes.append(f"{labels[nodes[value]]}: {spell(own)} -> {spell(wanted)}{kinds}")
-    return tuple(found), notes
+    return found, notes
 
 
 def _labels(gm: fx.GraphModule) -> dict[fx.Node, str]:

@@ -8,22 +8,30 @@ The search runs these formulas on numbers, and the report runs them on sympy's s
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import sympy
 
 from fxlathe.passes.effects import name_of, written_by
-from fxlathe.sharding_prop.placements import ShardingError, Spec, axes_of, cuts
+from fxlathe.sharding_prop.placements import ShardingError, Spec, along, span
 from fxlathe.sharding_prop.problem import Op, Problem, Value
-from fxlathe.sharding_prop.routes import LOCAL_KINDS, sent
-from fxlathe.sharding_prop.solution import Solution
+from fxlathe.sharding_prop.solution import LOCAL_KINDS, Solution
 from fxlathe.sharding_prop.strategies import Strategy
-from fxlathe.sharding_prop.units import dimensions_of
 
 _INTEGER_SPEED_UP = 4
 _LOOKUPS = frozenset({"embedding", "packed_embedding", "index_select"})
 # Breaks ties towards the plan with the fewest nodes.
 _LOCAL_STEP = 1e-9
+
+
+def sent(kind: str, held: Any, ranks: Any) -> Any:
+    """The bytes that a rank sends in a ring, if it `held` so many before."""
+    if kind in LOCAL_KINDS:
+        return 0
+    if kind == "all_gather":
+        return held * (ranks - 1)
+    return held * (ranks - 1) / ranks * (2 if kind == "all_reduce" else 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,26 +70,20 @@ class Costs:
         self.mesh, self.machine = problem.mesh, machine
         self.ranks: list[Any] = list(problem.mesh)
 
-    def size(self, value: Value, dim: int) -> Any:
-        return value.shape[dim]
-
-    def fraction(self, value: Value, dim: int, axes: tuple[int, ...]) -> Any:
-        parts = tuple(self.mesh[axis] for axis in axes)
-        return cuts(value.shape[dim], value.units[dim], parts)[0] if axes else 1
+    def extent(self, value: Value, dim: int, cut_by: Sequence[bool]) -> Any:
+        """The first rank's length of a dimension, from whether each mesh axis cuts it."""
+        return len(span(value.shape[dim], value.units[dim], along(cut_by, True, self.mesh)))
 
     def elements(self, value: Value, spec: Spec) -> Any:
         dims = range(len(value.shape))
-        return math.prod(
-            self.size(value, d) * self.fraction(value, d, axes_of(spec, d)) for d in dims
-        )
+        return math.prod(self.extent(value, dim, [each == dim for each in spec]) for dim in dims)
 
     def nbytes(self, value: Value, spec: Spec) -> Any:
         return self.elements(value, spec) * value.nbytes / (math.prod(value.shape) or 1)
 
     def compute(self, op: Op, strategy: Strategy) -> Any:
-        if op.is_weight or not op.results or op.is_source:
-            return 0
-        if op.aliased and not written_by(op.node):
+        is_view = op.aliased and not written_by(op.node)
+        if is_view or op.is_weight or op.is_source or not op.results:
             return 0
         operands = [
             (value, spec)
@@ -107,31 +109,24 @@ class Costs:
         rule = strategy.factors.rule
         if not rule.products and not (rule.summed and sum(map(bool, op.operands)) > 1):
             return None
-        extents = {}
-        for letter, ((value, dim), *_) in dimensions_of(op, strategy.factors).items():
-            if letter is not None:
-                axes = tuple(at for at, each in enumerate(strategy.letters) if each == letter)
-                extents[letter] = self.size(value, dim) * self.fraction(value, dim, axes)
+        extents = {
+            letter: self.extent(*dimensions[0], [each == letter for each in strategy.letters])
+            for letter, dimensions in op.dimensions(strategy.factors).items()
+        }
         return sum(
             2 * math.prod(n for x, n in extents.items() if x in product or not x.isascii())
-            for product in (rule.products or rule.equation).split("," if rule.products else "|")
+            for product in (rule.products.split(",") if rule.products else [rule.equation])
         )
 
-    def total(self, solution: Solution) -> tuple[Any, Any]:
-        """The time of the ops, and that of the collectives."""
+    def terms(self, solution: Solution) -> tuple[list[Any], list[Any]]:
+        """The time of each op, and that of each collective."""
         compute = [self.compute(op, strategy) for op, strategy in solution.strategies.items()]
-        collectives = [
-            self.machine.collective(
-                step.kind, self.nbytes(value, step.before), self.ranks[step.axis]
-            )
-            for (op, slot), steps in solution.steps.items()
-            for step in steps
-            if (value := op.operands[slot]) is not None and self.mesh[step.axis] > 1
+        return compute, [
+            self.machine.collective(kind, self.nbytes(value, before), self.ranks[axis])
+            for (op, slot), steps in solution.transitions.items()
+            for kind, axis, before, _ in steps
+            if (value := op.operands[slot]) is not None and self.mesh[axis] > 1
         ]
-        return self._sum(compute), self._sum(collectives)
-
-    def _sum(self, terms: list[Any]) -> Any:
-        return float(sum(terms))
 
 
 class SymbolicCosts(Costs):
@@ -145,9 +140,6 @@ class SymbolicCosts(Costs):
         """What each symbol was when the plan was made."""
         self.values |= zip(vars(self.machine).values(), vars(machine).values(), strict=True)
         self._grows: dict[tuple[Value, int], frozenset[Any]] = {}
-        self._follow_first_input(problem)
-
-    def _follow_first_input(self, problem: Problem) -> None:
         inputs = (op.results[0] for op in problem.sources if not op.is_weight)
         if (x := next((value for value in inputs if value.shape), None)) is None:
             return
@@ -190,14 +182,7 @@ class SymbolicCosts(Costs):
                         placed.add(symbol)
                         break
 
-    def size(self, value: Value, dim: int) -> Any:
-        symbols = self._grows.get((value, dim), ())
-        scale = math.prod(symbol / self.values[symbol] for symbol in symbols)
-        return sympy.Integer(value.shape[dim]) * scale
-
-    def fraction(self, value: Value, dim: int, axes: tuple[int, ...]) -> Any:
-        scale = math.prod(self.mesh[axis] / self.ranks[axis] for axis in axes)
-        return sympy.Rational(super().fraction(value, dim, axes)) * scale
-
-    def _sum(self, terms: list[Any]) -> Any:
-        return sympy.Add(*terms)
+    def extent(self, value: Value, dim: int, cut_by: Sequence[bool]) -> Any:
+        longer = (symbol / self.values[symbol] for symbol in self._grows.get((value, dim), ()))
+        shorter = (self.values[ranks] / ranks for ranks in along(cut_by, True, self.ranks))
+        return sympy.Mul(super().extent(value, dim, cut_by), *longer, *shorter)

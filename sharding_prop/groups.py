@@ -2,9 +2,9 @@
 
 import collections
 import contextlib
+import copy
 import datetime
 import functools
-import math
 import os
 import time
 from collections.abc import Sequence
@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fxlathe.kernels.torch_private import cpu_backend_of
 from fxlathe.sharding_prop.placements import ShardingError
 
 SMALL_BYTES = 1 << 18
@@ -38,18 +39,11 @@ _latest: collections.deque[Any] = collections.deque(maxlen=2)
 
 def timeout() -> datetime.timedelta:
     """How long a rank waits for the others."""
-    return _duration(os.environ.get("FXLATHE_TIMEOUT"))
-
-
-@functools.cache
-def _duration(text: str | None) -> datetime.timedelta:
-    try:
-        seconds = float(text or _DEFAULT_TIMEOUT)
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds < 1e9:
-        raise ShardingError(f"FXLATHE_TIMEOUT must be a positive number of seconds, not {text!r}.")
-    return datetime.timedelta(seconds=seconds)
+    text = os.environ.get("FXLATHE_TIMEOUT")
+    with contextlib.suppress(ValueError):
+        if 0 < (seconds := float(text or _DEFAULT_TIMEOUT)) < 1e9:
+            return datetime.timedelta(seconds=seconds)
+    raise ShardingError(f"FXLATHE_TIMEOUT must be a positive number of seconds, not {text!r}.")
 
 
 def _stopped(what: str, limit: datetime.timedelta, error: Exception) -> ShardingError:
@@ -69,12 +63,16 @@ def out_of_step() -> ShardingError:
 class _Inbox:
     """A buffer for each other rank. Views are kept, since making one takes as long as a send."""
 
-    def __init__(self, peers: Sequence[int]) -> None:
+    def __init__(self, others: Sequence[int]) -> None:
         with torch.inference_mode(False):
             empty = functools.partial(torch.empty, SMALL_BYTES, dtype=torch.uint8, device="cpu")
-            self.buffers = [(peer, [empty()]) for peer in peers]
-        self.heads: list[Any] = [buffer[: len(NOTE)].numpy().data for _, (buffer,) in self.buffers]
+            self.buffers = {rank: empty() for rank in others}
+        self.heads: list[Any] = [each[: len(NOTE)].numpy().data for each in self.buffers.values()]
         self.views = functools.lru_cache(_MOST_VIEWS)(self._views)
+        self.receives: list[Any] = []
+
+    def post(self, backend: Any) -> list[Any]:
+        return [backend.recv([buffer], rank, _TAG) for rank, buffer in self.buffers.items()]
 
     def take_notes(self, *, expected: bool) -> None:
         """Wipes their marks, which a shorter message would leave in place."""
@@ -86,27 +84,34 @@ class _Inbox:
 
     def _views(self, dtype: torch.dtype, shapes: tuple[torch.Size, ...]) -> list[Tensor]:
         return [
-            buffer.view(dtype)[: shapes[peer].numel()].view(shapes[peer])
-            for peer, (buffer,) in self.buffers
+            buffer.view(dtype)[: shapes[rank].numel()].view(shapes[rank])
+            for rank, buffer in self.buffers.items()
         ]
 
 
 class Group:
-    """The ranks along one mesh axis."""
+    """The ranks along one mesh axis. Its lists go by the rank in the process group."""
 
     def __init__(self, process_group: Any) -> None:
         self.process_group = process_group
         self.size: int = process_group.size()
         self.rank: int = process_group.rank()
-        self._peers = [rank for rank in range(self.size) if rank != self.rank]
-        self._inboxes = [_Inbox(self._peers), _Inbox(self._peers)]
-        self._posted: list[Any] | None = None
+        self.order = list(range(self.size))
+        """For each position along the axis, its rank. torch sorts those; a mesh may not."""
+        self._others = [rank for rank in self.order if rank != self.rank]
+        self._inboxes = [_Inbox(self._others), _Inbox(self._others)]
 
     @functools.cached_property
     def _backend(self) -> Any:
-        return self.process_group._get_backend(torch.device("cpu"))
+        return cpu_backend_of(self.process_group)
 
-    def run(self, method: str, options: Any, *tensors: Any) -> None:
+    def by_rank(self, by_position: Sequence[Any]) -> list[Any]:
+        return [by_position[self.order.index(rank)] for rank in range(self.size)]
+
+    def by_position(self, by_rank: Sequence[Any]) -> list[Any]:
+        return [by_rank[rank] for rank in self.order]
+
+    def _run(self, method: str, options: Any, *tensors: Any) -> None:
         """One of the process group's collectives."""
         options.timeout = limit = timeout()
         try:
@@ -119,15 +124,36 @@ class Group:
         except RuntimeError as error:
             raise _stopped(method, limit, error) from error
 
+    def reduce(self, x: Tensor, op: str) -> Tensor:
+        """In place, in a ring."""
+        options = dist.AllreduceOptions()
+        options.reduceOp = getattr(dist.ReduceOp, "SUM" if op == "avg" else op.upper())
+        if x.numel():
+            self._run("allreduce", options, [x])
+        return x.div_(self.size) if op == "avg" else x
+
+    def exchange(self, pieces: Sequence[Tensor], shapes: Sequence[torch.Size]) -> list[Tensor]:
+        """Sends each rank a piece, and gets one of each shape back. Any dtype goes as bytes."""
+        own = pieces[self.rank]
+        flat = [x.contiguous().as_strided([x.numel()], [1]) for x in pieces]
+        counts = [shape.numel() for shape in shapes]
+        flat[self.rank], counts[self.rank] = own.new_empty(0), 0
+        sent = flat[self._others[0]] if self.size == 2 else torch.cat(flat)
+        received = own.new_empty(sum(counts))
+        splits = [count * own.itemsize for count in counts], [x.nbytes for x in flat]
+        buffers = (each.view(torch.uint8) for each in (received, sent))
+        self._run("alltoall_base", dist.AllToAllOptions(), *buffers, *splits)
+        parts = enumerate(received.split(counts))
+        return [own if rank == self.rank else part.view(shapes[rank]) for rank, part in parts]
+
+    def gather(self, x: Tensor, shapes: tuple[torch.Size, ...]) -> list[Tensor]:
+        """Every rank's tensor."""
+        return self.exchange([x] * self.size, shapes)
+
     def swap(
-        self,
-        x: Tensor,
-        shapes: tuple[torch.Size, ...] | None = None,
-        limit: Any = None,
-        *,
-        is_note: bool = False,
+        self, x: Tensor, shapes: tuple[torch.Size, ...], limit: Any = None, *, is_note: bool = False
     ) -> list[Tensor]:
-        """Every rank's small, contiguous CPU tensor, to be read before the next call.
+        """`gather` for a small, contiguous CPU tensor. The result lasts until the next call.
 
         gloo's collectives go through a worker thread, and send only after a round trip in which
         the receiver says that it is ready. Here the calling thread sends, to a receive that was
@@ -136,35 +162,29 @@ class Group:
         So nothing but `NOTE` tells a tensor from the start of the next call, which a rank sends
         after an error has ended this call on that rank alone.
         """
-        limit, backend, inboxes = limit or timeout(), self._backend, self._inboxes
-        posted, self._posted = self._posted, None
+        limit, backend, (inbox, following) = limit or timeout(), self._backend, self._inboxes
+        receives, inbox.receives = inbox.receives, []
         # If the socket thread has work, it would else get the core while a send holds its lock.
         _yield()
         try:
-            posted = posted or self._post()
-            sends = [backend.send([x], peer, _TAG) for peer in self._peers]
-            inboxes.reverse()
+            receives = receives or inbox.post(backend)
+            sends = [backend.send([x], rank, _TAG) for rank in self._others]
+            self._inboxes.reverse()
             try:  # noqa: SIM105
-                self._posted = self._post()
+                following.receives = following.post(backend)
             except RuntimeError:
                 pass  # A rank may have finished already. If not, the next call reports it.
-            for work in posted + sends:
+            for work in receives + sends:
                 work.wait(limit)
         except RuntimeError as error:
             raise _stopped("an exchange", limit, error) from error
-        if is_note or NOTE in inboxes[1].heads:
-            inboxes[1].take_notes(expected=is_note)
-        others = inboxes[1].views(x.dtype, shapes or (x.shape,) * self.size)
+        if is_note or NOTE in inbox.heads:
+            inbox.take_notes(expected=is_note)
+        others = inbox.views(x.dtype, shapes)
         return [*others[: self.rank], x, *others[self.rank :]]
-
-    def _post(self) -> list[Any]:
-        return [self._backend.recv(buffer, peer, _TAG) for peer, buffer in self._inboxes[0].buffers]
 
 
 GROUPS: dict[str, Group] = {}
-
-ORDERS: dict[str, list[int]] = {}
-"""For each place along a mesh axis, its rank in the group. torch sorts those; a mesh may not."""
 
 
 def _calm_socket_threads() -> None:
@@ -179,21 +199,16 @@ def _calm_socket_threads() -> None:
                 os.sched_setscheduler(int(name.parent.name), os.SCHED_BATCH, os.sched_param(0))
 
 
-def position(group: str) -> int:
-    """This process's place along the group's axis."""
-    return ORDERS[group].index(GROUPS[group].rank)
-
-
 def register(process_group: Any, members: Sequence[int] | None = None) -> str:
     """The name in `GROUPS` of a process group, whose global ranks lie in the order of `members`."""
     name = str(process_group.group_name)
     if name not in GROUPS or GROUPS[name].process_group is not process_group:
         GROUPS[name] = Group(process_group)
-        ORDERS[name] = list(range(GROUPS[name].size))
         _calm_socket_threads()
     order = [dist.get_group_rank(process_group, rank) for rank in members or ()]
     if order == sorted(order):
         return name
     # Two meshes may share a process group, which can have only one set of posted receives.
-    GROUPS[f"{name}{order}"], ORDERS[f"{name}{order}"] = GROUPS[name], order
+    reordered = GROUPS[f"{name}{order}"] = copy.copy(GROUPS[name])
+    reordered.order = order
     return f"{name}{order}"

@@ -1,30 +1,31 @@
 """Turns a solution into the graph of one rank: local compute, and collectives between."""
 
-import dataclasses
+import contextlib
+import functools
+import itertools
 import math
 import operator
-from collections.abc import Iterator, Sequence
-from typing import Any, cast
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from fxlathe.formats.cut import cut_packed
+from fxlathe.kernels.torch_private import schema_of, tree_leaves
+from fxlathe.passes.driver import remove_dead_code
 from fxlathe.passes.effects import name_of
 from fxlathe.passes.graphs import empty_like, inherited_meta
 from fxlathe.passes.sizes import Sizes
 from fxlathe.passes.strides import in_axis_order
 from fxlathe.passes.values import UnknownValueError, Values, expression
 from fxlathe.sharding_prop import collectives
-from fxlathe.sharding_prop.local import Local
-from fxlathe.sharding_prop.placements import Spec, axes_of, replicated, span
+from fxlathe.sharding_prop.placements import WHOLE, Spec, along, cut_dims, span
 from fxlathe.sharding_prop.problem import Op, Value
-from fxlathe.sharding_prop.routes import Step
-from fxlathe.sharding_prop.rules.terms import operands_of, tensor_arguments
-from fxlathe.sharding_prop.solution import Solution
+from fxlathe.sharding_prop.rule import LocalCall, tensor_arguments
+from fxlathe.sharding_prop.solution import LOCAL_KINDS, Solution, Transition
 from fxlathe.sharding_prop.strategies import Strategy
-from fxlathe.sharding_prop.units import dimensions_of
 
 aten = torch.ops.aten
 
@@ -32,78 +33,75 @@ _VIEWS = (aten.view.default, aten._unsafe_view.default)
 _VIEW_OR_COPY = frozenset({"contiguous", "reshape", "reshape_as", "flatten"})
 
 
-@dataclasses.dataclass(frozen=True)
-class Rank:
+class Rank(NamedTuple):
     """A place in the mesh."""
 
     coordinates: tuple[int, ...]
     groups: tuple[str, ...]
     """For each mesh axis, the name of the process group that runs along it through here."""
 
-    def part(self, value: Value, spec: Spec, dim: int, mesh: Sequence[int]) -> range:
-        axes = axes_of(spec, dim)
-        parts, at = [mesh[axis] for axis in axes], [self.coordinates[axis] for axis in axes]
-        return span(value.shape[dim], value.units[dim], parts, at)
-
 
 def partition(solution: Solution, rank: Rank) -> fx.GraphModule:
     """One rank's graph, not yet recompiled. It takes whole inputs, except if they `holds_share`."""
-    gm = empty_like(solution.problem.gm)
+    gm, values = empty_like(solution.problem.gm), Values(solution.problem.gm.graph)
     partitioner = Partitioner(solution, rank, gm.graph)
-    values = partitioner.values
     for op in solution.problem.sources:
         if op.holds_share:
             (value,), node = op.results, partitioner.new[op.node]
             shape = partitioner.sizes_of(value, solution.spec(value))
             with values.running():
                 node.meta["val"] = value.fake.new_empty(shape)
-    for node in reversed(gm.graph.nodes):
-        if node.op != "placeholder" and not node.users and node in partitioner.optional:
-            gm.graph.erase_node(node)
+    remove_dead_code(gm.graph)
     for node in gm.graph.nodes:
-        if node.op == "call_function" and _has_tensors(node.meta.get("val", torch.empty(0))):
-            try:
+        has_tensors = any(map(torch.is_tensor, tree_leaves(node.meta.get("val"))))
+        if node.op == "call_function" and (has_tensors or "val" not in node.meta):
+            # Only ops without a rule depend on data, and those keep their value.
+            with contextlib.suppress(UnknownValueError):
                 node.meta["val"] = values.infer(node)
-            except UnknownValueError:
-                continue  # Only ops without a rule depend on data, and those keep their value.
     return gm
-
-
-def _has_tensors(value: Any) -> bool:
-    items = value if isinstance(value, (tuple, list)) else [value]
-    return any(isinstance(item, torch.Tensor) for item in items)
 
 
 class Partitioner:
     """Writes one rank's nodes into `graph`."""
 
     def __init__(self, solution: Solution, rank: Rank, graph: fx.Graph) -> None:
-        self.solution, self.rank, self.graph = solution, rank, graph
-        self.mesh, self.whole = solution.problem.mesh, replicated(solution.problem.mesh)
-        self.values = Values(solution.problem.gm.graph)
+        self._solution, self._problem = solution, solution.problem
+        self._rank, self._graph, self._sizes = rank, graph, Sizes(graph)
         self.new: dict[fx.Node, Any] = {}
-        self.optional: set[fx.Node] = set()
-        """Nodes that were made for a reader which may not have needed them after all."""
         self._versions: dict[Value, dict[Spec, fx.Node]] = {}
-        self._whole: set[Value] = set()
+        """The node of each tensor in each of its placements, the first that it had first."""
+        self._known: set[Value] = set()
+        """The inputs and weights that this rank has whole, and cuts for itself."""
         self._zeros: set[fx.Node] = set()
-        self._sizes = Sizes(graph)
         self._sized: list[fx.Node] = []
         """Whole tensors, of which some may be the first to have a size that depends on data."""
-        for node, op in solution.problem.op_of.items():
-            last = graph._root.prev
-            self.new[node] = self._op(op) if node is op.node else self._item(node)
-            while (last := last.next) is not graph._root:
-                last.meta = inherited_meta(node) | last.meta
+        for node, op in self._problem.op_of.items():
+            count = len(graph.nodes)
+            self.new[node] = self._op(op) if node is op.node else self._own(node)
+            for new in itertools.islice(reversed(graph.nodes), len(graph.nodes) - count):
+                new.meta = inherited_meta(node) | new.meta
 
-    def _call(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
-        node = self.graph.call_function(op, args, kwargs)
-        if op not in collectives.OPS:
-            self.optional.add(node)
-        return node
+    def _call(self, op: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
+        return self._graph.call_function(op, args, kwargs)
 
-    def _part(self, value: Value, spec: Spec, dim: int) -> range:
-        return self.rank.part(value, spec, dim, self.mesh)
+    def _copy(self, node: fx.Node, given: dict[Value | None, fx.Node] | None = None) -> fx.Node:
+        def replaced(old: fx.Node) -> Any:
+            return (given or {}).get(self._problem.value_of.get(old)) or self.new[old]
+
+        new = self._graph.node_copy(node, replaced)
+        new.meta.pop("sharding", None)
+        self._sizes.note(new)
+        return new
+
+    def _own(self, node: fx.Node) -> fx.Node:
+        return next(iter(self._versions[self._problem.value_of[node]].values()))
+
+    def _part(self, value: Value, spec: Spec, dim: Any, at: Sequence[int] = ()) -> range:
+        """What this rank, or the one `at` other coordinates, holds of a dimension."""
+        parts, at = (
+            along(spec, dim, x) for x in (self._problem.mesh, at or self._rank.coordinates)
+        )
+        return span(value.shape[dim], value.units[dim], parts, at)
 
     def sizes_of(self, value: Value, spec: Spec) -> list[Any]:
         """This rank's shape, with SymInts."""
@@ -119,49 +117,38 @@ class Partitioner:
         exact = expression(size)
         return exact if isinstance(exact, int) else self._sizes.node_for(size, self._sized)
 
-    def _item(self, node: fx.Node) -> Any:
-        """A second name for a tensor: a tied weight, or one of an op's results."""
-        value = self.solution.problem.value_of[node]
-        return self._versions[value][self.whole if value in self._whole else self._own(value)]
-
-    def _own(self, value: Value) -> Spec:
-        return self.solution.spec(value)
-
     def _op(self, op: Op) -> Any:
-        strategy, node = self.solution.strategies[op], op.node
+        strategy, node, whole = self._solution.strategies[op], op.node, self._problem.whole
         # Whatever follows from whole weights alone is computed whole, and then cut like a weight.
-        known = all(value is None or value in self._whole for value in op.operands)
-        whole = not op.holds_share and (op.is_source or (op.is_weight and known))
+        follows = op.is_weight and self._known.issuperset(filter(None, op.operands))
+        known = not op.holds_share and (op.is_source or follows)
         result: Any
-        if whole and op.results and op.results[0].mutable and strategy.results[0] != self.whole:
-            # Each rank writes to its own part, and the rest of its tensor goes stale.
-            result = self._from_whole(op.results[0], self._copy(node, {}), strategy.results[0])
-            whole = False
-        elif whole or op.is_source:
-            result = self._copy(node, {})
+        if known or op.is_source:
+            result = self._copy(node)
+            if known and op.results and op.results[0].mutable and strategy.results[0] != whole:
+                # Each rank writes to its own part, and the rest of its tensor goes stale.
+                result, known = self._cut(op.results[0], result, whole, strategy.results[0]), False
         elif op.reads_shape_only:
             result = self._shape_reader(op)
         else:
-            operands = [
-                self._operand(op, slot, spec) for slot, spec in enumerate(strategy.operands)
-            ]
+            operands = [self._operand(op, *each) for each in enumerate(strategy.operands)]
             result = self._local(op, strategy, operands)
+        is_single = node in self._problem.value_of
         for index, (value, spec) in enumerate(zip(op.results, strategy.results, strict=True)):
             item = result
-            if node not in self.solution.problem.value_of:
+            if not is_single:
                 is_list = isinstance(result, list)
                 item = result[index] if is_list else self._call(operator.getitem, result, index)
                 item.meta.setdefault("val", value.fake)
             if value.mutable and not op.is_source and any(op.operands):
                 item = self._stored_as_whole(op, value, item)
                 item.meta.setdefault("val", value.fake)
-                result = item if node in self.solution.problem.value_of else result
-            self._versions[value] = {self.whole if whole else spec: item}
-            if whole:
-                self._whole.add(value)
+            self._versions[value] = {whole if known else spec: item}
+            if known:
+                self._known.add(value)
             if not op.factors and any(value.symbolic):
                 self._sized.append(item)
-        return result
+        return self._own(node) if is_single else result
 
     def _stored_as_whole(self, op: Op, value: Value, x: fx.Node) -> fx.Node:
         """Strides decide whether `reshape` copies, and so what a later write reaches.
@@ -178,89 +165,70 @@ class Partitioner:
 
     def _may_lose_a_copy(self, op: Op) -> bool:
         """Whether the whole op copies, and a cut to one element may let this rank's be a view."""
-        node, value = op.node, op.operands[0]
-        if value is None or name_of(node) not in _VIEW_OR_COPY:
+        node: Any = op.node
+        if (value := op.operands[0]) is None or name_of(node) not in _VIEW_OR_COPY:
             return False
-        spec = self._own(value)
-        if all(len(self._part(value, spec, dim)) > 1 for dim in spec if isinstance(dim, int)):
+        spec = self._solution.spec(value)
+        if all(len(self._part(value, spec, dim)) > 1 for dim in cut_dims(spec)):
             return False
-        with self.values.running():
-            given = (node.args, node.kwargs)
-            args, kwargs = fx.map_arg(given, lambda each: self.values.stand_in(each.meta["val"]))
-            result = self.values.call(cast(Any, node.target), args, kwargs)
-        return result.untyped_storage() is not cast(Any, args[0]).untyped_storage()
-
-    def _copy(self, node: fx.Node, given: dict[fx.Node, fx.Node]) -> fx.Node:
-        new = self.graph.node_copy(node, lambda old: given.get(old) or self.new[old])
-        new.meta.pop("sharding", None)
-        self._sizes.note(new)
-        return new
+        with (values := Values(node.graph)).running():
+            given: Any = fx.map_arg(
+                (node.args, node.kwargs), lambda x: values.stand_in(x.meta["val"])
+            )
+            result = values.call(node.target, *given)
+        return result.untyped_storage() is not given[0][0].untyped_storage()
 
     def _shape_reader(self, op: Op) -> Any:
         """Sizes are those of whole tensors. A check of them cannot run on shards."""
-        values = [value for value in op.operands if value is not None]
-        if all(value in self._whole or self._own(value) == self.whole for value in values):
-            return self._copy(op.node, {})
+        if all(next(iter(self._versions[x])) == self._problem.whole for x in op.operands if x):
+            return self._copy(op.node)
         size = op.node.meta.get("val")
         return self._number(size) if isinstance(size, (int, torch.SymInt)) else None
 
     def _local(self, op: Op, strategy: Strategy, operands: list[Any]) -> Any:
-        node, factors = op.node, strategy.factors
-        if factors is None:
-            given = dict(zip(op.operands, operands, strict=True))
-            value_of = self.solution.problem.value_of
-            return self._copy(
-                node, {n: given[value_of[n]] for n in node.all_input_nodes if n in value_of}
-            )
-        spans, dimensions, idle = {}, dimensions_of(op, factors), False
+        if (factors := strategy.factors) is None:
+            return self._copy(op.node, dict(zip(op.operands, operands, strict=True)))
+        rule, spans, idle = factors.rule, {}, False
         for letter in filter(None, strategy.letters):
-            value, dim = dimensions[letter][0]
-            spec = tuple(dim if each == letter else "R" for each in strategy.letters)
+            value, dim = op.dimensions(factors)[letter][0]
+            spec = tuple(dim if each == letter else WHOLE for each in strategy.letters)
             spans[letter] = self._part(value, spec, dim)
-            first = not any(self.rank.coordinates[axis] for axis in axes_of(spec, dim))
-            idle |= not spans[letter] and not first
+            idle |= not spans[letter] and any(along(spec, dim, self._rank.coordinates))
         if idle:
-            terms = [operands[slot] for slot in factors.rule.added]
-            terms = [term for term in terms if term is not None and term not in self._zeros]
-            if not terms or not all(
-                spans[each] for each in spans if each not in factors.rule.summed
-            ):
+            terms = [x for at in rule.added if (x := operands[at]) and x not in self._zeros]
+            if not terms or not all(spans[each] for each in spans if each not in rule.summed):
                 return self._idle(op, strategy)
             if any(value and value.layout for value in op.operands):
                 return self._call(aten.add.Tensor, self._idle(op, strategy), *terms)
-        local = self._view_of(op, operands, spans)
+        arguments = self._arguments(op.node, operands)
+        zeros = {n for n, x in arguments.items() if isinstance(x, fx.Node) and x in self._zeros}
+        shape = functools.partial(self._shape, op.results[0], strategy.results[0])
+        local = LocalCall(op.node, arguments, spans, zeros, shape, self._call)
         unread = any(x and not spec for x, spec in zip(operands, strategy.operands, strict=True))
-        if factors.rule.local and (spans or local.zeros or unread):
-            return factors.rule.local(local)
-        if node.target in _VIEWS and not op.results[0].mutable:
+        if rule.local and (spans or zeros or unread):
+            return rule.local(local)
+        if op.node.target in _VIEWS and not op.results[0].mutable:
             # What a collective returns may have other strides than the graph had.
-            return local.call(aten.reshape.default, *local.arguments.values())
+            return self._call(aten.reshape.default, *arguments.values())
         return local.same()
 
-    def _view_of(self, op: Op, operands: list[Any], spans: dict[str, range]) -> Local:
-        node, target = op.node, cast(Any, op.node.target)
-        names = [formal.name for formal in target._schema.arguments]
-        given: dict[str, Any] = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
-        arguments = dict(cast(Any, fx.map_arg(given, self.new.__getitem__)))
-        slots: Iterator[tuple[Any, Any]] = zip(operands_of(node), operands, strict=True)
-        for name in tensor_arguments(target):
-            many = isinstance(given.get(name), (list, tuple))
-            items = [next(slots) for _ in range(len(given[name]) if many else 1)]
-            found = [self.new.get(old, old) if new is None else new for old, new in items]
-            if name in given:
-                arguments[name] = found if many else found[0]
-        zeros = (n for n, x in arguments.items() if isinstance(x, fx.Node) and x in self._zeros)
-        result, spec = op.results[0], self.solution.strategies[op].results[0]
-        shape = lambda: self._shape(result, spec)  # noqa: E731
-        return Local(node, self.graph, arguments, spans, frozenset(zeros), shape)
+    def _arguments(self, node: fx.Node, operands: list[Any]) -> dict[str, Any]:
+        """By name. Operands go by position, since one tensor may be wanted in two placements."""
+        names = (formal.name for formal in schema_of(node.target).arguments)
+        given: Any = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+        arguments, shards = dict(fx.map_arg(given, self.new.__getitem__)), iter(operands)
+        for name in tensor_arguments(node.target):
+            found = fx.node.map_aggregate(arguments.get(name), lambda x: next(shards) or x)
+            if name in arguments:
+                arguments[name] = found
+        return arguments
 
     def _idle(self, op: Op, strategy: Strategy) -> Any:
         """The results of a rank that has no part in an op. Few kernels take empty tensors."""
-        pairs = zip(op.results, strategy.results, strict=True)
-        results = [self._nothing(value, spec) for value, spec in pairs]
-        return results[0] if op.node in self.solution.problem.value_of else results
+        results = list(map(self._neutral, op.results, strategy.results))
+        return results[0] if op.node in self._problem.value_of else results
 
-    def _nothing(self, value: Value, spec: Spec) -> fx.Node:
+    def _neutral(self, value: Value, spec: Spec) -> fx.Node:
         """What changes no result when it is combined with the other ranks' partial values."""
         dtype, fill = value.fake.dtype, 0.0
         if "max" in spec or "min" in spec:
@@ -271,61 +239,58 @@ class Partitioner:
         return self._call(aten.full.default, shape, fill, dtype=dtype, device=value.fake.device)
 
     def _operand(self, op: Op, slot: int, wanted: Spec | None) -> Any:
-        value = op.operands[slot]
-        if value is None:
+        if (value := op.operands[slot]) is None:
             return None
-        versions = self._versions[value]
-        if wanted is None:
-            return next(iter(versions.values()))
-        versions = dict(versions) if value.mutable else versions
-        if value in self._whole and wanted not in versions:
-            versions[wanted] = self._from_whole(value, versions[self.whole], wanted)
-        elif value not in self._whole:
-            for step in self.solution.steps.get((op, slot), ()):
-                versions[step.after] = self._step(value, versions[step.before], step)
-        return versions[wanted]
+        versions = dict(self._versions[value]) if value.mutable else self._versions[value]
+        own = next(iter(versions))
+        if value not in self._known:
+            for step in self._solution.transitions.get((op, slot), ()):
+                versions[step.after] = self._reshard(value, versions[step.before], step)
+        elif wanted and wanted not in versions:
+            versions[wanted] = self._cut(value, versions[own], own, wanted)
+        return versions[wanted or own]
 
-    def _from_whole(self, value: Value, node: fx.Node, spec: Spec) -> Any:
-        parts = [self._part(value, spec, dim) for dim in range(len(value.shape))]
+    def _cut(self, value: Value, x: fx.Node, before: Spec, after: Spec) -> Any:
+        """Placements that need no other rank: slices, and a sum to which only the first adds."""
         if value.layout is not None:
-            bounds = [end for part in parts for end in (part.start, part.stop)]
-            if tuple(map(len, parts)) == value.shape:
-                return node
-            return self._cut_packed(node, str(value.layout), *bounds) if all(parts) else None
-        for dim in sorted({place for place in spec if isinstance(place, int)}):
-            node = self._call(aten.slice.Tensor, node, dim, parts[dim].start, parts[dim].stop)
-        counted = not any(self.rank.coordinates[axis] for axis in axes_of(spec, "sum"))
-        return node if counted else self._zeros_like(node)
+            return self._cut_packed(value, x, after)
+        changed = tuple(
+            WHOLE if new == old else new for old, new in zip(before, after, strict=True)
+        )
+        for dim in cut_dims(changed):
+            held, part = (self._part(value, spec, dim) for spec in (before, after))
+            x = self._call(
+                aten.slice.Tensor, x, dim, part.start - held.start, part.stop - held.start
+            )
+        if any(along(changed, "sum", self._rank.coordinates)):
+            self._zeros.add(x := self._call(aten.zeros_like.default, x))
+        return x
 
-    def _cut_packed(self, data: Any, layout: str, *corners: int) -> fx.Node:
-        """A cut of a cut is made at once, so that the rest of the first is never read."""
+    def _cut_packed(self, value: Value, data: Any, spec: Spec) -> Any:
+        rows, columns = (self._part(value, spec, dim) for dim in range(2))
+        if (len(rows), len(columns)) == value.shape or not (rows and columns):
+            return data if rows and columns else None
+        layout, top, left = str(value.layout), 0, 0
+        # A cut of a cut is made at once, so that the rest of the first is never read.
         if data.target is cut_packed:
             data, layout, top, _, left, _ = data.args
-            corners = tuple(map(operator.add, corners, (top, top, left, left)))
+        corners = top + rows.start, top + rows.stop, left + columns.start, left + columns.stop
         return self._call(cut_packed, data, layout, *corners)
 
-    def _zeros_like(self, node: fx.Node) -> fx.Node:
-        zeros = self._call(aten.zeros_like.default, node)
-        self._zeros.add(zeros)
-        return zeros
-
-    def _step(self, value: Value, x: fx.Node, step: Step) -> fx.Node:
-        axis, kind = step.axis, step.kind
-        old, new, index = step.before[axis], step.after[axis], self.rank.coordinates[axis]
-        if self.mesh[axis] == 1 or (kind == "count_once" and (new != "sum" or index == 0)):
+    def _reshard(self, value: Value, x: fx.Node, step: Transition) -> Any:
+        kind, axis, before, after = step
+        at, count = self._rank.coordinates, self._problem.mesh[axis]
+        if count == 1:
             return x
-        if kind == "count_once":
-            return self._zeros_like(x)
+        if kind in LOCAL_KINDS:
+            return self._cut(value, x, before, after)
 
         def sizes(spec: Spec) -> list[int]:
             """What each rank along the axis holds of the dimension that it shards."""
-            at = self.rank.coordinates
-            peers = (Rank((*at[:axis], i, *at[axis + 1 :]), ()) for i in range(self.mesh[axis]))
-            return [len(peer.part(value, spec, cast(int, spec[axis]), self.mesh)) for peer in peers]
+            everyone = ((*at[:axis], index, *at[axis + 1 :]) for index in range(count))
+            return [len(self._part(value, spec, spec[axis], each)) for each in everyone]
 
-        if kind == "slice":
-            start, length = sum(sizes(step.after)[:index]), sizes(step.after)[index]
-            return self._call(aten.slice.Tensor, x, new, start, start + length)
-        source = (old, sizes(step.before)) if isinstance(old, int) else (old,)
-        target = (new, sizes(step.after), index) if isinstance(new, int) else ()
-        return self._call(getattr(collectives, kind), x, *source, *target, self.rank.groups[axis])
+        old, new = before[axis], after[axis]
+        source = (old, sizes(before)) if isinstance(old, int) else (old,)
+        target = (new, sizes(after), at[axis]) if isinstance(new, int) else ()
+        return self._call(getattr(collectives, kind), x, *source, *target, self._rank.groups[axis])

@@ -1,16 +1,21 @@
-"""Placements in a form that is cheap to hash, and where a sharded dimension is cut."""
+"""Placements: how users name them, a form that is cheap to hash, and where a dimension is cut."""
 
+import difflib
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
 from fractions import Fraction
 from typing import Any
 
+from torch import nn
+
 Mesh = tuple[int, ...]
-Place = int | str
+Shape = tuple[int, ...]
+Placement = int | str
 """On one mesh axis: the dimension that is sharded, WHOLE, or how partial values combine."""
-Spec = tuple[Place, ...]
+Spec = tuple[Placement, ...]
 
 WHOLE = "R"
 LINEAR_PARTIALS = ("sum", "avg")
@@ -32,31 +37,35 @@ def checked_mesh(mesh_shape: Any) -> Mesh:
     return sizes
 
 
-def replicated(mesh: Mesh) -> Spec:
-    return (WHOLE,) * len(mesh)
-
-
-def commutes(spec: Spec) -> bool:
+def commutes(spec: Sequence[Placement]) -> bool:
     """Whether the axes can be reduced in any order, which a sum and a maximum cannot."""
-    kinds = {place for place in spec if place in PARTIALS}
+    kinds = set(spec).intersection(PARTIALS)
     return len(kinds) < 2 or kinds <= set(LINEAR_PARTIALS)
 
 
 def all_specs(ndim: int, mesh: Mesh, partials: Sequence[str] = ()) -> list[Spec]:
     """Every way to place a tensor, the replicated one first."""
-    places: list[Place] = [WHOLE, *range(ndim), *partials]
-    return list(filter(commutes, itertools.product(places, repeat=len(mesh))))
+    placements: list[Placement] = [WHOLE, *range(ndim), *partials]
+    return list(filter(commutes, itertools.product(placements, repeat=len(mesh))))
 
 
-def axes_of(spec: Spec, dim: Place) -> tuple[int, ...]:
-    """The mesh axes that shard a dimension, outermost first."""
-    return tuple(axis for axis, place in enumerate(spec) if place == dim)
+def cut_dims(spec: Spec) -> list[int]:
+    return sorted({each for each in spec if isinstance(each, int)})
 
 
-def span(size: int, unit: int, parts: Sequence[int], coordinates: Sequence[int]) -> range:
-    """One rank's part of a dimension. Whole units are dealt out as `torch.chunk` deals elements."""
+def along(spec: Sequence[Any], wanted: Any, by_axis: Sequence[Any]) -> tuple[Any, ...]:
+    """Of one item per mesh axis, those of the axes on which `spec` is `wanted`, outermost first."""
+    return tuple([item for each, item in zip(spec, by_axis, strict=True) if each == wanted])
+
+
+@functools.lru_cache(maxsize=16384)
+def span(size: int, unit: int, parts: Mesh, coordinates: tuple[int, ...] = ()) -> range:
+    """A rank's part of a dimension. Whole units are dealt out as `torch.chunk` deals elements.
+
+    Without `coordinates` it is the first rank's, which no other exceeds.
+    """
     start, stop = 0, -(-size // unit)
-    for count, index in zip(parts, coordinates, strict=True):
+    for count, index in itertools.zip_longest(parts, coordinates, fillvalue=0):
         step = -(-(stop - start) // count)
         start, stop = min(start + index * step, stop), min(start + (index + 1) * step, stop)
     return range(min(start * unit, size), min(stop * unit, size))
@@ -75,23 +84,20 @@ def common_grain(one: Fraction, other: Fraction) -> Fraction:
     return Fraction(top, math.gcd(one.denominator, other.denominator))
 
 
-def spell(spec: Spec) -> str:
+def spell(spec: Sequence[Placement]) -> str:
     """`S1,R,P`: the one printed form of placements."""
     words = {WHOLE: "R", "sum": "P"}
     return ",".join(f"S{p}" if isinstance(p, int) else words.get(p, f"P({p})") for p in spec)
 
 
-def to_torch(spec: Spec) -> tuple[Any, ...]:
-    return tuple(map(_placement, spec))
-
-
 @functools.cache
-def _placement(place: Place) -> Any:
+def to_torch(spec: Spec) -> tuple[Any, ...]:
     from torch.distributed.tensor import Partial, Replicate, Shard  # Takes a second.
 
-    if isinstance(place, int):
-        return Shard(place)
-    return Replicate() if place == WHOLE else Partial(place)
+    return tuple(
+        Shard(each) if isinstance(each, int) else Replicate() if each == WHOLE else Partial(each)
+        for each in spec
+    )
 
 
 def from_torch(name: str, placements: Any, ndim: int, mesh: Mesh) -> Spec:
@@ -104,7 +110,7 @@ def from_torch(name: str, placements: Any, ndim: int, mesh: Mesh) -> Spec:
             f"{name} has {len(given)} placements, and the mesh {mesh} has {len(mesh)} axes. "
             "Give one for each axis."
         )
-    spec: list[Place] = []
+    spec: list[Placement] = []
     for placement in given:
         if type(placement) is Shard and -ndim <= placement.dim < ndim:
             spec.append(placement.dim % ndim)
@@ -119,9 +125,35 @@ def from_torch(name: str, placements: Any, ndim: int, mesh: Mesh) -> Spec:
                 f"{name} cannot be placed as {placement!r}. Use Shard(dim), Replicate() or "
                 f"Partial(op) from torch.distributed.tensor, with op one of {PARTIALS}."
             )
-    if not commutes(tuple(spec)):
+    if not commutes(spec):
         raise ShardingError(
-            f"{name} is {spell(tuple(spec))}, whose value depends on the axis that is reduced "
-            "first. Use one kind of Partial."
+            f"{name} is {spell(spec)}, whose value depends on the axis that is reduced first. "
+            "Use one kind of Partial."
         )
     return tuple(spec)
+
+
+def tensor_names(modules: Iterable[nn.Module]) -> dict[int, list[str]]:
+    """The names of each parameter and buffer by id. A packed weight has its parameter's too."""
+    names: dict[int, list[str]] = {}
+    for module in modules:
+        for found in (module.named_parameters, module.named_buffers):
+            for name, tensor in found(remove_duplicate=False):
+                names.setdefault(id(tensor), []).extend({name.removesuffix("_packed"), name})
+    return {key: sorted(each) for key, each in names.items()}
+
+
+def check_keys(placements: object, names: Iterable[str]) -> None:
+    """Raises unless `placements` is a dict, each of whose keys matches one of `names`."""
+    if not isinstance(placements, Mapping) or not all(isinstance(key, str) for key in placements):
+        raise TypeError(
+            f"placements must be a dict like {{'*.up.weight': [Shard(0)]}}, not {placements!r}."
+        )
+    names = dict.fromkeys(names)
+    for key in placements:
+        if key not in names and not any(fnmatchcase(name, key) for name in names):
+            close = difflib.get_close_matches(key.strip("*"), list(names), n=2, cutoff=0)
+            raise ShardingError(
+                f"the placement {key!r} matches no input and no parameter. Globs match whole "
+                f"names, such as {' or '.join(map(repr, close))}."
+            )

@@ -9,37 +9,37 @@ import sympy
 from torch import fx
 
 from fxlathe.passes.effects import name_of
-from fxlathe.sharding_prop.choices import Choices, is_stored
 from fxlathe.sharding_prop.costs import Costs, Machine, SymbolicCosts
-from fxlathe.sharding_prop.placements import Mesh, ShardingError, spell, to_torch
+from fxlathe.sharding_prop.placements import ShardingError, checked_mesh, spell, to_torch
 from fxlathe.sharding_prop.problem import Problem
 from fxlathe.sharding_prop.search import Search
 from fxlathe.sharding_prop.solution import Solution
+from fxlathe.sharding_prop.strategy_graph import StrategyGraph
 
 
-class Plan(dict[str, tuple[Any, ...]]):
+class ShardingPlan(dict[str, tuple[Any, ...]]):
     """The placements of each input and weight by name. `str(plan)` is the report."""
 
     def __init__(self, solution: Solution, machine: Machine, exact: bool) -> None:
         sources = solution.problem.sources
         super().__init__((op.names[0], to_torch(solution.spec(op.results[0]))) for op in sources)
-        self._solution, self._machine, self._as_planned = solution, machine, dict(self)
+        self.solution, self._machine, self._as_planned = solution, machine, dict(self)
         costs = Costs(solution.problem, machine)
-        self._seconds = costs.total(solution)
-        self.seconds: float = sum(self._seconds)
+        self._seconds = [float(sum(terms)) for terms in costs.terms(solution)]
+        self.seconds = sum(self._seconds)
         """The predicted time of one call, at the sizes that were traced."""
-        stored = (op.results[0] for op in sources if is_stored(op))
+        stored = (op.results[0] for op in sources if op.is_stored)
         self.memory: int = sum(round(costs.nbytes(each, solution.spec(each))) for each in stored)
         """The bytes of weights and caches on the rank that holds most."""
-        self.collectives: dict[str, int] = dict(solution.collectives())
+        self.collectives = dict(solution.collectives())
         """How many of each kind one call runs."""
         self.exact = exact
         """Whether the search was complete."""
 
     @functools.cached_property
     def _formulas(self) -> tuple[Any, Any, dict[Any, Any]]:
-        costs = SymbolicCosts(self._solution.problem, self._machine)
-        compute, communication = map(sympy.expand, costs.total(self._solution))
+        costs = SymbolicCosts(self.solution.problem, self._machine)
+        compute, communication = (sympy.Add(*each).expand() for each in costs.terms(self.solution))
         return compute, communication, costs.values
 
     @property
@@ -52,14 +52,14 @@ class Plan(dict[str, tuple[Any, ...]]):
         """The number for which each symbol of `cost` stood."""
         return dict(self._formulas[2])
 
-    def _solution_for(self, gm: fx.GraphModule, mesh: Mesh) -> Solution | None:
-        """What was planned for each op, unless the graph or these placements have changed."""
-        problem = self._solution.problem
-        same = problem.gm is gm and problem.mesh == mesh and self == self._as_planned
-        return self._solution if same and list(problem.op_of) == list(gm.graph.nodes) else None
+    def still_holds(self, gm: fx.GraphModule, mesh_shape: Any) -> bool:
+        """Whether the graph, the mesh and these placements are as they were planned."""
+        problem = self.solution.problem
+        same = problem.mesh == checked_mesh(mesh_shape) and self == self._as_planned
+        return same and problem.gm is gm and list(problem.op_of) == list(gm.graph.nodes)
 
     def __str__(self) -> str:
-        solution, (compute, communication, symbols) = self._solution, self._formulas
+        solution, (compute, communication, symbols) = self.solution, self._formulas
         problem = solution.problem
         kinds = ", ".join(f"{count} {kind}" for kind, count in sorted(self.collectives.items()))
         lines = [
@@ -97,20 +97,24 @@ def _by_layer(placed: dict[str, str]) -> dict[str, str]:
     return merged
 
 
-def planned(choices: Choices, memory_limit: float | None = None) -> tuple[Solution, bool]:
+def planned(
+    problem: Problem,
+    machine: Machine,
+    memory_limit: float = math.inf,
+    *,
+    cut_matrices: bool = False,
+) -> tuple[Solution, bool]:
     """The best solution, and whether the search was complete."""
+    choices = StrategyGraph(problem, machine, cut_matrices=cut_matrices)
     search = Search(choices.graph)
-    best = search.fastest(math.inf if memory_limit is None else memory_limit)
-    if best is None:
-        smallest = search.smallest()
+    if (best := search.fastest(memory_limit)) is None:
+        smallest, ranks = search.smallest(), math.prod(problem.mesh)
         choices.solution(smallest.labels)  # Raises if the trouble is not memory.
-        stored = [op.results[0].nbytes for op in choices.problem.ops if is_stored(op)]
-        ranks = math.prod(choices.problem.mesh)
-        needed = max(math.ceil(sum(stored) / max(memory_limit or 1, 1)), ranks + 1)
+        stored = sum(op.results[0].nbytes for op in problem.sources if op.is_stored)
         raise ShardingError(
             f"no plan on {ranks} ranks fits in {memory_limit:,.0f} bytes a rank. The least is "
             f"{smallest.memory:,.0f}: raise memory_limit to that, compress the weights, or use at "
-            f"least {needed} ranks."
+            f"least {max(math.ceil(stored / max(memory_limit, 1)), ranks + 1)} ranks."
         )
     return choices.solution(best.labels), search.exact
 
@@ -124,7 +128,7 @@ def plan(
     bandwidth: float = Machine.bandwidth,
     flops: float = Machine.flops,
     memory_bandwidth: float = Machine.memory_bandwidth,
-) -> Plan:
+) -> ShardingPlan:
     """The placements that run `gm` fastest, from whole inputs to whole outputs.
 
     `memory_limit` bounds the bytes of weights and caches on each rank. The other arguments describe
@@ -132,12 +136,8 @@ def plan(
     """
     machine = Machine(latency, bandwidth, flops, memory_bandwidth)
     machine.check()
-    if memory_limit is not None and (
-        isinstance(memory_limit, bool)
-        or not isinstance(memory_limit, (int, float))
-        or not memory_limit >= 0
-    ):
+    limit = math.inf if memory_limit is None else memory_limit
+    if isinstance(limit, bool) or not isinstance(limit, (int, float)) or not limit >= 0:
         raise ShardingError(f"memory_limit is a number of bytes a rank, not {memory_limit!r}.")
-    choices = Choices(Problem(gm, mesh_shape), machine, static_only=False)
-    solution, exact = planned(choices, memory_limit)
-    return Plan(solution, machine, exact)
+    solution, exact = planned(Problem(gm, mesh_shape), machine, limit)
+    return ShardingPlan(solution, machine, exact)

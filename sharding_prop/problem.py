@@ -1,23 +1,40 @@
-"""A graph as sharding sees it: tensors, and ops with the factors that link their dimensions."""
+"""A graph as sharding sees it: tensors, and ops with the factors that link their dimensions.
+
+Whoever makes the graph may say more in a node's `meta`: the `"names"` of an input or a weight, the
+`"placements"` in which it arrives, or that it `"is_state"`, of which each rank allocates its share.
+The output's `"placements"` are, by position, those of the results that are not to be made whole.
+"""
 
 import dataclasses
+import functools
 import math
 import operator
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from fxlathe.formats.cut import column_step
 from fxlathe.formats.layout import Layout
 from fxlathe.formats.linear import packed_embedding, packed_linear, unpack
 from fxlathe.kernels.torch_private import OpOverload
 from fxlathe.passes import effects
 from fxlathe.passes.graphs import attribute
 from fxlathe.passes.values import argument, shape_of, tensor_of
-from fxlathe.sharding_prop.placements import Mesh, ShardingError, Spec, checked_mesh
-from fxlathe.sharding_prop.rule import Factors, Shape, fit
-from fxlathe.sharding_prop.rules import rules_for
-from fxlathe.sharding_prop.rules.terms import operands_of
+from fxlathe.sharding_prop.op_rules import rules_for
+from fxlathe.sharding_prop.placements import (
+    PARTIALS,
+    WHOLE,
+    Shape,
+    ShardingError,
+    Spec,
+    checked_mesh,
+    from_torch,
+    tensor_names,
+)
+from fxlathe.sharding_prop.rule import Factors, fit, operands_of
 
 _READS_PACKED = (packed_linear, packed_embedding, unpack)
 _READS_SHAPE = frozenset({"sym_size", "sym_numel", "_assert_tensor_metadata", effects.SHAPE_CHECK})
@@ -25,24 +42,31 @@ _READS_STRIDES = frozenset({"as_strided", "sym_stride", "sym_storage_offset"})
 _UNKNOWN_SIZE = 64
 
 
-@dataclasses.dataclass(eq=False)
 class Value:
     """One tensor. A packed weight has the shape of the matrix that it stands for."""
 
-    producer: "Op" = dataclasses.field(repr=False)  # Printing it would walk the whole graph.
-    fake: Tensor
-    shape: Shape
-    """With the size in the traced example for a dimension that is `symbolic`."""
-    symbolic: tuple[bool, ...]
-    nbytes: int
-    units: Shape
-    """The multiples on which each dimension is cut."""
-    layout: Layout | None = None
-    uses: list[tuple["Op", int]] = dataclasses.field(default_factory=list, repr=False)
-    mutable: bool = False
-    """Whether its memory is written to or read by stride, so that no copy can stand for it."""
-    leaves_as: Spec | None = None
-    """For an output that is not to be made whole: its placements, cut as torch cuts."""
+    def __init__(self, producer: "Op", fake: Tensor) -> None:
+        self.producer, self.fake = producer, fake
+        self.symbolic = tuple(not isinstance(size, int) for size in shape_of(fake))
+        self.shape: Shape = tuple(map(_example, shape_of(fake), fake.shape))
+        self.nbytes = math.prod(self.shape) * fake.itemsize
+        self.layout: Layout | None = None
+        reader = next((user for user in producer.node.users if user.target in _READS_PACKED), None)
+        if reader is not None and fake.dtype == torch.uint8:
+            self.layout = Layout.parse(argument(reader, "layout"))
+            self.shape, self.symbolic = (self.layout.rows, self.layout.cols), (False, False)
+        self.units: Shape = (1,) * len(self.shape)
+        """The multiples on which each dimension is cut."""
+        self.uses: list[tuple[Op, int]] = []
+        self.mutable = False
+        """Whether its memory is written to or read by stride, so that no copy can stand for it."""
+        self.leaves_as: Spec | None = None
+        """For an output that is not to be made whole: its placements, cut as torch cuts."""
+
+
+def _example(exact: Any, size: Any) -> int:
+    """A symbolic size is as in the traced example, but never 0 or 1, which rules treat apart."""
+    return exact if isinstance(exact, int) else max(int(size.node.hint or _UNKNOWN_SIZE), 2)
 
 
 @dataclasses.dataclass(eq=False)
@@ -69,6 +93,11 @@ class Op:
         return self.node.op in ("placeholder", "get_attr") or "is_part" in self.node.meta
 
     @property
+    def is_stored(self) -> bool:
+        """Whether it is a weight or a cache, and so counts towards a rank's memory."""
+        return self.is_source and bool(self.results) and (self.is_weight or self.results[0].mutable)
+
+    @functools.cached_property
     def reads_shape_only(self) -> bool:
         return effects.name_of(self.node) in _READS_SHAPE
 
@@ -77,69 +106,56 @@ class Op:
         reads = any(self.operands) and not self.reads_shape_only
         return reads and self.node.op != "output" and not self.factors and not self.is_weight
 
+    def must_stay(self, slot: int) -> bool:
+        """Whether it needs the very memory of an operand, and not a resharded copy."""
+        return slot in self.aliased and (value := self.operands[slot]) is not None and value.mutable
+
+    def dimensions(self, factors: Factors) -> dict[str, list[tuple[Value, int]]]:
+        """The dimensions that are cut along each factor."""
+        found: dict[str, list[tuple[Value, int]]] = {}
+        terms = (*factors.operands, *factors.results)
+        for value, letters in zip((*self.operands, *self.results), terms, strict=True):
+            for dim, letter in enumerate(letters or ()):
+                if value and letter:
+                    found.setdefault(letter, []).append((value, dim))
+        return found
+
 
 class Problem:
-    """The ops of a graph in order."""
+    """The ops of a graph in order.
 
-    def __init__(self, gm: fx.GraphModule, mesh_shape: Any) -> None:
+    In a graph that is `to_run`, outputs are made whole, no symbolic size is cut, and partial sums
+    are added before they could turn to NaN.
+    """
+
+    def __init__(self, gm: fx.GraphModule, mesh_shape: Any, *, to_run: bool = False) -> None:
         if not isinstance(gm, fx.GraphModule):
             raise TypeError(
                 f"sharding takes a GraphModule, not {type(gm).__name__}. "
                 "Make one with fxlathe.trace(model, *example_inputs)."
             )
-        self.gm = gm
-        self.mesh: Mesh = checked_mesh(mesh_shape)
+        self.gm, self.mesh, self.to_run = gm, checked_mesh(mesh_shape), to_run
+        self.whole: Spec = (WHOLE,) * len(self.mesh)
         self.ops: list[Op] = []
         self.op_of: dict[fx.Node, Op] = {}
         self.value_of: dict[fx.Node, Value] = {}
-        self._tied: dict[int, list[str]] = {}
-        for name, tensor in (
-            *gm.named_parameters(remove_duplicate=False),
-            *gm.named_buffers(remove_duplicate=False),
-        ):
-            self._tied.setdefault(id(tensor), []).append(name)
-        self._attributes: dict[int, Value] = {}
+        self._tied, self._attributes = tensor_names([gm]), dict[int, Value]()
         for node in gm.graph.nodes:
-            self._add(node)
+            if (same := self._known_value(node)) is not None:
+                self.value_of[node], self.op_of[node] = same, same.producer
+            else:
+                self._add(node)
         if not self.value_of:
             raise ShardingError(
                 "this graph has no shapes. Make it with fxlathe.trace(model, *example_inputs)."
             )
+        self.sources = [op for op in self.ops if op.is_source and op.results]
         self._mark_mutable()
-        for op in self.ops:
-            if not op.is_source:
-                inputs = (self.op_of.get(each) for each in op.node.all_input_nodes)
-                fixed = [each is not None and each.is_weight for each in inputs]
-                op.is_weight = bool(fixed and op.results) and all(fixed)
-                op.is_weight &= not effects.must_run(op.node)
-            op.is_weight &= not any(result.mutable for result in op.results)
-
-    @property
-    def sources(self) -> list[Op]:
-        return [op for op in self.ops if op.is_source and op.results]
-
-    def _add(self, node: fx.Node) -> None:
-        if (same := self._known_value(node)) is not None:
-            self.value_of[node], self.op_of[node] = same, same.producer
-            return
-        op = self.op_of[node] = Op(node)
-        self.ops.append(op)
-        found = node.meta.get("val") if node.op != "output" else None
-        fakes: Any = found if isinstance(found, (tuple, list)) else [found]
-        if all(isinstance(fake, Tensor) for fake in fakes):
-            op.results = [_value(op, fake) for fake in fakes]
-        if isinstance(found, Tensor):
-            self.value_of[node] = op.results[0]
-            _see_through_packing(node, op.results[0])
-        if op.is_source:
-            self._name(op)
-            return
-        self._read_operands(op)
-        for slot, operand in enumerate(op.operands):
-            if operand is not None:
-                operand.uses.append((op, slot))
+        self._mark_weights()
+        self._place_ends()
 
     def _known_value(self, node: fx.Node) -> Value | None:
+        """For a second name of a tensor: a tied weight, or one of an op's results."""
         if node.op == "get_attr":
             return self._attributes.get(id(attribute(self.gm, node.target)))
         if node.target is operator.getitem and tensor_of(node) is not None:
@@ -149,55 +165,58 @@ class Problem:
                 return results[index] if results else None
         return None
 
-    def _name(self, op: Op) -> None:
-        node = op.node
+    def _add(self, node: fx.Node) -> None:
+        op = self.op_of[node] = Op(node)
+        self.ops.append(op)
+        found = node.meta.get("val") if node.op != "output" else None
+        fakes: Any = found if isinstance(found, (tuple, list)) else [found]
+        if all(isinstance(fake, Tensor) for fake in fakes):
+            op.results = [Value(op, fake) for fake in fakes]
+        if isinstance(found, Tensor):
+            self.value_of[node] = op.results[0]
+        if not op.is_source:
+            return self._read_operands(op)
         names = [node.meta.get("source", str(node.target))]
-        op.is_weight = node.op != "placeholder" or bool(node.meta.get("is_parameter"))
+        if op.results and op.results[0].layout:
+            names.insert(0, names[0].removesuffix("_packed"))
         if node.op == "get_attr" and op.results:
             key = id(attribute(self.gm, node.target))
             self._attributes[key] = op.results[0]
             names += self._tied.get(key, ())
-        if op.results and op.results[0].layout:
-            names = [name.removesuffix("_packed") for name in names] + names
         op.names = tuple(dict.fromkeys(node.meta.get("names", names)))
 
     def _read_operands(self, op: Op) -> None:
         node = op.node
-        given = [each for each in node.all_input_nodes if each in self.value_of]
-        slots = operands_of(node) if isinstance(node.target, OpOverload) else given
-        described = all(
-            not isinstance(each, fx.Node) or each in self.value_of or effects.is_number(each)
-            for each in slots
-        )
+        slots: list[Any] = [each for each in node.all_input_nodes if each in self.value_of]
         # A list of results that is passed on as one has no place for a resharding.
         unpacked = node in self.value_of or all(u.target is operator.getitem for u in node.users)
-        packs = any(result.layout for result in op.results)
-        if given and op.results and described and unpacked and not packs:
-            op.factors = self._fitted(op, slots)
-        slots = slots if op.factors else given
-        op.operands = [self.value_of.get(each) for each in slots]
+        packed = op.results if node.target in _READS_PACKED else (*op.results, *self._values(slots))
+        if slots and op.results and unpacked and not any(each and each.layout for each in packed):
+            op.factors = self._fitted(op)
+        slots = operands_of(node) if op.factors else slots
+        op.operands = self._values(slots)
         touched = {*effects.aliased_by(node), *effects.written_by(node)}
-        if not op.reads_shape_only:
-            op.aliased = tuple(
-                slot for slot, each in enumerate(slots) if op.operands[slot] and each in touched
-            )
+        for slot, value in enumerate(op.operands):
+            if value is not None:
+                value.uses.append((op, slot))
+                if slots[slot] in touched and not op.reads_shape_only:
+                    op.aliased += (slot,)
 
-    def _fitted(self, op: Op, slots: list[Any]) -> list[Factors]:
-        values = [self.value_of.get(each) for each in slots]
-        if op.node.target not in _READS_PACKED and any(v and v.layout for v in values):
+    def _values(self, slots: list[Any]) -> list[Value | None]:
+        return [self.value_of.get(each) for each in slots]
+
+    def _fitted(self, op: Op) -> list[Factors]:
+        if not isinstance(op.node.target, OpOverload):
+            return []
+        values = self._values(slots := operands_of(op.node))
+        others = {at: each for at, each in enumerate(slots) if each is not None and not values[at]}
+        if any(isinstance(x, fx.Node) and not effects.is_number(x) for x in others.values()):
             return []
         operands = tuple(None if value is None else value.shape for value in values)
         results = tuple(result.shape for result in op.results)
         fitted = []
-        for rule in rules_for(op.node):
-            # A number in a tensor's place has no partial form: `x + 1` is not linear.
-            numbers = {at for at, each in enumerate(slots) if each is not None and not values[at]}
-            absent = {at for at, each in enumerate(values) if not each}
-            linear = tuple(group for group in rule.linear if not absent.intersection(group))
-            if numbers.intersection(rule.added):
-                continue
-            if linear != rule.linear:
-                rule = dataclasses.replace(rule, linear=linear)
+        # A number that is added has no partial form.
+        for rule in (rule for rule in rules_for(op.node) if others.keys().isdisjoint(rule.added)):
             try:
                 fitted.append(fit(rule, operands, results))
             except ShardingError as error:
@@ -210,34 +229,51 @@ class Problem:
         stack: list[Value | None] = []
         for op in self.ops:
             strided = effects.name_of(op.node) in _READS_STRIDES
-            nodes = op.node.all_input_nodes if strided else effects.written_by(op.node)
-            stack += map(self.value_of.get, nodes)
+            stack += self._values(
+                op.node.all_input_nodes if strided else effects.written_by(op.node)
+            )
         while stack:
             if (value := stack.pop()) is not None and not value.mutable:
                 value.mutable = True
                 stack += [value.producer.operands[slot] for slot in value.producer.aliased]
                 stack += [r for op, slot in value.uses if slot in op.aliased for r in op.results]
 
+    def _mark_weights(self) -> None:
+        for op in self.ops:
+            if op.is_source:
+                op.is_weight = op.node.op != "placeholder" or bool(op.node.meta.get("is_parameter"))
+            elif op.results and (inputs := op.node.all_input_nodes):
+                fixed = all(self.op_of[each].is_weight for each in inputs)
+                op.is_weight = fixed and not effects.must_run(op.node)
+            op.is_weight &= not any(result.mutable for result in op.results)
 
-def _value(op: Op, fake: Tensor) -> Value:
-    exact = shape_of(fake)
-    # A symbolic size is never taken for 0 or 1, which rules treat apart.
-    shape = tuple(
-        size if isinstance(size, int) else max(_example(given), 2)
-        for size, given in zip(exact, fake.shape, strict=True)
-    )
-    symbolic = tuple(not isinstance(size, int) for size in exact)
-    return Value(op, fake, shape, symbolic, math.prod(shape) * fake.itemsize, (1,) * len(shape))
+    def _place_ends(self) -> None:
+        """Reads how inputs arrive and outputs leave."""
+        for op in self.sources:
+            if (given := op.node.meta.get("placements")) is not None:
+                op.named = from_torch(op.node.name, given, len(op.results[0].shape), self.mesh)
+            op.holds_share = given is not None or bool(op.node.meta.get("is_state"))
+        output: Any = self.ops[-1].node
+        for index, given in output.meta.get("placements", {}).items():
+            value = self.value_of[output.args[0][index]]
+            value.leaves_as = from_torch("an output", given, len(value.shape), self.mesh)
 
-
-def _example(size: Any) -> int:
-    return int(size.node.hint or _UNKNOWN_SIZE)
-
-
-def _see_through_packing(node: fx.Node, value: Value) -> None:
-    if value.fake.dtype != torch.uint8:
-        return
-    readers = (user for user in node.users if user.target in _READS_PACKED)
-    if (reader := next(readers, None)) is not None:
-        layout = value.layout = Layout.parse(argument(reader, "layout"))
-        value.shape, value.symbolic, value.units = (layout.rows, layout.cols), (False,) * 2, (1, 1)
+    def name(self, placements: Mapping[str, Any]) -> None:
+        """Sets `Op.named`. A tensor's own name decides, or else the last glob that matches."""
+        globs = [key for key in reversed(list(placements)) if set(key) & set("*?[")]
+        for op in self.sources:
+            keys = [name for name in op.names if name in placements]
+            keys += [key for key in globs if any(fnmatchcase(name, key) for name in op.names)]
+            if not keys or op.named is not None:
+                continue
+            value, name, layout = op.results[0], op.names[0], op.results[0].layout
+            op.named = from_torch(name, placements[keys[0]], len(value.shape), self.mesh)
+            if (layout or value.mutable) and set(op.named).intersection(PARTIALS):
+                what = "a packed weight" if layout else "written to"
+                raise ShardingError(f"{name} is {what}, so it cannot be Partial.")
+            one_piece = layout and layout.spec.stream_group and column_step(layout) >= layout.cols
+            if one_piece and 1 in op.named:
+                raise ShardingError(
+                    f"{name} is packed as {layout}, whose groups leave no place for a cut between "
+                    "columns. Cut its rows, compress it to another format, or leave it replicated."
+                )

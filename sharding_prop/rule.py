@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +11,9 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from fxlathe.sharding_prop.placements import PARTIALS, ShardingError, common_grain
+from fxlathe.kernels.torch_private import schema_of
+from fxlathe.passes.values import argument
+from fxlathe.sharding_prop.placements import PARTIALS, Shape, ShardingError, common_grain
 
 UNREAD = "_"
 _DIMENSION = re.compile(r"[a-zA-Z1]|\([a-zA-Z]+\)")
@@ -43,8 +46,8 @@ class Rule:
     """How the partial results of a `summed` factor combine."""
     products: str = ""
     """For costs: the factors of each matrix product, if not all of them."""
-    local: Callable[[Any], Any] | None = None
-    """Builds a rank's call from a `local.Local`, where the op itself would not do."""
+    local: Callable[["LocalCall"], Any] | None = None
+    """Builds one rank's call, where the op itself would not do."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "linear", tuple(map(tuple, self.linear)))
@@ -61,6 +64,43 @@ class Rule:
             problem = f"needs a reduction among {PARTIALS}, not {self.reduction!r}"
         if problem:
             raise ShardingError(f"the rule {self.equation!r} {problem}.")
+
+
+class LocalCall(NamedTuple):
+    """One rank's view of a call."""
+
+    node: fx.Node
+    """The node of the whole graph, whose values have the whole shapes."""
+    arguments: dict[str, Any]
+    """With this rank's shards, by their names in the schema, and without defaults."""
+    spans: dict[str, range]
+    """This rank's part of each factor that is cut, in the first dimension that has it."""
+    zeros: set[str]
+    """The arguments that are all zeros, because another rank holds their whole value."""
+    shape: Callable[[], list[Any]]
+    """The shape of this rank's first result."""
+    call: Callable[..., fx.Node]
+    """Adds a node to the rank's graph, from an op and its arguments."""
+
+    def same(self, **changes: Any) -> fx.Node:
+        """The node's own op, with some arguments changed."""
+        given = self.arguments | changes
+        names = (each.name for each in schema_of(self.node.target).arguments if not each.kwarg_only)
+        args = [given.pop(name) for name in itertools.takewhile(given.__contains__, names)]
+        return self.call(self.node.target, *args, **given)
+
+
+@functools.cache
+def tensor_arguments(op: Any) -> list[str]:
+    return [formal.name for formal in schema_of(op).arguments if "Tensor" in str(formal.type)]
+
+
+def operands_of(node: fx.Node) -> list[Any]:
+    """What a call has in each place where its schema takes a tensor: a node, a number or None."""
+    found: list[Any] = []
+    for name in tensor_arguments(node.target):
+        fx.node.map_aggregate(argument(node, name), found.append)
+    return found
 
 
 @functools.lru_cache(maxsize=4096)
@@ -89,19 +129,19 @@ def register_rule(op: Any, rule: RuleSource) -> None:
     RULES.update(dict.fromkeys(overloads, rule))
 
 
-Shape = tuple[int, ...]
 Letters = tuple[str | None, ...]
 """For each dimension, the factor along which it is cut."""
 
 
-class Factors(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Factors:
     """A rule, fitted to the shapes of one call."""
 
     rule: Rule
     operands: tuple[Letters | None, ...]
     """None for what is no tensor, or is not read."""
     results: tuple[Letters, ...]
-    grains: tuple[tuple[str, Fraction], ...]
+    grains: dict[str, Fraction]
     """The factors that can be cut, and the fraction on whose multiples the cuts must fall."""
 
 
@@ -161,5 +201,5 @@ def fit(rule: Rule, operands: tuple[Shape | None, ...], results: tuple[Shape, ..
         repeated = any(each.count(first) > 1 for each in letters if each)
         if repeated or not read or not (kept or first in rule.summed):
             whole.add(first)
-    free = tuple(item for item in grains.items() if item[0] not in whole)
+    free = {first: grain for first, grain in grains.items() if first not in whole}
     return Factors(rule, tuple(inputs), tuple(outputs), free)

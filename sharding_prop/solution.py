@@ -1,109 +1,172 @@
-"""A strategy for every op, and the reshardings between them."""
+"""A strategy for every op, and the cheapest collectives that lead from each to the next."""
 
 import collections
-import dataclasses
-import hashlib
+import functools
+import itertools
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
-from torch import fx
+import numpy as np
 
-from fxlathe.passes.effects import is_number
-from fxlathe.sharding_prop.placements import ShardingError, Spec, spell
+from fxlathe.sharding_prop.placements import (
+    PARTIALS,
+    WHOLE,
+    Mesh,
+    Placement,
+    Shape,
+    ShardingError,
+    Spec,
+    all_specs,
+    along,
+    cut_dims,
+    cuts,
+    spell,
+)
 from fxlathe.sharding_prop.problem import Op, Problem, Value
-from fxlathe.sharding_prop.routes import LOCAL_KINDS, Router, Step
 from fxlathe.sharding_prop.strategies import Strategy
 
+LOCAL_KINDS = ("slice", "count_once")
 
-def must_stay(op: Op, slot: int) -> bool:
-    """Whether an op needs the very memory of an operand, and not a resharded copy."""
-    value = op.operands[slot]
-    return value is not None and value.mutable and slot in op.aliased
+Price = Callable[[str, float, int], float]
+"""The cost of a transition from its kind, the bytes held before it and the size of its axis."""
 
 
-@dataclasses.dataclass
+class Transition(NamedTuple):
+    """A change of placement on one mesh axis: a collective, or one of `LOCAL_KINDS`."""
+
+    kind: str
+    axis: int
+    before: Spec
+    after: Spec
+
+
+def _kind(old: Placement, new: Placement) -> str:
+    if old == WHOLE:
+        return "slice" if isinstance(new, int) else "count_once"
+    if isinstance(old, int):
+        return "all_gather" if new == WHOLE else "all_to_all"
+    return "all_reduce" if new == WHOLE else "reduce_scatter"
+
+
+class _Tensor(NamedTuple):
+    """All that the routes of a tensor depend on."""
+
+    shape: Shape
+    units: Shape
+    nbytes: int
+    uncut: tuple[int, ...]
+    partials: tuple[str, ...]
+    stays: bool
+
+
+class Routes:
+    """All shortest paths between the placements of a tensor, by Floyd and Warshall's method."""
+
+    def __init__(self, tensor: _Tensor, mesh: Mesh, price: Price) -> None:
+        every = all_specs(len(tensor.shape), mesh, tensor.partials)
+        self.specs = [spec for spec in every if set(spec).isdisjoint(tensor.uncut)]
+        self.index = {spec: at for at, spec in enumerate(self.specs)}
+        self.costs = np.full((len(self.specs),) * 2, math.inf)
+        self._next = np.tile(np.arange(len(self.specs)), (len(self.specs), 1))
+        np.fill_diagonal(self.costs, 0)
+        for at, spec in enumerate(self.specs):
+            sizes = enumerate(zip(tensor.shape, tensor.units, strict=True))
+            share = math.prod(float(cuts(*each, along(spec, dim, mesh))[0]) for dim, each in sizes)
+            for step in self._leaving(spec):
+                if not tensor.stays or step.kind in LOCAL_KINDS:
+                    cost = price(step.kind, tensor.nbytes * share, mesh[step.axis])
+                    self.costs[at, self.index[step.after]] = cost
+        for via in range(len(self.specs)):
+            through = self.costs[:, via, None] + self.costs[via]
+            better = through < self.costs
+            self.costs = np.where(better, through, self.costs)
+            self._next = np.where(better, self._next[:, via, None], self._next)
+
+    def _leaving(self, spec: Spec) -> Iterator[Transition]:
+        for (axis, old), new in itertools.product(enumerate(spec), {s[0] for s in self.specs}):
+            after = (*spec[:axis], new, *spec[axis + 1 :])
+            # A later axis cuts what this one leaves, so it has to let go of the dimension first.
+            nested = any(dim in spec[axis + 1 :] for dim in cut_dims((old, new)))
+            possible = after in self.index and not nested and (old == WHOLE or new not in PARTIALS)
+            if new != old and possible:
+                yield Transition(_kind(old, new), axis, spec, after)
+
+    def cost(self, before: Spec, after: Spec) -> float:
+        return float(self.costs[self.index[before], self.index[after]])
+
+    def path(self, before: Spec, after: Spec) -> Iterator[Transition]:
+        while before != after:
+            following = self.specs[self._next[self.index[before], self.index[after]]]
+            axis = next(at for at, each in enumerate(before) if each != following[at])
+            yield Transition(_kind(before[axis], following[axis]), axis, before, following)
+            before = following
+
+
+_routes = functools.lru_cache(maxsize=512)(Routes)
+
+
+def routes_of(value: Value, problem: Problem, price: Price) -> Routes:
+    op = value.producer
+    kinds = {"sum", "avg", *(op.named or ()), *(each.rule.reduction for each in op.factors)}
+    partials = tuple(kind for kind in PARTIALS if kind in kinds)
+    uncut = tuple(dim for dim, symbolic in enumerate(value.symbolic) if symbolic and problem.to_run)
+    while op.is_weight and op.aliased and (viewed := op.operands[op.aliased[0]]):
+        op = viewed.producer
+    # A weight that the user has not placed is stored where it is needed, and is never sent, not
+    # even through a view such as its transpose.
+    stays = op.named is None and (value.layout is not None or (op.is_weight and op.is_source))
+    tensor = _Tensor(value.shape, value.units, value.nbytes, uncut, partials, stays)
+    return _routes(tensor, problem.mesh, price)
+
+
 class Solution:
     """Filled op by op, in the order of the graph. A resharded tensor serves its later readers."""
 
-    problem: Problem
-    router: Router
-    shared: Mapping[Value, Spec] = dataclasses.field(default_factory=dict)
-    """Placements to which a tensor is brought once, for several readers."""
-    strategies: dict[Op, Strategy] = dataclasses.field(default_factory=dict)
-    steps: dict[tuple[Op, int], list[Step]] = dataclasses.field(default_factory=dict)
-    """What has to happen to an operand first. Each starts from placements that exist by then."""
-    versions: dict[Value, list[Spec]] = dataclasses.field(default_factory=dict)
-    """The placements in which each tensor exists, its own first."""
+    def __init__(self, problem: Problem, price: Price) -> None:
+        self.problem = problem
+        self.routes = functools.cache(lambda value: routes_of(value, problem, price))
+        self.strategies: dict[Op, Strategy] = {}
+        self.transitions: dict[tuple[Op, int], list[Transition]] = {}
+        """What has to happen to an operand first. Each starts from placements that exist."""
+        self._versions: dict[Value, list[Spec]] = {}
+        """The placements in which each tensor exists, its own first."""
+
+    def spec(self, value: Value) -> Spec:
+        return self._versions[value][0]
 
     def cost(self, op: Op, slot: int, wanted: Spec | None) -> float:
         """The price of giving an op its operand as it wants it."""
         value = op.operands[slot]
-        if value is None or wanted is None or wanted in self.versions[value]:
+        if value is None or wanted is None or wanted in self._versions[value]:
             return 0
-        if must_stay(op, slot):
+        if op.must_stay(slot):
             return math.inf
-        return min(self.router.of(value).cost(spec, wanted) for spec in self.versions[value])
+        return min(self.routes(value).cost(spec, wanted) for spec in self._versions[value])
 
-    def take(self, op: Op, strategy: Strategy) -> None:
+    def take(self, op: Op, strategy: Strategy, shared: Mapping[Value, Any] | None = None) -> None:
+        """A tensor in `shared` is first brought to those placements, once for all its readers."""
         self.strategies[op] = strategy
         for slot, (value, wanted) in enumerate(zip(op.operands, strategy.operands, strict=True)):
-            if value is None or wanted is None or wanted in self.versions[value]:
+            if value is None or wanted is None or wanted in self._versions[value]:
                 continue
             if self.cost(op, slot, wanted) == math.inf:
                 raise ShardingError(
                     f"{op.node.name} writes to or views {value.producer.node.name}, which is "
-                    f"{spell(self.versions[value][0])} and cannot be copied, because the graph "
+                    f"{spell(self.spec(value))} and cannot be copied, because the graph "
                     "writes to it. Shard another dimension of it, or name it as Replicate()."
                 )
-            known = list(self.versions[value])
-            steps = self._route(value, known, self.shared.get(value, wanted))
-            self.steps[op, slot] = steps + self._route(value, known, wanted)
+            routes, known = self.routes(value), list(self._versions[value])
+            steps = self.transitions[op, slot] = []
+            for goal in ((shared or {}).get(value, wanted), wanted):
+                path = list(routes.path(min(known, key=lambda spec: routes.cost(spec, goal)), goal))
+                steps += path
+                known += [step.after for step in path]
             if not value.mutable:  # A later write would leave the copies stale.
-                self.versions[value] = known
+                self._versions[value] = known
         for value, spec in zip(op.results, strategy.results, strict=True):
-            self.versions[value] = [spec]
-
-    def _route(self, value: Value, known: list[Spec], wanted: Spec) -> list[Step]:
-        routes = self.router.of(value)
-        steps = routes.steps(min(known, key=lambda spec: routes.cost(spec, wanted)), wanted)
-        known += [step.after for step in steps]
-        return steps
-
-    def spec(self, value: Value) -> Spec:
-        return self.versions[value][0]
+            self._versions[value] = [spec]
 
     def collectives(self) -> collections.Counter[str]:
-        kinds = (step.kind for steps in self.steps.values() for step in steps)
+        kinds = (step.kind for steps in self.transitions.values() for step in steps)
         return collections.Counter(kind for kind in kinds if kind not in LOCAL_KINDS)
-
-    def digest(self) -> str:
-        """Equal on two ranks if they shard the same graph in the same way."""
-        parts: list[object] = [self.problem.mesh]
-        numbers = {node: at for at, node in enumerate(self.problem.op_of)}
-        for op, strategy in self.strategies.items():
-            values = [
-                (v.fake.dtype, v.units, v.layout, [s or n for s, n in _sizes(v)])
-                for v in op.results
-            ]
-            name = getattr(op.node.target, "__name__", op.node.op)
-            computes = op.results or is_number(op.node) or op.node.op == "output"
-            arguments = _arguments(op.node, numbers) if computes and not op.is_source else None
-            parts.append((name, arguments, values, strategy.operands, strategy.results))
-        parts += self.steps.values()
-        return hashlib.sha256(repr(parts).encode()).hexdigest()
-
-
-def _arguments(node: fx.Node, numbers: Mapping[fx.Node, int]) -> object:
-    """A number that a call was given is a constant of its graph. Devices may differ by rank."""
-
-    def plain(leaf: Any) -> Any:
-        if isinstance(leaf, fx.Node):
-            return f"%{numbers[leaf]}"
-        return leaf if isinstance(leaf, (int, float, complex, str)) else None
-
-    return fx.node.map_aggregate((node.args, node.kwargs), plain)
-
-
-def _sizes(value: Value) -> list[tuple[bool, int]]:
-    return list(zip(value.symbolic, value.shape, strict=True))

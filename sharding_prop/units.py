@@ -4,33 +4,19 @@ The 576 outputs of a query projection that feeds 3 KV heads are cut on multiples
 only a choice: `strategies` checks for itself that the cuts of an op's dimensions match.
 """
 
-import dataclasses
 import math
-from collections.abc import Iterator
 from fractions import Fraction
+from typing import NamedTuple
 
 from networkx.utils import UnionFind
 
-from fxlathe.sharding_prop.placements import Mesh, axes_of, common_grain, cuts
-from fxlathe.sharding_prop.problem import Op, Problem, Value
-from fxlathe.sharding_prop.rule import Factors
+from fxlathe.sharding_prop.placements import Mesh, along, common_grain, cuts
+from fxlathe.sharding_prop.problem import Problem, Value
 
 Dimension = tuple[Value, int]
 
 
-def dimensions_of(op: Op, factors: Factors) -> dict[str | None, list[Dimension]]:
-    """The dimensions that are cut along each factor."""
-    found: dict[str | None, list[Dimension]] = {}
-    terms = (*factors.operands, *factors.results)
-    for value, letters in zip((*op.operands, *op.results), terms, strict=True):
-        if value is not None:
-            for dim, letter in enumerate(letters or ()):
-                found.setdefault(letter, []).append((value, dim))
-    return found
-
-
-@dataclasses.dataclass
-class _Family:
+class _Family(NamedTuple):
     """Dimensions that are cut at the same fractions."""
 
     grain: Fraction
@@ -38,19 +24,19 @@ class _Family:
     """The sizes and parts of those that arrive or leave cut as torch cuts them."""
 
 
-def _links(problem: Problem) -> Iterator[tuple[Fraction, list[Dimension]]]:
+def _links(problem: Problem) -> list[tuple[Fraction, list[Dimension]]]:
     """Plain links first. Those that make a cut coarser can then be weighed as a whole."""
-    coarse = []
+    plain, coarse = [], []
     for op in problem.ops:
         for factors in op.factors:
-            found = dimensions_of(op, factors)
-            for letter, grain in factors.grains:
+            found = op.dimensions(factors)
+            for letter, grain in factors.grains.items():
                 sizes = {value.shape[dim] for value, dim in found[letter]}
                 if sizes == {grain.denominator} and grain.numerator == 1:
-                    yield grain, found[letter]
+                    plain.append((grain, found[letter]))
                 elif 0 not in sizes:
                     coarse.append((grain, found[letter]))
-    yield from coarse
+    return plain + coarse
 
 
 def choose_units(problem: Problem) -> None:
@@ -61,11 +47,10 @@ def choose_units(problem: Problem) -> None:
         if root not in families:
             value, dim = root
             source, size = value.producer, value.shape[dim]
-            families[root] = _Family(Fraction(1, size), set())
             arrives = source.named if source.holds_share or not source.is_weight else None
-            for spec in filter(None, (arrives, value.leaves_as)):
-                parts = tuple(problem.mesh[axis] for axis in axes_of(spec, dim))
-                families[root].given.add((size, parts))
+            specs = filter(None, (arrives, value.leaves_as))
+            given = {(size, along(spec, dim, problem.mesh)) for spec in specs}
+            families[root] = _Family(Fraction(1, size), given)
         return families[root]
 
     for grain, dimensions in _links(problem):
@@ -82,9 +67,8 @@ def choose_units(problem: Problem) -> None:
         sets.union(*roots)
         families[sets[roots[0]]] = _Family(grain, given)
 
-    for op in problem.ops:
-        for value in op.results:
-            value.units = tuple(
-                int(family(sets[value, dim]).grain * size) if size else 1
-                for dim, size in enumerate(value.shape)
-            )
+    for value in (value for op in problem.ops for value in op.results):
+        value.units = tuple(
+            int(family(sets[value, dim]).grain * size) if size else 1
+            for dim, size in enumerate(value.shape)
+        )

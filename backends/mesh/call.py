@@ -1,21 +1,20 @@
 """Runs a rank's part of a Dynamo graph: names its inputs, unwraps DTensors, checks the others."""
 
+import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx, nn
 
-from fxlathe.backends.mesh.checks import Checks
-from fxlathe.backends.mesh.shard import Sharded, members_along_axes, rank_in
+from fxlathe.backends.mesh.shard import Sharded, members_along_axes
 from fxlathe.compression.options import Options
 from fxlathe.kernels.torch_private import in_forward_mode, tree_leaves
 from fxlathe.passes.effects import name_of
 from fxlathe.passes.graphs import dotted
-from fxlathe.sharding_prop.names import check_keys
-from fxlathe.sharding_prop.placements import ShardingError
+from fxlathe.sharding_prop.placements import ShardingError, check_keys, tensor_names
 
 _DTENSOR_CALLS = ("to_local", "from_local", "redistribute", "full_tensor")
 
@@ -29,16 +28,6 @@ def _arguments_of(module: nn.Module) -> list[str]:
     return list(inspect.signature(module.forward).parameters)
 
 
-def tensor_names(modules: Iterable[nn.Module]) -> dict[int, list[str]]:
-    """The names of each parameter and buffer by id. A packed weight has its parameter's too."""
-    names: dict[int, list[str]] = {}
-    for module in modules:
-        for found in (module.named_parameters, module.named_buffers):
-            for name, tensor in found(remove_duplicate=False):
-                names.setdefault(id(tensor), []).extend({name.removesuffix("_packed"), name})
-    return {key: sorted(each) for key, each in names.items()}
-
-
 def prepare(
     gm: fx.GraphModule,
     inputs: Sequence[Any],
@@ -47,7 +36,7 @@ def prepare(
     *,
     gradients: bool,
 ) -> None:
-    """Tells `sharding.shard` the user's names, and makes DTensors whole tensors with a note."""
+    """Tells `shard` the user's names, and makes DTensors whole tensors with a note."""
     if gradients:
         raise ShardingError(
             "a mesh serves inference only, and this call needs gradients. Run it under "
@@ -84,20 +73,19 @@ def prepare(
 
 
 def _unwrap(graph: fx.Graph) -> None:
-    output = graph.output_node()
-    results: Any = output.args[0]
-    for index, node in enumerate(results):
-        if isinstance(node, fx.Node) and _is_dtensor(value := node.meta.get("example_value")):
+    output: Any = graph.output_node()
+    for index, node in enumerate(output.args[0]):
+        value: Any = node.meta.get("example_value") if isinstance(node, fx.Node) else None
+        if _is_dtensor(value):
             replicate = sys.modules["torch.distributed.tensor"].Replicate()
-            placements = (p if p.is_shard() else replicate for p in value.placements)  # type: ignore[union-attr]
-            output.meta.setdefault("placements", {})[index] = tuple(placements)
-            output.meta.setdefault("shapes", {})[index] = value.shape  # type: ignore[union-attr]
+            placements = tuple(p if p.is_shard() else replicate for p in value.placements)
+            output.meta.setdefault("placements", {})[index] = placements
+            output.meta.setdefault("shapes", {})[index] = value.shape
 
     def whole(value: Any) -> Any:
         if not _is_dtensor(value):
             return value
-        local = value._local_tensor
-        with local.fake_mode:
+        with torch.no_grad(), (local := value.to_local()).fake_mode:
             return local.new_empty(value.shape)
 
     for node in graph.nodes:
@@ -110,10 +98,10 @@ def _unwrap(graph: fx.Graph) -> None:
             node.meta["example_value"] = fx.node.map_aggregate(node.meta["example_value"], whole)
 
 
-def accept_dtensors(model: nn.Module) -> None:
+def accepting_dtensors(compiled: Callable[..., Any]) -> Callable[..., Any]:
     """Lets Dynamo trace DTensor inputs through a compiled model's plain weights."""
-    compiled: Any = model._compiled_call_impl
 
+    @functools.wraps(compiled)
     def call(*args: Any, **kwargs: Any) -> Any:
         if not any(map(_is_dtensor, tree_leaves((args, kwargs)))):
             return compiled(*args, **kwargs)
@@ -122,8 +110,12 @@ def accept_dtensors(model: nn.Module) -> None:
         with implicit_replication():
             return compiled(*args, **kwargs)
 
-    call.compiled = compiled  # type: ignore[attr-defined]
-    model._compiled_call_impl = call
+    return call
+
+
+def accept_dtensors(model: Any) -> None:
+    call: Any = accepting_dtensors(model._compiled_call_impl)
+    call.compiled, model._compiled_call_impl = model._compiled_call_impl, call
 
 
 class ShardedCall:
@@ -132,8 +124,7 @@ class ShardedCall:
     def __init__(
         self, run: Callable[..., Any], sharded: Sharded, graph: fx.Graph, mesh: Any
     ) -> None:
-        self._run, self._mesh = run, mesh
-        self._check = Checks(sharded, graph, rank_in(mesh).groups)
+        self._run, self._check, self._mesh = run, sharded.check, mesh
         inputs = enumerate(graph.find_nodes(op="placeholder"))
         self._distributed = [at for at, node in inputs if "placements" in node.meta]
         self._outputs = graph.output_node().meta

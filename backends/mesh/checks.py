@@ -1,34 +1,104 @@
-"""Checks before each call that all ranks have the same plan, weights, buffers and inputs."""
+"""Keeps ranks in step: they compare what has to be equal, and hear what the first one decides."""
 
-import ctypes
-import weakref
+import datetime
+import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 import xxhash
-from torch import Tensor, fx
+from torch import Tensor
 
 from fxlathe.backends import store
-from fxlathe.backends.mesh.shard import Sharded
 from fxlathe.kernels.mapped import private_mappings, reading
+from fxlathe.kernels.memory import memory_of
 from fxlathe.kernels.torch_private import address_of
-from fxlathe.sharding_prop.agreement import agree, differing, disagreement, nearly_equal
+from fxlathe.sharding_prop.collectives import DIRECT, all_gather, all_reduce
+from fxlathe.sharding_prop.groups import GROUPS, NOTE, out_of_step
+from fxlathe.sharding_prop.placements import ShardingError
 
+_WORD = 8
+_MOST_FACTS = 7
+_DIFFERS = bytes(_WORD)
 _END_BYTES = 1 << 12
 # Ranks with different instruction sets compute the same tensor with different last bits. An input
 # may have come through many layers, and a buffer comes from a formula.
 _TOLERANCES = {"the inputs' values": 1e-2, "the buffers' values": 1e-4}
+_ROUGHLY_ULPS = 8
 _PACKED, _MAPPED = "the packed weights", "which weights are mapped"
+
+
+def _words(group: str, purpose: bytes, words: list[bytes], limit: Any = None) -> list[list[bytes]]:
+    """Each rank's words. All messages are as long, so a rank that is elsewhere can be told."""
+    message = bytearray(NOTE + b"".join((purpose, *words)).ljust(_WORD * (1 + _MOST_FACTS), b"\0"))
+    mine, ranks = torch.frombuffer(message, dtype=torch.uint8), GROUPS[group]
+    swapped = ranks.swap(mine, (mine.shape,) * ranks.size, limit, is_note=True)
+    messages = [each.numpy().tobytes()[len(NOTE) :] for each in ranks.by_position(swapped)]
+    if not all(each.startswith(purpose) for each in messages):
+        raise out_of_step()
+    starts = range(_WORD, _WORD * (1 + len(words)), _WORD)
+    return [[each[start : start + _WORD] for start in starts] for each in messages]
+
+
+def broadcast(groups: Sequence[str], message: bytes, *, patient: bool = False) -> bytes:
+    """The first rank's message. If `patient`, the others wait for as long as that rank lives."""
+    limit = datetime.timedelta(days=365) if patient else None
+    for group in groups:
+        lengths = _words(group, b"a length", [len(message).to_bytes(_WORD)], limit)
+        sizes = [int.from_bytes(each) for [each] in lengths]
+        mine = torch.tensor(list(message), dtype=torch.uint8, device="cpu")
+        message = bytes(DIRECT[all_gather](mine, 0, sizes, group)[: sizes[0]].tolist())
+    return message
+
+
+def differing(groups: Sequence[str], facts: Mapping[str, object]) -> list[str]:
+    """The names of the facts that are not equal on all ranks. Every rank gets the same answer."""
+    assert len(facts) <= _MOST_FACTS
+    texts = (fact if type(fact) is bytes else repr(fact).encode() for fact in facts.values())
+    words = [hashlib.sha256(text).digest()[:_WORD] for text in texts]
+    for group in groups:
+        by_fact = zip(*_words(group, b"compare ", words), strict=True)
+        words = [each[0] if len(set(each)) == 1 else _DIFFERS for each in by_fact]
+    return [name for name, word in zip(facts, words, strict=True) if word == _DIFFERS]
+
+
+def _disagreement(what: str) -> ShardingError:
+    return ShardingError(
+        f"the ranks disagree on {what}. Every rank has to make the same calls, with the "
+        "same model, options and inputs, and the same version of fxlathe."
+    )
+
+
+def agree(groups: Sequence[str], facts: Mapping[str, object]) -> None:
+    """Raises on every rank unless all have the same `facts`."""
+    if names := differing(groups, facts):
+        raise _disagreement(names[0])
+
+
+def _nearly_equal(groups: Sequence[str], x: Tensor, tolerance: float) -> bool:
+    """Whether every element of a float tensor of one shape differs between ranks by rounding only.
+
+    That is measured against its own magnitude plus the median one. Every rank gets the same answer.
+    """
+    tolerance = max(tolerance, _ROUGHLY_ULPS * torch.finfo(x.dtype).eps)
+    x = x.detach().resolve_conj().cpu()
+    values = (torch.view_as_real(x) if x.is_complex() else x).flatten().double()
+    finite = values.nan_to_num(0, 0, 0)
+    kinds = (values.isposinf().double() + 2 * values.isneginf()) + 3 * values.isnan()
+    extremes = torch.stack((finite, kinds, -finite, -kinds))
+    for group in groups:
+        extremes = DIRECT[all_reduce](extremes, "max", group)
+    spread, other_kinds = extremes[:2] + extremes[2:]
+    magnitude = torch.maximum(extremes[0], extremes[2])
+    typical = magnitude[magnitude > 0].median().nan_to_num(0)
+    return not (other_kinds.any() or (spread > tolerance * magnitude + tolerance * typical).any())
 
 
 def _digest(tensors: Iterable[Tensor]) -> bytes:
     total = xxhash.xxh3_128()
     for x in (x for x in tensors if x.numel()):
         plain = x.detach().resolve_conj().resolve_neg().cpu().contiguous()
-        # Not through NumPy, which torch would take for a write.
-        memory: Any = (ctypes.c_char * plain.nbytes).from_address(address_of(plain))
-        total.update(memory)
+        total.update(memory_of(plain))
     return total.digest()
 
 
@@ -83,28 +153,5 @@ def check_alike(
     for name in sorted(names, key=_TOLERANCES.__contains__):
         floats = filter(_is_float, tensors if name in given else buffers)
         tolerance = _TOLERANCES.get(name)
-        if tolerance is None or not all(nearly_equal(groups, x, tolerance) for x in floats):
-            raise disagreement(name)
-
-
-class Checks:
-    def __init__(self, sharded: Sharded, graph: fx.Graph, groups: Sequence[str]) -> None:
-        self._plan, self._groups, self._is_random = sharded.digest, groups, sharded.is_random
-        metas = [node.meta for node in graph.find_nodes(op="placeholder")]
-        self._places = (
-            [at for at, m in enumerate(metas) if m.get("is_parameter") and "placements" not in m],
-            [at for at in sharded.alike if metas[at].get("is_held")],
-            [at for at in sharded.alike if not metas[at].get("is_held")],
-        )
-        self._written = [at for at in sharded.written if metas[at].get("is_held")]
-        self._seen = weakref.WeakValueDictionary[int, Tensor]()
-
-    def __call__(self, given: Sequence[Any]) -> None:
-        weights, buffers, inputs = ([given[at] for at in places] for places in self._places)
-        # State such as a cache is large. If it starts alike, the same calls keep it so.
-        new = {id(x): x for at in self._written if id(x := given[at]) not in self._seen}
-        check_alike(self._groups, self._plan, weights, buffers, [*inputs, *new.values()])
-        self._seen.update(new)
-        if self._is_random:
-            state = _digest([torch.get_rng_state()])
-            agree(self._groups, {"the random state, which torch.manual_seed sets": state})
+        if tolerance is None or not all(_nearly_equal(groups, x, tolerance) for x in floats):
+            raise _disagreement(name)

@@ -12,11 +12,10 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor, init_device_mesh
 
 from fxlathe.kernels.torch_private import TorchDispatchMode
+from fxlathe.sharding_prop.costs import Costs, Machine, sent
 from fxlathe.sharding_prop.placements import all_specs, to_torch
 from fxlathe.sharding_prop.problem import Problem
 from fxlathe.sharding_prop.propagation import propagated
-from fxlathe.sharding_prop.routes import sent
-from fxlathe.sharding_prop.strategies import share
 from support.shards import graph_of, scatter
 
 SHAPES = {
@@ -38,7 +37,7 @@ class _Traffic(TorchDispatchMode):
         if DTensor in types:
             return NotImplemented
         for kind in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all"):
-            if op._opname.startswith(kind):
+            if op.__name__.startswith(kind):
                 self.total += sent(kind, args[0].nbytes, 2)
         return op(*args, **kwargs or {})
 
@@ -56,8 +55,8 @@ def our_traffic(gm, mesh, specs):
     for source, spec in zip(problem.sources, specs, strict=True):
         source.named = spec
     return sum(
-        sent(step.kind, x.nbytes * share(x, step.before, mesh), 2)
-        for (call, slot), steps in propagated(problem, to_run=False).steps.items()
+        sent(step.kind, Costs(problem, Machine()).nbytes(x, step.before), 2)
+        for (call, slot), steps in propagated(problem).transitions.items()
         for step in steps
         for x in [call.operands[slot]]
     )

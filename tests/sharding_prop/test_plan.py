@@ -11,10 +11,8 @@ from torch.distributed.tensor import Replicate, Shard
 
 import fxlathe
 from fxlathe.passes import fuse_attention
-from fxlathe.sharding_prop import ShardingError, describe, plan, propagate, repeats, search
-from fxlathe.sharding_prop.choices import Choices
+from fxlathe.sharding_prop import ShardingError, describe, plan, propagate, search, strategy_graph
 from fxlathe.sharding_prop.costs import Costs, Machine
-from fxlathe.sharding_prop.names import apply_names
 from fxlathe.sharding_prop.problem import Problem
 from fxlathe.sharding_prop.propagation import propagated
 from support.brute_force import RandomNet, every_plan
@@ -121,7 +119,7 @@ def test_equals_brute_force_on_small_random_graphs(seed):
         best = min(time for time, memory in every if memory <= limit)
         assert found.exact and found.memory <= limit
         assert found.seconds == pytest.approx(best, abs=2e-8, rel=0)
-    for actual, expected in zip(simulate(found._solution, [x])[0], model(x), strict=True):
+    for actual, expected in zip(simulate(found.solution, [x])[0], model(x), strict=True):
         torch.testing.assert_close(actual, expected, atol=1e-3, rtol=1e-3)
 
 
@@ -132,10 +130,10 @@ def test_repeated_layers_are_solved_once_and_lose_nothing(monkeypatch):
         )
 
     graphs = stack(3), stack(6)
-    few, many = (Choices(Problem(gm, 4), Machine(), static_only=False).graph for gm in graphs)
+    few, many = (strategy_graph.StrategyGraph(Problem(gm, 4), Machine()).graph for gm in graphs)
     assert len(few) == len(many)
     tied = plan(graphs[1], 4)
-    monkeypatch.setattr(repeats, "_LEAST_SAVING", math.inf)
+    monkeypatch.setattr(strategy_graph, "_LEAST_SAVING", math.inf)
     assert tied.seconds == pytest.approx(plan(graphs[1], 4).seconds)
     assert tied.collectives == {"all_reduce": 12}
 
@@ -147,12 +145,12 @@ def test_a_llama_is_no_worse_than_megatron_and_equals_eager():
     for mesh in [(2,), (4,), (2, 2), (2, 2, 2)]:
         found = plan(gm, mesh, **FAST)
         assert found.collectives
-        actual = simulate(found._solution, [ids, False])[0][0]
+        actual = simulate(found.solution, [ids, False])[0][0]
         torch.testing.assert_close(actual, expected, atol=1e-6, rtol=0)
-        problem = Problem(gm, mesh)
-        apply_names(problem, {glob: [Shard(dim)] * len(mesh) for glob, dim in MEGATRON.items()})
-        megatron = Costs(problem, Machine(**FAST)).total(propagated(problem, to_run=True))
-        assert found.seconds <= sum(megatron)
+        problem = Problem(gm, mesh, to_run=True)
+        problem.name({glob: [Shard(dim)] * len(mesh) for glob, dim in MEGATRON.items()})
+        megatron = Costs(problem, Machine(**FAST)).terms(propagated(problem))
+        assert found.seconds <= sum(map(sum, megatron))
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "gemma2"])
@@ -160,7 +158,7 @@ def test_other_families_equal_eager(kind):
     model, ids = tiny_hf(kind, attn_implementation="eager"), torch.randint(20, (3, 5))
     found = plan(fxlathe.trace(model, ids, use_cache=False), (2, 2), **FAST)
     assert found.collectives
-    actual = simulate(found._solution, [ids, False])[0][0]
+    actual = simulate(found.solution, [ids, False])[0][0]
     torch.testing.assert_close(actual, model(ids, use_cache=False).logits)
 
 
@@ -169,7 +167,7 @@ def test_a_search_that_is_cut_short_says_so_and_is_still_right(monkeypatch):
     model, x = Block(), torch.randn(2, 3, 24)
     found = plan(fxlathe.trace(model, x), 2, **FAST)
     assert not found.exact and "cut short" in str(found)
-    torch.testing.assert_close(simulate(found._solution, [x])[0][0], model(x))
+    torch.testing.assert_close(simulate(found.solution, [x])[0][0], model(x))
 
 
 def test_propagate_takes_a_plan():

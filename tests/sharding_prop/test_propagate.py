@@ -7,11 +7,11 @@ from torch import nn
 from torch.distributed.tensor import Partial, Replicate, Shard
 
 import fxlathe
+from fxlathe.backends.mesh.shard import digest
 from fxlathe.formats.linear import packed_linear
 from fxlathe.formats.pack import pack
 from fxlathe.passes import fuse_attention
 from fxlathe.sharding_prop import Rule, ShardingError, describe, propagate, register_rule
-from fxlathe.sharding_prop.names import apply_names
 from fxlathe.sharding_prop.problem import Problem
 from fxlathe.sharding_prop.propagation import propagated
 from fxlathe.sharding_prop.rule import RULES
@@ -20,10 +20,10 @@ from support.shards import MEGATRON, Attention, Mlp, graph_of, llama, simulate
 aten = torch.ops.aten
 
 
-def solved(gm, mesh, placements, to_run=True):
-    problem = Problem(gm, mesh)
-    apply_names(problem, placements)
-    return propagated(problem, to_run=to_run)
+def solved(gm, mesh, placements):
+    problem = Problem(gm, mesh, to_run=True)
+    problem.name(placements)
+    return propagated(problem)
 
 
 def last(gm):
@@ -305,7 +305,7 @@ def test_every_difference_between_graphs_changes_the_digest():
         fxlathe.trace(Scaled(each), torch.randn(4, 3), dynamic_shapes=sizes)
         for each in (*functions, functions[0])
     ]
-    digests = [solved(gm, 2, {}).digest() for gm in graphs]
+    digests = [digest(solved(gm, 2, {})) for gm in graphs]
     assert len(set(digests)) == len(functions) and digests[0] == digests[-1]
 
 

@@ -23,10 +23,9 @@ import torch
 from fxlathe.passes.effects import name_of
 from fxlathe.sharding_prop.placements import ShardingError, all_specs
 from fxlathe.sharding_prop.problem import Problem
-from fxlathe.sharding_prop.propagation import propagated
-from fxlathe.sharding_prop.routes import LOCAL_KINDS, Router, by_bytes
+from fxlathe.sharding_prop.propagation import by_bytes, propagated
 from fxlathe.sharding_prop.rule import RULES
-from fxlathe.sharding_prop.solution import Solution
+from fxlathe.sharding_prop.solution import LOCAL_KINDS, Solution, routes_of
 from fxlathe.sharding_prop.strategies import Strategies, Strategy
 from fxlathe.sharding_prop.units import choose_units
 from support.sharding_cases import CASES, r
@@ -69,8 +68,8 @@ def check(name, solution):
         assert close, solution.strategies[the_call(solution.problem)][:2]
 
 
-def by_hand(problem, specs, strategies, output=None, router=None):
-    solution = Solution(problem, router or Router(problem, by_bytes, static_only=False))
+def by_hand(problem, specs, strategies, output=None):
+    solution = Solution(problem, by_bytes)
     for op in problem.ops:
         if op.is_source:
             solution.take(op, Strategy((), (specs[op.results[0]],)))
@@ -81,7 +80,7 @@ def by_hand(problem, specs, strategies, output=None, router=None):
 
 def test_every_op_with_a_rule_has_a_case():
     covered = {name_of(node) for name in CASES for node in traced(name)[0].graph.nodes}
-    assert {op._opname for op in RULES} <= covered
+    assert {op.overloadpacket.__name__ for op in RULES} <= covered
 
 
 def placements_of(value, mesh):
@@ -120,13 +119,15 @@ def run_every_step(shape, dtype, units, mesh):
     node.meta["val"], output = x, graph.output(node)
     gm, steps = torch.fx.GraphModule({}, graph), {}
     (value,) = (problem := problem_of(gm, mesh)).sources[0].results
-    value.units, router = units, Router(problem, by_bytes, static_only=False)
-    routes, specs = router.of(value), placements_of(value, mesh)
+    value.units = units
+    routes, specs = routes_of(value, problem, by_bytes), placements_of(value, mesh)
     for before, after in itertools.product(specs, specs):
-        steps.setdefault(before, {}).update(dict.fromkeys(routes.steps(before, after)[:1]))
+        steps.setdefault(before, {}).update(
+            dict.fromkeys(itertools.islice(routes.path(before, after), 1))
+        )
     for step in itertools.chain(*steps.values()):
-        solution = by_hand(problem, {value: step.before}, {}, step.after, router)
-        assert solution.steps == {(problem.op_of[output], 0): [step]}
+        solution = by_hand(problem, {value: step.before}, {}, step.after)
+        assert solution.transitions == {(problem.op_of[output], 0): [step]}
         (actual,), _ = simulate(solution, [x], _scattered)
         assert torch.allclose(actual, x, rtol=0, atol=TOLERANCES.get(dtype, 0)), step
     return set(itertools.chain(*steps.values()))
@@ -155,7 +156,7 @@ def arrivals(value, wanted, routes, mesh):
     if value.layout or value.mutable:
         return [wanted]
     nearby = itertools.product(*((place, "R") for place in wanted))
-    local = (m for m in nearby if all(s.kind in LOCAL_KINDS for s in routes.steps(m, wanted)))
+    local = (m for m in nearby if all(s.kind in LOCAL_KINDS for s in routes.path(m, wanted)))
     return {looks(value.shape, value.units, m, wanted, mesh): m for m in local}.values()
 
 
@@ -172,15 +173,18 @@ def run_every_strategy(name, mesh, arrivals=arrivals):
     """The pieces that were run."""
     done = set()
     for problem in every_choice_of_units(traced(name)[0], mesh):
-        op, router = the_call(problem), Router(problem, by_bytes, static_only=False)
+        op, strategies = the_call(problem), Strategies(problem)
+        strategies.partials = ("sum", "avg")
         assert op.factors, "no rule applies"
         values = [source.results[0] for source in problem.sources]
-        for strategy in Strategies(problem, static_only=False, averages=True).of(op):
+        for strategy in strategies.of(op):
             wanted = dict(zip(op.operands[::-1], strategy.operands[::-1], strict=True))
-            options = (arrivals(v, wanted[v], router.of(v), mesh) for v in values)
+            options = (
+                arrivals(v, wanted[v], routes_of(v, problem, by_bytes), mesh) for v in values
+            )
             for specs in itertools.product(*options):
                 given = dict(zip(values, specs, strict=True))
-                check(name, by_hand(problem, given, {op: strategy}, router=router))
+                check(name, by_hand(problem, given, {op: strategy}))
                 done.add(piece(problem, strategy, given))
     return done
 
@@ -191,7 +195,7 @@ def piece_of(solution):
     strategy, specs = solution.strategies[op], {}
     for value in (source.results[0] for source in problem.sources):
         slot = op.operands.index(value)
-        spec, steps = solution.spec(value), solution.steps.get((op, slot), [])
+        spec, steps = solution.spec(value), solution.transitions.get((op, slot), [])
         if value.layout:
             spec = strategy.operands[slot]
         elif steps:
@@ -216,7 +220,7 @@ def test_every_combination_of_input_placements(name, mesh, most):
     for specs in chosen:
         problem = problem_of(gm, mesh, specs)
         try:
-            solution = propagated(problem, to_run=False)
+            solution = propagated(problem)
         except ShardingError as error:
             assert "cannot be copied" in str(error) and the_call(problem).results[0].mutable
         else:

@@ -19,13 +19,13 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import fxlathe
 from fxlathe.backends import store
 from fxlathe.backends.mesh import shard
+from fxlathe.backends.mesh.checks import agree, broadcast
 from fxlathe.compression.modules import packed_weights
 from fxlathe.formats.cut import cut_layout, cut_packed
 from fxlathe.formats.layout import Layout
 from fxlathe.formats.linear import packed_linear, unpack
 from fxlathe.formats.pack import pack
 from fxlathe.sharding_prop import ShardingError, collectives
-from fxlathe.sharding_prop.agreement import agree, announce
 from fxlathe.sharding_prop.costs import Machine
 from fxlathe.sharding_prop.groups import SMALL_BYTES, Group
 from support.checkpoints import tiny_hf
@@ -51,7 +51,7 @@ def warm_up():
 def counted(function, *args, **kwargs):
     """A call's result, and the number of collectives that carried tensors of the model."""
     with (
-        mock.patch.object(Group, "run", autospec=True, side_effect=Group.run) as run,
+        mock.patch.object(Group, "_run", autospec=True, side_effect=Group._run) as run,
         mock.patch.object(Group, "swap", autospec=True, side_effect=Group.swap) as swap,
     ):
         result = function(*args, **kwargs)
@@ -374,7 +374,7 @@ def numbers_buffers_and_later_weights_are_compared(mesh):
         sharded(x)
     groups = shard.rank_in(mesh).groups
     with pytest.raises(ShardingError, match="order of their calls"):
-        agree(groups, {}) if rank else announce(groups, b"a seed")
+        agree(groups, {}) if rank else broadcast(groups, b"a seed")
 
 
 @on("3", "other 2")
@@ -397,7 +397,7 @@ def a_rank_that_has_left_a_call_is_not_taken_for_a_tensor(mesh):
 
 @on("reversed 2")
 def the_meshs_order_says_who_is_first_and_dtensors_cannot_follow_it(mesh):
-    assert announce(shard.rank_in(mesh).groups, b"%d" % dist.get_rank()) == b"1"
+    assert broadcast(shard.rank_in(mesh).groups, b"%d" % dist.get_rank()) == b"1"
     rows = DTensor.from_local(torch.ones(2, 8), mesh, [Shard(0)])
     with pytest.raises(Exception, match="Sort the mesh's ranks"):
         fxlathe.compile(Mlp(), mesh=mesh)(rows)

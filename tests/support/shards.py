@@ -120,7 +120,7 @@ def _interpret(root, graph, inputs):
             env[node] = next(inputs)
         elif node.op == "get_attr":
             env[node] = attribute(root, node.target)
-        elif node.target in collectives.OPS:
+        elif node.target in collectives.DIRECT:
             env[node] = yield node.target, args
         elif node.op == "call_function":
             env[node] = node.target(*args, **kwargs)

@@ -52,12 +52,12 @@ def from_first(mesh: Any, lines: Iterator[str]) -> Iterator[str]:
     if mesh is None:
         yield from lines
         return
+    from fxlathe.backends.mesh.checks import broadcast
     from fxlathe.backends.mesh.shard import rank_in
-    from fxlathe.sharding_prop.agreement import announce
 
     groups = rank_in(mesh).groups
     while True:
         line = next(lines, "") if is_first(mesh) else ""
-        if not (line := os.fsdecode(announce(groups, os.fsencode(line), patient=True))):
+        if not (line := os.fsdecode(broadcast(groups, os.fsencode(line), patient=True))):
             return
         yield line
