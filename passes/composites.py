@@ -37,9 +37,8 @@ class _Layer:
         """Queries, keys and values as [batch, heads, length, width]."""
 
         def third(x: fx.Node, axis: int, index: int) -> fx.Node:
-            return self.call(
-                aten.slice.Tensor, x, axis, index * self.width, (index + 1) * self.width
-            )
+            start = index * self.width
+            return self.call(aten.slice.Tensor, x, axis, start, start + self.width)
 
         if len(set(inputs)) == 1:
             joined = self.linear(inputs[0], "qkv_weight", "qkv_bias")

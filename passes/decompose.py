@@ -19,11 +19,12 @@ def decompose(gm: AnyGraph) -> fx.GraphModule:
     inputs = gm.graph.find_nodes(op="placeholder") if isinstance(gm, fx.GraphModule) else []
     had_shapes = all(node.meta.keys() & {"val", "example_value"} for node in inputs)
     if not had_shapes:
-        gm = to_aten(gm, recompile=False)
-        _flatten_transforms(gm)
-    copy = to_aten(gm, definitions=DEFINITIONS, recompile=False)
-    if not had_shapes:
-        _forget_shapes(copy)
+        gm = to_aten(gm)
+        rewrite(gm, [flatten_transform], recompile=False)
+    copy = to_aten(gm, definitions=DEFINITIONS)
+    for node in () if had_shapes else copy.graph.nodes:
+        if any("val" not in source.meta for source in node.all_input_nodes):
+            node.meta.pop("val", None)  # It is that of the made-up rows.
     _check_plain(copy)
     copy.recompile()
     return copy
@@ -41,24 +42,13 @@ def _check_plain(gm: fx.GraphModule) -> None:
             )
 
 
-def _flatten_transforms(gm: fx.GraphModule) -> None:
-    """Gives each transform an input of known rank: its definition is the same for any rows."""
-    values = Values(gm.graph)
-
-    @rule(hadamard)
-    def flatten_transform(node: fx.Node) -> fx.Node | None:
-        x, call = node.all_input_nodes[0], node.graph.call_function
-        if "val" in x.meta or not node.meta.get("dtype"):
-            return None
-        flat = call(aten.reshape.default, (x, [-1, node.meta["width"]]))
-        like = torch.empty(2, node.meta["width"], dtype=node.meta["dtype"])
-        flat.meta["val"] = values.fake(like)
-        return call(aten.reshape_as.default, (call(hadamard, (flat, *node.args[1:])), x))
-
-    rewrite(gm, [flatten_transform], recompile=False)
-
-
-def _forget_shapes(gm: fx.GraphModule) -> None:
-    for node in gm.graph.nodes:
-        if any("val" not in source.meta for source in node.all_input_nodes):
-            node.meta.pop("val", None)
+@rule(hadamard)
+def flatten_transform(node: fx.Node) -> fx.Node | None:
+    """Gives a transform an input of known rank: its definition is the same for any rows."""
+    x, call = node.all_input_nodes[0], node.graph.call_function
+    if "val" in x.meta or not node.meta.get("dtype"):
+        return None
+    flat = call(aten.reshape.default, (x, [-1, node.meta["width"]]))
+    like = torch.empty(2, node.meta["width"], dtype=node.meta["dtype"])
+    flat.meta["val"] = Values.of(node.graph).fake(like)
+    return call(aten.reshape_as.default, (call(hadamard, (flat, *node.args[1:])), x))

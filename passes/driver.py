@@ -9,14 +9,14 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
 from torch import fx
 
+from fxlathe.kernels.torch_private import is_erased
 from fxlathe.passes.effects import Effects, must_run
-from fxlathe.passes.graphs import AnyGraph, Decline, attribute, history, inherited_meta, module_of
-from fxlathe.passes.hazards import drops_write, hazard
+from fxlathe.passes.graphs import AnyGraph, Decline, history, inherited_meta, module_of
+from fxlathe.passes.hazards import hazard
 from fxlathe.passes.strides import keep_strides, pass_on_strides
-from fxlathe.passes.values import UnknownValueError, Values, shape_of, tensor_of
+from fxlathe.passes.values import Values, shape_of, tensor_of
 from fxlathe.passes.weights import parameters_of
 
 Program = AnyGraph
@@ -25,9 +25,9 @@ _MAX_GENERATIONS = 32
 _MAX_DESCENDANTS = 4096
 
 
-@dataclasses.dataclass(frozen=True)
-class Declined:
-    """What a rule returns for a node that it recognises and leaves alone."""
+@dataclasses.dataclass(unsafe_hash=True)
+class Declined(Exception):
+    """What a rule returns, or raises, for a node that it recognises and leaves alone."""
 
     reason: str
 
@@ -44,7 +44,10 @@ class Rule:
     name: str
 
     def __call__(self, node: fx.Node) -> fx.Node | Declined | None:
-        return self.function(node)
+        try:
+            return self.function(node)
+        except Declined as declined:
+            return Declined(declined.reason)  # Without the frames that it went through.
 
 
 class RewriteError(RuntimeError):
@@ -74,7 +77,7 @@ def rewrite(gm: fx.GraphModule, rules: Iterable[Rule], *, recompile: bool = True
     rewriter = _Rewriter(gm, rules)
     while rewriter.sweep():
         pass
-    record = history(gm)
+    record = rewriter.history
     record.declines = list(dict.fromkeys((*record.declines, *rewriter.declines)))
     if rewriter.hits:
         remove_dead_code(gm.graph)
@@ -87,7 +90,7 @@ def rewrite(gm: fx.GraphModule, rules: Iterable[Rule], *, recompile: bool = True
 def remove_dead_code(graph: fx.Graph) -> None:
     """Erases unused nodes, except writes, checks, and draws of random numbers."""
     for node in reversed(graph.nodes):
-        if not node.users and not must_run(node):
+        if _is_dead(node):
             graph.erase_node(node)
 
 
@@ -98,7 +101,7 @@ def decline_record(rule_name: str, node: fx.Node, reason: str) -> Decline:
 
 class _Rewriter:
     def __init__(self, gm: fx.GraphModule, rules: Iterable[Rule]) -> None:
-        self.gm, self.graph = gm, gm.graph
+        self.graph, self.history = gm.graph, history(gm)
         self.rules: dict[Any, list[Rule]] = {}
         for each in [rules] if isinstance(rules, Rule) else rules:
             if not isinstance(each, Rule):
@@ -117,15 +120,13 @@ class _Rewriter:
         self.declines = []
         if not candidates:
             return False
-        if not self.hits:
-            self.values = Values(self.graph)
-        self.effects = Effects(self.graph)
+        self.values, self.effects = Values.of(self.graph), Effects(self.graph)
         before = self.hits
         for node in candidates:
             for each in self.rules[node.target]:
-                if not node._erased and self._try(each, node):
+                if not is_erased(node) and self._try(each, node):
                     self.hits += 1
-                    history(self.gm).hits[each.name] += 1
+                    self.history.hits[each.name] += 1
                     break
         return self.hits > before
 
@@ -134,17 +135,7 @@ class _Rewriter:
         with self.graph.inserting_before(node):
             result = each(node)
             if isinstance(result, fx.Node) and result is not node:
-                for created in _between(anchor, node):
-                    self._describe(each, created, node)
-                _check_result(each, node, result)
-                fixed = keep_strides(self.values, node, result)
-                new = _between(anchor, node)
-                for created in new:
-                    self._describe(each, created, node)
-                    self.effects.add(created, self.effects.position[node])
-                reason = self._objection(node, fixed, new)
-                if reason is None:
-                    self._replace(each, node, fixed, new)
+                if (reason := self._adopt(each, node, result, anchor)) is None:
                     return True
                 result = Declined(reason)
         for created in reversed(_between(anchor, node)):
@@ -157,32 +148,41 @@ class _Rewriter:
             )
         return False
 
-    def _objection(self, node: fx.Node, result: fx.Node, new: list[fx.Node]) -> str | None:
-        if any(node in n.all_input_nodes for n in new):
-            raise RewriteError(
-                f"the replacement of {node.name} reads that node itself. Build it from the "
-                "node's arguments, or from a copy: node.graph.node_copy(node)."
-            )
-        if drops_write(node, new):
-            return f"{node.name} writes in place, and its replacement does not"
-        return hazard(self.effects, node, result, new)
+    def _adopt(self, each: Rule, node: fx.Node, result: fx.Node, anchor: fx.Node) -> str | None:
+        """Puts `result`, built after `anchor`, in the place of `node`, or else says why not."""
+        # A view that was built only to be looked behind would count as a read.
+        for created in reversed(_between(anchor, node)):
+            if created is not result and _is_dead(created):
+                self.graph.erase_node(created)
+        self._describe(each, node, anchor)
+        _check_result(each, node, result)
+        result = keep_strides(self.values, node, result)
+        new = self._describe(each, node, anchor)
+        for created in new:
+            self.effects.add(created, self.effects.position[node])
+        if (reason := hazard(self.effects, node, result, new)) is None:
+            self._replace(each, node, result, new)
+        return reason
 
-    def _describe(self, each: Rule, created: fx.Node, root: fx.Node) -> None:
-        created.meta.update(inherited_meta(root) | created.meta)
-        if "val" in created.meta:
-            return
-        try:
-            if created.op == "get_attr":
-                describe_attribute(self.gm, created, self.values)
-            else:
-                created.meta["val"] = self.values.infer(created)
-        except UnknownValueError:
-            pass
-        except Exception as error:
-            raise RewriteError(
-                f"rule {each.name} replaced {root.name} by a call that cannot run: "
-                f"{created.format_node()}: {error}"
-            ) from error
+    def _describe(self, each: Rule, root: fx.Node, anchor: fx.Node) -> list[fx.Node]:
+        """The new nodes, now with their values and module names."""
+        new, origin = _between(anchor, root), inherited_meta(root)
+        for created in new:
+            if root in created.all_input_nodes:
+                raise RewriteError(
+                    f"the replacement of {root.name} reads that node itself. Build it from the "
+                    "node's arguments, or from a copy: node.graph.node_copy(node)."
+                )
+            created.meta.update(origin | created.meta)
+            try:
+                if "val" not in created.meta:
+                    self.values.describe(created)
+            except Exception as error:
+                raise RewriteError(
+                    f"rule {each.name} replaced {root.name} by a call that cannot run: "
+                    f"{created.format_node()}: {error}"
+                ) from error
+        return new
 
     def _replace(self, each: Rule, node: fx.Node, result: fx.Node, new: list[fx.Node]) -> None:
         origin, generation = self._origin.get(node, (node, 0))
@@ -206,20 +206,13 @@ class _Rewriter:
         self.graph.erase_node(node)
         while stack:
             dead = stack.pop()
-            if not dead._erased and not dead.users and not must_run(dead):
+            if not is_erased(dead) and _is_dead(dead):
                 stack += dead.all_input_nodes
                 self.graph.erase_node(dead)
 
 
-def describe_attribute(gm: fx.GraphModule, node: fx.Node, values: Values) -> None:
-    """Names a `get_attr` node, and gives it a value."""
-    tensor = attribute(gm, node.target)
-    if isinstance(tensor, torch.Tensor):
-        node.meta.setdefault("source", node.target)
-        node.meta["is_parameter"] = isinstance(tensor, torch.nn.Parameter)
-        known = tensor_of(node)
-        if known is None or (known.dtype, known.device) != (tensor.dtype, tensor.device):
-            node.meta["val"] = values.fake(tensor)
+def _is_dead(node: fx.Node) -> bool:
+    return not node.users and not must_run(node)
 
 
 def _between(first: fx.Node, last: fx.Node) -> list[fx.Node]:

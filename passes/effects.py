@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fxlathe.kernels.torch_private import OpOverload
+from fxlathe.kernels import torch_private
+from fxlathe.kernels.torch_private import OpOverload, schema_of
 from fxlathe.passes.graphs import attribute
 from fxlathe.passes.values import SYMBOLIC, argument
 
@@ -21,7 +22,7 @@ _UNDECLARED_VIEWS = frozenset(
     | {"einsum", "broadcast_tensors", "meshgrid", "cartesian_prod", "sum_to_size", "to_dense"}
     | {"atleast_1d", "atleast_2d", "atleast_3d", "conj_physical", "data", "lift", "dequantize"}
 )
-_RUNNING_STATISTICS = ("running_mean", "running_var")
+_BATCH_NORMS = (aten.batch_norm.default, aten.native_batch_norm.default)
 _IN_PLACE_OPERATORS = frozenset(
     {operator.iadd, operator.isub, operator.imul, operator.itruediv, operator.ifloordiv}
     | {operator.imod, operator.ipow, operator.iand, operator.ior, operator.ixor}
@@ -32,9 +33,9 @@ _TORCH_FUNCTIONS = frozenset(
     | {"torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft"}
 )
 _PYTHON_FUNCTIONS = frozenset({"_operator", "builtins", "math"})
-_MODE_SWITCHES = frozenset(
-    {"_set_grad_enabled", "_enter_autocast", "_exit_autocast"}
-    | {"_enter_inference_mode", "_exit_inference_mode"}
+_MODE_SWITCHES = (
+    *(torch_private.set_grad_enabled, torch_private.enter_autocast, torch_private.exit_autocast),
+    *(torch_private.enter_inference_mode, torch_private.exit_inference_mode),
 )
 SHAPE_CHECK = "_guards_fn"
 """The submodule with which an exported graph checks the shapes of its inputs."""
@@ -44,26 +45,30 @@ def name_of(node: fx.Node) -> str:
     """The op that a node calls, without namespace or overload: `mul` for all its spellings."""
     target = node.target
     if isinstance(target, OpOverload):
-        return target._opname
+        return str(target.overloadpacket.__name__)
     return target if isinstance(target, str) else getattr(target, "__name__", "")
+
+
+def op_of(node: Any) -> str:
+    """The name of the aten op that a node calls. Empty for anything else."""
+    is_aten = isinstance(node, fx.Node) and getattr(node.target, "namespace", None) == "aten"
+    return name_of(node) if is_aten else ""
 
 
 def is_plain_call(node: fx.Node) -> bool:
     """Whether a node calls a tensor method or a function of torch or Python, not a user's code."""
-    module = getattr(node.target, "__module__", None) or ""
-    return node.op == "call_method" or (
-        node.op == "call_function"
-        and (
-            module in _TORCH_FUNCTIONS
-            or module in _PYTHON_FUNCTIONS
-            or (hasattr(node.target, "overloads") or isinstance(node.target, OpOverload))
-        )
-    )
+    target = node.target
+    if node.op != "call_function":
+        return node.op == "call_method"
+    if isinstance(target, OpOverload) or hasattr(target, "overloads"):
+        return True
+    module = getattr(target, "__module__", None)
+    return module in _TORCH_FUNCTIONS or module in _PYTHON_FUNCTIONS
 
 
 def switches_mode(node: fx.Node) -> bool:
     """Whether gradient mode or autocast changes at this node."""
-    return node.op == "call_function" and name_of(node) in _MODE_SWITCHES
+    return node.target in _MODE_SWITCHES
 
 
 def _nodes_in(arguments: Any) -> list[fx.Node]:
@@ -75,11 +80,13 @@ def _nodes_in(arguments: Any) -> list[fx.Node]:
 @functools.cache
 def _roles(op: OpOverload) -> tuple[list[str], list[str]]:
     """The names of the arguments that an op's result may alias, and of those that it writes."""
-    formals = op._schema.arguments
+    formals, name = schema_of(op).arguments, op.overloadpacket.__name__
     aliased = [a.name for a in formals if a.alias_info is not None]
-    written = [a.name for a in formals if a.alias_info is not None and a.alias_info.is_write]
-    if op._opname in _UNDECLARED_VIEWS or "dropout" in op._opname:
+    written = [a.name for a in formals if a.is_write]
+    if name in _UNDECLARED_VIEWS or "dropout" in name:
         aliased = [next(a.name for a in formals if "Tensor" in str(a.type))]
+    if op in (*_BATCH_NORMS, aten.instance_norm.default):
+        written = ["running_mean", "running_var"]
     return aliased, written
 
 
@@ -105,11 +112,9 @@ def written_by(node: fx.Node) -> list[fx.Node]:
     """The inputs that a node may write to."""
     if isinstance(node.target, OpOverload):
         names = _roles(node.target)[1]
-        if node.target in (aten.batch_norm.default, aten.native_batch_norm.default):
-            names = list(_RUNNING_STATISTICS) if argument(node, "training") else []
-        elif node.target is aten.instance_norm.default:
-            names = list(_RUNNING_STATISTICS)
-        return _nodes_in([argument(node, name) for name in names]) if names else []
+        if not names or (node.target in _BATCH_NORMS and not argument(node, "training")):
+            return []
+        return _nodes_in([argument(node, name) for name in names])
     if not node.op.startswith("call") or switches_mode(node) or node.target == SHAPE_CHECK:
         return []
     if is_plain_call(node):
@@ -146,7 +151,7 @@ def is_random(node: fx.Node) -> bool:
     op = node.target
     if not isinstance(op, OpOverload) or torch.Tag.nondeterministic_seeded not in op.tags:
         return False
-    switches = [a.name for a in op._schema.arguments if a.name in ("train", "dropout_p")]
+    switches = [a.name for a in schema_of(op).arguments if a.name in ("train", "dropout_p")]
     return all(argument(node, name) not in (False, 0) for name in switches)
 
 
@@ -155,7 +160,7 @@ def must_run(node: fx.Node) -> bool:
     if node.op == "get_attr":
         return False
     if isinstance(node.target, OpOverload):
-        silent = not node.target._schema.returns
+        silent = not schema_of(node.target).returns
         return silent or node.is_impure(False) or is_random(node) or bool(written_by(node))
     if getattr(node.target, "__module__", None) in _PYTHON_FUNCTIONS:
         return bool(written_by(node))
@@ -169,30 +174,22 @@ class Effects:
     """
 
     def __init__(self, graph: fx.Graph) -> None:
-        nodes = list(graph.nodes)
-        self.position = {node: index for index, node in enumerate(nodes)}
-        self._switches = [index for index, node in enumerate(nodes) if switches_mode(node)]
+        self.position = {node: index for index, node in enumerate(graph.nodes)}
+        self._switches = [index for node, index in self.position.items() if switches_mode(node)]
         self._parent: dict[fx.Node, fx.Node] = {}
         self._writes: dict[fx.Node, list[int]] = {}
-        writers = [(node, written) for node in nodes if (written := written_by(node))]
-        self._tracking = bool(writers)
-        if self._tracking:
-            self._join_sources(node for node in nodes if node.op in ("placeholder", "get_attr"))
-            for node in nodes:
-                self.join(node, aliased_by(node))
-            for node, written in writers:
-                for target in written:
-                    self._writes.setdefault(self._find(target), []).append(self.position[node])
-        for node in nodes:
-            self._mark(node)
-
-    def _join_sources(self, sources: Iterable[fx.Node]) -> None:
+        for node, index in self.position.items():
+            for target in written_by(node):
+                self._writes.setdefault(target, []).append(index)
         # A caller may pass views of one tensor as several inputs. Parameters stand apart.
         first: dict[Any, fx.Node] = {}
-        for node in sources:
-            if not is_number(node):
+        for node in self.position if self._writes else ():
+            self.join(node, aliased_by(node))
+            if node.op in ("placeholder", "get_attr") and not is_number(node):
                 kind = node.meta.get("source", node) if node.meta.get("is_parameter") else None
                 self.join(node, [first.setdefault(kind, node)])
+        for node in self.position:
+            self._mark(node)
 
     def _mark(self, node: fx.Node) -> None:
         if self._writes and self._find(node) in self._writes:
@@ -219,14 +216,14 @@ class Effects:
     def add(self, node: fx.Node, position: int) -> None:
         """Takes in a new node."""
         self.position[node] = position
-        if self._tracking:
+        if self._writes:
             self.join(node, aliased_by(node))
             self._mark(node)
 
     @property
     def matter(self) -> bool:
         """False if nothing in the graph depends on the order of its nodes."""
-        return self._tracking or bool(self._switches)
+        return bool(self._writes or self._switches)
 
     def may_alias(self, one: fx.Node, other: fx.Node) -> bool:
         return self._find(one) is self._find(other)

@@ -9,12 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from fxlathe.kernels import torch_private
+from fxlathe.kernels.torch_private import BUFFERS, CHILDREN, ORIGINAL_MODULE, PARAMETERS
+
 AnyGraph = fx.GraphModule | torch.export.ExportedProgram
 
 _RECORD = "fxlathe"
 _STEP = re.compile(r"""\[['"]?([^\]'"]+)['"]?\]|\.(\w+)|^(\w+)""")
 _ORIGIN = ("nn_module_stack", "stack_trace", "source_fn_stack", "custom")
-_CONTAINERS = frozenset({"_modules", "_parameters", "_buffers", "_orig_mod", "__dict__"})
+_CONTAINERS = frozenset({CHILDREN, PARAMETERS, BUFFERS, ORIGINAL_MODULE, "__dict__"})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,31 +77,32 @@ def inherited_meta(node: fx.Node) -> dict[str, Any]:
     return {key: node.meta[key] for key in _ORIGIN if key in node.meta}
 
 
-def _share_state(source: nn.Module, target: nn.Module) -> None:
+def _sharing(source: nn.Module, target: nn.Module) -> nn.Module:
+    """`target`, with the tensors and children of `source`."""
     target.training = source.training
-    target._parameters.update(source._parameters)
-    target._buffers.update(source._buffers)
-    target._non_persistent_buffers_set.update(source._non_persistent_buffers_set)
+    for table in (
+        torch_private.parameters_of,
+        torch_private.buffers_of,
+        torch_private.non_persistent_of,
+    ):
+        table(target).update(table(source))  # type: ignore[arg-type]
     vars(target).update({k: v for k, v in vars(source).items() if isinstance(v, Tensor)})
-    for name, child in source._modules.items():
+    for name, child in torch_private.children_of(source).items():
         # A bare container is copied, so that a pass may add to it.
-        if type(child) is nn.Module:
-            container = nn.Module()
-            _share_state(child, container)
-            child = container
-        target._modules[name] = child
+        is_bare = type(child) is nn.Module
+        torch_private.children_of(target)[name] = _sharing(child, nn.Module()) if is_bare else child
+    return target
 
 
 def empty_like(gm: fx.GraphModule) -> fx.GraphModule:
     """A module with no nodes yet, and the parameters, calling convention and history of `gm`."""
-    copy = fx.GraphModule(nn.Module(), fx.Graph())
-    _share_state(gm, copy)
+    _sharing(gm, copy := fx.GraphModule(nn.Module(), fx.Graph()))
     for node in gm.graph.find_nodes(op="get_attr"):
         parent, _, name = node.target.rpartition(".")
         holder = attribute(copy, parent) if parent else copy
         if not hasattr(holder, name):
             setattr(holder, name, attribute(gm, node.target))
-    copy.graph.set_codegen(gm.graph._codegen)
+    copy.graph.set_codegen(torch_private.codegen_of(gm.graph))
     before = gm.meta.get(_RECORD, History())
     copy.meta[_RECORD] = History(before.hits.copy(), list(before.declines))
     return copy

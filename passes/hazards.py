@@ -15,6 +15,9 @@ _SWITCH = "gradient mode or autocast changes between the matched nodes"
 
 def hazard(effects: Effects, root: fx.Node, result: fx.Node, new: list[fx.Node]) -> str | None:
     """Why `result`, computed by the nodes `new`, cannot stand for `root`. None if it can."""
+    kept = {target for node in new for target in written_by(node)}
+    if not all(target in kept or is_private(target, root, new) for target in written_by(root)):
+        return f"{root.name} writes in place, and its replacement does not"
     if not effects.matter:
         return None
     here = effects.position[root]
@@ -77,7 +80,7 @@ def _changed_aliasing(
 ) -> str | None:
     """A view must not turn into a copy, nor a copy into a view, if either is written later."""
     after = effects.position[root] + 1
-    # What an op in place gave up was private to it, or `drops_write` would have objected.
+    # What an op in place gave up is known by now to be private to it.
     if effects.may_alias(root, result) or written_by(root):
         return None
     was_view = bool(aliased_by(root)) and any(effects.may_alias(root, n) for n in inputs)
@@ -98,9 +101,3 @@ def is_private(node: fx.Node, user: fx.Node, replacement: Container[fx.Node] = (
             return False
         node, user = sources[0], node
     return False
-
-
-def drops_write(root: fx.Node, new: list[fx.Node]) -> bool:
-    """Whether replacing `root` by `new` would lose a write that someone can see."""
-    kept = {target for node in new for target in written_by(node)}
-    return not all(target in kept or is_private(target, root, new) for target in written_by(root))

@@ -15,7 +15,7 @@ from torch import fx, nn
 from fxlathe.formats.cut import cut_packed
 from fxlathe.formats.experts import packed_experts, unpack_stack
 from fxlathe.formats.linear import packed_embedding, packed_linear, unpack
-from fxlathe.kernels.torch_private import OpOverload
+from fxlathe.kernels.torch_private import OpOverload, schema_of
 from fxlathe.passes import composites, spellings
 from fxlathe.passes.aten import to_aten
 from fxlathe.passes.driver import Declined, Rule, rewrite, rule
@@ -28,42 +28,45 @@ from fxlathe.passes.weights import is_weight
 
 aten = torch.ops.aten
 
+_ALSO_POINTWISE = {
+    "masked_fill",
+    "dropout",
+    "addmm",
+    "hardswish",
+    "hardtanh",
+    "leaky_relu",
+    "relu6",
+}
+
 _normalised: weakref.WeakSet[fx.Graph] = weakref.WeakSet()
 
 
 @functools.cache
 def _out_of_place(op: Any) -> OpOverload | None:
-    if not isinstance(op, OpOverload) or op.namespace != "aten" or not op._opname.endswith("_"):
+    if not isinstance(op, OpOverload) or op.namespace != "aten":
         return None
-    twin = getattr(getattr(aten, op._opname[:-1], None), op._overloadname, None)
-    if twin is None or not (torch.Tag.pointwise in twin.tags or op._opname in _ALSO_POINTWISE):
+    name, in_place, overload = op.__name__.partition("_.")
+    twin = getattr(getattr(aten, name, None), overload, None) if in_place else None
+    if twin is None or not (torch.Tag.pointwise in twin.tags or name in _ALSO_POINTWISE):
         return None
-    formals = [[(a.name, a.type) for a in each._schema.arguments] for each in (op, twin)]
+    formals = [[(a.name, a.type) for a in schema_of(each).arguments] for each in (op, twin)]
     return twin if formals[0] == formals[1] else None
-
-
-_ALSO_POINTWISE = frozenset(
-    {"masked_fill_", "dropout_", "addmm_", "hardswish_", "hardtanh_", "leaky_relu_", "relu6_"}
-)
 
 
 def out_of_place(node: fx.Node) -> fx.Node | None:
     """`scores += mask` or `relu_(h)`, where nobody else can see the write."""
-    target, twin = argument(node, "self"), _out_of_place(node.target)
-    if twin is None or not is_private(target, node):
+    target, sources = argument(node, "self"), node.all_input_nodes
+    if not is_private(target, node):
+        return None
+    if len(sources) > 1 and any("val" not in source.meta for source in sources):
         return None
     # In place, the result has the type of the first operand, whatever the others are.
-    values = [tensor_of(source) for source in node.all_input_nodes]
-    if len(values) > 1:
-        if any("val" not in source.meta for source in node.all_input_nodes):
+    if (value := tensor_of(target)) is not None:
+        dtypes = [each.dtype for each in map(tensor_of, sources) if each is not None]
+        widens = any(torch.promote_types(dtype, value.dtype) != value.dtype for dtype in dtypes)
+        if widens or not value.is_floating_point():
             return None
-        dtype = target.meta["val"].dtype
-        if any(v is not None and torch.promote_types(v.dtype, dtype) != dtype for v in values):
-            return None
-    value = tensor_of(target)
-    if value is not None and not value.is_floating_point():
-        return None
-    return node.graph.call_function(twin, node.args, node.kwargs)
+    return node.graph.call_function(_out_of_place(node.target), node.args, node.kwargs)  # type: ignore[arg-type]
 
 
 def _mark_packed_weights(graph: fx.Graph) -> None:
@@ -91,13 +94,15 @@ def _opaque_layers(node: fx.Node) -> Declined | None:
     return None
 
 
-def normalise(gm: fx.GraphModule, *, recompile: bool = True) -> fx.GraphModule:
-    """Normalises an aten graph in place, and returns it."""
+def normalised(
+    program: AnyGraph, example_inputs: Sequence[Any] = (), *, recompile: bool = True
+) -> fx.GraphModule:
+    """A normalised aten copy of any graph."""
+    gm = to_aten(program, example_inputs)
     _mark_packed_weights(gm.graph)
     refuse_writes(gm.graph)
-    in_place = {node.target for node in gm.graph.nodes if _out_of_place(node.target)}
     rules = [*composites.RULES, *spellings.RULES]
-    if in_place:
+    if in_place := {node.target for node in gm.graph.nodes if _out_of_place(node.target)}:
         rules.append(rule(*in_place)(out_of_place))
     if opaque := {node.target for node in gm.graph.nodes if _is_opaque(node)}:
         rules.append(rule(*opaque, name="normalise")(_opaque_layers))
@@ -110,13 +115,6 @@ def normalise(gm: fx.GraphModule, *, recompile: bool = True) -> fx.GraphModule:
     if recompile:
         gm.recompile()
     return gm
-
-
-def normalised(
-    program: AnyGraph, example_inputs: Sequence[Any] | None = None, *, recompile: bool = True
-) -> fx.GraphModule:
-    """A normalised aten copy of any graph."""
-    return normalise(to_aten(program, example_inputs, recompile=False), recompile=recompile)
 
 
 def apply_rules(gm: AnyGraph, rules: Iterable[Rule]) -> fx.GraphModule:

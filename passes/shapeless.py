@@ -6,31 +6,26 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fxlathe.kernels.torch_private import OpOverload
-from fxlathe.passes.effects import is_plain_call, name_of
+from fxlathe.kernels.torch_private import OpOverload, hooks_of
+from fxlathe.passes.effects import name_of
 from fxlathe.passes.values import tensor_of
 
 aten = torch.ops.aten
 
-_PRODUCTS = {
-    "linear": aten.linear.default,
-    "matmul": aten.matmul.default,
-    "mm": aten.mm.default,
-    "addmm": aten.addmm.default,
-}
+_PRODUCTS = {name: getattr(aten, name).default for name in ("linear", "matmul", "mm", "addmm")}
+_FIRST_OPERANDS = (*_PRODUCTS.values(), aten.einsum.default)
+_KEYWORDS = frozenset({"bias", "weight", "alpha", "beta"})
 
 
 def is_plain_linear(module: nn.Module) -> bool:
     """Whether calling a module is `F.linear` on its parameters and nothing more."""
-    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
+    hooks = hooks_of(module, backward=True)
     return type(module) is nn.Linear and not hooks and "forward" not in vars(module)
 
 
 def aten_call(node: fx.Node, args: Any, kwargs: Any) -> tuple[Any, Any, Any] | None:
-    """The op and arguments for a call that may be part of a linear layer."""
-    if isinstance(node.target, OpOverload) or not is_plain_call(node):
-        return None
-    if not set(kwargs) <= {"bias", "weight", "alpha", "beta"}:
+    """The op and arguments for a call of torch's that may be part of a linear layer."""
+    if isinstance(node.target, OpOverload) or not set(kwargs) <= _KEYWORDS:
         return None
     name = name_of(node)
     if name == "einsum" and isinstance(args[0], str):
@@ -42,6 +37,3 @@ def aten_call(node: fx.Node, args: Any, kwargs: Any) -> tuple[Any, Any, Any] | N
         # A number may be on the left, unless that is the product.
         return (aten.add.Tensor, args, {}) if args[0].target in _FIRST_OPERANDS else None
     return (_PRODUCTS[name], args, kwargs) if name in _PRODUCTS else None
-
-
-_FIRST_OPERANDS = (*_PRODUCTS.values(), aten.einsum.default)

@@ -75,13 +75,14 @@ class Sizes:
             node.meta["val"] = source.meta["val"].shape[axis]
         elif (op := _OPERATORS.get(type(expr).__name__)) is not None:
             terms = [self._build(term, axes) for term in expr.args]
-            node = functools.reduce(functools.partial(self._apply, op), terms)
+            node = functools.reduce(functools.partial(self.apply, op), terms)
         else:
             raise UnknownValueError
         self._nodes[torch.SymInt, expr] = node
         return node
 
-    def _apply(self, op: Any, left: Any, right: Any) -> fx.Node:
-        node = self.graph.call_function(op, (left, right))
-        node.meta["val"] = op(*fx.map_arg((left, right), lambda n: n.meta["val"]))
+    def apply(self, op: Any, *numbers: Any) -> fx.Node:
+        """A node for Python's arithmetic on numbers and their nodes."""
+        node = self.graph.call_function(op, numbers)
+        node.meta["val"] = op(*fx.map_arg(numbers, lambda n: n.meta["val"]))
         return node

@@ -40,27 +40,21 @@ def split_linear(
     as its quantisation groups and Hadamard blocks allow. `fqn_filter` picks layers: globs on the
     name of the module or its weight, or a function of the module's name.
     """
-    sizes = (out_target_split_size, out_max_splits, in_target_split_size, in_max_splits)
+    cuts = Cuts(out_target_split_size, out_max_splits, in_target_split_size, in_max_splits)
     copy = normalised(gm, recompile=False)
     linears = find_linears(copy)
     names = [(linear.module or linear.name, *linear.parameters) for linear in linears]
     chosen = chosen_by(fqn_filter, names)
     only = {linear.node for linear, wanted in zip(linears, chosen, strict=True) if wanted}
-    rewrite(copy, [split_rule(*sizes, only=None if fqn_filter is None else only)])
+    rewrite(copy, [split_rule(only=None if fqn_filter is None else only, **vars(cuts))])
     return copy
 
 
 def split_rule(
-    out_target_split_size: int = 1,
-    out_max_splits: int = 1,
-    in_target_split_size: int = 1,
-    in_max_splits: int = 1,
-    *,
-    units: Units | None = None,
-    only: set[fx.Node] | None = None,
+    *, units: Units | None = None, only: set[fx.Node] | None = None, **sizes: int
 ) -> Rule:
-    """The rule behind `split_linear`, for one normalised graph."""
-    cuts = Cuts(out_target_split_size, out_max_splits, in_target_split_size, in_max_splits)
+    """The rule behind `split_linear`, with the same sizes, for one normalised graph."""
+    cuts = Cuts(**sizes)
     pieces: set[fx.Node] = set()
 
     @rule(*LINEAR_OPS, name="split_linear")

@@ -58,15 +58,19 @@ def _axis_order(value: Tensor) -> list[int] | None:
     return [axis for axis, size in enumerate(sizes) if size == 1] + order
 
 
+def _strides_differ(old: fx.Node, new: fx.Node) -> bool:
+    before, after = tensor_of(old), tensor_of(new)
+    if before is None or after is None or {before.layout, after.layout} != {torch.strided}:
+        return False
+    return strides_of(before) != strides_of(after)
+
+
 def keep_strides(values: Values, old: fx.Node, new: fx.Node) -> fx.Node:
     """`new`, laid out like `old` if that is dense and its users need it."""
-    before, after = tensor_of(old), tensor_of(new)
-    if before is None or after is None or torch.strided not in {before.layout} & {after.layout}:
-        return new
-    if strides_of(before) == strides_of(after) or 0 in shape_of(before):
+    if not _strides_differ(old, new) or 0 in shape_of(before := old.meta["val"]):
         return new
     changed: dict[fx.Node, Any] = {}
-    adapted = _users_adapt(values, old, after, changed)
+    adapted = _users_adapt(values, old, new.meta["val"], changed)
     for node, value in changed.items():
         node.meta["val"] = value
     if adapted:
@@ -86,8 +90,5 @@ def in_axis_order(call: Callable[..., fx.Node], x: fx.Node, order: list[int]) ->
 
 def pass_on_strides(values: Values, old: fx.Node, new: fx.Node) -> None:
     """Updates the values downstream of `old`, just before `keep_strides`' result replaces it."""
-    before, after = tensor_of(old), tensor_of(new)
-    if before is None or after is None or torch.strided not in {before.layout} & {after.layout}:
-        return
-    if strides_of(before) != strides_of(after):
-        _users_adapt(values, old, after, {})
+    if _strides_differ(old, new):
+        _users_adapt(values, old, new.meta["val"], {})

@@ -6,13 +6,14 @@ Nodes with equal shapes share one value, so a value says nothing about storage o
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from fxlathe.kernels import torch_private
-from fxlathe.kernels.torch_private import FakeTensor, FakeTensorMode
+from fxlathe.kernels.torch_private import FakeTensor, FakeTensorMode, schema_of
+from fxlathe.passes.graphs import attribute
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -25,7 +26,7 @@ def tensor_of(node: object) -> Tensor | None:
 
 def argument(node: fx.Node, name: str) -> Any:
     """An aten node's argument by its name in the schema, or that argument's default."""
-    for position, formal in enumerate(cast(Any, node.target)._schema.arguments):
+    for position, formal in enumerate(schema_of(node.target).arguments):
         if formal.name == name:
             if position < len(node.args):
                 return node.args[position]
@@ -65,6 +66,12 @@ class Values:
         self.mode: FakeTensorMode = next(modes, None) or FakeTensorMode()
         self._signatures: dict[int, tuple[Tensor, Hashable]] = {}
         self._results: dict[Hashable, Any] = {}
+
+    @classmethod
+    def of(cls, graph: fx.Graph) -> "Values":
+        """The one that all rewrites of a graph share, so that its layers share the work."""
+        held: dict[str, Values] = vars(graph)
+        return held.get("fake_values") or held.setdefault("fake_values", cls(graph))
 
     def fake(self, tensor: Tensor) -> Tensor:
         """A fake tensor with the static shape of a real one."""
@@ -118,9 +125,8 @@ class Values:
             return value
         if value.fake_mode is not self.mode:
             return self._empty_like(value)
-        copy = cast(FakeTensor, value.detach())
-        copy.constant = None
-        return copy
+        # `detach` would build the tensor again from its sizes, which is slow if they are symbolic.
+        return torch_private.fast_detach(self.mode, value)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -148,11 +154,24 @@ class Values:
         seen: dict[fx.Node, int] = {}
         key = node.target, self.signature((node.args, node.kwargs), seen)
         if key not in self._results:
-            with self.running(), torch._C._DisableAutocast():
+            with self.running(), torch_private.without_autocast():
                 stand_ins = {source: self.stand_in(source.meta["val"]) for source in seen}
                 args, kwargs = fx.map_arg((node.args, node.kwargs), stand_ins.__getitem__)
                 self._results[key] = self.call(callable_of(node), args, kwargs)
         return self._results[key]
+
+    def describe(self, node: fx.Node) -> fx.Node:
+        """Gives a node its value if that can be known, and an attribute its name."""
+        if node.op != "get_attr":
+            with contextlib.suppress(UnknownValueError):
+                node.meta["val"] = self.infer(node)
+        elif isinstance(tensor := attribute(node.graph.owning_module, node.target), Tensor):
+            node.meta.setdefault("source", node.target)
+            node.meta["is_parameter"] = isinstance(tensor, torch.nn.Parameter)
+            known = tensor_of(node)
+            if known is None or (known.dtype, known.device) != (tensor.dtype, tensor.device):
+                node.meta["val"] = self.fake(tensor)
+        return node
 
 
 def callable_of(node: fx.Node) -> Callable[..., Any]:

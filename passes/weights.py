@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from fxlathe.kernels.torch_private import OpOverload
-from fxlathe.passes.effects import is_random
+from fxlathe.passes.effects import is_random, op_of
 from fxlathe.passes.values import argument, tensor_of
 
 aten = torch.ops.aten
@@ -75,14 +75,22 @@ def before_casts(weight: Any) -> Any:
     return weight
 
 
+def permutation(node: Any, rank: int) -> list[int] | None:
+    """For each axis of a transposed tensor, the axis of its source. None for any other node."""
+    op, order = op_of(node), list(range(rank))
+    if op == "permute":
+        return [axis % rank for axis in argument(node, "dims")]
+    if op == "numpy_T":
+        return order[::-1]
+    if op not in ("transpose", "swapaxes", "swapdims", "mT", "t") or rank < 2:
+        return None
+    one, other = node.args[1:] or (-2, -1)
+    order[one], order[other] = order[other], order[one]
+    return order
+
+
 def swaps_last_axes(node: fx.Node, rank: int) -> bool:
-    if node.target in (aten.transpose.int, aten.swapaxes.default, aten.swapdims.default):
-        return {axis % rank for axis in node.args[1:]} == {rank - 2, rank - 1}  # type: ignore[operator]
-    if node.target is aten.permute.default:
-        order = [axis % rank for axis in argument(node, "dims")]
-        return order == [*range(rank - 2), rank - 1, rank - 2]
-    whole = rank == 2 and node.target in (aten.t.default, aten.numpy_T.default)
-    return whole or node.target is aten.mT.default
+    return permutation(node, rank) == [*range(rank - 2), rank - 1, rank - 2]
 
 
 def untransposed(weight: Any) -> tuple[Any, bool]:

@@ -1,14 +1,15 @@
 """Reading and building the small nodes around an attention: numbers, casts, views and sizes."""
 
+import functools
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from fxlathe.passes.effects import name_of
+from fxlathe.passes.driver import Declined
+from fxlathe.passes.effects import op_of
 from fxlathe.passes.graphs import attribute
 from fxlathe.passes.sizes import Sizes
 from fxlathe.passes.values import (
@@ -26,25 +27,16 @@ aten = torch.ops.aten
 Number = float | fx.Node
 """A constant, or a node that gives a Python number when the graph runs."""
 
-RESHAPES = frozenset({"view", "reshape", "_unsafe_view", "flatten", "unflatten", "view_as"})
+_RESHAPES = frozenset({"view", "reshape", "_unsafe_view", "flatten", "unflatten", "view_as"})
 _CASTS = frozenset({"to", "_to_copy", "type_as"})
-_COPIES = frozenset({"contiguous", "clone", "alias", "expand", "slice", *RESHAPES, *_CASTS})
-_FILLED = {"full": "fill_value", "full_like": "fill_value", "new_full": "fill_value"}
+_COPIES = frozenset({"contiguous", "clone", "alias", "expand", "slice", *_RESHAPES, *_CASTS})
 
-
-class UnfusableError(Exception):
-    """This is an attention, and the message says why it has to stay as it is."""
-
-
-def op_of(node: object) -> str:
-    """The name of the aten op that a node calls, or an empty string."""
-    is_aten = isinstance(node, fx.Node) and getattr(node.target, "namespace", None) == "aten"
-    return name_of(node) if is_aten else ""  # type: ignore[arg-type]
+DROPOUT = "dropout is active; call model.eval() to turn it off"
 
 
 def value(node: Any) -> Tensor:
     if (tensor := tensor_of(node)) is None:
-        raise UnfusableError("the graph has no shapes here; make it with fxlathe.trace")
+        raise Declined("the graph has no shapes here; make it with fxlathe.trace")
     return tensor
 
 
@@ -83,8 +75,8 @@ def constant(node: Any) -> float | None:
     op, number = op_of(node), None
     if node.target is torch.tensor or op == "scalar_tensor":
         number = constant(node.args[0]) if node.args else None
-    elif op in _FILLED:
-        number = constant(argument(node, _FILLED[op]))
+    elif op in ("full", "full_like", "new_full"):
+        number = constant(argument(node, "fill_value"))
     elif op == "lift_fresh_copy" and (source := argument(node, "self")).op == "get_attr":
         literal = attribute(node.graph.owning_module, source.target)
         number = float(literal) if literal.dim() == 0 and type(literal) is Tensor else None
@@ -109,8 +101,14 @@ class Builder:
 
     def __init__(self, root: fx.Node) -> None:
         self.graph, self.root = root.graph, root
-        self._values = Values(self.graph)
-        self._sizes: Sizes | None = None
+        self._values = Values.of(self.graph)
+
+    @functools.cached_property
+    def _sizes(self) -> Sizes:
+        sizes = Sizes(self.graph)
+        for node in self.graph.find_nodes(op="placeholder"):
+            sizes.note(node)
+        return sizes
 
     def call(self, op: Any, *args: Any) -> fx.Node:
         node = self.graph.call_function(op, args)
@@ -119,44 +117,31 @@ class Builder:
 
     def call_with_numbers(self, op: Any, *args: Any) -> fx.Node:
         """For an op whose result has the same shape for any value of its run-time numbers."""
-        node = self.graph.call_function(op, args)
-        node.args = fx.map_arg(args, lambda n: 1.0 if tensor_of(n) is None else n)
-        node.meta["val"] = self._values.infer(node)
+        node = self.call(op, *fx.map_arg(args, lambda n: 1.0 if tensor_of(n) is None else n))
         node.args = args
         return node
 
-    def arithmetic(self, op: Any, left: Number, right: Number) -> Number:
-        if right == 1:
+    def compute(self, op: Any, left: Number, *right: Number) -> Number:
+        """Arithmetic on numbers, done now if they are constants."""
+        if right == (1,):
             return left
-        return self.compute(op, left, right)
-
-    def compute(self, op: Any, *numbers: Number) -> Number:
-        if not any(isinstance(each, fx.Node) for each in numbers):
-            return float(op(*numbers))
-        node = self.graph.call_function(op, numbers)
-        node.meta["val"] = op(*fx.map_arg(numbers, lambda n: n.meta["val"]))
-        return node
+        if not any(isinstance(each, fx.Node) for each in (left, *right)):
+            return float(op(left, *right))
+        return self._sizes.apply(op, left, *right)
 
     def item(self, tensor: fx.Node) -> fx.Node:
         node = self.graph.call_function(aten.item.default, (tensor,))
         node.meta["val"] = math.nan
         return node
 
-    def times(self, left: Number, right: Number) -> Number:
-        return self.arithmetic(operator.mul, left, right)
-
     def size(self, size: Any, near: fx.Node) -> Any:
         """An int or a node for a size. Never read from the scores, which must not stay alive."""
         if isinstance(expression(size), int):
             return expression(size)
-        if self._sizes is None:
-            self._sizes = Sizes(self.graph)
-            for node in self.graph.find_nodes(op="placeholder"):
-                self._sizes.note(node)
         try:
             return self._sizes.node_for(size, [near])
         except UnknownValueError:
-            raise UnfusableError(f"no input gives the size {size}") from None
+            raise Declined(f"no input gives the size {size}") from None
 
     def cast(self, node: fx.Node, dtype: torch.dtype) -> fx.Node:
         return node if value(node).dtype == dtype else self.call(aten.to.dtype, node, dtype)
@@ -189,21 +174,21 @@ class Builder:
 
 def is_reshape(node: fx.Node) -> bool:
     """Whether a node gives its first argument's elements in the same order, in any shape."""
-    if op_of(node) not in RESHAPES and op_of(node) not in ("squeeze", "unsqueeze"):
+    if op_of(node) not in (*_RESHAPES, "squeeze", "unsqueeze"):
         return False
     before, after = tensor_of(node.args[0]), tensor_of(node)
     return before is not None and after is not None and before.dtype == after.dtype
 
 
-def scaling(node: fx.Node) -> list[tuple[fx.Node, Any, bool]]:
+def scaling(node: Any) -> list[tuple[fx.Node, Any, bool]]:
     """The ways to read a node as a tensor, a factor, and whether that divides."""
     op = op_of(node)
     if op in ("mul", "multiply"):
         pairs = (node.args[:2], node.args[1::-1])
-        return [(x, factor, False) for x, factor in pairs if tensor_of(x) is not None]  # type: ignore[misc]
+        return [(x, factor, False) for x, factor in pairs if tensor_of(x) is not None]
     if op in ("div", "divide", "true_divide") and not node.kwargs and len(node.args) == 2:
-        return [(node.args[0], node.args[1], True)] if tensor_of(node.args[0]) is not None else []  # type: ignore[list-item]
-    return [(node.args[0], -1.0, False)] if op == "neg" else []  # type: ignore[list-item]
+        return [(node.args[0], node.args[1], True)] if tensor_of(node.args[0]) is not None else []
+    return [(node.args[0], -1.0, False)] if op == "neg" else []
 
 
 def is_ordinary(factor: float | None) -> bool:

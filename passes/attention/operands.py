@@ -1,51 +1,35 @@
 """Finds q, k and v behind their transposes, casts, scalings and repeats, and calls the operator."""
 
-import dataclasses
 import math
+import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from fxlathe.kernels.attention import attention
+from fxlathe.kernels.torch_private import schema_of
 from fxlathe.passes.attention.nodes import (
     Builder,
-    UnfusableError,
     constant,
     is_copy,
     is_ordinary,
     is_reshape,
-    op_of,
     same,
     scaling,
     shape,
     value,
 )
+from fxlathe.passes.driver import Declined
+from fxlathe.passes.effects import op_of
 from fxlathe.passes.values import argument
+from fxlathe.passes.weights import permutation
 
 aten = torch.ops.aten
 
 _BROADCASTS = frozenset({"expand", "expand_as", "broadcast_to", "repeat"})
-_OPTIONS = {
-    formal.name: formal.default_value
-    for formal in attention._schema.arguments[3:]  # type: ignore[attr-defined]
-}
-
-
-def _permutation(node: fx.Node) -> list[int] | None:
-    """For each axis of a transposed tensor, the axis of its source."""
-    op, rank = op_of(node), value(node).dim()
-    order = list(range(rank))
-    if op == "permute":
-        return [axis % rank for axis in argument(node, "dims")]
-    if op == "numpy_T":
-        return order[::-1]
-    if op not in ("transpose", "swapaxes", "swapdims", "mT", "t") or rank < 2:
-        return None
-    one, other = node.args[1:] or (-2, -1)
-    order[one], order[other] = order[other], order[one]  # type: ignore[index]
-    return order
+_OPTIONS = {formal.name: formal.default_value for formal in schema_of(attention).arguments[3:]}
 
 
 def _without_copies(node: Any) -> Any:
@@ -78,37 +62,36 @@ def _unrepeated(node: fx.Node, axis: int) -> fx.Node | None:
     return source if fits else None
 
 
-@dataclasses.dataclass(frozen=True)
-class Operand:
+class _Operand(NamedTuple):
     """`factor * node.permute(order)`."""
 
     node: fx.Node
     order: Sequence[int]
-    factor: float = 1.0
-
-    @classmethod
-    def behind(cls, node: Any, *, scaled: bool, cached: bool, repeated: bool = False) -> "Operand":
-        """Looks behind all that the kernel does for free. `cached` tensors may be narrower."""
-        order, factor = list(range(value(node).dim())), 1.0
-        while True:
-            source = node.args[0] if node.args else None
-            if (permutation := _permutation(node)) is not None:
-                order = [permutation[axis] for axis in order]
-            elif is_copy(node):
-                before, after = value(source).dtype, value(node).dtype
-                widens = cached and before.itemsize == 2 and after == torch.float32
-                if before != after and not widens:
-                    break
-            elif scaled and (found := _constant_multiple(node)):
-                source, factor = found[0], factor * found[1]
-            elif not repeated or (source := _unrepeated(node, order[-3])) is None:
-                break
-            node = source
-        return cls(node, order, factor)
+    factor: float
 
     @property
     def heads(self) -> Any:
         return shape(self.node)[self.order[-3]]
+
+
+def _behind(node: Any, *, scaled: bool, cached: bool, repeated: bool = False) -> _Operand:
+    """Looks behind all that the kernel does for free. `cached` tensors may be narrower."""
+    order, factor = list(range(value(node).dim())), 1.0
+    while True:
+        source = node.args[0] if node.args else None
+        if (axes := permutation(node, value(node).dim())) is not None:
+            order = [axes[axis] for axis in order]
+        elif is_copy(node):
+            before, after = value(source).dtype, value(node).dtype
+            widens = cached and before.itemsize == 2 and after == torch.float32
+            if before != after and not widens:
+                break
+        elif scaled and (found := _constant_multiple(node)):
+            source, factor = found[0], factor * found[1]
+        elif not repeated or (source := _unrepeated(node, order[-3])) is None:
+            break
+        node = source
+    return _Operand(node, order, factor)
 
 
 def _constant_multiple(node: fx.Node) -> tuple[fx.Node, float] | None:
@@ -139,15 +122,15 @@ def _keys_and_values(
     """Both in four axes with as few heads as they really have, and the keys' factor."""
     k, v = (build.with_rank(x, max(len(leading), 1) + 2) for x in (k, v))
     for repeated in (len(leading) <= 2, False):
-        keys = Operand.behind(k, scaled=True, cached=True, repeated=repeated)
-        values = Operand.behind(v, scaled=False, cached=True, repeated=repeated)
+        keys = _behind(k, scaled=True, cached=True, repeated=repeated)
+        values = _behind(v, scaled=False, cached=True, repeated=repeated)
         if keys.heads == values.heads:
             break
     k, v = (build.permute(x.node, x.order) for x in (keys, values))
     if leading and keys.heads == values.heads:
         leading = [*leading[:-1], value(k).shape[-3]]
     elif leading and not all(x.heads == 1 or same([x.heads], leading[-1:]) for x in (keys, values)):
-        raise UnfusableError("keys and values have different numbers of heads")
+        raise Declined("keys and values have different numbers of heads")
     dtype = torch.promote_types(value(k).dtype, value(v).dtype)
     k, v = (_in_four_axes(build, build.cast(x, dtype), leading, True) for x in (k, v))
     return k, v, keys.factor
@@ -158,16 +141,16 @@ def fused(
 ) -> fx.Node:
     """Attention of [*leading, position, width] tensors, which may broadcast or group heads."""
     if value(q).device.type not in ("cpu", "meta"):
-        raise UnfusableError(f"the kernel is for the CPU, and this runs on {value(q).device}")
+        raise Declined(f"the kernel is for the CPU, and this runs on {value(q).device}")
     if not all(value(x).is_floating_point() for x in (q, k, v)):
-        raise UnfusableError("queries, keys and values are not all floating-point")
-    queries = Operand.behind(q, scaled=True, cached=False)
+        raise Declined("queries, keys and values are not all floating-point")
+    queries = _behind(q, scaled=True, cached=False)
     q = build.permute(queries.node, queries.order)
     if value(q).dtype.itemsize < value(build.root).dtype.itemsize:
         q = build.cast(q, value(build.root).dtype)
     q = _in_four_axes(build, q, leading, True)
     k, v, factor = _keys_and_values(build, k, v, leading)
-    options["scale"] = build.times(options["scale"], queries.factor * factor)
+    options["scale"] = build.compute(operator.mul, options["scale"], queries.factor * factor)
     for name in ("mask", "bias"):
         if options.get(name) is not None and len(leading) > 2:
             options[name] = _in_four_axes(build, options[name], leading, False)

@@ -1,11 +1,11 @@
 """Reads matmul, bmm, baddbmm and einsum alike: as two operands whose axes have labels."""
 
-import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import fx
 
-from fxlathe.passes.attention.nodes import op_of
+from fxlathe.passes.effects import op_of
 from fxlathe.passes.spellings import einsum_axes, einsum_terms
 from fxlathe.passes.values import argument, tensor_of
 
@@ -18,14 +18,12 @@ _OPERANDS = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class Labelled:
+class Labelled(NamedTuple):
     node: fx.Node
     labels: Sequence[str]
 
 
-@dataclasses.dataclass(frozen=True)
-class Product:
+class Product(NamedTuple):
     """A sum over the one label that both operands have and the result has not."""
 
     operands: tuple[Labelled, Labelled]

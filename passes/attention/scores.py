@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxlathe.passes.attention.nodes import Builder, Number, UnfusableError, value
+from fxlathe.passes.attention.nodes import Builder, Number, value
+from fxlathe.passes.driver import Declined
 
 aten = torch.ops.aten
 
@@ -46,23 +47,23 @@ class Scores:
     def multiply(self, factor: Number, divides: bool = False) -> None:
         op, tensor_op = (operator.truediv, aten.div) if divides else (operator.mul, aten.mul)
         if self.cap is None:
-            self.scale = self.build.arithmetic(op, self.scale, factor)
+            self.scale = self.build.compute(op, self.scale, factor)
         else:
-            self.cap = self.build.arithmetic(op, self.cap, factor)
+            self.cap = self.build.compute(op, self.cap, factor)
         if factor != 1:
             self.addends = [self.build.call(tensor_op.Tensor, x, factor) for x in self.addends]
         if self.fill is not None:
-            self.fill.amount = self.build.arithmetic(op, self.fill.amount, factor)
+            self.fill.amount = self.build.compute(op, self.fill.amount, factor)
 
     def tanh(self) -> None:
         if not self.is_bare:
-            raise UnfusableError("tanh comes after a mask, a bias or another tanh")
+            raise Declined("tanh comes after a mask, a bias or another tanh")
         self.cap = 1.0
 
     def add(self, addend: fx.Node) -> None:
         if self.fill is not None:
             if not self.fill.absorbs():
-                raise UnfusableError("a bias is added after a mask has filled in a finite value")
+                raise Declined("a bias is added after a mask has filled in a finite value")
             if self.fill.amount != -torch.inf:
                 self._add_as_bias(self.fill)
                 self.fill = None
@@ -84,12 +85,12 @@ class Scores:
             only = call(aten.logical_and.default, self._hidden(earlier), spared)
             self.fill = Fill(only, True, earlier.amount)
         else:
-            raise UnfusableError("two masks fill in different finite values")
+            raise Declined("two masks fill in different finite values")
 
     def _hidden(self, fill: Fill) -> fx.Node:
-        return (
-            fill.mask if fill.true_hides else self.build.call(aten.logical_not.default, fill.mask)
-        )
+        if fill.true_hides:
+            return fill.mask
+        return self.build.call(aten.logical_not.default, fill.mask)
 
     def _add_as_bias(self, fill: Fill) -> None:
         if isinstance(fill.amount, float) and -torch.inf < fill.amount < _LOWEST_FLOAT32:
@@ -105,8 +106,8 @@ class Scores:
         options: dict[str, Any] = {"scale": self.scale}
         if self.cap is not None:
             # x tanh(y / x) is the same for either sign of x.
-            size = self.build.compute(operator.abs, self.cap)
-            options |= {"scale": self.build.times(self.scale, self.cap), "softcap": size}
+            options["softcap"] = self.build.compute(operator.abs, self.cap)
+            options["scale"] = self.build.compute(operator.mul, self.scale, self.cap)
         if self.fill is not None:
             options |= {"mask": self.fill.mask, "true_hides": self.fill.true_hides}
             options["fill"] = None if self.fill.amount == -torch.inf else self.fill.amount
@@ -115,9 +116,8 @@ class Scores:
             options["mask"] = addends.pop()
         for addend in addends:
             if "bias" in options:
-                wide = torch.promote_types(value(addend).dtype, torch.float32)
-                addend = self.build.call(
-                    aten.add.Tensor, options["bias"], self.build.cast(addend, wide)
-                )
+                dtype = torch.promote_types(value(addend).dtype, torch.float32)
+                wide = self.build.cast(addend, dtype)
+                addend = self.build.call(aten.add.Tensor, options["bias"], wide)
             options["bias"] = addend
         return options

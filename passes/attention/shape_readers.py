@@ -9,8 +9,9 @@ import torch
 from torch import fx
 
 from fxlathe.passes.attention.chain import comes_from_product
-from fxlathe.passes.attention.nodes import Builder, UnfusableError, op_of, value
-from fxlathe.passes.driver import rule
+from fxlathe.passes.attention.nodes import Builder, value
+from fxlathe.passes.driver import Declined, rule
+from fxlathe.passes.effects import op_of
 from fxlathe.passes.values import argument
 
 aten = torch.ops.aten
@@ -34,7 +35,7 @@ def read_shape_elsewhere(node: fx.Node) -> fx.Node | None:
             same_device = value(first).device == result.device
             return build.call(aten.to.dtype, first, result.dtype) if same_device else None
         sizes: list[Any] = [build.size(size, first) for size in result.shape]
-    except UnfusableError:
+    except Declined:
         return None
     if op == "expand_as":
         return build.call(aten.expand.default, first, sizes)
