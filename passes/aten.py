@@ -56,7 +56,7 @@ class _Converter:
         self.gm, self.copy, self.definitions = gm, empty_like(gm), definitions
         self.graph = self.copy.graph
         self.values, self.sizes = Values(gm.graph), Sizes(self.graph)
-        self._autocasts: list[contextlib.ExitStack] = []
+        self._autocasts: list[torch.autocast] = []
         self._constants: dict[Tensor, fx.Node] = {}
         self._new: dict[fx.Node, Any] = {}
         self._overwritten: dict[fx.Node, fx.Node] = {}
@@ -66,14 +66,11 @@ class _Converter:
         examples = iter(example_inputs)
         for node in self.gm.graph.find_nodes(op="placeholder"):
             self._new[node] = self._input(node, next(examples, None))
-        cached = torch.is_autocast_cache_enabled()
-        torch.set_autocast_cache_enabled(False)
         try:
             self._keep(self.gm.graph.output_node(), (self._body(self.gm, ""),), {})
         finally:
             while self._autocasts:
-                self._autocasts.pop().close()
-            torch.set_autocast_cache_enabled(cached)
+                exit_autocast(self._autocasts.pop())
         remove_dead_code(self.graph)
         return self.copy
 
@@ -181,22 +178,15 @@ class _Converter:
         if key not in self._recordings:
             # Python skips this op when it has nothing to do, but a pass may change that.
             function = aten.contiguous.default if old.target == "contiguous" else callable_of(old)
-            defined = self.definitions if old.target in self.definitions else {}
-            self._recordings[key] = record(self.values, function, arguments, inputs, defined)
+            recording = record(self.values, function, arguments, inputs, self.definitions)
+            self._recordings[key] = recording
         return self._recordings[key]
 
     def _replay(self, old: fx.Node, recording: Recording, inputs: list[fx.Node]) -> Any:
         program, captured, values = recording
-        ops = [call.function for call in program.calls]
-        # In a definition that writes nothing, a constant needs no copy and an idle cast no node.
-        lean = old.target in self.definitions and not any(
-            isinstance(op, OpOverload) and schema_of(op).is_mutable for op in ops
-        )
 
-        def add(at: int, args: Any, kwargs: Any) -> Any:
-            if lean and _changes_nothing(ops[at], args, kwargs):
-                return args[0]
-            return self._add(old, ops[at], args, kwargs, val=values[at])
+        def add(at: int, args: Any, kwargs: Any) -> fx.Node:
+            return self._add(old, program.calls[at].function, args, kwargs, val=values[at])
 
         # Sizes come first: if one cannot be had, no op has been added yet.
         others = [
@@ -224,10 +214,9 @@ class _Converter:
 
     def _follow_autocast(self, switch: Any, args: Any) -> None:
         if switch is enter_autocast:
-            self._autocasts.append(block := contextlib.ExitStack())
-            block.enter_context(torch.autocast(*args[:3]))
+            self._autocasts.append(enter_autocast(*args[:3]))
         elif switch is exit_autocast and self._autocasts:
-            self._autocasts.pop().close()
+            exit_autocast(self._autocasts.pop())
 
     def _switch(self, switch: Any, *args: Any) -> fx.Node:
         self._follow_autocast(switch, args)
@@ -247,9 +236,3 @@ class _Converter:
         result = self._body(gm, f"{body.target}.")
         self._switch(*undo)
         return result
-
-
-def _changes_nothing(op: Any, args: Any, kwargs: Any) -> bool:
-    if op is aten.to.dtype and len(args) == 2 and not kwargs:
-        return getattr(tensor_of(args[0]), "dtype", None) is args[1]
-    return op is aten.lift_fresh_copy.default

@@ -1,124 +1,76 @@
-"""Opens the fused ops behind `nn.MultiheadAttention` and `nn.TransformerEncoderLayer`.
+"""The fused ops behind `nn.MultiheadAttention` and `nn.TransformerEncoderLayer`, written out.
 
 They become linear layers and `scaled_dot_product_attention`, which other passes can then find.
 """
 
-import operator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import fx
+import torch.nn.functional as F
+from torch import Tensor
 
-from fxlathe.passes.driver import Declined, rule
-from fxlathe.passes.values import argument, tensor_of
+from fxlathe.kernels.torch_private import schema_of
 
 aten = torch.ops.aten
 
+_ATTENTION = aten._native_multi_head_attention.default
+_ENCODER_LAYER = aten._transformer_encoder_layer_fwd.default
 _KEY_PADDING = 1
-_NESTED = Declined("its input is a nested tensor")
 
 
-class _Layer:
-    """Builds the parts of a fused op from its arguments."""
-
-    def __init__(self, op: fx.Node, heads: int) -> None:
-        self.op, self.heads, self.width = op, heads, argument(op, "embed_dim")
-
-    def __getitem__(self, name: str) -> Any:
-        return argument(self.op, name)
-
-    def call(self, op: Any, *args: Any) -> fx.Node:
-        return self.op.graph.call_function(op, args)
-
-    def linear(self, x: fx.Node, weight: str, bias: str) -> fx.Node:
-        return self.call(aten.linear.default, x, self[weight], self[bias])
-
-    def projections(self, *inputs: fx.Node) -> list[fx.Node]:
-        """Queries, keys and values as [batch, heads, length, width]."""
-
-        def third(x: fx.Node, axis: int, index: int) -> fx.Node:
-            start = index * self.width
-            return self.call(aten.slice.Tensor, x, axis, start, start + self.width)
-
-        if len(set(inputs)) == 1:
-            joined = self.linear(inputs[0], "qkv_weight", "qkv_bias")
-            parts = [third(joined, -1, index) for index in range(3)]
-        else:
-            weights = self["qkv_weight"], self["qkv_bias"]
-            parts = [
-                self.call(aten.linear.default, x, *(third(w, 0, index) for w in weights))
-                for index, x in enumerate(inputs)
-            ]
-        split = [self.call(aten.unflatten.int, part, -1, [self.heads, -1]) for part in parts]
-        return [self.call(aten.transpose.int, part, 1, 2) for part in split]
-
-    def shown(self) -> fx.Node | None:
-        """These ops hide a key wherever the mask is not zero, whatever its type."""
-        if self["mask"] is None:
-            return None
-        shown = self.call(aten.logical_not.default, self["mask"])
-        if self["mask_type"] == _KEY_PADDING:
-            for _ in range(2):
-                shown = self.call(aten.unsqueeze.default, shown, -2)
-        return shown
-
-    def attention(self, *inputs: fx.Node) -> fx.Node:
-        sdpa = aten.scaled_dot_product_attention.default
-        context = self.call(sdpa, *self.projections(*inputs), self.shown())
-        joined = self.call(aten.flatten.using_ints, self.call(aten.transpose.int, context, 1, 2), 2)
-        return self.linear(joined, "proj_weight", "proj_bias")
-
-    def weights(self, *inputs: fx.Node) -> fx.Node:
-        q, k, _ = self.projections(*inputs)
-        q = self.call(aten.mul.Tensor, q, (self.width // self.heads) ** -0.5)
-        scores = self.call(aten.matmul.default, q, self.call(aten.transpose.int, k, 2, 3))
-        if (shown := self.shown()) is not None:
-            scores = self.call(aten.where.ScalarOther, shown, scores, -torch.inf)
-        weights = self.call(aten.softmax.int, scores, -1)
-        return self.call(aten.mean.dim, weights, [1]) if self["average_attn_weights"] else weights
-
-    def norm(self, x: fx.Node, index: int) -> fx.Node:
-        affine = self[f"norm_weight_{index}"], self[f"norm_bias_{index}"]
-        return self.call(aten.layer_norm.default, x, [self.width], *affine, self["eps"])
-
-    def feed_forward(self, x: fx.Node) -> fx.Node:
-        activation = aten.gelu.default if self["use_gelu"] else aten.relu.default
-        hidden = self.call(activation, self.linear(x, "ffn_weight_1", "ffn_bias_1"))
-        return self.linear(hidden, "ffn_weight_2", "ffn_bias_2")
+def _by_name(op: Any, args: tuple[Any, ...]) -> SimpleNamespace:
+    defaults = {formal.name: formal.default_value for formal in schema_of(op).arguments}
+    return SimpleNamespace(**defaults | dict(zip(defaults, args, strict=False)))
 
 
-def _is_nested(node: object) -> bool:
-    value = tensor_of(node)
-    return value is not None and value.is_nested
+def _attend(op: SimpleNamespace, heads: int, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """The result and the weights, which are dead code unless something reads them."""
+    thirds = [(index * op.embed_dim, (index + 1) * op.embed_dim) for index in range(3)]
+    if inputs[0] is inputs[1] is inputs[2]:
+        joined = F.linear(inputs[0], op.qkv_weight, op.qkv_bias)
+        parts = [aten.slice.Tensor(joined, -1, *third) for third in thirds]
+    else:
+        parts = [
+            F.linear(x, op.qkv_weight[start:end], op.qkv_bias[start:end])
+            for x, (start, end) in zip(inputs, thirds, strict=True)
+        ]
+    q, k, v = (part.unflatten(-1, (heads, -1)).transpose(1, 2) for part in parts)
+    # These ops hide a key wherever the mask is not zero, whatever its type.
+    shown = None if op.mask is None else op.mask.logical_not()
+    if shown is not None and op.mask_type == _KEY_PADDING:
+        shown = shown.unsqueeze(-2).unsqueeze(-2)
+    context = F.scaled_dot_product_attention(q, k, v, shown).transpose(1, 2).flatten(2)
+    scores = (q * (op.embed_dim // heads) ** -0.5) @ k.transpose(2, 3)
+    weights = (scores if shown is None else scores.where(shown, -torch.inf)).softmax(-1)
+    return F.linear(context, op.proj_weight, op.proj_bias), weights
 
 
-@rule(aten._transformer_encoder_layer_fwd.default)
-def open_encoder_layer(node: fx.Node) -> fx.Node | Declined:
-    layer = _Layer(node, argument(node, "num_heads"))
-    x: fx.Node = layer["src"]
-    if _is_nested(x):
-        return _NESTED
-    for index, block in enumerate((lambda x: layer.attention(x, x, x), layer.feed_forward), 1):
-        if layer["norm_first"]:
-            x = layer.call(aten.add.Tensor, x, block(layer.norm(x, index)))
-        else:
-            x = layer.norm(layer.call(aten.add.Tensor, x, block(x)), index)
-    return x
+def _multi_head_attention(*args: Any) -> tuple[Tensor, Tensor]:
+    op = _by_name(_ATTENTION, args)
+    result, weights = _attend(op, op.num_head, op.query, op.key, op.value)
+    return result, weights.mean(1) if op.average_attn_weights else weights
 
 
-@rule(operator.getitem)
-def open_multi_head_attention(node: fx.Node) -> fx.Node | Declined | None:
-    """The op has two results, and each is replaced where it is picked."""
-    op, index = node.args
-    if not isinstance(op, fx.Node) or op.target is not aten._native_multi_head_attention.default:
-        return None
-    layer = _Layer(op, argument(op, "num_head"))
-    inputs = [layer[name] for name in ("query", "key", "value")]
-    if any(map(_is_nested, inputs)):
-        return _NESTED
-    if index == 0:
-        return layer.attention(*inputs)
-    return layer.weights(*inputs) if layer["need_weights"] else None
+def _encoder_layer(*args: Any) -> Tensor:
+    op = _by_name(_ENCODER_LAYER, args)
+    activation = F.gelu if op.use_gelu else F.relu
+
+    def feed_forward(x: Tensor) -> Tensor:
+        hidden = activation(F.linear(x, op.ffn_weight_1, op.ffn_bias_1))
+        return F.linear(hidden, op.ffn_weight_2, op.ffn_bias_2)
+
+    def residual(x: Tensor, block: Any, weight: Tensor, bias: Tensor) -> Any:
+        norm = [op.embed_dim], weight, bias, op.eps
+        if op.norm_first:
+            return x + block(aten.layer_norm(x, *norm))
+        return aten.layer_norm(x + block(x), *norm)
+
+    def attention(x: Tensor) -> Tensor:
+        return _attend(op, op.num_heads, x, x, x)[0]
+
+    x = residual(op.src, attention, op.norm_weight_1, op.norm_bias_1)
+    return residual(x, feed_forward, op.norm_weight_2, op.norm_bias_2)
 
 
-RULES = (open_encoder_layer, open_multi_head_attention)
+COMPOSITES = {_ATTENTION: _multi_head_attention, _ENCODER_LAYER: _encoder_layer}

@@ -13,13 +13,11 @@ from torch import fx
 
 from fxlathe.kernels.torch_private import is_erased
 from fxlathe.passes.effects import Effects, must_run
-from fxlathe.passes.graphs import AnyGraph, Decline, history, inherited_meta, module_of
+from fxlathe.passes.graphs import Decline, history, inherited_meta, module_of
 from fxlathe.passes.hazards import hazard
 from fxlathe.passes.strides import keep_strides, pass_on_strides
 from fxlathe.passes.values import Values, shape_of, tensor_of
 from fxlathe.passes.weights import parameters_of
-
-Program = AnyGraph
 
 _MAX_GENERATIONS = 32
 _MAX_DESCENDANTS = 4096
@@ -61,11 +59,9 @@ def rule(*targets: Any, name: str | None = None) -> Callable[[RuleFunction], Rul
     """
     if not targets:
         raise TypeError("rule() needs the ops to match, as in @rule(torch.ops.aten.mm.default).")
-    expanded = list(targets)
-    for target in targets:
-        if hasattr(target, "overloads"):
-            expanded += [getattr(target, overload) for overload in target.overloads()]
-    unique = tuple(dict.fromkeys(expanded))
+    packets = [target for target in targets if hasattr(target, "overloads")]
+    overloads = [getattr(packet, each) for packet in packets for each in packet.overloads()]
+    unique = tuple(dict.fromkeys((*targets, *overloads)))
     return lambda function: Rule(unique, function, name or getattr(function, "__name__", "rule"))
 
 
@@ -89,9 +85,15 @@ def rewrite(gm: fx.GraphModule, rules: Iterable[Rule], *, recompile: bool = True
 
 def remove_dead_code(graph: fx.Graph) -> None:
     """Erases unused nodes, except writes, checks, and draws of random numbers."""
-    for node in reversed(graph.nodes):
-        if _is_dead(node):
-            graph.erase_node(node)
+    _erase_dead(list(graph.nodes))
+
+
+def _erase_dead(stack: list[fx.Node]) -> None:
+    """Erases those of the nodes that are dead, and all that only they read."""
+    while stack:
+        if not is_erased(node := stack.pop()) and _is_dead(node):
+            stack += node.all_input_nodes
+            node.graph.erase_node(node)
 
 
 def decline_record(rule_name: str, node: fx.Node, reason: str) -> Decline:
@@ -202,13 +204,9 @@ class _Rewriter:
         pass_on_strides(self.values, node, result)
         node.replace_all_uses_with(result)
         # Later matches count the users of a node, so what just died goes at once.
-        stack = node.all_input_nodes + new
+        orphans = node.all_input_nodes + new
         self.graph.erase_node(node)
-        while stack:
-            dead = stack.pop()
-            if not is_erased(dead) and _is_dead(dead):
-                stack += dead.all_input_nodes
-                self.graph.erase_node(dead)
+        _erase_dead(orphans)
 
 
 def _is_dead(node: fx.Node) -> bool:

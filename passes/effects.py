@@ -1,7 +1,7 @@
 """Which nodes may share memory, which write to it, and which must run although unused."""
 
-import bisect
 import functools
+import math
 import operator
 from collections.abc import Iterable
 from typing import Any
@@ -210,8 +210,7 @@ class Effects:
             if mine is not theirs:
                 self._parent[mine] = theirs
                 if mine in self._writes:
-                    merged = self._writes.pop(mine) + self._writes.get(theirs, [])
-                    self._writes[theirs] = sorted(merged)
+                    self._writes.setdefault(theirs, []).extend(self._writes.pop(mine))
 
     def add(self, node: fx.Node, position: int) -> None:
         """Takes in a new node."""
@@ -228,14 +227,9 @@ class Effects:
     def may_alias(self, one: fx.Node, other: fx.Node) -> bool:
         return self._find(one) is self._find(other)
 
-    def written_in(self, node: fx.Node, start: int, end: int | None = None) -> bool:
+    def written_in(self, node: fx.Node, start: int, end: float = math.inf) -> bool:
         """Whether the memory of `node` may be written at a position in `range(start, end)`."""
-        return _any_in(self._writes.get(self._find(node), []), start, end)
+        return any(start <= at < end for at in self._writes.get(self._find(node), ()))
 
     def switched_in(self, start: int, end: int) -> bool:
-        return _any_in(self._switches, start, end)
-
-
-def _any_in(positions: list[int], start: int, end: int | None) -> bool:
-    index = bisect.bisect_left(positions, start)
-    return index < len(positions) and (end is None or positions[index] < end)
+        return any(start <= at < end for at in self._switches)

@@ -7,7 +7,7 @@ FFN from a prediction head.
 """
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -16,8 +16,7 @@ from fxlathe.passes.effects import is_number, is_plain_call, name_of
 from fxlathe.passes.graphs import AnyGraph, attribute
 from fxlathe.passes.linears import Linear, as_linear
 from fxlathe.passes.normalise import as_normalised
-from fxlathe.passes.pieces import JOIN, first_piece, path_to_input, whole_width
-from fxlathe.passes.values import shape_of, tensor_of
+from fxlathe.passes.pieces import first_piece, path_to_input
 from fxlathe.passes.weights import is_fixed
 
 # Ops by `_kind`, which is the same for an aten op, a function, a method and a module.
@@ -34,13 +33,14 @@ _KEEP_VALUES = frozenset(
     {"to", "tocopy", "typeas", "float", "half", "bfloat16", "contiguous", "clone", "alias"}
     | {"dropout", "identity", "view", "unsafeview", "reshape", "flatten", "unflatten"}
 )
-_SELECT = frozenset(
-    {"getitem", "chunk", "split", "splitwithsizes", "tensorsplit", "unbind", "slice", "narrow"}
-    | {"select", "nativedropout", "detach"}
-)
+_STRAIGHT = frozenset({"add", "sub", "mul", "neg"})
+_PICKS = frozenset({"getitem", "slice", "narrow", "select"})
+_SELECT = _PICKS | {"chunk", "split", "splitwithsizes", "tensorsplit", "unbind"}
+_SELECT |= {"nativedropout", "detach"}
 _NORMS = frozenset({"layernorm", "nativelayernorm", "rmsnorm", "fusedrmsnorm"})
 _STATISTICS = frozenset({"mean", "var", "std", "norm", "linalgvectornorm"})
 _LARGEST_ACTIVATION = 64  # Nodes. Bounds the search behind a layer that ends no FFN.
+_LINEAR, _BENT, _ACTIVATED = range(3)  # A gate is the side of a product that is further along.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,49 +79,24 @@ def _origin(node: Any) -> Any:
     return node
 
 
-def _is_selection(node: fx.Node) -> bool:
-    return _kind(node) in ("slice", "narrow", "select", "getitem")
-
-
-@dataclasses.dataclass(frozen=True)
-class _Branch:
+class _Branch(NamedTuple):
     """What an elementwise value is made from."""
 
-    layers: tuple[Linear, ...] = ()
-    parts: frozenset[fx.Node] = frozenset()
-    """The results of those layers, or the parts of them, that it reads."""
-    activated: bool = False
-    bent: bool = False
-    """Whether it is any function but a linear one."""
-    gate: Linear | None = None
-    up: Linear | None = None
+    parts: dict[fx.Node, Linear]
+    """The results of linear layers, or the parts of them, that it reads."""
+    bend: int = _LINEAR
 
-
-def _combined(kind: str, operands: list[_Branch]) -> _Branch:
-    branch = _Branch(
-        layers=tuple(dict.fromkeys(layer for each in operands for layer in each.layers)),
-        parts=frozenset().union(*(each.parts for each in operands)),
-        activated=kind in _ACTIVATIONS or any(each.activated for each in operands),
-        bent=kind not in ("add", "sub", "mul", "neg") or any(each.bent for each in operands),
-        gate=next((each.gate for each in operands if each.gate), None),
-        up=next((each.up for each in operands if each.up), None),
-    )
-    if kind == "glu":
-        return dataclasses.replace(branch, gate=branch.layers[0], up=branch.layers[0])
-    if kind != "mul" or len(operands) != 2:
-        return branch
-    # A product of two: a gate if they differ, else an activation written out, as x * sigmoid(x).
-    gate, up = sorted(operands, key=lambda each: (each.activated, each.bent), reverse=True)
-    if gate.parts.isdisjoint(up.parts):
-        branch = dataclasses.replace(branch, gate=gate.layers[0], up=up.layers[0])
-    return dataclasses.replace(branch, activated=True, bent=True)
+    @property
+    def first(self) -> Linear:
+        return next(iter(self.parts.values()))
 
 
 class _Search:
-    """Walks back from the input of `down`."""
+    """Walks back from a layer's input, and notes the norm and the gate that it meets."""
 
-    def __init__(self, down: Linear) -> None:
-        self._down, self._normed = down, False
+    def __init__(self) -> None:
+        self.normed = False
+        self.gate_and_up: tuple[Linear, Linear] | None = None
         self._seen: dict[fx.Node, _Branch | None] = {}
 
     def branch(self, node: fx.Node) -> _Branch | None:
@@ -133,42 +108,37 @@ class _Search:
 
     def _work_out(self, node: fx.Node) -> _Branch | None:
         if is_number(node):
-            return _Branch()
-        if (layer := as_linear(first_piece(node))) is not None:
-            # This also ends the search soon where a norm leads down the residual stream.
-            misfit = self._normed and whole_width(layer.input, layer.in_features) != _whole_outputs(
-                self._down
-            )
-            return None if misfit else _Branch((layer,), frozenset({node}))
+            return _Branch({})
+        if layer := as_linear(first_piece(node)):
+            return _Branch({node: layer})
         kind = _kind(node)
-        if kind in _NORMS or kind in _STATISTICS:
-            self._normed = True
+        if any(kind in kinds for kinds in (_NORMS, _STATISTICS, _KEEP_VALUES, _SELECT)):
+            self.normed |= kind in _NORMS or kind in _STATISTICS
             inner = self.branch(node.all_input_nodes[0])
-            # A row's statistic scales it as a fixed value would.
-            return _Branch() if inner and kind in _STATISTICS else inner
-        if kind in _KEEP_VALUES or kind in _SELECT:
-            inner = self.branch(node.all_input_nodes[0])
-            if inner and len(inner.parts) == 1 and _is_selection(node):
-                return dataclasses.replace(inner, parts=frozenset({node}))
-            return inner
+            if inner and kind in _STATISTICS:
+                return _Branch({})  # A row's statistic scales it as a fixed value would.
+            picks = inner and len(inner.parts) == 1 and kind in _PICKS
+            return _Branch({node: inner.first}, inner.bend) if inner and picks else inner
         pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
         if not (pointwise or kind in _ACTIVATIONS or kind in _ELEMENTWISE):
-            return _Branch() if is_fixed(node) else None
-        # The latest operand first, so that a norm is met before the layers behind it.
+            return _Branch({}) if is_fixed(node) else None
         sources = [n for n in (*node.args, *node.kwargs.values()) if isinstance(n, fx.Node)]
-        if any(self.branch(source) is None for source in sorted(sources, reverse=True)):
+        if not all(map(self.branch, sources)):
             return None
-        operands = [found for source in sources if (found := self._seen[source]) and found.layers]
-        return _combined(kind, operands) if operands else _Branch()
+        operands = [found for source in sources if (found := self._seen[source]) and found.parts]
+        return self._combined(kind, operands) if operands else _Branch({})
 
-
-def _whole_outputs(piece: Linear) -> Any:
-    """The output features of the layer that `piece` is a piece of."""
-    node = piece.node
-    while joins := [user for user in node.users if user.meta.get(JOIN)]:
-        node = joins[0]
-    value = tensor_of(node)
-    return piece.out_features if value is None else shape_of(value)[-1]
+    def _combined(self, kind: str, operands: list[_Branch]) -> _Branch:
+        bend = _ACTIVATED if kind in _ACTIVATIONS else _LINEAR if kind in _STRAIGHT else _BENT
+        if kind == "glu":
+            self.gate_and_up = operands[0].first, operands[0].first
+        elif kind == "mul" and len(operands) == 2:
+            # A gate if the two differ, or else an activation written out, as x * sigmoid(x).
+            bend, (gate, up) = _ACTIVATED, sorted(operands, key=lambda each: -each.bend)
+            if gate.parts.keys().isdisjoint(up.parts):
+                self.gate_and_up = gate.first, up.first
+        parts = {part: layer for each in operands for part, layer in each.parts.items()}
+        return _Branch(parts, max(bend, *(each.bend for each in operands)))
 
 
 def _root_input(layer: Linear, x: fx.Node) -> fx.Node:
@@ -180,14 +150,18 @@ def _root_input(layer: Linear, x: fx.Node) -> fx.Node:
 
 def ffn_ending_in(down: Linear) -> Ffn | None:
     """The FFN whose last layer is `down`, or a layer of which `down` is a piece."""
-    hidden = path_to_input(down.input)[-1]
-    branch = _Search(down).branch(hidden)
-    if branch is None or not branch.activated:
+    hidden, search = path_to_input(down.input)[-1], _Search()
+    branch = search.branch(hidden)
+    if branch is None or branch.bend != _ACTIVATED:
         return None
-    x = min(_origin(layer.input) for layer in branch.layers)
-    if any(_root_input(layer, x) is not x for layer in branch.layers):
+    layers = branch.parts.values()
+    x = min(_origin(layer.input) for layer in layers)
+    if any(_root_input(layer, x) is not x for layer in layers):
         return None
-    return Ffn(x, branch.gate, branch.up or branch.layers[0], hidden, down)
+    if search.normed and any(layer.whole_shape[1] != down.whole_shape[0] for layer in layers):
+        return None
+    gate, up = search.gate_and_up or (None, branch.first)
+    return Ffn(x, gate, up, hidden, down)
 
 
 def find_ffns(gm: AnyGraph) -> list[Ffn]:

@@ -7,16 +7,19 @@ import re
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import fx, nn
 
 from fxlathe.kernels import torch_private
 from fxlathe.kernels.torch_private import BUFFERS, CHILDREN, ORIGINAL_MODULE, PARAMETERS
 
 AnyGraph = fx.GraphModule | torch.export.ExportedProgram
 
+WHOLE = "whole_layer"
+"""In the `meta` of a split layer's nodes: its output and input features before the split."""
+
 _RECORD = "fxlathe"
 _STEP = re.compile(r"""\[['"]?([^\]'"]+)['"]?\]|\.(\w+)|^(\w+)""")
-_ORIGIN = ("nn_module_stack", "stack_trace", "source_fn_stack", "custom")
+_ORIGIN = ("nn_module_stack", "stack_trace", "source_fn_stack", "custom", WHOLE)
 _CONTAINERS = frozenset({CHILDREN, PARAMETERS, BUFFERS, ORIGINAL_MODULE, "__dict__"})
 
 
@@ -80,13 +83,9 @@ def inherited_meta(node: fx.Node) -> dict[str, Any]:
 def _sharing(source: nn.Module, target: nn.Module) -> nn.Module:
     """`target`, with the tensors and children of `source`."""
     target.training = source.training
-    for table in (
-        torch_private.parameters_of,
-        torch_private.buffers_of,
-        torch_private.non_persistent_of,
-    ):
-        table(target).update(table(source))  # type: ignore[arg-type]
-    vars(target).update({k: v for k, v in vars(source).items() if isinstance(v, Tensor)})
+    for table in (PARAMETERS, BUFFERS):
+        vars(target)[table].update(vars(source)[table])
+    torch_private.non_persistent_of(target).update(torch_private.non_persistent_of(source))
     for name, child in torch_private.children_of(source).items():
         # A bare container is copied, so that a pass may add to it.
         is_bare = type(child) is nn.Module

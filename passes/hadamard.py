@@ -10,15 +10,7 @@ from fxlathe.passes.ffns import ffn_ending_in
 from fxlathe.passes.graphs import AnyGraph
 from fxlathe.passes.linears import LINEAR_OPS, NOT_A_LAYER, Linear, as_linear
 from fxlathe.passes.normalise import normalised
-from fxlathe.passes.pieces import (
-    CUT,
-    SIGNED,
-    marked,
-    path_to_input,
-    share_prefix,
-    transforms_before,
-    whole_width,
-)
+from fxlathe.passes.pieces import CUT, SIGNED, path_to_input, share_prefix, transforms_before
 from fxlathe.passes.values import tensor_of
 
 
@@ -65,7 +57,8 @@ def rotate(
 
 
 def _transform(linear: Linear, x: fx.Node, width: int, block: int, signed: bool) -> fx.Node:
-    node = marked(x.graph, CUT, hadamard, x, block, signed)
+    node = x.graph.call_function(hadamard, (x, block, signed))
+    node.meta[CUT] = True
     node.meta.update(width=width, dtype=getattr(tensor_of(linear.weight), "dtype", None))
     node.meta["custom"] = linear.node.meta.get("custom", {}) | {SIGNED: signed}
     return node
@@ -84,12 +77,7 @@ def _folded(linear: Linear, group_size: int | None) -> fx.Node | Declined | None
         return Declined(f"a weight of {linear.weight.meta['val'].dtype} cannot be rotated")
     # Each piece of a split layer has blocks of its own, so no cut falls inside one.
     width = linear.in_features
-    if group_size is None:
-        block = block_for(width)
-    elif width % group_size:
-        block = block_for(width, group_size)
-    else:
-        block = group_size
+    block = group_size if group_size and width % group_size == 0 else block_for(width, group_size)
     if block == 1:
         return Declined("a block of one feature mixes nothing")
     # Signs keep an offset that all features share, as after a ReLU, from gathering in one of them.
@@ -106,7 +94,7 @@ def _prerotated(linear: Linear, group_size: int | None) -> fx.Node | None:
             f"{linear.module or linear.name} has a folded rotation that can no longer be moved. "
             "Call insert_hadamard with fold=False before any other pass."
         )
-    width = whole_width(linear.input, linear.in_features)
+    width = linear.whole_shape[1]
     if group_size is None and width & (width - 1):
         raise ValueError(
             f"{linear.module or linear.name} has {width} input features, and only a power of two "
@@ -117,8 +105,6 @@ def _prerotated(linear: Linear, group_size: int | None) -> fx.Node | None:
     # The stored weight expects the transform of the whole input, before any cut or other rotation.
     x = _transform(linear, x, width, block, False)
     for step in reversed(prefix):
-        x = marked(x.graph, CUT, step.target, x, *step.args[1:])
-        x.meta.update(
-            {key: step.meta[key] for key in ("width", "dtype", "custom") if key in step.meta}
-        )
+        x = x.graph.call_function(step.target, (x, *step.args[1:]))  # type: ignore[arg-type]
+        x.meta = {key: value for key, value in step.meta.items() if key != "val"} | {CUT: True}
     return _with_operands(linear, x, linear.weight)

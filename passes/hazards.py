@@ -10,8 +10,6 @@ from torch import fx
 
 from fxlathe.passes.effects import Effects, aliased_by, is_number, written_by
 
-_SWITCH = "gradient mode or autocast changes between the matched nodes"
-
 
 def hazard(effects: Effects, root: fx.Node, result: fx.Node, new: list[fx.Node]) -> str | None:
     """Why `result`, computed by the nodes `new`, cannot stand for `root`. None if it can."""
@@ -20,39 +18,23 @@ def hazard(effects: Effects, root: fx.Node, result: fx.Node, new: list[fx.Node])
         return f"{root.name} writes in place, and its replacement does not"
     if not effects.matter:
         return None
-    here = effects.position[root]
-    fresh = set(new)
-    inputs = {source for node in new for source in node.all_input_nodes if source not in fresh}
-    if result not in fresh:
-        inputs.add(result)
-    inputs.discard(root)
-
-    unread = set(inputs)
+    position, here = effects.position, effects.position[root]
+    inputs = {result, *(source for node in new for source in node.all_input_nodes)} - {root, *new}
     matched = _matched(effects, root, inputs)
-    for node in matched:
-        at = effects.position[node]
-        if effects.switched_in(at, here):
-            return _SWITCH
-        for source in node.all_input_nodes:
-            unread.discard(source)
-            if source in inputs and effects.written_in(source, at, here):
-                return _written(source)
-            if source in matched and effects.written_in(source, effects.position[source], at):
-                return _written(source)
-
+    reads = [(source, position[node]) for node in matched for source in node.all_input_nodes]
     # What the matched nodes never read is an earlier result, used again in place of a later one.
-    for reused in unread:
-        at = effects.position[reused]
-        if reused.op.startswith("call") and effects.switched_in(at, here):
-            return _SWITCH
-        for source in (reused, *reused.all_input_nodes):
-            if effects.written_in(source, at + 1, here):
-                return _written(source)
+    reused = sorted(inputs - {source for source, _ in reads})
+    first = min(position[node] for node in (*matched, *reused) if node.op.startswith("call"))
+    if effects.switched_in(first, here):
+        return "gradient mode or autocast changes between the matched nodes"
+    # Each node, and the positions between which it must not change.
+    spans = [(source, at, here) for source, at in reads if source in inputs]
+    spans += [(source, position[source], at) for source, at in reads if source in matched]
+    spans += [(x, position[n] + 1, here) for n in reused for x in (n, *n.all_input_nodes)]
+    for node, start, end in spans:
+        if effects.written_in(node, start, end):
+            return f"{node.name} may be written to between the matched nodes"
     return _changed_aliasing(effects, root, result, inputs)
-
-
-def _written(node: fx.Node) -> str:
-    return f"{node.name} may be written to between the matched nodes"
 
 
 def _matched(effects: Effects, root: fx.Node, inputs: set[fx.Node]) -> dict[fx.Node, None]:

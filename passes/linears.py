@@ -9,7 +9,7 @@ from torch import fx
 from fxlathe.formats.layout import Layout
 from fxlathe.formats.linear import packed_linear
 from fxlathe.passes.driver import Declined
-from fxlathe.passes.graphs import AnyGraph, module_of
+from fxlathe.passes.graphs import WHOLE, AnyGraph, module_of
 from fxlathe.passes.normalise import as_normalised
 from fxlathe.passes.values import argument, shape_of, tensor_of
 from fxlathe.passes.weights import parameters_of
@@ -43,6 +43,11 @@ class Linear:
     def module(self) -> str:
         """The name of the module that runs the layer."""
         return module_of(self.node)
+
+    @property
+    def whole_shape(self) -> Any:
+        """The output and input features before any split."""
+        return self.node.meta.get(WHOLE, (self.out_features, self.in_features))
 
 
 def as_linear(node: object) -> Linear | None:

@@ -16,27 +16,22 @@ from fxlathe.formats.cut import cut_packed
 from fxlathe.formats.experts import packed_experts, unpack_stack
 from fxlathe.formats.linear import packed_embedding, packed_linear, unpack
 from fxlathe.kernels.torch_private import OpOverload, schema_of
-from fxlathe.passes import composites, spellings
+from fxlathe.passes import spellings
 from fxlathe.passes.aten import to_aten
+from fxlathe.passes.composites import COMPOSITES
 from fxlathe.passes.driver import Declined, Rule, rewrite, rule
 from fxlathe.passes.effects import SHAPE_CHECK, is_plain_call, name_of
 from fxlathe.passes.graphs import AnyGraph, attribute
 from fxlathe.passes.hazards import is_private
 from fxlathe.passes.unpacked import refuse_writes
-from fxlathe.passes.values import argument, tensor_of
-from fxlathe.passes.weights import is_weight
+from fxlathe.passes.values import Values, argument, tensor_of
+from fxlathe.passes.weights import FLOATS, is_weight
 
 aten = torch.ops.aten
 
-_ALSO_POINTWISE = {
-    "masked_fill",
-    "dropout",
-    "addmm",
-    "hardswish",
-    "hardtanh",
-    "leaky_relu",
-    "relu6",
-}
+_ALSO_POINTWISE = {"masked_fill", "dropout", "addmm"}
+_ALSO_POINTWISE |= {"hardswish", "hardtanh", "leaky_relu", "relu6"}
+_FUSED = {op.overloadpacket.__name__ for op in COMPOSITES}
 
 _normalised: weakref.WeakSet[fx.Graph] = weakref.WeakSet()
 
@@ -55,18 +50,13 @@ def _out_of_place(op: Any) -> OpOverload | None:
 
 def out_of_place(node: fx.Node) -> fx.Node | None:
     """`scores += mask` or `relu_(h)`, where nobody else can see the write."""
-    target, sources = argument(node, "self"), node.all_input_nodes
-    if not is_private(target, node):
+    target = argument(node, "self")
+    if not is_private(target, node) or tensor_of(target) is None:
         return None
-    if len(sources) > 1 and any("val" not in source.meta for source in sources):
-        return None
+    twin = node.graph.call_function(_out_of_place(node.target), node.args, node.kwargs)  # type: ignore[arg-type]
     # In place, the result has the type of the first operand, whatever the others are.
-    if (value := tensor_of(target)) is not None:
-        dtypes = [each.dtype for each in map(tensor_of, sources) if each is not None]
-        widens = any(torch.promote_types(dtype, value.dtype) != value.dtype for dtype in dtypes)
-        if widens or not value.is_floating_point():
-            return None
-    return node.graph.call_function(_out_of_place(node.target), node.args, node.kwargs)  # type: ignore[arg-type]
+    result, dtype = tensor_of(Values.of(node.graph).describe(twin)), target.meta["val"].dtype
+    return twin if result is not None and result.dtype == dtype and dtype in FLOATS else None
 
 
 def _mark_packed_weights(graph: fx.Graph) -> None:
@@ -78,7 +68,8 @@ def _mark_packed_weights(graph: fx.Graph) -> None:
 
 
 def _is_opaque(node: fx.Node) -> bool:
-    return node.op.startswith("call") and not is_plain_call(node) and node.target != SHAPE_CHECK
+    is_open = is_plain_call(node) and name_of(node) not in _FUSED  # They stay on nested tensors.
+    return node.op.startswith("call") and not is_open and node.target != SHAPE_CHECK
 
 
 def _opaque_layers(node: fx.Node) -> Declined | None:
@@ -98,10 +89,10 @@ def normalised(
     program: AnyGraph, example_inputs: Sequence[Any] = (), *, recompile: bool = True
 ) -> fx.GraphModule:
     """A normalised aten copy of any graph."""
-    gm = to_aten(program, example_inputs)
+    gm = to_aten(program, example_inputs, COMPOSITES)
     _mark_packed_weights(gm.graph)
     refuse_writes(gm.graph)
-    rules = [*composites.RULES, *spellings.RULES]
+    rules = list(spellings.RULES)
     if in_place := {node.target for node in gm.graph.nodes if _out_of_place(node.target)}:
         rules.append(rule(*in_place)(out_of_place))
     if opaque := {node.target for node in gm.graph.nodes if _is_opaque(node)}:

@@ -1,8 +1,8 @@
 """The nodes that splitting and rotating put around a linear layer, so that passes see through them.
 
 `meta["cut"]` marks a node between a layer's input and one of its pieces, and `meta["join"]` a node
-between the pieces and the layer's result. A cut or transform has the size of the axis that it reads
-in `meta["width"]`, which a graph without shapes could not tell.
+between the pieces and the layer's result. A transform has the size of the axis that it reads in
+`meta["width"]`, which a graph without shapes could not tell.
 """
 
 from typing import Any
@@ -33,11 +33,6 @@ def path_to_input(x: Any) -> list[fx.Node]:
     while x.meta.get(CUT) or x.target is hadamard:
         path.append(x := x.args[0])
     return path
-
-
-def whole_width(x: fx.Node, width: int) -> Any:
-    """The input features of the layer whose piece reads `width` of them, in `x`."""
-    return next((n.meta["width"] for n in reversed(path_to_input(x)) if "width" in n.meta), width)
 
 
 def transforms_before(x: Any) -> set[bool]:

@@ -41,6 +41,7 @@ class _Recorder(TorchDispatchMode):
         self._graph, self._captured = fx.Graph(), list[Any]()
         self._callers_keys = saved_dispatch_keys()
         self._made: fx.Node | None = None
+        self._in_definition = False
         # By its id, each tensor, the node that gave it, and its index if that gave several.
         self._sources: dict[int, tuple[Tensor, fx.Node, int | None]] = {}
         for value in inputs:
@@ -75,12 +76,15 @@ class _Recorder(TorchDispatchMode):
         if op.namespace == "prim":
             return op(*args, **kwargs)
         if op in self._definitions:
+            self._in_definition = True
             with self._callers_keys(), below_autograd(), self:
                 return self._definitions[op](*args, **kwargs)
-        if op is aten.lift_fresh.default and self._definitions:
-            literal, result = self._capture(args[0]), self._values.fake(args[0])
-            self._made = self._add(aten.lift_fresh_copy.default, (literal,), {}, result)
+        if self._in_definition and op is aten.lift_fresh.default:
+            # No definition writes to its constants, so they need no copy.
+            self._made = self._note(self._capture(args[0]), result := self._values.fake(args[0]))
             return result
+        if self._in_definition and op is aten.to.dtype and args[1:] == (args[0].dtype,):
+            return args[0]
         if torch.Tag.data_dependent_output in op.tags:
             raise UnknownValueError
         arguments = fx.node.map_aggregate((args, kwargs), self._argument)

@@ -1,5 +1,6 @@
 """Prints a graph as one short line per op, for snapshots and reports."""
 
+import re
 from typing import Any
 
 import torch
@@ -15,8 +16,7 @@ _TYPES = {"float": "f", "bfloat": "bf", "uint": "u", "int": "i"}
 
 def _type(dtype: torch.dtype) -> str:
     name = str(dtype).removeprefix("torch.")
-    kind = name.rstrip("0123456789")
-    return _TYPES.get(kind, kind) + name[len(kind) :]
+    return re.sub("^[a-z]+(?=[0-9]+$)", lambda kind: _TYPES.get(kind[0], kind[0]), name)
 
 
 def render(gm: fx.GraphModule) -> str:

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import fx
@@ -14,10 +13,10 @@ from fxlathe.formats.linear import packed_linear
 from fxlathe.kernels.hadamard import hadamard
 from fxlathe.passes.cuts import Cuts, NameFilter, chosen_by
 from fxlathe.passes.driver import Declined, Rule, rewrite, rule
-from fxlathe.passes.graphs import AnyGraph
+from fxlathe.passes.graphs import WHOLE, AnyGraph
 from fxlathe.passes.linears import LINEAR_OPS, NOT_A_LAYER, Linear, as_linear, find_linears
 from fxlathe.passes.normalise import normalised
-from fxlathe.passes.pieces import CUT, JOIN, marked
+from fxlathe.passes.pieces import CUT, JOIN, marked, path_to_input
 from fxlathe.passes.values import argument, shape_of, tensor_of
 
 aten = torch.ops.aten
@@ -73,6 +72,7 @@ def split_rule(
                 f"{linear.out_features} x {linear.in_features} features leave no room for a cut "
                 f"on multiples of {row_unit} x {column_unit}"
             )
+        node.meta[WHOLE] = linear.whole_shape
         return _split(linear, rows, columns, pieces)
 
     return split
@@ -83,10 +83,7 @@ def _units(linear: Linear, units: Units | None) -> tuple[int, int]:
         row_unit, column_unit = PANEL_ROWS, column_step(Layout.parse(linear.layout))
     else:
         row_unit, column_unit = units(linear) if units else (1, 1)
-    x: Any = linear.input
-    while x.meta.get(CUT) and x.target is not hadamard:
-        x = x.args[0]
-    if x.target is hadamard:
+    if x := next((x for x in path_to_input(linear.input) if x.target is hadamard), None):
         block = argument(x, "block")
         # One block, or overlapping ones, mix all columns: there is no boundary to prefer.
         if block < x.meta.get("width", linear.in_features) and linear.in_features % block == 0:
@@ -107,11 +104,7 @@ def _split(
         return cut(aten.to.dtype, node, torch.float32) if widen else node
 
     def part(node: fx.Node, dim: int, span: range, spans: list[range]) -> fx.Node:
-        if len(spans) == 1:
-            return node
-        piece = cut(aten.slice.Tensor, node, dim, span.start, span.stop)
-        piece.meta["width"] = spans[-1].stop
-        return piece
+        return cut(aten.slice.Tensor, node, dim, span.start, span.stop) if spans[1:] else node
 
     @functools.cache
     def band(out: range) -> fx.Node:

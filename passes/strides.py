@@ -40,24 +40,6 @@ def _users_adapt(values: Values, node: fx.Node, value: Tensor, changed: dict[fx.
     return True
 
 
-def _axis_order(value: Tensor) -> list[int] | None:
-    """The axes from outermost to innermost in memory, or None unless the tensor is dense."""
-    sizes, strides = shape_of(value), strides_of(value)
-    left = [axis for axis, size in enumerate(sizes) if size != 1]
-    order: list[int] = []
-    expected: Any = 1
-    while left:
-        axis = next((axis for axis in left if strides[axis] == expected), None)
-        if axis is None:
-            return None
-        left.remove(axis)
-        order.insert(0, axis)
-        expected *= sizes[axis]
-    if order == sorted(order):
-        return list(range(len(sizes)))
-    return [axis for axis, size in enumerate(sizes) if size == 1] + order
-
-
 def _strides_differ(old: fx.Node, new: fx.Node) -> bool:
     before, after = tensor_of(old), tensor_of(new)
     if before is None or after is None or {before.layout, after.layout} != {torch.strided}:
@@ -66,7 +48,7 @@ def _strides_differ(old: fx.Node, new: fx.Node) -> bool:
 
 
 def keep_strides(values: Values, old: fx.Node, new: fx.Node) -> fx.Node:
-    """`new`, laid out like `old` if that is dense and its users need it."""
+    """`new`, laid out like `old` if its users need that."""
     if not _strides_differ(old, new) or 0 in shape_of(before := old.meta["val"]):
         return new
     changed: dict[fx.Node, Any] = {}
@@ -75,8 +57,9 @@ def keep_strides(values: Values, old: fx.Node, new: fx.Node) -> fx.Node:
         node.meta["val"] = value
     if adapted:
         return new
-    # Whatever view a tensor with gaps allows, a contiguous one allows too.
-    order = _axis_order(before) or list(range(before.dim()))
+    # Whatever view a tensor with gaps allows, a dense one with its axes in that order allows too.
+    with values.running():
+        order = list(before.dim_order())
     return in_axis_order(lambda op, *args: old.graph.call_function(op, args), new, order)
 
 

@@ -64,7 +64,8 @@ class Values:
         values = (n.meta.get("val", n.meta.get("example_value")) for n in graph.nodes)
         modes = (value.fake_mode for value in values if isinstance(value, FakeTensor))
         self.mode: FakeTensorMode = next(modes, None) or FakeTensorMode()
-        self._signatures: dict[int, tuple[Tensor, Hashable]] = {}
+        self._forms: dict[int, tuple[Any, str]] = {}
+        self._kinds: dict[Hashable, int] = {}
         self._results: dict[Hashable, Any] = {}
 
     @classmethod
@@ -85,37 +86,30 @@ class Values:
                 like.shape, like.stride(), dtype=like.dtype, device=like.device
             )
 
-    def signature(self, arguments: Any, seen: dict[fx.Node, int]) -> Hashable:
+    def signature(self, arguments: Any, seen: dict[fx.Node, int]) -> str:
         """Everything about `arguments` that a result depends on. Lists their nodes in `seen`."""
-        if isinstance(arguments, fx.Node):
-            if "val" not in arguments.meta:
-                raise UnknownValueError
-            index = seen.setdefault(arguments, len(seen))
-            return index, self.signature(arguments.meta["val"], seen)
-        if isinstance(arguments, (tuple, list)):
-            return type(arguments), *[self.signature(item, seen) for item in arguments]
-        if isinstance(arguments, Tensor):
-            return self._tensor_signature(arguments)
-        if isinstance(arguments, dict):
-            return dict, *[(key, self.signature(item, seen)) for key, item in arguments.items()]
-        if isinstance(arguments, slice):
-            return slice, self.signature((arguments.start, arguments.stop, arguments.step), seen)
-        if isinstance(arguments, SYMBOLIC):
-            return type(arguments).__name__, expression(arguments)
-        if isinstance(arguments, float):
-            return arguments.hex()
-        if not isinstance(arguments, Hashable):
-            raise UnknownValueError
-        return type(arguments), arguments
 
-    def _tensor_signature(self, value: Tensor) -> Hashable:
-        if id(value) not in self._signatures:
-            if not isinstance(value, FakeTensor) or value.layout != torch.strided:
+        def of_node(node: fx.Node) -> str:
+            if "val" not in node.meta:
                 raise UnknownValueError
-            numbers = (*value.shape, *value.stride(), value.storage_offset())
-            signature = (value.dtype, value.fake_device, *map(expression, numbers))
-            self._signatures[id(value)] = value, signature
-        return self._signatures[id(value)][1]
+            forms = fx.node.map_aggregate(node.meta["val"], self._form)
+            return f"%{seen.setdefault(node, len(seen))}: {forms}"
+
+        return repr(fx.map_arg(arguments, of_node))
+
+    def _form(self, value: Any) -> Any:
+        """Sympy prints slowly, so each kind of tensor and each symbolic number gets a number."""
+        if not isinstance(value, (Tensor, *SYMBOLIC)):
+            return value
+        if id(value) not in self._forms:
+            kind: Hashable = type(value), expression(value)
+            if isinstance(value, FakeTensor) and value.layout == torch.strided:
+                numbers = (*value.shape, *value.stride(), value.storage_offset())
+                kind = (value.dtype, value.fake_device, *map(expression, numbers))
+            elif isinstance(value, Tensor):
+                raise UnknownValueError
+            self._forms[id(value)] = value, f"#{self._kinds.setdefault(kind, len(self._kinds))}"
+        return self._forms[id(value)][1]
 
     def stand_in(self, value: Any) -> Any:
         """A new object like `value`, which an op may change without touching the graph's own."""

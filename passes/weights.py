@@ -59,18 +59,13 @@ def is_weight(node: object) -> bool:
     return bool(parameters_of(node))
 
 
-def _is_cast(node: fx.Node) -> bool:
-    if node.target not in _CASTS:
-        return False
-    new, old = tensor_of(node), tensor_of(node.args[0])
-    if new is None or old is None:
-        return False
-    return new.dtype in FLOATS and old.dtype in FLOATS and new.device == old.device
-
-
 def before_casts(weight: Any) -> Any:
     """So that a weight has one packed copy with and without autocast."""
-    while _is_cast(weight):
+    while weight.target in _CASTS:
+        values = [tensor_of(weight), tensor_of(weight.args[0])]
+        devices = [value.device for value in values if value is not None and value.dtype in FLOATS]
+        if len(devices) != 2 or devices[0] != devices[1]:
+            break
         weight = weight.args[0]
     return weight
 

@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from fxlathe.passes.attention.handwritten import fuse_product
-from fxlathe.passes.attention.nodes import DROPOUT, Builder, constant, number, value
+from fxlathe.passes.attention.nodes import DROPOUT, Builder, number, value
 from fxlathe.passes.attention.operands import fused
 from fxlathe.passes.attention.shape_readers import read_shape_elsewhere
 from fxlathe.passes.driver import Declined, rule
@@ -28,12 +28,12 @@ def fuse_sdpa(root: fx.Node) -> fx.Node | None:
         if any(user is not root and user.users for user in call.users):
             raise Declined("its log-sum-exp is used elsewhere")
     q, k, v = (argument(call, name) for name in ("query", "key", "value"))
-    if constant(argument(call, "dropout_p")) != 0:
+    if number(argument(call, "dropout_p")) != 0:
         raise Declined(DROPOUT)
     if any(value(node).is_nested for node in (q, k, v)):
         raise Declined("its tensors are nested")
-    causal, scale = constant(argument(call, "is_causal")), argument(call, "scale")
-    if causal is None:
+    causal, scale = number(argument(call, "is_causal")), argument(call, "scale")
+    if not isinstance(causal, float):
         raise Declined("is_causal is only known when the graph runs")
     build, width = Builder(root), value(q).shape[-1]
     if scale is None and expression(width):

@@ -1,32 +1,28 @@
 """Walks back from a product with the values, through softmax, to that of queries and keys."""
 
-import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 from torch import fx
 
 from fxlathe.passes.attention.nodes import DROPOUT, is_copy, is_reshape, scaling, shape, value
-from fxlathe.passes.attention.products import as_product
 from fxlathe.passes.driver import Declined
 from fxlathe.passes.effects import name_of, op_of
+from fxlathe.passes.products import Contraction, rank_of, read_product
 from fxlathe.passes.values import argument, tensor_of
 
+PRODUCTS = ("matmul", "linalg_matmul", "mm", "bmm", "einsum")
 _SOFTMAXES = frozenset({"softmax", "_softmax", "_safe_softmax", "special_softmax"})
-_LONGEST_CHAIN = 24
-_MOST_UNKNOWN = 3
-
-Kind = Literal[
-    "copy", "reshape", "mul", "div", "tanh", "add", "fill", "shift", "softmax", "unknown"
-]
+_PICKS = (("detach",), ("getitem", 0))
+_LONGEST_CHAIN = 32
+_MOST_UNKNOWN = 3  # Ops. With more, a chain is not reported as an attention.
 
 
-@dataclasses.dataclass(frozen=True)
-class Link:
+class Link(NamedTuple):
     """What `node` does to the scores or weights in `source`."""
 
-    kind: Kind
+    kind: str
     node: fx.Node
     source: fx.Node
     operand: Any = None
@@ -36,12 +32,22 @@ class Link:
     true_hides: bool = True
 
 
+def as_product(node: fx.Node) -> Contraction | None:
+    """A product of two batches of matrices, if it sums over one axis, which both have."""
+    is_product = op_of(node) in (*PRODUCTS, "baddbmm") and tensor_of(node) is not None
+    found = read_product(node.target, node.args, node.kwargs) if is_product else None
+    if found is None or any((rank_of(x) or 0) < 2 for x in (found.x, found.weight)):
+        return None
+    left, right = set(found.x_axes), set(found.weight_axes)
+    summed = (left | right) - set(found.out_axes)
+    no_diagonal = len(left) == len(found.x_axes) and len(right) == len(found.weight_axes)
+    return found if no_diagonal and len(summed) == 1 and summed <= left & right else None
+
+
 def _row_maximum(node: Any, scores: Any) -> list[fx.Node]:
     """The nodes by which `node` is the maximum of each row of `scores`. Empty if it is not."""
     nodes = []
-    while isinstance(node, fx.Node) and (
-        op_of(node) == "detach" or (name_of(node) == "getitem" and node.args[1] == 0)
-    ):
+    while isinstance(node, fx.Node) and (name_of(node), *node.args[1:]) in _PICKS:
         nodes.append(node)
         node = node.args[0]
     is_maximum = op_of(node) == "amax" or (op_of(node) == "max" and nodes and len(node.args) > 1)
@@ -59,10 +65,8 @@ def _readings(node: Any) -> Iterator[Link]:
         yield Link("copy", node, first)
     elif is_reshape(node) and shape(node)[-1:] == shape(first)[-1:]:
         yield Link("reshape", node, first)
-    elif op in _SOFTMAXES:
-        yield Link("softmax", node, first)
-    elif op == "tanh":
-        yield Link("tanh", node, first)
+    elif op == "tanh" or op in _SOFTMAXES:
+        yield Link("tanh" if op == "tanh" else "softmax", node, first)
     elif op == "sub" and argument(node, "alpha") == 1 and (top := _row_maximum(second, first)):
         yield Link("shift", node, first, top)
     elif op in ("add", "sub") and isinstance(alpha := argument(node, "alpha"), (int, float)):
@@ -75,62 +79,45 @@ def _readings(node: Any) -> Iterator[Link]:
         yield Link("fill", node, second, first, third, true_hides=False)
         yield Link("fill", node, third, first, second)
     elif readings := scaling(node):
-        for source, factor, divides in readings:
-            yield Link("div" if divides else "mul", node, source, factor)
+        yield from (Link(kind, node, source, factor) for kind, source, factor in readings)
     elif op != "linear" and node.op.startswith("call") and node.all_input_nodes:
         yield Link("unknown", node, node.all_input_nodes[0])
 
 
-def _path(end: fx.Node, weights: bool, most_unknown: int) -> list[Link] | None:
-    """The links to `end`, from the product before it, or from the softmax if these are weights."""
+def path_to(end: fx.Node, are_weights: bool, most_unknown: int = 0) -> list[Link]:
+    """The links from a product to its scores, or on through softmax to the weights. May be none."""
 
     @functools.cache  # Each sum or product of two tensors doubles the ways back.
-    def walk(node: Any, unknown: int, length: int) -> list[Link] | None:
-        if tensor_of(node) is None or length == 0:
-            return None
-        if as_product(node) is not None:
-            return None if weights else []
+    def walk(node: Any, weights: bool, unknown: int, length: int) -> list[Link]:
+        if tensor_of(node) is None or length == 0 or unknown < 0:
+            return []
+        if product := as_product(node):
+            return [] if weights else [Link("product", node, node, product)]
         for link in _readings(node):
-            if link.kind == "softmax":
-                return [link] if weights else None
-            if weights and link.kind not in ("copy", "reshape"):
-                link = Link("unknown", node, link.source)
+            if link.kind == "softmax" and not weights:
+                break
+            if weights and link.kind not in ("copy", "reshape", "softmax"):
+                link = link._replace(kind="unknown")
             left = unknown - (link.kind == "unknown")
-            if left >= 0 and (before := walk(link.source, left, length - 1)) is not None:
+            if before := walk(link.source, weights and link.kind != "softmax", left, length - 1):
                 return [*before, link]
-        return None
+        return []
 
-    return walk(end, most_unknown, _LONGEST_CHAIN)
-
-
-def _best_path(node: fx.Node, weights: bool) -> list[Link] | None:
-    known = _path(node, weights, 0)
-    return known if known is not None else _path(node, weights, _MOST_UNKNOWN)
+    return walk(end, are_weights, most_unknown, _LONGEST_CHAIN)
 
 
-def comes_from_product(node: fx.Node) -> bool:
-    """Whether a node could be the scores of an attention."""
-    return _path(node, False, 0) is not None
-
-
-def chain_to(weights: fx.Node, user: fx.Node) -> list[Link] | None:
-    """All links from a product to `weights`, with one softmax. None if this is no attention."""
-    after = _best_path(weights, True)
-    before = None if after is None else _best_path(after[0].source, False)
-    if after is None or before is None:
-        return None
-    links = [*before, *after]
+def chain_to(weights: fx.Node, user: fx.Node) -> list[Link]:
+    """All links from a product to `weights`, with one softmax. Empty if this is no attention."""
+    paths = (path_to(weights, True, unknown) for unknown in range(_MOST_UNKNOWN + 1))
+    links = next(filter(None, paths), [])
     inside = {user, *(link.node for link in links)}
     inside.update(node for link in links if link.kind == "shift" for node in link.operand)
-    for index, link in enumerate(links):
-        what = "scores" if index < len(before) else "weights"
-        if link.kind == "unknown" and "dropout" in name_of(link.node):
-            raise Declined(DROPOUT)
+    what = "scores"
+    for link in links:
+        what, name = "weights" if link.kind == "softmax" else what, name_of(link.node)
         if link.kind == "unknown":
-            raise Declined(f"the {what} pass through {name_of(link.node)}")
-    for index, node in enumerate((links[0].source, *(link.node for link in links))):
-        if outsider := next((other for other in node.users if other not in inside), None):
-            what = "scores" if index <= len(before) else "weights"
+            raise Declined(DROPOUT if "dropout" in name else f"the {what} pass through {name}")
+        if outsider := next((other for other in link.node.users if other not in inside), None):
             where = "returned" if outsider.op == "output" else f"read by {name_of(outsider)}"
             raise Declined(f"the attention {what} are used elsewhere: they are {where}")
     return links

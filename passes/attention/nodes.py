@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, fx
@@ -30,6 +30,7 @@ Number = float | fx.Node
 _RESHAPES = frozenset({"view", "reshape", "_unsafe_view", "flatten", "unflatten", "view_as"})
 _CASTS = frozenset({"to", "_to_copy", "type_as"})
 _COPIES = frozenset({"contiguous", "clone", "alias", "expand", "slice", *_RESHAPES, *_CASTS})
+_KEEP_CONSTANTS = frozenset({"scalar_tensor", "detach", "detach_"})
 
 DROPOUT = "dropout is active; call model.eval() to turn it off"
 
@@ -53,7 +54,7 @@ def is_copy(node: fx.Node) -> bool:
     """Whether a node has the elements of its first argument, perhaps in another float type."""
     op = op_of(node)
     if op == "dropout":
-        return argument(node, "train") is False or constant(argument(node, "p")) == 0
+        return argument(node, "train") is False or number(argument(node, "p")) == 0
     if op not in _COPIES:
         return False
     before, after = tensor_of(node.args[0]), tensor_of(node)
@@ -64,36 +65,27 @@ def is_copy(node: fx.Node) -> bool:
     return kept and shape_of(before) == shape_of(after)
 
 
-def constant(node: Any) -> float | None:
-    """The number that an argument always is, also if it is written as a tensor."""
+def number(node: Any) -> Number | None:
+    """The constant that an argument is, even as a tensor, or its node if it is a Python number."""
     if isinstance(node, (int, float)):
         return float(node)
-    if not isinstance(node, fx.Node) or node.meta.get("written"):
+    if isinstance(symbol := getattr(node, "meta", {}).get("val"), SYMBOLIC):
+        return float(symbol.node.expr) if symbol.node.expr.is_number else node
+    if (tensor := tensor_of(node)) is None or node.meta.get("written"):
         return None
-    if isinstance(symbol := node.meta.get("val"), SYMBOLIC):
-        return float(symbol.node.expr) if symbol.node.expr.is_number else None
-    op, number = op_of(node), None
-    if node.target is torch.tensor or op == "scalar_tensor":
-        number = constant(node.args[0]) if node.args else None
-    elif op in ("full", "full_like", "new_full"):
-        number = constant(argument(node, "fill_value"))
-    elif op == "lift_fresh_copy" and (source := argument(node, "self")).op == "get_attr":
+    op, found = op_of(node), None
+    if op in ("full", "full_like", "new_full"):
+        found = number(argument(node, "fill_value"))
+    elif op == "lift_fresh_copy" and (source := node.args[0]).op == "get_attr":
         literal = attribute(node.graph.owning_module, source.target)
-        number = float(literal) if literal.dim() == 0 and type(literal) is Tensor else None
-    elif op in ("detach", "detach_") or is_copy(node):
-        number = constant(node.args[0])
-    if number is None or (tensor := tensor_of(node)) is None:
+        found = float(literal) if literal.dim() == 0 and type(literal) is Tensor else None
+    elif node.target is torch.tensor or op in _KEEP_CONSTANTS or is_copy(node):
+        found = number(node.args[0]) if node.args else None
+    if not isinstance(found, float):
         return None
     if tensor.dtype == torch.bool:
-        return float(number != 0)
-    return number if tensor.is_floating_point() or number.is_integer() else None
-
-
-def number(node: Any) -> Number | None:
-    """A constant or a run-time Python number. None for any other tensor."""
-    if (known := constant(node)) is not None:
-        return known
-    return node if isinstance(node.meta.get("val"), SYMBOLIC) else None
+        return float(found != 0)
+    return found if tensor.is_floating_point() or found.is_integer() else None
 
 
 class Builder:
@@ -115,12 +107,6 @@ class Builder:
         node.meta["val"] = self._values.infer(node)
         return node
 
-    def call_with_numbers(self, op: Any, *args: Any) -> fx.Node:
-        """For an op whose result has the same shape for any value of its run-time numbers."""
-        node = self.call(op, *fx.map_arg(args, lambda n: 1.0 if tensor_of(n) is None else n))
-        node.args = args
-        return node
-
     def compute(self, op: Any, left: Number, *right: Number) -> Number:
         """Arithmetic on numbers, done now if they are constants."""
         if right == (1,):
@@ -129,8 +115,12 @@ class Builder:
             return float(op(left, *right))
         return self._sizes.apply(op, left, *right)
 
-    def item(self, tensor: fx.Node) -> fx.Node:
-        node = self.graph.call_function(aten.item.default, (tensor,))
+    def fill_value(self, amount: Any) -> Number:
+        if (known := number(amount)) is not None:
+            return known
+        if shape(amount) or amount.meta.get("is_parameter"):
+            raise Declined("masked scores are replaced by a tensor, not by one number")
+        node = self.graph.call_function(aten.item.default, (amount,))
         node.meta["val"] = math.nan
         return node
 
@@ -146,9 +136,14 @@ class Builder:
     def cast(self, node: fx.Node, dtype: torch.dtype) -> fx.Node:
         return node if value(node).dtype == dtype else self.call(aten.to.dtype, node, dtype)
 
-    def permute(self, node: fx.Node, order: Sequence[int]) -> fx.Node:
-        unchanged = list(order) == sorted(order)
-        return node if unchanged else self.call(aten.permute.default, node, list(order))
+    def arrange(self, node: fx.Node, labels: Sequence[Any], order: Sequence[Any]) -> fx.Node:
+        """A view with its axes in `order`, and one of size 1 for each that it lacks."""
+        if (axes := [labels.index(label) for label in order if label in labels]) != sorted(axes):
+            node = self.call(aten.permute.default, node, axes)
+        for axis, label in enumerate(order):
+            if label not in labels:
+                node = self.call(aten.unsqueeze.default, node, axis)
+        return node
 
     def with_rank(self, node: fx.Node, rank: int) -> fx.Node:
         while value(node).dim() < rank:
@@ -180,16 +175,25 @@ def is_reshape(node: fx.Node) -> bool:
     return before is not None and after is not None and before.dtype == after.dtype
 
 
-def scaling(node: Any) -> list[tuple[fx.Node, Any, bool]]:
-    """The ways to read a node as a tensor, a factor, and whether that divides."""
+def scaling(node: Any) -> list[tuple[str, fx.Node, Any]]:
+    """The ways to read a node as "mul" or "div", a tensor, and a factor."""
     op = op_of(node)
     if op in ("mul", "multiply"):
-        pairs = (node.args[:2], node.args[1::-1])
-        return [(x, factor, False) for x, factor in pairs if tensor_of(x) is not None]
+        return [("mul", *node.args[:2]), ("mul", *node.args[1::-1])]
     if op in ("div", "divide", "true_divide") and not node.kwargs and len(node.args) == 2:
-        return [(node.args[0], node.args[1], True)] if tensor_of(node.args[0]) is not None else []
-    return [(node.args[0], -1.0, False)] if op == "neg" else []
+        return [("div", *node.args)]
+    return [("mul", node.args[0], -1.0)] if op == "neg" else []
 
 
-def is_ordinary(factor: float | None) -> bool:
-    return factor is not None and factor != 0 and math.isfinite(factor)
+def is_ordinary(factor: object) -> TypeGuard[float]:
+    return isinstance(factor, float) and factor != 0 and math.isfinite(factor)
+
+
+def multiple(node: fx.Node) -> tuple[fx.Node, float] | None:
+    """The tensor of the same shape and type of which a node is a constant multiple."""
+    for kind, source, operand in scaling(node):
+        tensor, factor = tensor_of(source), number(operand)
+        alike = tensor is not None and tensor.dtype == value(node).dtype
+        if alike and is_ordinary(factor) and shape(source) == shape(node):
+            return source, factor if kind == "mul" else 1 / factor
+    return None

@@ -3,27 +3,17 @@
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import fx
 
 from fxlathe.kernels.attention import attention
 from fxlathe.kernels.torch_private import schema_of
-from fxlathe.passes.attention.nodes import (
-    Builder,
-    constant,
-    is_copy,
-    is_ordinary,
-    is_reshape,
-    same,
-    scaling,
-    shape,
-    value,
-)
+from fxlathe.passes.attention.nodes import Builder, is_copy, is_reshape, multiple, shape, value
 from fxlathe.passes.driver import Declined
 from fxlathe.passes.effects import op_of
-from fxlathe.passes.values import argument
+from fxlathe.passes.values import argument, expression, tensor_of
 from fxlathe.passes.weights import permutation
 
 aten = torch.ops.aten
@@ -62,45 +52,25 @@ def _unrepeated(node: fx.Node, axis: int) -> fx.Node | None:
     return source if fits else None
 
 
-class _Operand(NamedTuple):
-    """`factor * node.permute(order)`."""
-
-    node: fx.Node
-    order: Sequence[int]
-    factor: float
-
-    @property
-    def heads(self) -> Any:
-        return shape(self.node)[self.order[-3]]
-
-
-def _behind(node: Any, *, scaled: bool, cached: bool, repeated: bool = False) -> _Operand:
-    """Looks behind all that the kernel does for free. `cached` tensors may be narrower."""
+def _behind(
+    build: Builder, node: Any, *, scaled: bool, cached: bool, repeated: bool = False
+) -> tuple[fx.Node, float]:
+    """`node` less all that the kernel does for free, and a factor. `cached` ones may be narrow."""
     order, factor = list(range(value(node).dim())), 1.0
     while True:
         source = node.args[0] if node.args else None
-        if (axes := permutation(node, value(node).dim())) is not None:
+        if (axes := permutation(node, len(order))) is not None:
             order = [axes[axis] for axis in order]
         elif is_copy(node):
             before, after = value(source).dtype, value(node).dtype
-            widens = cached and before.itemsize == 2 and after == torch.float32
-            if before != after and not widens:
+            if before != after and not (cached and before.itemsize == 2 and after == torch.float32):
                 break
-        elif scaled and (found := _constant_multiple(node)):
+        elif scaled and (found := multiple(node)):
             source, factor = found[0], factor * found[1]
         elif not repeated or (source := _unrepeated(node, order[-3])) is None:
             break
         node = source
-    return _Operand(node, order, factor)
-
-
-def _constant_multiple(node: fx.Node) -> tuple[fx.Node, float] | None:
-    for source, operand, divides in scaling(node):
-        factor = constant(operand)
-        alike = (shape(source), value(source).dtype) == (shape(node), value(node).dtype)
-        if factor is not None and is_ordinary(factor) and alike:
-            return source, 1 / factor if divides else factor
-    return None
+    return build.arrange(node, range(len(order)), order), factor
 
 
 def _in_four_axes(build: Builder, node: fx.Node, leading: Sequence[Any], whole: bool) -> fx.Node:
@@ -120,20 +90,19 @@ def _keys_and_values(
     build: Builder, k: fx.Node, v: fx.Node, leading: Sequence[Any]
 ) -> tuple[fx.Node, fx.Node, float]:
     """Both in four axes with as few heads as they really have, and the keys' factor."""
-    k, v = (build.with_rank(x, max(len(leading), 1) + 2) for x in (k, v))
+    given = [build.with_rank(x, max(len(leading), 1) + 2) for x in (k, v)]
     for repeated in (len(leading) <= 2, False):
-        keys = _behind(k, scaled=True, cached=True, repeated=repeated)
-        values = _behind(v, scaled=False, cached=True, repeated=repeated)
-        if keys.heads == values.heads:
+        k, factor = _behind(build, given[0], scaled=True, cached=True, repeated=repeated)
+        v, _ = _behind(build, given[1], scaled=False, cached=True, repeated=repeated)
+        if len(heads := {shape(k)[-3], shape(v)[-3]}) == 1:
             break
-    k, v = (build.permute(x.node, x.order) for x in (keys, values))
-    if leading and keys.heads == values.heads:
+    if leading and len(heads) == 1:
         leading = [*leading[:-1], value(k).shape[-3]]
-    elif leading and not all(x.heads == 1 or same([x.heads], leading[-1:]) for x in (keys, values)):
+    elif leading and not heads <= {1, expression(leading[-1])}:
         raise Declined("keys and values have different numbers of heads")
     dtype = torch.promote_types(value(k).dtype, value(v).dtype)
     k, v = (_in_four_axes(build, build.cast(x, dtype), leading, True) for x in (k, v))
-    return k, v, keys.factor
+    return k, v, factor
 
 
 def fused(
@@ -144,19 +113,21 @@ def fused(
         raise Declined(f"the kernel is for the CPU, and this runs on {value(q).device}")
     if not all(value(x).is_floating_point() for x in (q, k, v)):
         raise Declined("queries, keys and values are not all floating-point")
-    queries = _behind(q, scaled=True, cached=False)
-    q = build.permute(queries.node, queries.order)
+    q, q_factor = _behind(build, q, scaled=True, cached=False)
     if value(q).dtype.itemsize < value(build.root).dtype.itemsize:
         q = build.cast(q, value(build.root).dtype)
     q = _in_four_axes(build, q, leading, True)
-    k, v, factor = _keys_and_values(build, k, v, leading)
-    options["scale"] = build.compute(operator.mul, options["scale"], queries.factor * factor)
+    k, v, k_factor = _keys_and_values(build, k, v, leading)
+    options["scale"] = build.compute(operator.mul, options["scale"], q_factor * k_factor)
     for name in ("mask", "bias"):
         if options.get(name) is not None and len(leading) > 2:
             options[name] = _in_four_axes(build, options[name], leading, False)
     arguments = [options.get(name, default) for name, default in _OPTIONS.items()]
     while len(arguments) > 1 and arguments[-1] == list(_OPTIONS.values())[len(arguments) - 1]:
         arguments.pop()
-    result = build.call_with_numbers(attention, q, k, v, *arguments)
+    # The result has the same shape for any value of the numbers, known or not.
+    known = fx.map_arg(arguments, lambda node: 1.0 if tensor_of(node) is None else node)
+    result = build.call(attention, q, k, v, *known)
+    result.args = (q, k, v, *arguments)
     result = build.reshape(result, [*leading, *value(result).shape[-2:]])
     return build.cast(result, value(build.root).dtype)

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxlathe.passes.attention.nodes import Builder, Number, value
+from fxlathe.passes.attention.nodes import Builder, Number, is_ordinary, shape, value
 from fxlathe.passes.driver import Declined
 
 aten = torch.ops.aten
 
+_NO_SCALE = "the scores are multiplied by something other than a scale"
 # Added to any score in f32, a value this low comes out unchanged, as if it had overwritten it.
 _ABSORBING = -1e30
 _LOWEST_FLOAT32 = torch.finfo(torch.float32).min
@@ -34,6 +35,7 @@ class Fill:
 @dataclasses.dataclass
 class Scores:
     build: Builder
+    q: fx.Node
     scale: Number = 1.0
     cap: Number | None = None
     addends: list[fx.Node] = dataclasses.field(default_factory=list)
@@ -44,8 +46,11 @@ class Scores:
         """Whether the scores are still a multiple of q k^T."""
         return self.cap is None and not self.addends and self.fill is None
 
-    def multiply(self, factor: Number, divides: bool = False) -> None:
-        op, tensor_op = (operator.truediv, aten.div) if divides else (operator.mul, aten.mul)
+    def multiply(self, kind: str, factor: Number) -> None:
+        """`kind` is "mul" or "div"."""
+        if not isinstance(factor, fx.Node) and not is_ordinary(factor):
+            raise Declined(_NO_SCALE)
+        op, tensor_op = operator.mul if kind == "mul" else operator.truediv, getattr(aten, kind)
         if self.cap is None:
             self.scale = self.build.compute(op, self.scale, factor)
         else:
@@ -54,6 +59,11 @@ class Scores:
             self.addends = [self.build.call(tensor_op.Tensor, x, factor) for x in self.addends]
         if self.fill is not None:
             self.fill.amount = self.build.compute(op, self.fill.amount, factor)
+
+    def multiply_rows(self, kind: str, factors: fx.Node) -> None:
+        if not self.is_bare or shape(factors)[-1:] not in ((), (1,)):
+            raise Declined(_NO_SCALE)
+        self.q = self.build.call(getattr(aten, kind).Tensor, self.q, factors)
 
     def tanh(self) -> None:
         if not self.is_bare:

@@ -3,12 +3,10 @@
 Masks are often made that way, and such a reader would keep the scores from being fused away.
 """
 
-from typing import Any
-
 import torch
 from torch import fx
 
-from fxlathe.passes.attention.chain import comes_from_product
+from fxlathe.passes.attention.chain import path_to
 from fxlathe.passes.attention.nodes import Builder, value
 from fxlathe.passes.driver import Declined, rule
 from fxlathe.passes.effects import op_of
@@ -28,17 +26,17 @@ def read_shape_elsewhere(node: fx.Node) -> fx.Node | None:
     op = op_of(node)
     first, scores = argument(node, "self"), argument(node, "other" if "_as" in op else "self")
     try:
-        if not comes_from_product(scores):
+        if not path_to(scores, are_weights=False):
             return None
         build, result = Builder(node), value(node)
         if op == "type_as":
             same_device = value(first).device == result.device
             return build.call(aten.to.dtype, first, result.dtype) if same_device else None
-        sizes: list[Any] = [build.size(size, first) for size in result.shape]
+        sizes = [build.size(size, first) for size in result.shape]
     except Declined:
         return None
     if op == "expand_as":
         return build.call(aten.expand.default, first, sizes)
     amount = _FILLS[op] if op in _FILLS else argument(node, "fill_value")
-    kind: dict[str, Any] = {"dtype": result.dtype, "device": result.device}
-    return node.graph.call_function(aten.full.default, (sizes, amount), kind)
+    kind = {"dtype": result.dtype, "device": result.device}
+    return node.graph.call_function(aten.full.default, (sizes, amount), kind)  # type: ignore[arg-type]

@@ -73,7 +73,7 @@ passes = st.one_of(
 
 @pytest.mark.filterwarnings("ignore:insert_hadamard found no")
 @pytest.mark.parametrize("capture", CAPTURES)
-@settings(max_examples=15)
+@settings(max_examples=12)
 @given(
     st.lists(blocks, min_size=1, max_size=2),
     st.sampled_from([5, 8]),

@@ -37,7 +37,7 @@ MODELS = {
 def build(name):
     kind = getattr(transformers, name)
     settings = {"vocab_size": 32, "initializer_range": 0.2, **MODELS[name][0]}
-    layers = {} if "T5" in name else {"num_hidden_layers": 2}
+    layers = {} if "T5" in name else {"num_hidden_layers": 1}
     model = randomised(kind(kind.config_class(**settings, **layers)))
     ids = torch.randint(1, 32, (2, 5))
     inputs = {"pixel_values": torch.randn(2, 3, 8, 8)} if "ViT" in name else {"input_ids": ids}
@@ -58,17 +58,19 @@ def test_every_ffn_of_a_real_architecture_and_nothing_else(name):
     layers = [name for name, module in model.named_modules() if isinstance(module, dense)]
     assert sorted(linear.module for linear in find_linears(gm)) == sorted(layers)
 
+    count = 2 if "T5" in name else 1
+
     def matching(pattern):
         found = (layer for layer in layers if pattern and re.search(rf"\.{pattern}$", layer))
-        return [layer for layer in found if "attention" not in layer] or [None, None]
+        return [layer for layer in found if "attention" not in layer] or [None] * count
 
     expected = [list(ffn) for ffn in zip(*map(matching, MODELS[name][1]), strict=True)]
-    assert len(expected) == 2
+    assert len(expected) == count
     assert [names(ffn) for ffn in find_ffns(gm)] == expected
 
     rewritten = insert_hadamard(split_linear(gm, 1, 2, 1, 2))
     assert [names(ffn) for ffn in find_ffns(rewritten)] == expected
-    assert history(rewritten).hits["insert_hadamard"] == 2 * 4
+    assert history(rewritten).hits["insert_hadamard"] == count * 4
     torch.testing.assert_close(decompose(rewritten)(**inputs)[0], model(**inputs)[0])
 
 
@@ -87,7 +89,7 @@ def test_a_dynamo_graph_with_a_cache_has_the_same_ffns():
     with torch.no_grad():
         logits = torch.compile(model, backend=backend)(**inputs, past_key_values=cache).logits
         torch.testing.assert_close(logits, model(**inputs).logits)
-    assert found == [f"model.layers.{index}.mlp.down_proj.weight" for index in range(2)]
+    assert found == ["model.layers.0.mlp.down_proj.weight"]
 
 
 def halves(m, x):

@@ -39,9 +39,9 @@ def randomised(model):
     return model.eval()
 
 
+# `trace` is `torch.export` and then the conversion that every pass starts with.
 CAPTURES = {
     "trace": fxlathe.trace,
-    "export": lambda model, x: torch.export.export(model, (x,)),
     "make_fx": lambda model, x: make_fx(model)(x),
     "symbolic_trace": lambda model, x: fx.symbolic_trace(model),
 }

@@ -1,8 +1,12 @@
 import copy
+import functools
+import itertools
 
 import pytest
 import torch
 
+import fxlathe
+from fxlathe.passes import fuse_attention
 from fxlathe.passes.effects import name_of
 from support.attention import Fusing, assert_all_fused, fused_nodes
 
@@ -34,7 +38,6 @@ CONFIGS = {
     "whisper": WHISPER | {"vocab_size": 50, "init_std": 0.3},
 }
 ATTENTIONS = {
-    "llama": 1,
     "qwen2": 1,
     "gemma2": 2,
     "gpt2": 1,
@@ -78,9 +81,9 @@ def test_every_attention_is_fused(name, implementation):
     }.get(name, padded("right"))
     if name in ("t5", "whisper"):
         given["decoder_input_ids"] = torch.randint(2, 50, (2, 5))
-    model, backend = build(name, implementation), Fusing()
-    actual = torch.compile(model, backend=backend, fullgraph=True)(**given)
-    (gm,) = backend.graphs
+    model = build(name, implementation)
+    gm = fuse_attention(fxlathe.trace(model, **given))
+    actual = gm(**given)
     assert_all_fused(gm, ATTENTIONS[name])
     kv_heads = {node.args[1].meta["val"].shape[1] for node in fused_nodes(gm)}
     assert kv_heads == {CONFIGS[name].get("num_key_value_heads", 4)}
@@ -88,7 +91,7 @@ def test_every_attention_is_fused(name, implementation):
     assert_close(actual.last_hidden_state, exact(**given).last_hidden_state)
 
 
-def check_generation(model, given, **options):
+def check_generation(model, given, prefill=False, **options):
     """Generates with fused attention and in float64. Returns the graphs that were compiled."""
     options |= {"max_new_tokens": 8, "do_sample": False, "disable_compile": True}
     options |= {"output_logits": True, "return_dict_in_generate": True}
@@ -96,11 +99,14 @@ def check_generation(model, given, **options):
     # The eager softmax is in f32, where float64's lowest number is -inf and padded rows are NaN.
     exact.set_attn_implementation("sdpa")
     expected = exact.generate(**exact_given, **options)
-    backend = Fusing()
-    model.forward = torch.compile(model.forward, backend=backend, fullgraph=True)
+    backend, eager = Fusing(), model.forward
+    compiled = torch.compile(eager, backend=backend, fullgraph=True)
+    forwards = itertools.chain([compiled if prefill else eager], itertools.repeat(compiled))
+    model.forward = functools.wraps(eager)(lambda **inputs: next(forwards)(**inputs))
     actual = model.generate(**given, **options)
     assert torch.equal(actual.sequences, expected.sequences)
     assert_close(torch.stack(actual.logits), torch.stack(expected.logits))
+    assert backend.graphs
     for gm in backend.graphs:
         assert_all_fused(gm, 2 if model.config.is_encoder_decoder else 1)
     return backend.graphs
@@ -110,25 +116,15 @@ def causal(name, implementation):
     return build(name, implementation, transformers.AutoModelForCausalLM)
 
 
-def test_growing_cache_needs_no_graph_per_length():
+def test_a_cache_that_grows_and_is_reordered_needs_no_graph_per_length():
+    graphs = check_generation(causal("llama", "eager"), padded("left"), prefill=True, num_beams=3)
     # Prefill, the first step, and one for every later length.
-    assert len(check_generation(causal("llama", "eager"), padded("left"))) == 3
-
-
-def test_static_cache_is_read_where_it_is_written():
-    model = causal("llama", "sdpa")
-    graphs = check_generation(model, padded("left"), cache_implementation="static")
-    (step,) = fused_nodes(graphs[-1])
-    assert [name_of(x) for x in step.args[1:3]] == ["index_copy_", "index_copy_"]
+    assert len(graphs) == 3
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_generating_past_a_sliding_window(cache):
     check_generation(causal("mistral", "sdpa"), padded("left"), cache_implementation=cache)
-
-
-def test_beam_search_reorders_the_cache():
-    check_generation(causal("gpt2", "sdpa"), padded("left"), num_beams=3)
 
 
 def test_encoder_decoder_generation():
@@ -137,13 +133,15 @@ def test_encoder_decoder_generation():
 
 
 @pytest.mark.parametrize("implementation", ["eager", "sdpa"])
-def test_unused_slots_of_a_static_cache_may_hold_nan(implementation):
+def test_a_static_cache_is_read_in_place_and_unused_slots_may_hold_nan(implementation):
     model, ids = causal("llama", implementation), torch.randint(2, 50, (2, 16))
     cache = transformers.StaticCache(model.config, max_cache_len=100)
     cache.early_initialization(2, 2, 8, torch.float32, "cpu")
     for layer in cache.layers:
         layer.keys.fill_(torch.nan)
         layer.values.fill_(torch.nan)
-    compiled = torch.compile(model, backend=Fusing(), fullgraph=True)
-    logits = [compiled(chunk, past_key_values=cache).logits for chunk in ids.split([7, 9], 1)]
+    compiled = torch.compile(model, backend=(backend := Fusing()), fullgraph=True)
+    logits = [compiled(chunk, past_key_values=cache).logits for chunk in ids.chunk(2, 1)]
+    (step,) = fused_nodes(backend.graphs[-1])
+    assert [name_of(x) for x in step.args[1:3]] == ["index_copy_", "index_copy_"]
     assert_close(torch.cat(logits, 1), model.double()(ids).logits)

@@ -174,15 +174,21 @@ def fuse_and_check(function, tensors, trace=fxlathe.trace):
 def test_each_spelling_becomes_one_node(name):
     gm = fuse_and_check(ALL[name], inputs())
     assert not {"matmul", "bmm", "baddbmm", "einsum"} & {*calls(gm)}
+    if name in GROUPED:
+        _, k, v, *_ = fused_nodes(gm)[0].args
+        assert k.meta["val"].shape[1] == v.meta["val"].shape[1] < H
 
 
-@pytest.mark.parametrize("name", GROUPED)
-def test_repeated_heads_are_not_materialised(name):
-    _, k, v, *_ = fused_nodes(fuse_and_check(GROUPED[name], inputs()))[0].args
-    assert k.meta["val"].shape[1] == v.meta["val"].shape[1] < H
+# One of each way in which a size takes part. The other spellings differ only in pointwise steps.
+WITH_SIZES = [
+    *("sdpa, causal", "sdpa, 5 axes", "sdpa, broadcast", "transposed", "scale by width"),
+    *("scale as a tensor", "fill from a tensor", "where, hiding", "mask like scores"),
+    *("mask as scores", "in_place", "three_axes_around_a_mask", "heads_inside", "one_query"),
+    *("expand first", "interleave", "one for all", "group axis", "stacked queries", "tiled"),
+]
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", WITH_SIZES)
 def test_dynamic_shapes_need_one_graph(name):
     backend = Fusing()
     compiled = torch.compile(ALL[name], backend=backend, dynamic=True, fullgraph=True)

@@ -80,7 +80,8 @@ def test_encoder_layer(options, masks, traced):
     layer = randomised(nn.TransformerEncoderLayer(16, 2, 24, batch_first=True, **options))
     gm = check(layer, lambda layer, x: layer(x, **masks), torch.randn(3, 5, 16), traced=traced)
     assert_all_fused(gm, 1)
-    assert history(gm).hits["open_encoder_layer"] == (not traced)
+    # Only the fast path cuts one projection into three.
+    assert calls(gm).count("slice") == (0 if traced else 3)
     assert calls(gm).count("linear") == 4
 
 
