@@ -34,17 +34,16 @@ def replacing(target: str | os.PathLike[str]) -> Iterator[Path]:
             path.parent.mkdir(parents=True, exist_ok=True)
             _remove_abandoned(path.parent, prefix)
             staging = Path(tempfile.mkdtemp(prefix=prefix, dir=path.parent))
-        except OSError as error:
-            raise _write_error(error, target) from error
-        stack.callback(shutil.rmtree, staging, ignore_errors=True)
-        _try_lock(stack.enter_context(_opened(staging)))
-        try:
+            stack.callback(shutil.rmtree, staging, ignore_errors=True)
+            _try_lock(stack.enter_context(_opened(staging)))
             yield staging / "new"
             _publish(staging / "new", path)
         except OSError as error:
-            # A failed write names no file, or one that the user has never heard of.
-            if error.errno and (not error.filename or prefix in str(error.filename)):
-                raise _write_error(error, target) from error
+            # A failed write names no file, a folder on the way, or one that the user never saw.
+            named = str(error.filename or path.parent)
+            if error.errno and (prefix in named or path.is_relative_to(named)):
+                cause = f"cannot write {target}: {error.strerror}. Nothing was changed."
+                raise OSError(error.errno, cause) from error
             raise
 
 
@@ -54,10 +53,6 @@ def write_behind(file: BinaryIO, piece: bytes | memoryview) -> int:
     if file.tell() % _WRITEBACK_BYTES < written and hasattr(os, "posix_fadvise"):
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     return written
-
-
-def _write_error(error: OSError, target: str | os.PathLike[str]) -> OSError:
-    return OSError(error.errno, f"cannot write {target}: {error.strerror}. Nothing was changed.")
 
 
 @contextlib.contextmanager

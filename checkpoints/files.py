@@ -11,16 +11,14 @@ from typing import Any
 SBS = "a gemma.cpp .sbs file, which is compressed already"
 SAFETENSORS = "a safetensors file"
 
-_SIGNATURES = {
+_SIGNATURES: dict[bytes | tuple[bytes, ...], str] = {
     b"version https://git-lfs": "a Git LFS pointer (`git lfs pull` fetches the real file)",
     b"GGUF": "a GGUF file, which is for llama.cpp",
     b"SBS\n": SBS,
     b"\x89HDF\r\n\x1a\n": "an HDF5 file, such as Keras keeps its weights in",
     b"PK\x03\x04": "a zip archive, such as torch.save writes",
-    b"\x1f\x8b\x08\x00": "a gzip archive",
-    b"\x1f\x8b\x08\x08": "a gzip archive",
-    b"<!DOCTYPE": "a web page",
-    b"<!doctype": "a web page",
+    (b"\x1f\x8b\x08\x00", b"\x1f\x8b\x08\x08"): "a gzip archive",
+    (b"<!DOCTYPE", b"<!doctype"): "a web page",
 }
 
 
@@ -50,6 +48,11 @@ def kind_of(path: Path) -> str | None:
     if start[4:10] == b'\0\0\0\0{"':
         return SAFETENSORS
     return next((kind for magic, kind in _SIGNATURES.items() if start.startswith(magic)), None)
+
+
+def is_sbs(path: Path) -> bool:
+    """Whether it is a gemma.cpp file. One that is missing goes by its name."""
+    return not path.is_dir() if path.suffix == ".sbs" else path.is_file() and kind_of(path) == SBS
 
 
 def check_file(path: Path, wanted: str, *, own_kind: str | None = None) -> None:

@@ -1,7 +1,8 @@
-"""Saves and builds the models of transformers."""
+"""Saves and builds the models of transformers, which is optional."""
 
 import contextlib
 import copy
+import importlib.util
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,11 +12,17 @@ import torch
 from torch import Tensor, nn
 
 from fxlathe.checkpoints.files import check_file
-from fxlathe.checkpoints.holders import places_of
 from fxlathe.checkpoints.reading import Checkpoint
-from fxlathe.checkpoints.skeleton import compute_buffers, hf_skeleton, import_transformers
+from fxlathe.checkpoints.state import attributes_of
 
 _ATTENTIONS = ("eager", "sdpa")
+
+
+def import_transformers() -> Any:
+    """The `transformers` module, or an error that says what to install."""
+    if importlib.util.find_spec("transformers") is None:
+        raise ImportError("this needs transformers, of the hf extra: pip install transformers")
+    return importlib.import_module("transformers")
 
 
 def is_one(model: nn.Module) -> bool:
@@ -62,18 +69,28 @@ def one_line_errors(what: str) -> Iterator[None]:
         raise OSError(f"{what}: {cause}") from error
 
 
-def skeleton_for(config: Any, attention: object = None) -> Any:
-    """The model that a saved config names, on the meta device."""
-    transformers = import_transformers()
-    name = (config.architectures or [""])[0]
+def skeleton_for(config: Any) -> Any:
+    """The model that a config names, on the meta device, with its weights tied."""
+    transformers, name = import_transformers(), (config.architectures or [""])[0]
     model_class = getattr(transformers, name, None)
-    if not (
-        isinstance(model_class, type) and issubclass(model_class, transformers.PreTrainedModel)
-    ):
+    if transformers.PreTrainedModel not in getattr(model_class, "__mro__", ()):
         raise ValueError(f"transformers {transformers.__version__} has no model class {name!r}")
-    if attention in _ATTENTIONS:
-        config._attn_implementation = attention
-    return hf_skeleton(model_class, config, config.dtype or torch.float32)
+    return on_meta(model_class, config, config.dtype or torch.float32)
+
+
+def on_meta(model_class: Any, config: Any, dtype: torch.dtype = torch.float32) -> Any:
+    with torch.device("meta"):
+        return model_class._from_config(config, dtype=dtype)
+
+
+def compute_buffers(skeleton: Any) -> Any:
+    """Gives a skeleton the buffers that follow from its config, as loading does, and returns it."""
+    for module in skeleton.modules():
+        vars(module).pop("_is_hf_initialized", None)
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+            setattr(module, name, torch.zeros_like(buffer, device="cpu"))
+    skeleton.initialize_weights()
+    return skeleton
 
 
 def skeleton_of(folder: Path, description: dict[str, Any]) -> Any:
@@ -82,7 +99,9 @@ def skeleton_of(folder: Path, description: dict[str, Any]) -> Any:
     with one_line_errors(f"cannot build the model of {folder}"):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         config.name_or_path = folder
-        model = skeleton_for(config, description.get("attention"))
+        if description.get("attention") in _ATTENTIONS:
+            config._attn_implementation = description["attention"]
+        model = skeleton_for(config)
     read_generation_config(model, folder)
     return model
 
@@ -93,11 +112,11 @@ def read_generation_config(model: Any, folder: Path) -> None:
             model.generation_config = import_transformers().GenerationConfig.from_pretrained(folder)
 
 
-def has_own_generation_config(model: Any) -> bool:
-    """Whether it was given settings beyond those that follow from its config."""
+def has_default_generation_config(model: Any) -> bool:
+    """Whether it is a model of transformers with no settings beyond those of its config."""
     own = getattr(model, "generation_config", None)
-    return own is not None and own != import_transformers().GenerationConfig.from_model_config(
-        model.config
+    return is_one(model) and (
+        own is None or own == import_transformers().GenerationConfig.from_model_config(model.config)
     )
 
 
@@ -121,8 +140,7 @@ def follow_config(model: Any, checkpoint: Checkpoint) -> None:
 
     def derived_by(config: Any) -> dict[str, Tensor]:
         with torch.random.fork_rng(devices=()):  # The same random numbers for both.
-            skeleton = hf_skeleton(type(model), config, torch.float32)
-            compute_buffers(skeleton)
+            skeleton = compute_buffers(on_meta(type(model), config))
         return {name: tensor for name, tensor in _derived(skeleton).items() if not tensor.is_meta}
 
     # After an edit, the folder's config no longer says what the stored tensors were derived from.
@@ -135,5 +153,5 @@ def follow_config(model: Any, checkpoint: Checkpoint) -> None:
 
 
 def _derived(model: nn.Module) -> dict[str, Tensor]:
-    places = places_of(model).items()
-    return {n: p.tensor for n, p in places if p.role == "derived" and p.tensor is not None}
+    found = attributes_of(model).items()
+    return {n: a.tensor for n, a in found if a.role == "derived" and a.tensor is not None}

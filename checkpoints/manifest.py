@@ -1,11 +1,10 @@
 """A checkpoint's `fxlathe.json`: what each tensor is, and a checksum for each file."""
 
-import dataclasses
 import hashlib
 import json
 from importlib.metadata import version
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,11 +18,8 @@ VERSION = 2
 ROLES = ("packed", "parameter", "buffer", "derived")
 FLOAT_TYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
 
-T = TypeVar("T")
 
-
-@dataclasses.dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     """One stored tensor. It is kept under the first of its names; the others are tied to it."""
 
     names: tuple[str, ...]
@@ -34,31 +30,24 @@ class Entry:
     dtype: torch.dtype | None = None
     """The float type that a packed weight stands in for."""
 
+    def fits(self, data: torch.Tensor) -> bool:
+        is_bytes = data.dtype == torch.uint8 and data.dim() in (1, 2)
+        return self.layout is None or (is_bytes and data.shape[-1] == self.layout.nbytes)
+
     def to_json(self) -> dict[str, Any]:
-        described: dict[str, Any] = {"names": list(self.names), "role": self.role}
-        if self.layout is not None:
-            dtype = str(self.dtype).removeprefix("torch.")
-            described |= {"layout": str(self.layout), "transposed": self.transposed, "dtype": dtype}
-        return described
+        dtype = str(self.dtype).removeprefix("torch.")
+        packed = {"layout": str(self.layout), "transposed": self.transposed, "dtype": dtype}
+        return {"names": self.names, "role": self.role} | (packed if self.layout else {})
 
 
-class FileRecord(NamedTuple):
-    bytes: int
-    sha256: str
-
-    @classmethod
-    def of(cls, path: Path) -> "FileRecord":
-        with path.open("rb") as file:
-            return cls(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
-
-
-@dataclasses.dataclass(frozen=True)
-class Manifest:
+class Manifest(NamedTuple):
     model: dict[str, Any]
     """The model's `class`, and the `library` that can build it from the folder, if one can."""
-    tensors: list[Entry]
+    files: dict[str, dict[str, Any]]
+    """The `bytes` and the `sha256` of each."""
+    entries: dict[str, Entry]
+    """Each under all of its names."""
     extra_state: dict[str, Any]
-    files: dict[str, FileRecord]
 
     @property
     def outline(self) -> dict[str, str]:
@@ -67,15 +56,14 @@ class Manifest:
         return flags | dict(self.model.get("outline", {}))
 
     def to_text(self) -> str:
-        # A reader of version 1 would build the library's model without the changes.
-        is_changed = self.model["library"] and self.outline
         document = {
             "format": "fxlathe",
-            "version": 2 if is_changed else 1,
+            # A reader of version 1 would build the library's model without the changes.
+            "version": 2 if self.model["library"] and self.outline else 1,
             "written_by": f"fxlathe {version('fxlathe')}",
             "model": self.model,
-            "files": {name: record._asdict() for name, record in self.files.items()},
-            "tensors": [entry.to_json() for entry in self.tensors],
+            "files": self.files,
+            "tensors": [entry.to_json() for entry in dict.fromkeys(self.entries.values())],
             "extra_state": self.extra_state,
         }
         return json.dumps(document | {"sha256": checksum(document)}, indent=1) + "\n"
@@ -94,58 +82,53 @@ def is_checkpoint(folder: Path) -> bool:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    document = read_json(folder / MANIFEST)
-    with errors_as(f"cannot read {folder / MANIFEST}"):
-        return _parse(document)
+    document = read_json(path := folder / MANIFEST)
+    if document.get("format") != "fxlathe" or type(found := document.get("version")) is not int:
+        raise ValueError(f"{path} is not the manifest of a checkpoint.")
+    if found > VERSION:
+        raise ValueError(f"{path} has version {found}, newer than {VERSION}. Upgrade fxlathe.")
+    with errors_as(f"{path} is corrupt or was edited"):
+        if found < 1 or document.get("sha256") != checksum(document):
+            raise ValueError("its own checksum does not match")
+        model, files = _field(document, "model", dict), _field(document, "files", dict)
+        _field(model, "class", str)
+        for key, kind in (("flags", bool), ("outline", str)):
+            for name in _field(model, key, dict) if key in model else ():
+                _field(model[key], name, kind)
+        for name, record in files.items():
+            _check_file(name, record)
+        listed = list(map(_entry, _field(document, "tensors", list)))
+        entries = {name: entry for entry in listed for name in entry.names}
+        if len(entries) < sum(len(entry.names) for entry in listed) or TENSORS not in files:
+            raise ValueError(f"it names a tensor twice, or does not list {TENSORS}")
+        return Manifest(model, files, entries, _field(document, "extra_state", dict))
 
 
-def _parse(document: dict[str, Any]) -> Manifest:
-    if document.get("format") != "fxlathe":
-        raise ValueError("it is not the manifest of a checkpoint")
-    if (found := _field(document, "version", int)) > VERSION:
-        raise ValueError(
-            f"it has version {found}, and this fxlathe reads up to {VERSION}. Upgrade fxlathe"
-        )
-    if found < 1 or document.get("sha256") != checksum(document):
-        raise ValueError("it is corrupt or was edited: its own checksum does not match")
-    model = _field(document, "model", dict)
-    _field(model, "class", str)
-    for key, kind in (("flags", bool), ("outline", str)):
-        for name in _field(model, key, dict) if key in model else ():
-            _field(model[key], name, kind)
-    tensors = [_entry(described) for described in _field(document, "tensors", list)]
-    names = [name for entry in tensors for name in entry.names]
-    files = {name: _file(name, record) for name, record in _field(document, "files", dict).items()}
-    if len(set(names)) < len(names) or TENSORS not in files:
-        raise ValueError(f"it is corrupt: it names a tensor twice, or does not list {TENSORS}")
-    return Manifest(model, tensors, _field(document, "extra_state", dict), files)
+def _field(holder: object, key: str, kind: type) -> Any:
+    if not isinstance(holder, dict) or type(holder.get(key)) is not kind:
+        raise ValueError(f"a field {key!r} is missing or is no {kind.__name__}")
+    return holder[key]
 
 
-def _field(holder: object, key: str, kind: type[T]) -> T:
-    value = holder.get(key) if isinstance(holder, dict) else None
-    if type(value) is not kind:
-        raise ValueError(f"it is corrupt: a field {key!r} is missing or is no {kind.__name__}")
-    return value
-
-
-def _file(name: str, record: object) -> FileRecord:
+def _check_file(name: str, record: object) -> None:
     path = PurePosixPath(name)
     if path.is_absolute() or ".." in path.parts or not path.parts or not name.isprintable():
-        raise ValueError(f"it is corrupt: the file {name!r} is not inside the folder")
-    return FileRecord(_field(record, "bytes", int), _field(record, "sha256", str))
+        raise ValueError(f"the file {name!r} is not inside the folder")
+    _field(record, "bytes", int)
+    _field(record, "sha256", str)
 
 
 def _entry(described: object) -> Entry:
     names, role = tuple(_field(described, "names", list)), _field(described, "role", str)
     if not names or not all(isinstance(name, str) and name.isprintable() for name in names):
-        raise ValueError("it is corrupt: a tensor has no proper name")
+        raise ValueError("a tensor has no proper name")
     if role not in ROLES:
-        raise ValueError(f"it is corrupt: {names[0]} has the unknown role {role!r}")
+        raise ValueError(f"{names[0]} has the unknown role {role!r}")
     if role != "packed":
         return Entry(names, role)
     text, dtype = _field(described, "layout", str), _field(described, "dtype", str)
-    with errors_as(f"{names[0]} is corrupt, or needs a newer fxlathe"):
+    with errors_as(f"{names[0]} is wrong, or needs a newer fxlathe"):
         layout = Layout.parse(text)
     if dtype not in FLOAT_TYPES:
-        raise ValueError(f"it is corrupt: {names[0]} has the unknown type {dtype!r}")
+        raise ValueError(f"{names[0]} has the unknown type {dtype!r}")
     return Entry(names, role, layout, _field(described, "transposed", bool), FLOAT_TYPES[dtype])

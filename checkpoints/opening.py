@@ -1,40 +1,67 @@
 """Opens a model of any kind: a hub name, a Hugging Face folder, a checkpoint or an .sbs file."""
 
+import contextlib
 import sys
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from fxlathe.checkpoints.files import SBS, kind_of, read_json
+from fxlathe.checkpoints import sentence_models
+from fxlathe.checkpoints.files import is_sbs, kind_of, read_json
 from fxlathe.checkpoints.gemma_cpp.building import to_hf
-from fxlathe.checkpoints.hf_folder import check_has_config
-from fxlathe.checkpoints.hugging_face import one_line_errors
+from fxlathe.checkpoints.hf_folder import config_file, dense_config, safetensors_of, weights_in
+from fxlathe.checkpoints.hugging_face import import_transformers, is_one, one_line_errors
 from fxlathe.checkpoints.loading import load
 from fxlathe.checkpoints.manifest import is_checkpoint
-from fxlathe.checkpoints.skeleton import import_transformers
-from fxlathe.checkpoints.tokenizers import has_tokenizer, tokenizer_at
+from fxlathe.checkpoints.tokenizers import PROCESSOR_FILES, TOKENIZER_SIGNS, tokenizer_at
 from fxlathe.kernels.torch_private import children_of
+
+_MODEL_FILES = ("*config*.json", "modules.json", "model*.safetensors*", "*/model.safetensors")
 
 
 def load_model(source: str, dtype: torch.dtype | str = torch.float32) -> Any:
-    """The model of a hub name, folder, checkpoint or .sbs file, in eval mode.
-
-    dtype "auto" keeps the stored one.
-    """
+    """The model, in eval mode. The dtype "auto" keeps the stored one."""
     path = Path(source)
-    if is_checkpoint(path) or _is_sbs(path):
-        model = load(path) if path.is_dir() else to_hf(path, _config_beside(path))
+    if is_checkpoint(path) or is_sbs(path):
+        sizes = path.parent / f"{path.stem}.json"  # For an .sbs file that records none.
+        model = load(path) if path.is_dir() else to_hf(path, sizes if sizes.exists() else None)
         return model.to(dtype) if isinstance(dtype, torch.dtype) else model
     place, transformers = locate(source), import_transformers()
     with one_line_errors(f"cannot load the model {source!r}"):
         config = transformers.AutoConfig.from_pretrained(place, trust_remote_code=False)
         named = (getattr(transformers, name, None) for name in config.architectures or ())
         model_class = next(filter(None, named), transformers.AutoModel)
-    return load_checked(model_class, place, config, dtype)
+    return _load_checked(model_class, place, config, dtype)
 
 
-def load_checked(model_class: Any, place: str, config: Any, dtype: torch.dtype | str) -> Any:
+def load_dense(source: str) -> tuple[Any, Path]:
+    """A model to compress, in its stored type, and the local folder of its files."""
+    place = locate(source)
+    if not (path := Path(place)).is_dir():
+        from huggingface_hub import snapshot_download
+
+        with one_line_errors(f"cannot load the model {source!r}"):
+            patterns = [*_MODEL_FILES, *TOKENIZER_SIGNS, *PROCESSOR_FILES]
+            path = Path(snapshot_download(source, allow_patterns=patterns))
+        with contextlib.suppress(OSError):  # Saving says why there is none.
+            load_tokenizer(source)  # It fetches whichever other files it has.
+    config = dense_config(path)
+    if (weights := safetensors_of(path, config)) and weights.exists():
+        weights_in(path, config)  # Names a damaged or quantised file.
+    if not (path / "modules.json").exists():
+        return load_model(place, "auto"), path
+    library = sentence_models.import_library()
+    with one_line_errors(f"cannot load the model {source!r}"):
+        model = library.SentenceTransformer(place, device="cpu").eval()
+    # The library does not say which tensors were missing or left over.
+    inner: Any = getattr(model[0], "auto_model", None)
+    if is_one(inner):
+        _load_checked(type(inner), place, inner.config, "auto")
+    return model, path
+
+
+def _load_checked(model_class: Any, place: str, config: Any, dtype: torch.dtype | str) -> Any:
     """What `from_pretrained` gives, if the files' tensors are the model's."""
     with one_line_errors(f"cannot load the model {place!r}"):
         adapter = import_transformers().utils.find_adapter_config_file(place)
@@ -93,12 +120,14 @@ def _is_of_a_layer(model: Any, name: str) -> bool:
 
 def load_tokenizer(source: str) -> Any:
     """The tokenizer that goes with `load_model(source)`."""
-    place = source if _is_sbs(Path(source)) else locate(source)
+    place = source if is_sbs(path := Path(source)) and path.exists() else locate(source)
     import_transformers()  # Its own error says what to install.
     with one_line_errors(f"cannot load a tokenizer from {source!r}"):
-        if Path(place).is_dir() and not has_tokenizer(Path(place)):
-            raise ValueError("it has no tokenizer files. Copy the model's into it.")
-        return tokenizer_at(place)
+        if (tokenizer := tokenizer_at(place)) is not None:
+            return tokenizer
+        if is_sbs(path):
+            raise ValueError("it holds none. Put tokenizer.spm, .model or .json beside it.")
+        raise ValueError("it has no tokenizer files. Copy the model's into it.")
 
 
 def locate(source: str) -> str:
@@ -106,9 +135,14 @@ def locate(source: str) -> str:
 
     Left to itself, the hub's client tries each file six times, and logs every try.
     """
-    _check_path(source)
-    if Path(source).is_dir():
+    if (path := Path(source)).is_dir():
+        config_file(path)  # Raises if it has none.
         return source
+    if path.is_file():
+        kind = kind_of(path) or "a file"
+        raise ValueError(f"{source!r} is {kind}. Give the model's folder, or its hub name.")
+    if (is_file := path.suffix in (".sbs", ".gguf")) or source.startswith(("/", ".")):
+        raise FileNotFoundError(f"there is no {'file' if is_file else 'folder'} {source!r}.")
     import_transformers()
     from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
 
@@ -127,25 +161,3 @@ def locate(source: str) -> str:
             f"cannot be reached ({cause}). Connect to it, or give the model's folder."
         ) from error
     return source
-
-
-def _is_sbs(path: Path) -> bool:
-    return path.is_file() and (path.suffix == ".sbs" or kind_of(path) == SBS)
-
-
-def _config_beside(sbs: Path) -> Path | None:
-    """The sizes of a file that records none: tuned.json for tuned.sbs."""
-    return config if (config := sbs.with_suffix(".json")).exists() else None
-
-
-def _check_path(source: str) -> None:
-    path = Path(source)
-    if path.is_file():
-        kind = kind_of(path) or "a file"
-        raise ValueError(f"{source!r} is {kind}. Give the model's folder, or its hub name.")
-    if path.is_dir():
-        check_has_config(path)
-    elif path.suffix in (".sbs", ".gguf"):
-        raise FileNotFoundError(f"there is no file {source!r}.")
-    elif path.is_absolute() or source.startswith("."):
-        raise FileNotFoundError(f"there is no folder {source!r}.")

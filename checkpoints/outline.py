@@ -5,6 +5,7 @@ put into another model. Code is named in angle brackets, and can only be compare
 """
 
 import ast
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -12,7 +13,7 @@ import hashlib
 import inspect
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,8 @@ _INCIDENTAL = {
     *("name_or_path", "architectures", "transformers_version", "all_tied_weights_keys"),
     *("model_tags", "model_card_data", "module_kwargs"),
 }
-_WRAPPERS = ("torch.", "accelerate.utils.")
+_WRAPPERS = ("<torch.", "<accelerate.utils.")
+_BRACKETS: dict[type, str] = {list: "[%s]", tuple: "(%s,)", set: "{%s}", dict: "{%s}"}
 _DEEPEST = 6
 _PATH = re.compile(r"<(?:(?:\w+|<locals>)\.)+")
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
@@ -46,21 +48,18 @@ def _owners(model: nn.Module) -> Iterator[tuple[str, Any]]:
         yield name, module
         for local, value in vars(module).items():
             is_config = dataclasses.is_dataclass(value) and not isinstance(value, type)
-            if is_config and _counts(module, local) and hasattr(value, "__dict__"):
-                if id(value) not in seen:
-                    yield _joined(name, local), value
+            is_new = id(value) not in seen
+            if is_config and is_new and _counts(module, local) and hasattr(value, "__dict__"):
                 seen.add(id(value))
+                yield _joined(name, local), value
 
 
 def _counts(owner: Any, local: str) -> bool:
     if local in _INCIDENTAL or local.startswith("__") or "." in local:
         return False
-    if not hasattr(owner, "save_pretrained"):
-        return True
     # Here a library keeps its notes on loading. The tensors tell the type.
-    return inspect.isroutine(getattr(type(owner), local, None)) or not (
-        local.startswith("_") or local == "dtype"
-    )
+    is_note = (local.startswith("_") or local == "dtype") and hasattr(owner, "save_pretrained")
+    return not is_note or inspect.isroutine(getattr(type(owner), local, None))
 
 
 def _joined(prefix: str, local: str) -> str:
@@ -95,10 +94,8 @@ def _is_own_method(owner: Any, local: str, value: Any) -> bool:
     while callable(own) and value is not None:
         if (value := getattr(value, "__func__", value)) is own:
             return True
-        home = (
-            value.__globals__["__name__"] if inspect.isfunction(value) else type(value).__module__
-        )
-        value = getattr(value, "__wrapped__", None) if home.startswith(_WRAPPERS) else None
+        code = _code(value if inspect.isfunction(value) else type(value))
+        value = getattr(value, "__wrapped__", None) if code.startswith(_WRAPPERS) else None
     return False
 
 
@@ -123,8 +120,8 @@ def _text(value: Any, depth: int) -> str | None:
         return repr(value).replace("inf", "1e999").replace("nan", "<nan>")
     if value is None or type(value) in (bool, int, float, str):
         return repr(value)
-    if type(value) in (list, tuple, set, dict, torch.Size) and depth < _DEEPEST:
-        return _container(value, depth + 1)
+    if type(value) in (*_BRACKETS, torch.Size) and depth < _DEEPEST:
+        return _container(tuple(value) if type(value) is torch.Size else value, depth + 1)
     if isinstance(value, nn.Module) or hasattr(value, "save_pretrained"):
         return None
     is_code = callable(value) if depth == 0 else inspect.isroutine(value)
@@ -139,24 +136,19 @@ def _container(value: Any, depth: int) -> str | None:
     if isinstance(value, dict):
         texts = list(map("{}: {}".format, texts, texts[len(value) :]))
     joined = ", ".join(sorted(texts) if isinstance(value, set) else texts)
-    if isinstance(value, tuple):
-        return f"({joined},)" if joined else "()"
-    if isinstance(value, set) and not joined:
-        return "set()"
-    return f"[{joined}]" if isinstance(value, list) else f"{{{joined}}}"
+    return _BRACKETS[type(value)] % joined if value else repr(value)
 
 
-def settings_in(outline: Mapping[str, str]) -> dict[str, Any]:
+def settings_in(outline: Outline) -> dict[str, Any]:
+    """The values of all that is not code."""
     settings = {}
     for name, text in outline.items():
-        try:
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             settings[name] = _DTYPES[text] if text in _DTYPES else ast.literal_eval(text)
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue  # Code.
     return settings
 
 
-def differences(saved: Mapping[str, str], model: nn.Module) -> Outline:
+def differences(saved: Outline, model: nn.Module) -> Outline:
     """The settings of `saved` that `model` lacks or has otherwise."""
     own = outline_of(model)
     differing = {name: text for name, text in saved.items() if own.get(name) != text}
@@ -166,7 +158,7 @@ def differences(saved: Mapping[str, str], model: nn.Module) -> Outline:
     return {name: saved[name] for name, value in theirs if name not in ours or ours[name] != value}
 
 
-def apply_settings(saved: Mapping[str, str], model: nn.Module) -> None:
+def apply_settings(saved: Outline, model: nn.Module) -> None:
     owners = dict(_owners(model)) if saved else {}
     for name, value in settings_in(saved).items():
         prefix, _, local = name.rpartition(".")
@@ -179,7 +171,7 @@ def apply_settings(saved: Mapping[str, str], model: nn.Module) -> None:
             vars(owner)[local] = value
 
 
-def other_code(saved: Mapping[str, str], model: nn.Module, *, paths: bool) -> str | None:
+def other_code(saved: Outline, model: nn.Module, *, paths: bool) -> str | None:
     """The first place where `model`, even with the settings of `saved`, would run other code.
 
     Without `paths`, code goes by its bare name: a class may have moved from a script to a module.

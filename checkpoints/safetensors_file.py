@@ -1,7 +1,9 @@
-"""safetensors files. The library checks them, but writes them neither aligned nor in pieces."""
+"""safetensors files. The library checks them, but neither reads nor writes them in pieces."""
 
+import dataclasses
 import hashlib
 import json
+import math
 import struct
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,45 +15,68 @@ from torch import Tensor
 
 from fxlathe.checkpoints.atomic import write_behind
 from fxlathe.checkpoints.files import SAFETENSORS, check_file
-from fxlathe.checkpoints.manifest import FileRecord
-from fxlathe.checkpoints.stored_tensor import StoredTensor
 from fxlathe.formats.layout import ALIGNMENT
 from fxlathe.kernels.memory import memory_of
 
 TYPE_NAMES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
+    **{getattr(torch, f"float{bits}"): f"F{bits}" for bits in (16, 32, 64)},
+    **{getattr(torch, f"int{bits}"): f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{getattr(torch, f"uint{bits}"): f"U{bits}" for bits in (8, 16, 32, 64)},
     torch.bfloat16: "BF16",
-    torch.float16: "F16",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.int16: "I16",
-    torch.int8: "I8",
-    torch.uint64: "U64",
-    torch.uint32: "U32",
-    torch.uint16: "U16",
-    torch.uint8: "U8",
     torch.float8_e4m3fn: "F8_E4M3",
     torch.float8_e5m2: "F8_E5M2",
     torch.bool: "BOOL",
     torch.complex64: "C64",
 }
 _TYPES = {name: dtype for dtype, name in TYPE_NAMES.items()}
+# Small enough to stay in cache from the read, through an encoder, to the write.
+PIECE_VALUES = 1 << 20
 
 
-def mapped(path: Path) -> Any:
-    """The library's view of the file, once it has checked every offset against its length."""
-    check_file(path, SAFETENSORS, own_kind=SAFETENSORS)
-    try:
-        return safetensors.safe_open(path, framework="pt")
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is truncated or corrupt: {error}.") from None
+@dataclasses.dataclass(frozen=True)
+class StoredTensor:
+    """A tensor that is still in a file of any kind, in row-major order from `offset` on."""
+
+    path: Path
+    offset: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype = torch.uint8
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def rows(self, start: int, stop: int) -> "StoredTensor":
+        offset = self.offset + start * math.prod(self.shape[1:]) * self.dtype.itemsize
+        shape = min(stop, self.shape[0]) - start, *self.shape[1:]
+        return StoredTensor(self.path, offset, shape, self.dtype)
+
+    def read(self) -> Tensor:
+        tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            if self.nbytes and file.readinto(memory_of(tensor)) != self.nbytes:
+                raise ValueError(f"{self.path} became shorter while it was being read.")
+        return tensor
+
+    def pieces(self) -> Iterator[Tensor]:
+        """All the values in order, flat, with only a few of them in memory at a time."""
+        flat = dataclasses.replace(self, shape=(math.prod(self.shape),))
+        for start in range(0, flat.shape[0], PIECE_VALUES):
+            yield flat.rows(start, start + PIECE_VALUES).read()
+
+    def __bytes__(self) -> bytes:
+        return self.read().numpy().tobytes()
 
 
 def stored_tensors(path: Path) -> dict[str, StoredTensor]:
     """In the file's order. The format has no holes: they follow the header and each other."""
-    index, tensors = mapped(path), {}
-    offset = 8 + int.from_bytes(bytes(StoredTensor(path, 0, (8,))), "little")
+    check_file(path, SAFETENSORS, own_kind=SAFETENSORS)
+    try:
+        index = safetensors.safe_open(path, framework="pt")  # It checks every offset.
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is truncated or corrupt: {error}.") from None
+    tensors, offset = {}, 8 + int.from_bytes(bytes(StoredTensor(path, 0, (8,))), "little")
     for name in index.offset_keys():
         described = index.get_slice(name)
         if (kind := described.get_dtype()) not in _TYPES:
@@ -61,36 +86,31 @@ def stored_tensors(path: Path) -> dict[str, StoredTensor]:
     return tensors
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> FileRecord:
+def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    """Starts each at a multiple of ALIGNMENT. Returns the manifest's record of the file."""
     digest = hashlib.sha256()
     with path.open("wb") as file:
         for piece in _pieces(tensors):
             digest.update(piece)
             write_behind(file, piece)
-        return FileRecord(file.tell(), digest.hexdigest())
+        return {"bytes": file.tell(), "sha256": digest.hexdigest()}
 
 
 def _pieces(tensors: Mapping[str, Tensor]) -> Iterator[bytes | memoryview]:
-    yield _header(tensors)
-    for tensor in map(Tensor.detach, tensors.values()):
-        values = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-        is_plain = tensor.is_cpu and not (tensor.is_conj() or tensor.is_neg())
-        values = tensor if is_plain and tensor.stride() == values.stride() else values.copy_(tensor)
-        yield memory_of(values)
-        yield bytes(-tensor.nbytes % ALIGNMENT)
-
-
-def _header(tensors: Mapping[str, Tensor]) -> bytes:
-    header: dict[str, object] = {"__metadata__": {"format": "fxlathe"}}
-    end = 0
+    padded = {}
     for name, tensor in tensors.items():
-        runs = [(name, TYPE_NAMES[tensor.dtype], tensor.shape, tensor.nbytes)]
+        padded[name] = tensor.detach()
         # The format allows no holes, so padding is a tensor too. No real name starts with a dot.
         if gap := -tensor.nbytes % ALIGNMENT:
-            runs.append((f".padding.{len(header)}", "U8", torch.Size([gap]), gap))
-        for key, kind, shape, size in runs:
-            header[key] = {"dtype": kind, "shape": shape, "data_offsets": (end, end + size)}
-            end += size
+            padded[f".padding.{len(padded)}"] = torch.zeros(gap, dtype=torch.uint8, device="cpu")
+    header: dict[str, object] = {"__metadata__": {"format": "fxlathe"}}
+    end = 0
+    for name, tensor in padded.items():
+        kind, start, end = TYPE_NAMES[tensor.dtype], end, end + tensor.nbytes
+        header[name] = {"dtype": kind, "shape": tensor.shape, "data_offsets": (start, end)}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % ALIGNMENT)
-    return struct.pack("<Q", len(text)) + text
+    yield struct.pack("<Q", len(text)) + text
+    for tensor in padded.values():
+        values = tensor.cpu().resolve_conj().resolve_neg().contiguous()
+        yield memory_of(values)

@@ -7,17 +7,17 @@ this machine is a candidate, and their weights tell them apart.
 import contextlib
 import shutil
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from fxlathe.checkpoints.files import read_json
-from fxlathe.checkpoints.gemma_cpp import tokenizer as gemma
+from fxlathe.checkpoints.files import is_sbs, read_json
+from fxlathe.checkpoints.gemma_cpp.building import tokenizer_of
 from fxlathe.checkpoints.hf_folder import dense_config, weights_in
-from fxlathe.checkpoints.hugging_face import one_line_errors
+from fxlathe.checkpoints.hugging_face import import_transformers, one_line_errors
 from fxlathe.checkpoints.manifest import is_checkpoint
-from fxlathe.checkpoints.skeleton import import_transformers
 from fxlathe.compression.modules import packed_weights
 
 TOKENIZER_SIGNS = ("tokenizer*", "vocab*", "*.model", "*.spm", "tekken.json")
@@ -30,48 +30,42 @@ _ROWS_COMPARED = 64
 _COARSEST_ROUNDING = 0.3
 
 
-def has_tokenizer(folder: Path) -> bool:
-    return bool(_files(folder, TOKENIZER_SIGNS))
-
-
 def _files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
     return sorted({path for each in patterns for path in folder.glob(each) if path.is_file()})
 
 
 def tokenizer_at(place: str) -> Any:
-    """Of an .sbs file, a folder or a hub name."""
-    if _is_a_file(Path(place)):
-        return gemma.load_tokenizer(Path(place))
+    """Of an .sbs file, a folder or a hub name. None if the file or the folder has none."""
+    if is_sbs(path := Path(place)):
+        return tokenizer_of(path)
+    if path.is_dir() and not _files(path, TOKENIZER_SIGNS):
+        return None
     return import_transformers().AutoTokenizer.from_pretrained(place, trust_remote_code=False)
-
-
-def _is_a_file(path: Path) -> bool:
-    """Or was one, when its model was loaded."""
-    return path.is_file() or (path.suffix == ".sbs" and not path.is_dir())
 
 
 def save_tokenizer_of(model: Any, folder: Path, origin: Path | None) -> None:
     name = str(model.config.name_or_path)
-    source = origin or (Path(name) if _is_a_file(Path(name)) else _source_of(model, name))
+    source = origin or (Path(name) if is_sbs(Path(name)) else _source_of(model, name))
     if source is None:
         return
     for path in _files(source, PROCESSOR_FILES):
         shutil.copyfile(path, folder / path.name)
-    if source.is_dir() and not has_tokenizer(source):
-        return
     try:
         with one_line_errors(f"cannot load the tokenizer of {source}"):
             tokenizer = tokenizer_at(str(source))
     except OSError as error:
-        if not isinstance(error.__cause__, gemma.NoTokenizerError):
-            warnings.warn(f"the checkpoint gets no tokenizer: {error}", stacklevel=5)
-    else:
+        warnings.warn(f"the checkpoint gets no tokenizer: {error}", stacklevel=4)
+        return
+    if tokenizer is not None:
         tokenizer.save_pretrained(folder)
 
 
 def _source_of(model: Any, name: str) -> Path | None:
     """The folder with the tokenizer of the place that the model was loaded from."""
-    roots = [Path(name)] if name and Path(name).is_dir() else _revisions(name)
+    from huggingface_hub import constants
+
+    repository = Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
+    roots = [Path(name)] if name and Path(name).is_dir() else sorted(repository.glob("snapshots/*"))
     if len(roots) == 1 and is_checkpoint(roots[0]):
         return roots[0]
     # For each folder with a model, the nearest one that has a tokenizer.
@@ -82,29 +76,19 @@ def _source_of(model: Any, name: str) -> Path | None:
         for root in roots
         for config in _files(root, ("config.json", "*/config.json", "*/*/config.json"))
         if not is_checkpoint(config.parent) and _is_a_models(config)
-    }
-    sources = sources or {root: root for root in roots}
-    if len(_distinct(list(sources.values()))) > 1:
+    } or {root: root for root in roots}
+    if len(_distinct(sources.values())) > 1:
         likeness = {folder: _likeness(model, folder) for folder in sources}
-        best = max(likeness.values())
-        sources = {folder: sources[folder] for folder in sources if likeness[folder] == best}
+        sources = {f: sources[f] for f in sources if likeness[f] == max(likeness.values())}
     # The hub's cache has only the files that were asked for, so a part of another is no rival.
-    distinct = _distinct(list(sources.values()))
+    distinct = _distinct(sources.values())
     found = [each for files, each in distinct.items() if not any(files < more for more in distinct)]
     if len(found) > 1:
-        first, second, *_ = found
         raise ValueError(
-            f"cannot tell which tokenizer goes with the model: {first} or {second}. transformers "
-            "does not record a model's subfolder or revision, so pass tokenizer= to fxlathe.save."
+            f"cannot tell which tokenizer goes with the model: {found[0]} or {found[1]}. Its "
+            "config records no subfolder or revision, so pass tokenizer= to fxlathe.save."
         )
     return found[0] if found else None
-
-
-def _revisions(name: str) -> list[Path]:
-    from huggingface_hub import constants
-
-    repository = Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
-    return sorted(repository.glob("snapshots/*"))
 
 
 def _is_a_models(config: Path) -> bool:
@@ -119,7 +103,7 @@ def _inputs(folder: Path) -> list[Path]:
     return _files(folder, (*TOKENIZER_SIGNS, *PROCESSOR_FILES, *others))
 
 
-def _distinct(sources: list[Path | None]) -> dict[frozenset[tuple[str, bytes]], Path | None]:
+def _distinct(sources: Iterable[Path | None]) -> dict[frozenset[object], Path | None]:
     """One folder for each different tokenizer, by its files."""
     return {
         frozenset((p.name, p.read_bytes()) for p in (_inputs(source) if source else ())): source
@@ -139,7 +123,7 @@ def _likeness(model: Any, folder: Path) -> tuple[bool, bool]:
             if theirs is None or theirs.shape != ours.shape:
                 continue
             if name in samples:
-                rows = theirs[:_ROWS_COMPARED].float()
+                rows = theirs.rows(0, _ROWS_COMPARED).read().float()
                 error = (ours[:_ROWS_COMPARED].float().cpu() - rows).norm()
                 packed.append(bool(error <= _COARSEST_ROUNDING * rows.norm()))
             else:

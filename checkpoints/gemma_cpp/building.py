@@ -1,7 +1,10 @@
-"""Builds the Hugging Face model of an .sbs file, without decoding its matrices."""
+"""Opens an .sbs file for transformers: its tokenizer, and its model with the matrices packed."""
 
+import importlib.util
 import math
 import os
+import re
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,24 +12,53 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxlathe.checkpoints.files import errors_as
+from fxlathe.checkpoints.files import check_file, errors_as
+from fxlathe.checkpoints.gemma_cpp import slots
 from fxlathe.checkpoints.gemma_cpp.hf_config import MODEL_TYPES, config_of
 from fxlathe.checkpoints.gemma_cpp.models import MODELS, Model, ModelChoice, known_as
 from fxlathe.checkpoints.gemma_cpp.reading import SbsFile, read
-from fxlathe.checkpoints.gemma_cpp.slots import (
-    REARRANGED,
-    Slot,
-    runs,
-    slots_of,
-    split,
-    to_hugging_face,
-)
-from fxlathe.checkpoints.skeleton import compute_buffers, hf_skeleton, import_transformers
+from fxlathe.checkpoints.gemma_cpp.slots import Slot, runs, slots_of, split
+from fxlathe.checkpoints.hugging_face import compute_buffers, import_transformers, on_meta
 from fxlathe.compression.modules import install_all
 from fxlathe.compression.packed import PackedWeight
 from fxlathe.formats import nuq
 from fxlathe.formats.layout import STEP_COLS, Layout
 from fxlathe.formats.panels import assemble
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.spm", "tokenizer.model")
+_TURN_MARKS = ["<start_of_turn>", "<end_of_turn>"]
+_CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}<start_of_turn>"
+    "{{ 'model' if message.role == 'assistant' else 'user' }}\n"
+    "{{ message.content | trim }}<end_of_turn>\n{% endfor %}"
+    "{% if add_generation_prompt %}<start_of_turn>model\n{% endif %}"
+)
+
+
+def tokenizer_of(path: Path) -> Any:
+    """From the file itself, or else from a tokenizer in the same folder, or else None."""
+    transformers, file = import_transformers(), read(path)
+    if (pieces := file.tokenizer) is None:
+        beside = next(filter(Path.exists, map(path.with_name, _TOKENIZER_FILES)), None)
+        if beside is None:
+            return None
+        if beside.suffix == ".json":
+            return transformers.AutoTokenizer.from_pretrained(path.parent, trust_remote_code=False)
+        check_file(beside, "a SentencePiece model")
+        pieces = beside.read_bytes()
+    if importlib.util.find_spec("sentencepiece") is None:
+        raise ImportError("this needs SentencePiece: pip install sentencepiece protobuf")
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "tokenizer.model").write_bytes(pieces)
+        tokenizer = transformers.GemmaTokenizer.from_pretrained(folder, add_bos_token=True)
+    # A file of 2024 does not say how it was tuned, but names such as 2b-it-sfp.sbs do.
+    tuned = "it" in re.split(r"[^a-z]", path.stem.lower())
+    if file.has_toc and isinstance(file.model, Model):
+        tuned = file.model.instruction_tuned
+    if tuned and set(_TURN_MARKS) <= tokenizer.get_vocab().keys():
+        tokenizer.add_special_tokens({"extra_special_tokens": _TURN_MARKS})
+        tokenizer.chat_template = _CHAT_TEMPLATE
+    return tokenizer
 
 
 def to_hf(path: str | os.PathLike[str], model: ModelChoice | None = None) -> Any:
@@ -41,9 +73,9 @@ def to_hf(path: str | os.PathLike[str], model: ModelChoice | None = None) -> Any
         if isinstance(file.model, str):
             raise ValueError(file.model)
         # Checked first, so that a corrupt config cannot ask for more than the file holds.
-        slots = list(_stored_slots(file, file.model))
+        stored = list(_stored_slots(file, file.model))
         built = _skeleton(file.model)
-        weights = dict(pair for slot in slots for pair in _weights(file, file.model, slot))
+        weights = dict(pair for slot in stored for pair in _weights(file, file.model, slot))
     dense = {name: weight for name, weight in weights.items() if isinstance(weight, Tensor)}
     built.load_state_dict(dense, strict=False, assign=True)
     built.tie_weights()
@@ -73,9 +105,7 @@ def _skeleton(model: Model) -> Any:
         raise ValueError(" ".join(str(error).split())) from None
     model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     config.architectures = [model_class.__name__]
-    skeleton = hf_skeleton(model_class, config, torch.float32)
-    compute_buffers(skeleton)
-    return skeleton
+    return compute_buffers(on_meta(model_class, config))
 
 
 def _soft_cap(_head: nn.Module, _inputs: Any, logits: Tensor) -> Tensor:
@@ -103,8 +133,8 @@ def _weights(
     for name, shape in slot.hf_shapes.items():
         own = [block for block, run in zip(blocks, order, strict=True) if run.name == name]
         flat = torch.cat(own) if own[1:] else own[0]
-        if slot.base in REARRANGED:
-            flat = to_hugging_face(model, slot.base, flat)
+        if slot.base in slots.REARRANGED:
+            flat = slots.to_hugging_face(model, slot.base, flat)
         if kind == "f32":
             yield name, flat.view(shape)
         else:

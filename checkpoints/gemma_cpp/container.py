@@ -1,19 +1,21 @@
 """The .sbs blob store: named runs of bytes, with a directory at the start (v1) or the end (v2)."""
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import BinaryIO
 
-from fxlathe.checkpoints.atomic import write_behind
-from fxlathe.checkpoints.stored_tensor import StoredTensor
+from fxlathe.checkpoints.atomic import replacing, write_behind
+from fxlathe.checkpoints.safetensors_file import StoredTensor
 
+NO_TOKENIZER = b"unavailable"
 _MAGIC = b"SBS\n"
 _HEADER = struct.Struct("<4sIQ")
 _KEY_BYTES = 16
 _BLOB_UNIT = 256
 _FILE_UNIT = 65536
 _MOST_BLOBS = 16383
+
+Pieces = Iterable[bytes | memoryview]
 
 
 def _round_up(value: int, unit: int) -> int:
@@ -60,33 +62,21 @@ def read_directory(path: Path) -> tuple[int, dict[str, StoredTensor]]:
     return version, blobs
 
 
-class Writer:
-    """Writes `count` blobs. The header goes in last, so an unfinished file is never valid."""
-
-    def __init__(self, file: BinaryIO, version: int, count: int) -> None:
-        if count > _MOST_BLOBS:
-            raise ValueError(f"an .sbs file holds at most {_MOST_BLOBS} tensors, not {count}.")
-        self._file, self._version, self._count = file, version, count
-        self._keys, self._extents = bytearray(), bytearray()
+def write_blobs(path: Path, version: int, blobs: Mapping[str, Pieces]) -> None:
+    """Writes the blobs in order, each a piece at a time. The file appears whole or not at all."""
+    if len(longest := max(blobs, key=len)) > _KEY_BYTES:
+        raise ValueError(f"the name {longest} is longer than an .sbs key's {_KEY_BYTES} bytes.")
+    count, directory = len(blobs), b"".join(key.encode().ljust(_KEY_BYTES, b"\0") for key in blobs)
+    with replacing(path) as staged, staged.open("wb") as file:
         file.write(bytes(_directory_bytes(count) if version == 1 else _BLOB_UNIT))
-
-    def add(self, key: str, pieces: Iterable[bytes | memoryview]) -> None:
-        if len(key) > _KEY_BYTES:
-            raise ValueError(f"the name {key} is longer than an .sbs key's {_KEY_BYTES} bytes.")
-        offset, size = self._file.tell(), sum(write_behind(self._file, piece) for piece in pieces)
-        self._file.write(bytes(-size % _BLOB_UNIT))
-        self._keys += key.encode().ljust(_KEY_BYTES, b"\0")
-        self._extents += struct.pack("<QQ", offset, size)
-
-    def finish(self) -> None:
-        directory, end = self._keys + self._extents, self._file.tell()
-        assert len(directory) == 32 * self._count, "the directory was sized for another count"
-        if self._version == 1:
-            start = _HEADER.pack(_MAGIC, self._count, end) + directory
-        else:
-            length = _round_up(end + _directory_bytes(self._count), _FILE_UNIT)
-            tail = directory + _HEADER.pack(_MAGIC, self._count, length)
-            self._file.write(tail.rjust(length - end, b"\0"))
+        for pieces in blobs.values():
+            offset, size = file.tell(), sum(write_behind(file, piece) for piece in pieces)
+            file.write(bytes(-size % _BLOB_UNIT))
+            directory += struct.pack("<QQ", offset, size)
+        start = _HEADER.pack(_MAGIC, count, end := file.tell()) + directory
+        if version == 2:
+            length = _round_up(end + _directory_bytes(count), _FILE_UNIT)
+            file.write((directory + _HEADER.pack(_MAGIC, count, length)).rjust(length - end, b"\0"))
             start = _HEADER.pack(_MAGIC, 0, _FILE_UNIT)
-        self._file.seek(0)
-        self._file.write(start)
+        file.seek(0)
+        file.write(start)  # Last, so that an unfinished file is never valid.

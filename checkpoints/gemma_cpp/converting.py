@@ -5,31 +5,24 @@ import struct
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from fxlathe.checkpoints.atomic import replacing
 from fxlathe.checkpoints.files import check_file, errors_as
-from fxlathe.checkpoints.gemma_cpp.container import Writer
+from fxlathe.checkpoints.gemma_cpp.container import NO_TOKENIZER, Pieces, write_blobs
 from fxlathe.checkpoints.gemma_cpp.inputs import Input
 from fxlathe.checkpoints.gemma_cpp.models import MODELS, Model, ModelChoice, known_as, resolve
-from fxlathe.checkpoints.gemma_cpp.reading import NO_TOKENIZER
 from fxlathe.checkpoints.gemma_cpp.records import TYPE_PREFIXES, config_bytes, toc_entry
 from fxlathe.checkpoints.gemma_cpp.slots import Slot, raw_bytes, slots_of, split
 from fxlathe.formats import nuq, sfp
-from fxlathe.formats.nuq import GROUP
 
 # In a v1 file these lead each layer's blobs; the others keep the raw file's order.
 _FIRST_IN_LAYER = ("pre_ff_ns", "gating_ein", "linear_w", "qkv_ein")
-_ENCODERS: dict[str, Callable[[Tensor], Tensor]] = {
-    "f32": Tensor.float,
-    "bf16": Tensor.bfloat16,
-    "sfp": sfp.encode,
-    "nuq": nuq.encode,
-}
+_ENCODERS: dict[str, Callable[[Tensor], Tensor]]
+_ENCODERS = {"f32": Tensor.float, "bf16": Tensor.bfloat16, "sfp": sfp.encode, "nuq": nuq.encode}
 
 
 def convert(
@@ -54,51 +47,47 @@ def convert(
         progress: Whether to show a bar on stderr.
     """
     weights, target, weight_type = Path(weights), Path(compressed_weights), weight_type.lower()
-    _check_choices(weight_type, container, tokenizer)
-    source = Input(weights, None if model is None else resolve(model), has_toc=container == "v2")
-    _check_target(target, weights)
-    if container == "v2" and source.model.family != "gemma2":
-        raise ValueError(
-            f"today's gemma.cpp cannot load the {source.model.family} family, so a v2 file would "
-            "be of no use. Write the v1 container, which the gemma.cpp of 2024 reads."
-        )
-    if container == "v2" and len(ends := source.model.eos_ids) > 2:
-        raise ValueError(
-            f"{weights} has the end tokens {list(ends)}, and gemma.cpp stops at only two. Keep two "
-            "as eos_token_id in its generation_config.json."
-        )
-    if container == "v1" and source.is_folder:
-        _warn_of_lost_settings(source.model)
-    vocabulary = _tokenizer_bytes(tokenizer, weights) if container == "v2" else b""
-    total = raw_bytes(source.model) // 4
-    with (
-        replacing(target) as staged,
-        staged.open("wb") as file,
-        tqdm(total=total, unit=" weights", unit_scale=True, disable=not progress, delay=1) as bar,
-    ):
-        if container == "v2":
-            _write_v2(file, source, weight_type, vocabulary, bar)
-        else:
-            _write_v1(file, source, weight_type, bar)
-
-
-def _check_choices(weight_type: str, container: str, tokenizer: object) -> None:
     if container not in ("v1", "v2"):
         raise ValueError(f"the container is v1 or v2, not {container!r}.")
-    if weight_type not in TYPE_PREFIXES:
+    if weight_type not in _ENCODERS:
         raise ValueError(f"the weight type is f32, bf16, sfp or nuq, not {weight_type!r}.")
     if container == "v1" and (weight_type == "nuq" or tokenizer):
         what = "a tokenizer" if tokenizer else "NUQ weights"
         raise ValueError(f"gemma.cpp reads {what} only from a v2 file. Add --container v2.")
+    source = Input(weights, None if model is None else resolve(model), has_toc=container == "v2")
+    _check_target(target, weights)
+    if source.has_toc:
+        _check_fits_v2(source.model, weights)
+    elif source.is_folder:
+        _warn_of_lost_settings(source.model)
+    total = raw_bytes(source.model) // 4
+    with tqdm(total=total, unit=" weights", unit_scale=True, disable=not progress, delay=1) as bar:
+        if source.has_toc:
+            vocabulary = _tokenizer_bytes(tokenizer, weights)
+            write_blobs(target, 2, _v2_blobs(source, weight_type, vocabulary, bar))
+        else:
+            write_blobs(target, 1, _v1_blobs(source, weight_type, bar))
 
 
 def _check_target(target: Path, weights: Path) -> None:
     if target.is_dir():
         raise ValueError(f"{target} is a folder. Give the name of the .sbs file to write.")
-    inputs = weights.iterdir() if weights.is_dir() else [weights]
-    read = (path for path in inputs if path == weights or path.suffix in (".safetensors", ".json"))
+    read = (weights, *weights.glob("*.safetensors"), *weights.glob("*.json"))
     if target.exists() and any(path.exists() and target.samefile(path) for path in read):
         raise ValueError(f"{target} is the input, which would be lost. Give another name.")
+
+
+def _check_fits_v2(model: Model, weights: Path) -> None:
+    if model.family != "gemma2":
+        raise ValueError(
+            f"today's gemma.cpp cannot load the {model.family} family, so a v2 file would be of "
+            "no use. Write the v1 container, which the gemma.cpp of 2024 reads."
+        )
+    if len(model.eos_ids) > 2:
+        raise ValueError(
+            f"{weights} has the end tokens {list(model.eos_ids)}, and gemma.cpp stops at only two. "
+            "Keep two as eos_token_id in its generation_config.json."
+        )
 
 
 def _warn_of_lost_settings(model: Model) -> None:
@@ -108,101 +97,82 @@ def _warn_of_lost_settings(model: Model) -> None:
     if model.family == "griffin":
         warnings.warn("gemma.cpp has no soft cap on Griffin's logits, so it is lost.", stacklevel=3)
     key = known_as(model)
-    if key is None or key == "gemma2-2b" or settings(model) != settings(MODELS[key]):
+    if key in ("", "gemma2-2b") or settings(model) != settings(MODELS[key]):
         advice = " Add --container v2, which records them." if model.family == "gemma2" else ""
-        warnings.warn(
-            "a v1 file records no sizes or settings, and the gemma.cpp of 2024 does not have this "
-            f"model's built in.{advice}",
-            stacklevel=3,
-        )
-    elif lost := [end for end in model.eos_ids if end not in MODELS[key].eos_ids]:
-        warnings.warn(f"a v1 file has no place for the end tokens {lost}.", stacklevel=3)
+        lost = "a v1 file records no sizes or settings, and the gemma.cpp of 2024"
+        warnings.warn(f"{lost} does not have this model's built in.{advice}", stacklevel=3)
+    elif ends := [end for end in model.eos_ids if end not in MODELS[key].eos_ids]:
+        warnings.warn(f"a v1 file has no place for the end tokens {ends}.", stacklevel=3)
 
 
-def _tokenizer_bytes(path: str | os.PathLike[str] | None, weights: Path) -> bytes:
-    if not path and not (path := weights / "tokenizer.model").exists():
-        warnings.warn(
-            "the file will hold no tokenizer. Give --tokenizer a SentencePiece model to add one.",
-            stacklevel=3,
-        )
+def _tokenizer_bytes(given: str | os.PathLike[str] | None, weights: Path) -> bytes:
+    if not (path := Path(given or weights / "tokenizer.model")).exists() and not given:
+        advice = "Give --tokenizer a SentencePiece model to add one."
+        warnings.warn(f"the file will hold no tokenizer. {advice}", stacklevel=3)
         return NO_TOKENIZER
-    check_file(Path(path), "a SentencePiece model")
-    data = Path(path).read_bytes()
+    check_file(path, "a SentencePiece model")
+    data = path.read_bytes()
     if not data.startswith(b"\n"):  # The protocol buffer's first field: its list of pieces.
         raise ValueError(f"{path} is not a SentencePiece model, such as tokenizer.model.")
     return data
 
 
-def _type_of(slot: Slot, weight_type: str) -> str:
-    if slot.kind == "matrix":
-        return weight_type
-    return "bf16" if slot.kind == "norm" and weight_type != "f32" else "f32"
+def _v1_blobs(source: Input, weight_type: str, bar: "tqdm[Any]") -> dict[str, Pieces]:
+    def order(slot: Slot) -> tuple[int, int]:
+        layer = -1 if slot.layer is None else slot.layer
+        return layer, (*_FIRST_IN_LAYER, slot.base).index(slot.base)
+
+    slots, has_scales = slots_of(source.model), source.model.family == "griffin"
+    scales = {slot.name: 1.0 for slot in slots if has_scales and slot.kind == "matrix"}
+    blobs: dict[str, Pieces] = {}
+    for slot in sorted(slots, key=order):
+        kind = slot.stored_as(weight_type)
+        blobs[TYPE_PREFIXES[kind] + slot.name] = _blob(source, slot, kind, scales, bar)
+    if has_scales:
+        blobs["Fscales"] = (struct.pack("<f", scale) for scale in scales.values())
+    return blobs
 
 
-def _scale_of(source: Input, slot: Slot) -> float:
-    with errors_as(f"cannot convert {source.label(slot)}"):
-        return max(map(sfp.scale_for, source.pieces(slot)))
+def _v2_blobs(
+    source: Input, weight_type: str, tokenizer: bytes, bar: "tqdm[Any]"
+) -> dict[str, Pieces]:
+    slots = slots_of(source.model)
+    # gemma.cpp splits and rearranges the other types as it loads them, but cannot do so with NUQ.
+    if weight_type == "nuq":
+        slots = tuple(part for slot in slots for part in split(slot))
+    kinds = {slot.name: slot.stored_as(weight_type) for slot in slots}
+    scales = {name: 1.0 for name, kind in kinds.items() if kind in ("sfp", "nuq")}
+    toc = (toc_entry(s.name, kinds[s.name], s.shape, scales.get(s.name, 1.0)) for s in slots)
+    blobs = {slot.name: _blob(source, slot, kinds[slot.name], scales, bar) for slot in slots}
+    config = config_bytes(source.model, weight_type)
+    return {**blobs, "config": [config], "tokenizer": [tokenizer], "toc": toc}
 
 
 def _blob(
-    source: Input, slot: Slot, kind: str, scale: float, bar: "tqdm[Any]"
-) -> Iterator[memoryview]:
-    pieces = source.pieces(slot)
-    for piece in _in_whole_groups(pieces) if kind == "nuq" else pieces:
-        try:
-            encoded = _ENCODERS[kind](sfp.scaled(piece, scale, clamp=source.has_toc))
-        except ValueError as error:
-            ways = "--container v2 or " if source.model.family == "gemma2" else ""
-            cause = f"{error} A v1 Gemma file has no scales, so use {ways}--weight_type bf16."
-            if not piece.isfinite().all():
-                cause = "it holds NaN or infinity, which no scale mends. Repair the weights."
-            raise ValueError(f"cannot convert {source.label(slot)}: {cause}") from None
-        bar.update(len(piece))
-        yield encoded.view(torch.uint8).numpy().data
+    source: Input, slot: Slot, kind: str, scales: dict[str, float], bar: "tqdm[Any]"
+) -> Pieces:
+    """If `scales` names the slot, it gets its scale here, in time for the blob that lists them."""
+    with errors_as(f"cannot convert {source.label(slot)}"):
+        if slot.name in scales:
+            scales[slot.name] = max(map(sfp.scale_for, source.pieces(slot)))
+        pieces, scale = source.pieces(slot), scales.get(slot.name, 1.0)
+        for piece in _in_whole_groups(pieces) if kind == "nuq" else pieces:
+            try:
+                encoded = _ENCODERS[kind](sfp.scaled(piece, scale, clamp=source.has_toc))
+            except ValueError as error:
+                ways = "--container v2 or " if source.model.family == "gemma2" else ""
+                cause = f"{error} A v1 Gemma file has no scales, so use {ways}--weight_type bf16."
+                if not piece.isfinite().all():
+                    cause = "it holds NaN or infinity, which no scale mends. Repair the weights."
+                raise ValueError(cause) from None
+            bar.update(len(piece))
+            yield encoded.view(torch.uint8).numpy().data
 
 
 def _in_whole_groups(pieces: Iterable[Tensor]) -> Iterator[Tensor]:
     rest = torch.empty(0, dtype=torch.float32, device="cpu")
     for piece in pieces:
         joined = torch.cat((rest, piece.float()))
-        whole, rest = joined.tensor_split([len(joined) // GROUP * GROUP])
+        whole, rest = joined.tensor_split([len(joined) // nuq.GROUP * nuq.GROUP])
         yield whole
     yield rest
-
-
-def _v1_place(slot: Slot) -> tuple[int, int]:
-    layer = -1 if slot.layer is None else slot.layer
-    return layer, (*_FIRST_IN_LAYER, slot.base).index(slot.base)
-
-
-def _write_v1(file: BinaryIO, source: Input, weight_type: str, bar: "tqdm[Any]") -> None:
-    slots, has_scales = slots_of(source.model), source.model.family == "griffin"
-    scales = {slot.name: 1.0 for slot in slots if has_scales and slot.kind == "matrix"}
-    writer = Writer(file, 1, len(slots) + has_scales)
-    for slot in sorted(slots, key=_v1_place):
-        if slot.name in scales:
-            scales[slot.name] = _scale_of(source, slot)
-        kind, scale = _type_of(slot, weight_type), scales.get(slot.name, 1.0)
-        writer.add(TYPE_PREFIXES[kind] + slot.name, _blob(source, slot, kind, scale, bar))
-    if has_scales:
-        writer.add("Fscales", (struct.pack("<f", scale) for scale in scales.values()))
-    writer.finish()
-
-
-def _write_v2(
-    file: BinaryIO, source: Input, weight_type: str, tokenizer: bytes, bar: "tqdm[Any]"
-) -> None:
-    slots = slots_of(source.model)
-    # gemma.cpp splits and rearranges the other types as it loads them, but cannot do so with NUQ.
-    if weight_type == "nuq":
-        slots = tuple(part for slot in slots for part in split(slot))
-    writer, toc = Writer(file, 2, len(slots) + 3), []
-    for slot in slots:
-        kind, cols = _type_of(slot, weight_type), slot.shape[-1]
-        scale = _scale_of(source, slot) if kind in ("sfp", "nuq") else 1.0
-        writer.add(slot.name, _blob(source, slot, kind, scale, bar))
-        toc.append(toc_entry(slot.name, kind, slot.size // cols, cols, scale))
-    writer.add("config", [config_bytes(source.model, weight_type)])
-    writer.add("tokenizer", [tokenizer])
-    writer.add("toc", toc)
-    writer.finish()

@@ -47,8 +47,7 @@ def model_of(config: dict[str, Any]) -> Model:
     if family == "griffin":
         hidden = config.get("intermediate_size", 3 * 2560) // 2
         model = dataclasses.replace(model, hidden=hidden, head_size=model.width // model.heads)
-    if standard := known_as(model):
-        model = MODELS[standard]
+    model = MODELS.get(known_as(model), model)
     return _with_gemma2_settings(model, config) if family == "gemma2" else model
 
 
@@ -62,12 +61,11 @@ def _with_gemma2_settings(model: Model, config: dict[str, Any]) -> Model:
     length = config.get("max_position_embeddings", 8192)
     window = config.get("sliding_window", 4096) or length
     kinds = config.get("layer_types") or ["sliding_attention", "full_attention"] * model.layers
+    windows = tuple(length if kind == "full_attention" else window for kind in kinds)
     return dataclasses.replace(
         model,
         max_seq_len=length,
-        windows=tuple(length if kind == "full_attention" else window for kind in kinds)[
-            : model.layers
-        ],
+        windows=windows[: model.layers],
         attention_cap=float(config.get("attn_logit_softcapping", 50) or 0),
         final_cap=float(config.get("final_logit_softcapping", 30) or 0),
         queries_scaled_by_width=scalar != model.head_size,

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,7 @@ from fxlathe.checkpoints.gemma_cpp.hf_config import model_of
 from fxlathe.checkpoints.gemma_cpp.models import MODELS, Model, known_as, spelled
 from fxlathe.checkpoints.gemma_cpp.slots import Run, Slot, raw_bytes, runs, slots_of
 from fxlathe.checkpoints.hf_folder import dense_config, weights_in
-from fxlathe.checkpoints.stored_tensor import StoredTensor
-from fxlathe.compression.weight_source import LazyTensor, WeightSource, pieces_of
+from fxlathe.checkpoints.safetensors_file import PIECE_VALUES, StoredTensor
 
 
 class Input:
@@ -31,12 +31,14 @@ class Input:
     def pieces(self, slot: Slot) -> Iterator[Tensor]:
         """The slot's values in order, flat, and in the type that they are stored in."""
         for run in runs(self.model, slot, has_toc=self.has_toc):
-            values: LazyTensor = self._runs[run]
+            stored = self._runs[run]
             if self.is_folder and slot.base in slots.REARRANGED:
-                values = slots.to_gemma_cpp(self.model, slot.base, values[:])
+                flat = slots.to_gemma_cpp(self.model, slot.base, stored.read())
             elif not self.is_folder and slot.base == "att_w":
-                values = slots.to_hugging_face(self.model, "att_ein", values[:])
-            yield from map(torch.flatten, pieces_of(values))
+                flat = slots.to_hugging_face(self.model, "att_ein", stored.read())
+            else:
+                flat = None
+            yield from stored.pieces() if flat is None else flat.split(PIECE_VALUES)
 
 
 def _open_raw(path: Path, model: Model | None) -> tuple[Model, dict[Run, StoredTensor]]:
@@ -54,21 +56,17 @@ def _open_raw(path: Path, model: Model | None) -> tuple[Model, dict[Run, StoredT
 
 
 def _size_error(path: Path, size: int, model: Model | None) -> str:
-    problem = f"{path} has {size} bytes, and a raw file does not name its model."
+    problem = "a raw file does not name its model"
+    advice = {raw_bytes(known): f"It fits --model {spelled(key)}" for key, known in MODELS.items()}
+    for (key, kv_heads), words in product((("2b", 1), ("2b", 8), ("7b", 16)), (256000, 256128)):
+        old = dataclasses.replace(MODELS[key], vocabulary=words, kv_heads=kv_heads)
+        early = f"It fits the {key} of early 2024: --config for {old.describe()}"
+        advice.setdefault(raw_bytes(old), early)
     if model is not None:
-        name = known_as(model) or model.describe()
-        problem = f"{path} has {size} bytes, and {name} takes {raw_bytes(model)}."
-    for key, known in MODELS.items():
-        if size == raw_bytes(known):
-            return f"{problem} It fits --model {spelled(key)}."
-    for key, kv_heads in (("2b", 1), ("2b", 8), ("7b", 16)):
-        for vocabulary in (256000, 256128):
-            old = dataclasses.replace(MODELS[key], vocabulary=vocabulary, kv_heads=kv_heads)
-            if size == raw_bytes(old):
-                return f"{problem} It fits the {key} of early 2024: --config for {old.describe()}."
-    if model is not None and 2 * size == raw_bytes(model):
-        return f"{problem} That is half: the values must be f32, not 16-bit."
-    return f"{problem} No standard model has that size: it is cut short, or needs --config."
+        problem = f"{known_as(model) or model.describe()} takes {raw_bytes(model)}"
+        advice.setdefault(raw_bytes(model) // 2, "That is half: the values must be f32, not 16-bit")
+    otherwise = "No standard model has that size: it is cut short, or needs --config"
+    return f"{path} has {size} bytes, and {problem}. {advice.get(size, otherwise)}."
 
 
 def _open_folder(path: Path, model: Model | None) -> tuple[Model, dict[Run, StoredTensor]]:
@@ -92,7 +90,7 @@ def _open_folder(path: Path, model: Model | None) -> tuple[Model, dict[Run, Stor
     return model, {run: weights[run.name].rows(run.start, run.stop) for run in every}
 
 
-def _check_tensors(path: Path, weights: WeightSource, model: Model) -> None:
+def _check_tensors(path: Path, weights: dict[str, StoredTensor], model: Model) -> None:
     wanted = {name: shape for slot in slots_of(model) for name, shape in slot.hf_shapes.items()}
     for name, shape in wanted.items():
         if name not in weights:
@@ -104,11 +102,9 @@ def _check_tensors(path: Path, weights: WeightSource, model: Model) -> None:
             raise ValueError(f"gemma.cpp has no place for {name}, so the model would change.")
     if (head := weights.get("lm_head.weight")) is not None:
         table = weights["model.embed_tokens.weight"]
-        same = map(torch.equal, pieces_of(head), pieces_of(table))
+        same = map(torch.equal, head.pieces(), table.pieces())
         if head.shape != table.shape or not all(same):
-            raise ValueError(
-                "lm_head.weight differs from the embedding, and gemma.cpp uses one tensor for both."
-            )
+            raise ValueError("lm_head.weight differs from the embedding, and gemma.cpp ties them.")
 
 
 def _end_tokens(folder: Path, config: dict[str, Any]) -> tuple[int, ...]:
@@ -116,9 +112,8 @@ def _end_tokens(folder: Path, config: dict[str, Any]) -> tuple[int, ...]:
     file = folder / "generation_config.json"
     given: Any = read_json(file).get("eos_token_id") if file.exists() else None
     given = config.get("eos_token_id") if given is None else given
-    ends: list[Any] = (
-        given if isinstance(given, list) and given else [1 if given is None else given]
-    )
+    ends: list[Any] = given if isinstance(given, list) and given else [given]
+    ends = [1] if given is None else ends
     if not all(type(end) is int and 0 <= end < 1 << 31 for end in ends):
         raise ValueError(f"the eos_token_id of {folder} is {given!r}, not a token's number.")
     return tuple(ends)

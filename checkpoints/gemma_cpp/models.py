@@ -98,10 +98,10 @@ def spelled(key: str) -> str:
     return key if key == "tiny" else f"{key}-it or {key}-pt"
 
 
-def known_as(model: Model) -> str | None:
-    """The key of the model in MODELS that has these sizes."""
+def known_as(model: Model) -> str:
+    """The key of the model in MODELS that has these sizes. Empty if there is none."""
     same = (k for k, m in MODELS.items() if (m.family, m.sizes) == (model.family, model.sizes))
-    return next(same, None)
+    return next(same, "")
 
 
 def resolve(choice: ModelChoice) -> Model:
@@ -112,13 +112,10 @@ def resolve(choice: ModelChoice) -> Model:
         config = read_json(Path(choice))
         with errors_as(str(choice)):
             return _from_config(config)
-    key, _, tuning = choice.lower().rpartition("-")
-    if choice.lower() == "tiny":
-        return MODELS["tiny"]
-    if key not in MODELS or key == "tiny" or tuning not in ("it", "pt"):
-        names = ", ".join(spelled(key).replace(" or", ",") for key in MODELS)
-        raise ValueError(f"{choice!r} is not a gemma.cpp model. Choose from {names}.")
-    return dataclasses.replace(MODELS[key], instruction_tuned=tuning == "it")
+    keys = {name: key for key in MODELS for name in spelled(key).split(" or ")}
+    if (name := choice.lower()) not in keys:
+        raise ValueError(f"{choice!r} is not a gemma.cpp model. Choose from {', '.join(keys)}.")
+    return dataclasses.replace(MODELS[keys[name]], instruction_tuned=not name.endswith("-pt"))
 
 
 def _tidied(key: str, value: Any) -> Any:
@@ -136,10 +133,8 @@ def _from_config(config: Mapping[str, Any]) -> Model:
         raise ValueError(f"the key {missing[0]!r} is missing. {rule}")
     config = {key: _tidied(key, value) for key, value in config.items()}
     model = Model(*(config[key] for key in needed))
-    if key := known_as(model):
-        model = MODELS[key]
     settings = {key: config[key] for key in ("name", "max_seq_len") if key in config}
-    model = dataclasses.replace(model, **settings)
+    model = dataclasses.replace(MODELS.get(known_as(model), model), **settings)
     if "window" in config:
         model = dataclasses.replace(model, windows=_alternating(model, config["window"]))
     return model

@@ -10,14 +10,13 @@ from torch import Tensor
 
 from fxlathe.checkpoints.files import SBS, check_file, errors_as
 from fxlathe.checkpoints.gemma_cpp import records
-from fxlathe.checkpoints.gemma_cpp.container import read_directory
+from fxlathe.checkpoints.gemma_cpp.container import NO_TOKENIZER, read_directory
 from fxlathe.checkpoints.gemma_cpp.models import MODELS, Model, ModelChoice, resolve, spelled
 from fxlathe.checkpoints.gemma_cpp.records import ELEMENT_BYTES, SCALED_NAMES, TYPE_PREFIXES
 from fxlathe.checkpoints.gemma_cpp.slots import slots_of
-from fxlathe.checkpoints.stored_tensor import StoredTensor
+from fxlathe.checkpoints.safetensors_file import StoredTensor
 from fxlathe.formats import nuq, sfp
 
-NO_TOKENIZER = b"unavailable"
 _TYPE_OF_PREFIX = {prefix: name for name, prefix in TYPE_PREFIXES.items()}
 
 
@@ -150,12 +149,9 @@ def _misfit(file: SbsFile, model: Model) -> str | None:
 
 
 def _recognise(file: SbsFile, model: Model | None) -> Model | str:
-    if model and not _misfit(file, model):
-        return model
-    fitting = next((key for key, known in MODELS.items() if not _misfit(file, known)), None)
-    if model:
+    fitting = next((key for key, known in MODELS.items() if not _misfit(file, known)), "")
+    if model and (problem := _misfit(file, model)):
         advice = f" It fits {spelled(fitting)}" if fitting else ""
-        raise ValueError(f"it is not {model.describe()}: {_misfit(file, model)}.{advice}")
-    if fitting:
-        return MODELS[fitting]
-    return "it records no shapes and has the sizes of no standard model, so its config is needed"
+        raise ValueError(f"it is not {model.describe()}: {problem}.{advice}")
+    unknown = "it records no shapes and has the sizes of no standard model, so its config is needed"
+    return model or MODELS.get(fitting, unknown)

@@ -99,8 +99,8 @@ def stored_bytes(kind: str, count: int) -> int:
     return nuq.stream_size(count) if kind == "nuq" else count * ELEMENT_BYTES[kind]
 
 
-def toc_entry(name: str, kind: str, rows: int, cols: int, scale: float) -> bytes:
-    unit = ELEMENT_BYTES[kind]
+def toc_entry(name: str, kind: str, shape: tuple[int, ...], scale: float) -> bytes:
+    unit, rows, cols = ELEMENT_BYTES[kind], math.prod(shape[:-1]), shape[-1]
     if (count := stored_bytes(kind, rows * cols) // unit) >= 1 << 32:
         raise ValueError(f"{name} has more elements than a v2 file can count.")
     fields = {"name": name, "type": TYPE_NUMBERS[kind], "unit": unit, "count": count}
@@ -108,7 +108,7 @@ def toc_entry(name: str, kind: str, rows: int, cols: int, scale: float) -> bytes
 
 
 def parse_toc(data: bytes) -> list[tuple[str, str, int, int, float]]:
-    """The arguments of `toc_entry` for each tensor."""
+    """The name, type, rows, columns and scale of each tensor."""
     kinds = {number: kind for kind, number in TYPE_NUMBERS.items()}
     words, entries = io.BytesIO(data), []
     while words.tell() + 4 <= len(data):
@@ -123,7 +123,7 @@ def config_bytes(model: Model, weight_type: str) -> bytes:
     """The config of a Gemma 2 model."""
     layer = _LAYER | {key: getattr(model, key) for key in ("width", *_OF_LAYER)} | {"post_norm": 1}
     settings = {
-        "id": _MODEL_IDS.get(known_as(model) or "", _MODEL_IDS["gemma2-2b"]),
+        "id": _MODEL_IDS.get(known_as(model), _MODEL_IDS["gemma2-2b"]),
         "wrapping": not model.instruction_tuned,
         "type": TYPE_NUMBERS[weight_type],
         "query_scale": model.queries_scaled_by_width,

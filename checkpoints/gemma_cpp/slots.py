@@ -40,6 +40,10 @@ class Slot(NamedTuple):
     def size(self) -> int:
         return math.prod(self.shape)
 
+    def stored_as(self, weight_type: str) -> str:
+        others = "bf16" if self.kind == "norm" and weight_type != "f32" else "f32"
+        return weight_type if self.kind == "matrix" else others
+
 
 class Run(NamedTuple):
     """A range of the rows of one Hugging Face tensor."""
@@ -73,9 +77,8 @@ def _layer(model: Model, layer: int) -> Iterator[Slot]:
     d, f, h, k, q = model.width, model.hidden, model.heads, model.kv_heads, model.head_size
     griffin, at = model.family == "griffin", f"model.layers.{layer}"
     mixer = f"{at}.temporal_block" if griffin else f"{at}.self_attn"
-    gate, up, down = (
-        f"{at}.{'mlp_block' if griffin else 'mlp'}.{part}_proj" for part in ("gate", "up", "down")
-    )
+    mlp = f"{at}.mlp_block" if griffin else f"{at}.mlp"
+    gate, up, down = (f"{mlp}.{part}_proj" for part in ("gate", "up", "down"))
     if attends := not griffin or layer % 3 == 2:
         yield Slot("att_ein", "matrix", (h, d, q), {f"{mixer}.o_proj.weight": (d, h * q)})
         heads = {f"{mixer}.{part}_proj.weight": h if part == "q" else k for part in "qkv"}

@@ -15,7 +15,8 @@ import pytest
 import torch
 from huggingface_hub import constants
 
-from fxlathe._cli import _COMMANDS, main
+from fxlathe._cli import main
+from fxlathe._cli.arguments import COMMANDS
 from fxlathe.checkpoints.opening import load_model, load_tokenizer
 from fxlathe.kernels import native
 from support.stand_ins import save_chat_model
@@ -76,7 +77,7 @@ def test_offline_a_missing_model_is_one_line_and_a_cached_one_loads(
     save_chat_model(cached / "snapshots" / commit)
     (cached / "refs").mkdir()
     (cached / "refs/main").write_text(commit)
-    assert {command for command, *_ in LOADING} == {*_COMMANDS} - {"compress-weights"}
+    assert {command for command, *_ in LOADING} == {*COMMANDS} - {"compress-weights"}
     capsys.readouterr()
     for command in LOADING:
         assert main(command) == 1
@@ -89,9 +90,9 @@ def test_offline_a_missing_model_is_one_line_and_a_cached_one_loads(
 
 
 def test_help_imports_nothing_slow(tmp_path):
-    program = "import sys, fxlathe._cli as cli; cli._parser().print_help(); print(*sys.modules)"
+    program = "import sys, fxlathe._cli as cli; cli.make_parser().print_help(); print(*sys.modules)"
     output = python(tmp_path, program).stdout
-    assert all(command in output for command in _COMMANDS)
+    assert all(command in output for command in COMMANDS)
     assert not {"torch", "numpy", "transformers", "sympy"} & {*output.splitlines()[-1].split()}
 
 

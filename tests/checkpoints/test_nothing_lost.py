@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fxlathe
-from fxlathe.checkpoints import safetensors_file, tensor_reader
+from fxlathe.checkpoints import reading, safetensors_file
 from fxlathe.checkpoints.manifest import checksum
 from fxlathe.checkpoints.reading import Checkpoint
 from fxlathe.formats.table import FORMATS
@@ -133,8 +133,8 @@ def test_a_flipped_bit_is_found(saved):
 
 def test_a_file_is_hashed_once_and_later_damage_is_still_found(saved, monkeypatch, tmp_path):
     monkeypatch.setenv("FXLATHE_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(tensor_reader, "_NOTED_FROM_BYTES", 0)
-    monkeypatch.setattr(tensor_reader, "_PIECE_BYTES", 1000)
+    monkeypatch.setattr(reading, "_NOTED_FROM_BYTES", 0)
+    monkeypatch.setattr(reading, "_PIECE_BYTES", 1000)
     fxlathe.load(saved, skeleton())
     (note,) = (tmp_path / "cache/verified").iterdir()
     os.utime(note, (0, 0))
@@ -151,10 +151,14 @@ def test_a_file_is_hashed_once_and_later_damage_is_still_found(saved, monkeypatc
         fxlathe.load(saved, skeleton())
     file = saved / "fxlathe.safetensors"
     data, status = file.read_bytes(), file.stat()
+    file.write_bytes(data)
+    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+    fxlathe.load(saved, skeleton())
+    assert note.stat().st_mtime > 0, "a write went unseen, and a quick hash can be forged"
     at = data.index(Checkpoint(saved).tensors["norm.running_mean"].numpy().tobytes())
     file.write_bytes(data[:at] + data[at + 8 : at + 16] + data[at : at + 8] + data[at + 16 :])
     os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
-    with one_line_error("is corrupt"):  # Two words changed places, which moves no sum.
+    with one_line_error("is corrupt"):  # Two words changed places.
         fxlathe.load(saved, skeleton())
 
 

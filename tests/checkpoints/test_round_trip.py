@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 import fxlathe
-from fxlathe.checkpoints.holders import places_of
 from fxlathe.checkpoints.loading import build
 from fxlathe.checkpoints.manifest import read_manifest
 from fxlathe.checkpoints.reading import Checkpoint
+from fxlathe.checkpoints.state import attributes_of
 from fxlathe.compression.modules import packed_weights
 from fxlathe.formats.table import FORMATS
 from fxlathe.kernels.torch_private import TorchDispatchMode
@@ -38,7 +38,7 @@ def net():
 
 
 def assert_same_tensors(model, original):
-    ours, theirs = places_of(model), places_of(original)
+    ours, theirs = attributes_of(model), attributes_of(original)
     assert ours.keys() == theirs.keys()
     for name, place in theirs.items():
         assert ours[name].role == place.role, name
@@ -103,7 +103,7 @@ def test_tensors_are_aligned_and_no_dense_weight_is_built(tmp_path, net, mmap):
     assert seen.largest == 40
     lines = Path("/proc/self/maps").read_text().splitlines()
     mapped = [line.split()[0].split("-") for line in lines if str(tmp_path) in line]
-    for name, place in places_of(loaded).items():
+    for name, place in attributes_of(loaded).items():
         if place.tensor is not None:
             address = place.tensor.data_ptr()
             assert address % 64 == 0, name

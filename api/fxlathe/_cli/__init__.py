@@ -1,88 +1,46 @@
 """The `fxlathe` command.
 
-Each command is a module here whose docstring is its help, with `add_arguments(parser)` and
-`run(arguments)`. It imports torch inside `run`, so that `--help` answers at once.
+`arguments` declares the commands. Each is a module here with `run(arguments)`, and is imported only
+when it runs, so that `--help` answers without torch.
 """
 
-import argparse
 import importlib
 import os
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
-from typing import NoReturn
 
-_COMMANDS: list[str] = [
-    # A hyphen is an underscore in the module's name.
-    "generate",
-    "eval",
-    "bench",
-    "explain",
-    "compress",
-    "compress-weights",
-]
+from fxlathe._cli.arguments import make_parser
 
 # What a user can mend. Anything else is a fault of ours, and keeps its traceback.
 _USER_ERRORS = (ValueError, OSError, ImportError, MemoryError)
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message} (see `{self.prog} --help`)\n")
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="fxlathe", description="Compress a model and run it on SIMD kernels.")
-    parser.add_argument(
-        "--version", action="store_true", help="show the versions, instruction set and threads"
-    )
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for name in _COMMANDS:
-        module = importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
-        description = module.__doc__ or ""
-        command = commands.add_parser(
-            name, help=description.partition("\n")[0], description=description
-        )
-        module.add_arguments(command)
-        command.set_defaults(run=module.run)
-    return parser
-
-
-def _print_version() -> None:
+def _run(arguments: Namespace) -> None:
     from importlib.metadata import version
 
     import torch
 
     from fxlathe.kernels import native
 
-    print(
-        f"fxlathe {version('fxlathe')} (torch {torch.__version__}, "
-        f"instruction set {native.isa()}, threads {native.threads()})"
-    )
-
-
-def _keep_to_the_cpu_quota() -> None:
-    """The kernels do so anyway. The command owns its process, so torch's ops can too."""
-    import torch
-
-    from fxlathe.kernels import native
-
+    if arguments.version:
+        facts = f"torch {torch.__version__}, instruction set {native.isa()}"
+        return print(f"fxlathe {version('fxlathe')} ({facts}, threads {native.threads()})")
+    # The kernels keep to the CPU quota anyway. The command owns its process, so torch can too.
     if native.threads() < torch.get_num_threads():
         torch.set_num_threads(native.threads())
+    importlib.import_module(f"{__name__}.{arguments.command.replace('-', '_')}").run(arguments)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command and returns its exit status."""
-    parser = _parser()
+    parser = make_parser()
     arguments = parser.parse_args(argv)
+    if not (arguments.command or arguments.version):
+        parser.print_help(sys.stderr)
+        return 2
     try:
-        if arguments.version:
-            _print_version()
-        elif hasattr(arguments, "run"):
-            _keep_to_the_cpu_quota()
-            return arguments.run(arguments) or 0
-        else:
-            parser.print_help(sys.stderr)
-            return 2
+        _run(arguments)
     except KeyboardInterrupt:
         print("fxlathe: interrupted", file=sys.stderr)
         return 130

@@ -1,56 +1,163 @@
-"""Arguments that several commands share."""
+"""The commands and their flags. A function's docstring is its command's help."""
 
-import argparse
-from typing import Any
+import functools
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from typing import Any, NoReturn
+
+_MODEL = "a Hugging Face hub name or folder, a checkpoint or an .sbs file"
 
 
-def positive_int(text: str) -> int:
-    """An argparse type for counts."""
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+def _generate(parser: ArgumentParser) -> None:
+    """Answer a prompt, or chat.
+
+    A dense model is compressed first. The answer goes to stdout, and its speed to stderr. Under
+    torchrun, the processes share the model.
+    """
+    add_decoding(parser)
+    parser.add_argument("--prompt", help="without it, each line of input is a turn of a chat")
+    parser.add_argument("--system", help="the system message")
+    parser.add_argument("--raw", action="store_true", help="go on from the text: no chat template")
+    parser.add_argument("--max-new-tokens", type=_count, default=512, metavar="N")
+    parser.add_argument("--temperature", type=float, help="0 is greedy (default: the model's own)")
+    parser.add_argument("--top-k", type=int, metavar="K")
+    parser.add_argument("--top-p", type=float, metavar="P")
+    parser.add_argument("--repetition-penalty", type=float, metavar="PENALTY")
+    parser.add_argument("--seed", type=int)
+
+
+def _eval(parser: ArgumentParser) -> None:
+    """Measure how close a compressed language model stays to the dense one.
+
+    MODEL is compressed as the options say, or is a checkpoint from `fxlathe compress`, whose
+    original --dense names. The text is cut into chunks of 512 tokens, and the predictions from the
+    second half of each are scored, as `llama-perplexity -c 512 --kl-divergence` does.
+    """
+    _add_model(parser)
+    _add_calibration(parser, "none")
+    parser.add_argument("--text", metavar="FILE", required=True, help="the text to score")
+    parser.add_argument("--chunks", type=_count, default=32, help="at most so many (default: 32)")
+    parser.add_argument("--dense", metavar="MODEL", help="the original, if MODEL is a checkpoint")
+
+
+def _bench(parser: ArgumentParser) -> None:
+    """Measure prefill, decode, start-up and memory.
+
+    Cases take turns for several rounds, with the machine's read bandwidth measured between them.
+    """
+    add_decoding(parser)
+    add = functools.partial(parser.add_argument, metavar="N", type=_count)
+    add("--prefill", default=512, help="tokens in the prompt (default: 512)")
+    add("--decode", default=64, help="tokens to decode (default: 64)")
+    depth = functools.partial(_count, least=0)
+    add("--depth", type=depth, nargs="+", default=[0, 2048], help="tokens before (default: 0 2048)")
+    add("--batch", nargs="+", default=[1, 8], help="sequences at once (default: 1 8)")
+    add("--rounds", default=3, help="(default: 3)")
+
+
+def _explain(parser: ArgumentParser) -> None:
+    """Show what the backend does with each layer of a model, and why.
+
+    The model runs once, on a made-up input. A compressed checkpoint is shown as it is.
+    """
+    _add_model(parser)
+    parser.add_argument("--tokens", type=_count, default=16, help="in the input (default: 16)")
+    parser.add_argument("--html", metavar="FILE", help="also write a page that draws one block")
+
+
+def _compress(parser: ArgumentParser) -> None:
+    """Compress a model once, into a checkpoint that loads at once.
+
+    It gives what from_pretrained, fxlathe.compress and fxlathe.save give. The table has each
+    layer's size and its error: the norm of the change in its weights, over their norm.
+    """
+    _add_model(parser, "a Hugging Face hub name or folder")
+    _add_calibration(parser, "self for a causal language model in an integer format, else none")
+    parser.add_argument("-o", "--output", metavar="FOLDER", required=True, help="the checkpoint")
+
+
+def _compress_weights(parser: ArgumentParser) -> None:
+    """Write a gemma.cpp .sbs file, in place of its compress_weights."""
+    for flag, metavar, help in (
+        ("weights", "IN", "a raw .bin of f32, or a Gemma, Gemma 2 or RecurrentGemma folder"),
+        ("compressed_weights", "OUT.sbs", "the file to write or replace"),
+        ("model", "NAME", "of a .bin: 2b, 7b, gr2b, gemma2-2b, 9b or 27b with -it or -pt; or tiny"),
+        ("config", "FILE.json", "in place of --model: family, L, V, D, F, H, K and Q"),
+        ("weight_type", "TYPE", "f32, bf16 or sfp (default); in a v2 file also nuq"),
+        ("container", "VERSION", "v1 (default) for the gemma.cpp of 2024, v2 for today's"),
+        ("tokenizer", "FILE", "a SentencePiece model for a v2 file (default: the folder's)"),
+        ("num_threads", "N", "does not change the output (default: one a core)"),
+    ):
+        spellings = dict.fromkeys((f"--{flag}", f"--{flag.replace('_', '-')}"))
+        parser.add_argument(*spellings, metavar=metavar, help=help, action="append")
+    parser.set_defaults(parser=parser)
+
+
+COMMANDS = {
+    declare.__name__[1:].replace("_", "-"): declare
+    for declare in (_generate, _eval, _bench, _explain, _compress, _compress_weights)
+}
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see `{self.prog} --help`)\n")
+
+
+def make_parser() -> ArgumentParser:
+    parser = _Parser(prog="fxlathe", description="Compress a model and run it on SIMD kernels.")
+    facts = "show the versions, instruction set and threads"
+    parser.add_argument("--version", action="store_true", help=facts)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command")
+    for name, declare in COMMANDS.items():
+        text = declare.__doc__ or ""
+        declare(commands.add_parser(name, help=text.partition("\n")[0], description=text))
+    return parser
+
+
+def _add_model(parser: ArgumentParser, kinds: str = _MODEL) -> None:
+    """Adds MODEL, the flags that `options_from` reads, and `--json`."""
+    add = parser.add_argument
+    add("model", metavar="MODEL", help=kinds)
+    add("--weights", metavar="FORMAT", help="such as int8 (default), int4 or sfp; none keeps them")
+    override = "another format for the parameters whose names match; may be repeated"
+    add("--override", metavar="GLOB=FORMAT", action="append", type=_override, help=override)
+    hadamard = "auto (default), ffn, all, prerotated or none"
+    add("--hadamard", metavar="WHERE", default="auto", help=hadamard)
+    add("--json", action="store_true", help="print the results as JSON")
+
+
+def add_decoding(parser: ArgumentParser) -> None:
+    """Adds what `decoding.open_model` reads."""
+    _add_model(parser)
+    types = ("f16", "bf16", "f32", "int8")
+    parser.add_argument("--kv-dtype", choices=types, help="of the KV cache (default: 16 bits)")
+
+
+def _add_calibration(parser: ArgumentParser, default: str) -> None:
+    parser.add_argument("--bits", type=float, help="bits per weight, in place of --weights")
+    sources = "a text to calibrate on, self to sample one from the model, or none; may be repeated"
+    help = f"{sources} (default: {default})"
+    parser.add_argument("--calibration", metavar="FILE", action="append", help=help)
+
+
+def _count(text: str, least: int = 1) -> int:
+    if not text.isdecimal() or int(text) < least:
+        raise ArgumentTypeError(f"{text!r} is not a whole number of at least {least}")
     return int(text)
 
 
-def add_model(parser: argparse.ArgumentParser) -> None:
-    """Adds the MODEL that `loading.load_model` takes."""
-    parser.add_argument(
-        "model",
-        metavar="MODEL",
-        help="a Hugging Face hub name or folder, a checkpoint or an .sbs file",
-    )
+def _override(text: str) -> tuple[str, str | None]:
+    glob, _, value = text.rpartition("=")
+    if not glob:
+        raise ArgumentTypeError(f"{text!r} is not like '*.down_proj.weight=int8'")
+    return glob, _value(value)
 
 
-def add_options(parser: argparse.ArgumentParser, *, weights: str | None) -> None:
-    """Adds the flags that `options_from` reads. `weights` is the command's default format."""
-    parser.add_argument(
-        "--weights",
-        metavar="FORMAT",
-        help=f"such as int8, int4, bf16 or sfp; none keeps them (default: {weights or 'none'})",
-    )
-    parser.add_argument(
-        "--override",
-        metavar="GLOB=FORMAT",
-        action="append",
-        type=_override,
-        default=[],
-        help="another format for the parameters whose names match; may be repeated",
-    )
-    parser.add_argument(
-        "--hadamard",
-        metavar="WHERE",
-        default="auto",
-        help="auto, ffn, all, prerotated or none (default: auto)",
-    )
-    parser.set_defaults(default_weights=weights)
+def _value(text: str | None) -> str | None:
+    return None if text in ("none", "None") else text
 
 
-def add_calibration(parser: argparse.ArgumentParser, sources: str) -> None:
-    """Adds `--bits`, and `--calibration` with the help `sources`."""
-    parser.add_argument("--bits", type=float, help="bits per weight, in place of --weights")
-    parser.add_argument("--calibration", metavar="FILE", action="append", help=sources)
-
-
-def calibration_from(arguments: argparse.Namespace) -> list[str] | None:
+def calibration_from(arguments: Namespace) -> list[str] | None:
     """The sources of `--calibration`: an empty list for none, and None if it was not given."""
     sources: list[str] | None = arguments.calibration
     if not sources or "none" not in sources:
@@ -61,39 +168,16 @@ def calibration_from(arguments: argparse.Namespace) -> list[str] | None:
     return []
 
 
-def options_from(arguments: argparse.Namespace) -> dict[str, Any]:
+def options_from(arguments: Namespace) -> dict[str, Any]:
     """The checked options of `compile` and `compress`, with `--bits` if the command has it."""
     from fxlathe.compression.options import Options
 
     bits = getattr(arguments, "bits", None)
-    default = arguments.default_weights if bits is None else None
     options = {
-        "weights": _value(arguments.weights or default),
+        "weights": _value(arguments.weights or ("int8" if bits is None else None)),
         "bits": bits,
-        "overrides": dict(arguments.override),
+        "overrides": dict(arguments.override or ()),
         "hadamard": _value(arguments.hadamard),
     }
     Options.parse(options)
     return options
-
-
-def _value(text: str | None) -> str | None:
-    return None if text in ("none", "None") else text
-
-
-def _override(text: str) -> tuple[str, str | None]:
-    glob, _, value = text.rpartition("=")
-    if not glob:
-        raise argparse.ArgumentTypeError(f"{text!r} is not like '*.down_proj.weight=int8'")
-    return glob, _value(value)
-
-
-def add_decoding(parser: argparse.ArgumentParser) -> None:
-    """Adds what `decoding.open_model` reads."""
-    add_model(parser)
-    add_options(parser, weights="int8")
-    parser.add_argument(
-        "--kv-dtype",
-        choices=("f16", "bf16", "f32", "int8"),
-        help="the type of the KV cache (default: 16 bits)",
-    )

@@ -1,48 +1,103 @@
-"""Compress a model once, into a checkpoint that loads at once.
+"""`fxlathe compress`: a Hugging Face model's files in, and a checkpoint out."""
 
-It gives what from_pretrained, fxlathe.compress and fxlathe.save give. The table has each layer's
-size and its error: the norm of the change in its weights, over their norm.
-"""
-
-import argparse
 import json
+import math
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from fxlathe._cli.arguments import add_calibration, add_options, calibration_from, options_from
+import torch
+from torch import Tensor
+
+from fxlathe._cli.arguments import calibration_from, options_from
+from fxlathe._compress import compress
+from fxlathe.checkpoints import sentence_models
+from fxlathe.checkpoints.manifest import TENSORS
+from fxlathe.checkpoints.opening import load_dense, load_tokenizer
+from fxlathe.checkpoints.writing import check_replaceable, write_checkpoint
+from fxlathe.compression.compress import checked_options
+from fxlathe.compression.language_models import context_of, is_causal
+from fxlathe.compression.modules import bits_per_weight, packed_weights
+from fxlathe.compression.packed import PackedWeight
+from fxlathe.compression.text import CHUNK_TOKENS, read_calibration
+from fxlathe.formats.linear import packed_embedding
+from fxlathe.formats.table import INTEGER_FORMATS
+
+_CHUNK_WEIGHTS = 1 << 20
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a Hugging Face hub name or a local folder")
-    parser.add_argument(
-        "-o", "--output", metavar="FOLDER", required=True, help="the checkpoint to write or replace"
-    )
-    add_options(parser, weights="int8")
-    add_calibration(
-        parser,
-        "a text to calibrate on, self to sample one from the model, or none; may be repeated "
-        "(default: self for a causal language model in an integer format, else none)",
-    )
-    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
-
-
-def run(arguments: argparse.Namespace) -> None:
-    options, calibration = options_from(arguments), calibration_from(arguments)
-
-    from fxlathe._compress import compress
-    from fxlathe.checkpoints.compressing import compress_to_folder
-
-    report = compress_to_folder(arguments.model, arguments.output, options, calibration, compress)
-    print(json.dumps(report) if arguments.json else _table(report))
-
-
-def _table(report: dict[str, Any]) -> str:
-    width = max((len(layer["name"]) for layer in report["layers"]), default=5)
-    lines = [f"{'layer':<{width}}  format  {'shape':>14}  {'MB':>8}   bits   error"]
-    for layer in report["layers"]:
+def run(arguments: Namespace) -> None:
+    options, sources = options_from(arguments), calibration_from(arguments)
+    if not checked_options(options, calibrated=True).compresses:
+        raise ValueError("these options compress nothing. Give --weights a format, such as int8.")
+    check_replaceable(folder := Path(arguments.output))
+    model, origin = load_dense(arguments.model)
+    sources = _default_calibration(model, options) if sources is None else sources
+    # transformers leaves the weights mapped from their files, so the system can drop their pages.
+    dense = {name: parameter.detach() for name, parameter in model.named_parameters()}
+    compress(model, list(_batches(model, origin, sources)) if sources else None, **options)
+    layers = [
+        _layer_figures(name, dense.pop(name).reshape(packed.shape), packed)
+        for name, packed in packed_weights(model).items()
+        if name in dense
+    ]
+    write_checkpoint(model, folder, origin=origin)
+    size, bits = (folder / TENSORS).stat().st_size, bits_per_weight(model)
+    report = {"folder": arguments.output, "bytes": size, "bits_per_weight": bits, "layers": layers}
+    if arguments.json:
+        return print(json.dumps(report))
+    width = max((len(layer["name"]) for layer in layers), default=5)
+    print(f"{'layer':<{width}}  format  {'shape':>14}  {'MB':>8}   bits   error")
+    for layer in layers:
         shape = "x".join(map(str, layer["shape"]))
-        lines.append(
+        print(
             f"{layer['name']:<{width}}  {layer['format']:<6}  {shape:>14}  "
             f"{layer['bytes'] / 1e6:8.2f}  {layer['bits']:5.2f}  {layer['error']:6.2%}"
         )
-    total = f"{report['bytes'] / 1e6:,.1f} MB, {report['bits_per_weight']:.2f} bits per weight"
-    return "\n".join([*lines, f"wrote {report['folder']}: {total}"])
+    print(f"wrote {arguments.output}: {size / 1e6:,.1f} MB, {bits:.2f} bits per weight")
+
+
+def _default_calibration(model: Any, options: dict[str, Any]) -> list[str]:
+    # The name leaves out models that take pictures too, and `is_causal` leaves out XLNet.
+    causal = type(model).__name__.endswith(("ForCausalLM", "LMHeadModel")) and is_causal(model)
+    if causal and (options["bits"] or options["weights"] in INTEGER_FORMATS):
+        print("calibrating on the model's own text (--calibration none skips it)", file=sys.stderr)
+        return ["self"]
+    if options["bits"]:
+        raise ValueError("--bits measures each layer, so it needs --calibration FILE.")
+    return []
+
+
+def _batches(model: Any, origin: Path, sources: list[str]) -> Iterator[Any]:
+    tokenizer = load_tokenizer(str(origin)) if set(sources) - {"self"} else None
+    sentences = sentence_models.is_one(model)
+    length = (model.max_seq_length if sentences else context_of(model)) or CHUNK_TOKENS
+    for batch in read_calibration(sources, tokenizer) or ():
+        for ids in [batch] if isinstance(batch, str) else batch.split(min(length, CHUNK_TOKENS), 1):
+            if isinstance(ids, str) or not (sentences or model.config.is_encoder_decoder):
+                yield ids
+            elif sentences:
+                yield ({"input_ids": ids, "attention_mask": torch.ones_like(ids)},)
+            else:
+                yield {"input_ids": ids, "decoder_input_ids": ids}
+
+
+def _layer_figures(name: str, dense: Tensor, packed: PackedWeight) -> dict[str, Any]:
+    layout, changed, total = packed.layout, 0.0, 0.0
+    matrices = (dense.mT if packed.transposed else dense).reshape(-1, layout.rows, layout.cols)
+    for matrix, data in zip(matrices, packed.data.view(-1, layout.nbytes), strict=True):
+        for ids in torch.arange(layout.rows).split(max(_CHUNK_WEIGHTS // layout.cols, 1)):
+            rows = matrix[ids].float()
+            change = packed_embedding(ids, data, str(layout), torch.float32).sub_(rows)
+            changed += change.norm().item() ** 2
+            total += rows.norm().item() ** 2
+    return {
+        "name": name,
+        "format": layout.format,
+        "shape": list(packed.shape),
+        "bytes": packed.data.numel(),
+        "bits": layout.bits_per_weight,
+        "error": math.sqrt(changed / total) if total else 0.0,
+    }

@@ -1,22 +1,21 @@
-"""Opens the MODEL of a command for decoding. Import this inside `run`: it imports torch."""
+"""Opens the MODEL of a command for decoding."""
 
-import argparse
-import dataclasses
 import functools
 import sys
+from argparse import Namespace
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from fxlathe._cli.arguments import options_from
 from fxlathe.checkpoints.files import read_json
+from fxlathe.checkpoints.hugging_face import import_transformers
 from fxlathe.checkpoints.loading import build
 from fxlathe.checkpoints.manifest import is_checkpoint
 from fxlathe.checkpoints.opening import load_model
 from fxlathe.checkpoints.reading import Checkpoint
-from fxlathe.checkpoints.skeleton import import_transformers
 from fxlathe.compression.modules import packed_weights
 from fxlathe.generation import stored
 from fxlathe.generation.engine import Engine
@@ -28,8 +27,7 @@ from fxlathe.generation.sequence import KVCache
 from fxlathe.kernels.torch_private import address_of
 
 
-@dataclasses.dataclass(frozen=True)
-class Opened:
+class Opened(NamedTuple):
     engine: Engine | str
     """The engine, or why there is none."""
     model: Callable[[], Any]
@@ -54,12 +52,12 @@ def _nbytes(tensors: Any) -> int:
 
 def _stored_config(folder: Path) -> dict[str, Any]:
     if (folder / "generation_config.json").exists():
-        return dict(read_json(folder / "generation_config.json"))
+        return read_json(folder / "generation_config.json")
     config = read_json(folder / "config.json")
     return {name: config.get(name) for name in ("eos_token_id", "pad_token_id")}
 
 
-def _build(arguments: argparse.Namespace, read: Checkpoint | None, asked: bool, mesh: Any) -> Any:
+def _build(arguments: Namespace, read: Checkpoint | None, asked: bool, mesh: Any) -> Any:
     model = load_model(arguments.model, "auto") if read is None else build(read)
     options = options_from(arguments)
     generation_config(model)  # Refuses another kind of model before the slow part.
@@ -77,7 +75,7 @@ def _build(arguments: argparse.Namespace, read: Checkpoint | None, asked: bool, 
 
 
 def open_model(
-    arguments: argparse.Namespace, mesh: Any = None, meanwhile: Callable[[], object] = lambda: None
+    arguments: Namespace, mesh: Any = None, meanwhile: Callable[[], object] = lambda: None
 ) -> Opened:
     """A checkpoint that has been run before needs neither a model class nor a trace.
 

@@ -1,43 +1,28 @@
-"""Answer a prompt, or chat.
+"""`fxlathe generate`."""
 
-MODEL may also be a checkpoint or a gemma.cpp .sbs file. A dense model is compressed first. The
-answer goes to stdout, and its speed to stderr. Under torchrun, the processes share the model.
-"""
-
-import argparse
 import functools
 import json
 import sys
 import time
+from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
 from fxlathe._cli import ranks
-from fxlathe._cli.arguments import add_decoding, positive_int
+from fxlathe._cli.decoding import open_model
+from fxlathe._text_stream import end_tokens, pieces_of_text
+from fxlathe.checkpoints.opening import load_tokenizer
+from fxlathe.generation.sampling import Settings
+from fxlathe.generation.sequence import KVCache
 
 _SETTINGS = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "seed")
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_decoding(parser)
-    parser.add_argument("--prompt", help="without it, each line of input is a turn of a chat")
-    parser.add_argument("--system", help="the system message")
-    parser.add_argument("--raw", action="store_true", help="go on from the text: no chat template")
-    parser.add_argument("--max-new-tokens", type=positive_int, default=512, metavar="N")
-    parser.add_argument("--temperature", type=float, help="0 is greedy (default: the model's own)")
-    parser.add_argument("--top-k", type=int, metavar="K")
-    parser.add_argument("--top-p", type=float, metavar="P")
-    parser.add_argument("--repetition-penalty", type=float, metavar="PENALTY")
-    parser.add_argument("--seed", type=int)
-    parser.add_argument("--json", action="store_true", help="print a line of JSON for each answer")
 
 
 def _turns() -> Iterator[str]:
     while True:
         if sys.stdin.isatty():
             print("> ", end="", file=sys.stderr, flush=True)
-        line = sys.stdin.readline()
-        if not line:
+        if not (line := sys.stdin.readline()):
             return
         if line.strip():
             yield line.rstrip("\r\n")
@@ -59,8 +44,6 @@ def _encode(tokenizer: Any, messages: list[dict[str, str]], raw: bool) -> Any:
 
 
 def _answer(tokens: Iterator[Any], tokenizer: Any, before: list[int], echo: bool) -> dict[str, Any]:
-    from fxlathe._text_stream import pieces_of_text
-
     text, times = "", [time.perf_counter()]
 
     def timed() -> Iterator[int]:
@@ -83,18 +66,12 @@ def _answer(tokens: Iterator[Any], tokenizer: Any, before: list[int], echo: bool
     }
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: Namespace) -> None:
     with ranks.joined() as mesh:
         _converse(arguments, mesh)
 
 
-def _converse(arguments: argparse.Namespace, mesh: Any) -> None:
-    from fxlathe._cli.decoding import open_model
-    from fxlathe._text_stream import end_tokens
-    from fxlathe.checkpoints.opening import load_tokenizer
-    from fxlathe.generation.sampling import Settings
-    from fxlathe.generation.sequence import KVCache
-
+def _converse(arguments: Namespace, mesh: Any) -> None:
     settings = {name: getattr(arguments, name) for name in _SETTINGS}
     Settings.of({}, {**settings, "seed": None})  # Refuse a bad value before the slow part.
     read_tokenizer = functools.cache(lambda: load_tokenizer(arguments.model))
@@ -105,9 +82,8 @@ def _converse(arguments: argparse.Namespace, mesh: Any) -> None:
     if raw and not arguments.raw:
         print("This model has no chat template, so it goes on from the text.", file=sys.stderr)
     messages = [{"role": "system", "content": arguments.system}] if arguments.system else []
-    for turn in (
-        ranks.from_first(mesh, _turns()) if arguments.prompt is None else [arguments.prompt]
-    ):
+    turns = ranks.from_first(mesh, _turns()) if arguments.prompt is None else [arguments.prompt]
+    for turn in turns:
         messages.append({"role": "user", "content": turn})
         ids = _encode(tokenizer, messages, raw)
         before = ids[0].tolist() if raw else []  # An answer in a chat is a text of its own.

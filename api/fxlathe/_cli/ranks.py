@@ -6,6 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+import torch.distributed as dist
+
 
 def _keep_to_own_cores(threads: int) -> None:
     """If the ranks use every core, gloo's threads would otherwise wait behind another rank."""
@@ -21,8 +24,6 @@ def joined() -> Iterator[Any]:
     if int(os.environ.get("WORLD_SIZE", "1")) < 2 or "MASTER_ADDR" not in os.environ:
         yield None
         return
-    import torch
-    import torch.distributed as dist
     from torch.distributed.device_mesh import init_device_mesh
 
     from fxlathe.sharding_prop.groups import timeout

@@ -7,9 +7,10 @@ import struct
 import pytest
 import torch
 
+from fxlathe.checkpoints import safetensors_file
 from fxlathe.checkpoints.gemma_cpp.models import resolve
 from fxlathe.checkpoints.gemma_cpp.slots import raw_bytes
-from fxlathe.compression import gemma_cpp, weight_source
+from fxlathe.compression import gemma_cpp
 from fxlathe.formats import nuq, sfp
 from support.faults import WRONG_KINDS, disk_full_after, one_line_error
 from support.gemma import CONFIGS, rewrite_raw, write_raw
@@ -84,7 +85,7 @@ def test_other_sizes(raw, out, size, advice):
     ("weight_type", "w", "n"), [("f32", *"FF"), ("BF16", *"BB"), ("sfp", *"$B")]
 )
 def test_a_v1_gemma_file_has_its_blobs_in_order(raw, out, monkeypatch, weight_type, w, n):
-    monkeypatch.setattr(weight_source, "_PIECE_VALUES", 700)
+    monkeypatch.setattr(safetensors_file, "PIECE_VALUES", 700)
     tensors = write_raw(raw, CONFIGS["gemma2"])
     gemma_cpp.convert(raw, out, CONFIGS["gemma2"], weight_type)
     blobs = v1_blobs(out)
@@ -115,7 +116,7 @@ def test_griffin_is_scaled_even_in_f32_and_its_scales_are_in_raw_order(raw, out)
 
 
 def test_a_v2_file_scales_its_matrices_and_describes_itself(raw, out, monkeypatch):
-    monkeypatch.setattr(weight_source, "_PIECE_VALUES", 700)
+    monkeypatch.setattr(safetensors_file, "PIECE_VALUES", 700)
     tensors, spm = write_raw(raw, CONFIGS["gemma2"], spread=3), raw.with_name("tokenizer.spm")
     spm.write_bytes(b"\n\x0epieces")
     gemma_cpp.convert(raw, out, CONFIGS["gemma2"], container="v2", tokenizer=spm)
@@ -131,7 +132,7 @@ def test_a_v2_file_scales_its_matrices_and_describes_itself(raw, out, monkeypatc
 
 @pytest.mark.filterwarnings("ignore:the file will hold no tokenizer")
 def test_nuq_matrices_are_split_as_gemma_cpp_needs_them(raw, out, monkeypatch):
-    monkeypatch.setattr(weight_source, "_PIECE_VALUES", 700)
+    monkeypatch.setattr(safetensors_file, "PIECE_VALUES", 700)
     tensors = write_raw(raw, CONFIGS["gemma2"], spread=3)
     gemma_cpp.convert(raw, out, CONFIGS["gemma2"], "nuq", container="v2")
     file, qkv, gating = gemma_cpp.read(out), tensors["qkv_ein_1"], tensors["gating_ein_1"]

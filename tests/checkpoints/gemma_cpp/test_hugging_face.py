@@ -8,8 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import fxlathe
+from fxlathe.checkpoints import safetensors_file
 from fxlathe.checkpoints.gemma_cpp import converting
-from fxlathe.compression import gemma_cpp, weight_source
+from fxlathe.compression import gemma_cpp
 from fxlathe.compression.modules import packed_weights
 from support.faults import LFS_POINTER, one_line_error
 from support.gemma import CONFIGS, hf_model, logits, rewrite_raw, write_raw
@@ -32,7 +33,7 @@ def saved(folder, name, **settings):
     ("name", "container"), [*((name, "v1") for name in CONFIGS), ("gemma2-mha", "v2")]
 )
 def test_a_model_survives_the_round_trip(tmp_path, out, monkeypatch, name, container):
-    monkeypatch.setattr(weight_source, "_PIECE_VALUES", 1000)
+    monkeypatch.setattr(safetensors_file, "PIECE_VALUES", 1000)
     model = saved(tmp_path / "hf", name)
     gemma_cpp.convert(tmp_path / "hf", out, weight_type="f32", container=container)
     back = gemma_cpp.to_hf(out, CONFIGS[name])

@@ -5,7 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fxlathe.checkpoints.gemma_cpp.container import Writer, read_directory
+from fxlathe.checkpoints.gemma_cpp import container
+from fxlathe.checkpoints.gemma_cpp.container import read_directory
 from fxlathe.checkpoints.gemma_cpp.records import toc_entry
 from fxlathe.compression import gemma_cpp
 from fxlathe.formats import nuq
@@ -19,19 +20,15 @@ pytestmark = pytest.mark.filterwarnings("ignore:the file will hold no tokenizer"
 def files(tmp_path_factory):
     torch.manual_seed(0)
     folder = tmp_path_factory.mktemp("sbs")
-    for container, name, weight_type in (("v1", "griffin", "sfp"), ("v2", "gemma2", "nuq")):
+    for version, name, weight_type in (("v1", "griffin", "sfp"), ("v2", "gemma2", "nuq")):
         write_raw(folder / "in.bin", CONFIGS[name])
-        arguments = (folder / "in.bin", folder / container, CONFIGS[name], weight_type)
-        gemma_cpp.convert(*arguments, container=container)
+        arguments = (folder / "in.bin", folder / version, CONFIGS[name], weight_type)
+        gemma_cpp.convert(*arguments, container=version)
     return {version: folder / version for version in ("v1", "v2")}
 
 
 def write_blobs(path, blobs, version=1):
-    with path.open("wb") as file:
-        writer = Writer(file, version, len(blobs))
-        for key, data in blobs.items():
-            writer.add(key, [data])
-        writer.finish()
+    container.write_blobs(path, version, {key: [data] for key, data in blobs.items()})
     return path
 
 
@@ -58,7 +55,7 @@ def test_nuq_has_the_2024_layout_only_without_a_toc(tmp_path):
     file = gemma_cpp.read(write_blobs(tmp_path / "old", {"2w_0": old.numpy().tobytes()}))
     assert torch.equal(file["w_0"].decode(), nuq.decode(old, interleaved=False))
     # The first files with a toc were v1, and kept the type's prefix in both places.
-    toc = toc_entry("2w_0", "nuq", 3, 256, 2.0)
+    toc = toc_entry("2w_0", "nuq", (3, 256), 2.0)
     file = gemma_cpp.read(
         write_blobs(tmp_path / "new", {"2w_0": new.numpy().tobytes(), "toc": toc})
     )

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from fxlathe.checkpoints.gemma_cpp.container import Writer
+from fxlathe.checkpoints.gemma_cpp.container import write_blobs
 from fxlathe.checkpoints.gemma_cpp.models import resolve
 from fxlathe.checkpoints.gemma_cpp.records import config_bytes, toc_entry
 from fxlathe.checkpoints.gemma_cpp.slots import slots_of
@@ -78,19 +78,16 @@ def split_v2_input():
 def test_the_mixed_v2_file_is_reproduced_from_the_parts(tmp_path):
     listed, tensors, entries = manifest_entry("v2-mixed")["tensors"], split_v2_input(), []
     encoders = {"sfp": sfp.encode, "nuq": nuq.encode, "bf16": torch.Tensor.bfloat16}
-    with (tmp_path / "out.sbs").open("wb") as file:
-        writer = Writer(file, 2, len(listed) + 3)
-        for name, kind, rows, cols, _ in listed:
-            values = tensors[name].flatten()
-            scale = sfp.scale_for(values) if kind in ("sfp", "nuq") else 1.0
-            encoded = encoders.get(kind, torch.clone)(sfp.scaled(values, scale))
-            writer.add(name, [encoded.view(torch.uint8).numpy().tobytes()])
-            entries.append(toc_entry(name, kind, rows, cols, scale))
-        model = resolve(manifest_entry("micro-gqa") | V2_SETTINGS)
-        writer.add("config", [config_bytes(model, "nuq")])
-        writer.add("tokenizer", [b"unavailable"])
-        writer.add("toc", entries)
-        writer.finish()
+    blobs = {}
+    for name, kind, rows, cols, _ in listed:
+        values = tensors[name].flatten()
+        scale = sfp.scale_for(values) if kind in ("sfp", "nuq") else 1.0
+        encoded = encoders.get(kind, torch.clone)(sfp.scaled(values, scale))
+        blobs[name] = [encoded.view(torch.uint8).numpy().tobytes()]
+        entries.append(toc_entry(name, kind, (rows, cols), scale))
+    config = config_bytes(resolve(manifest_entry("micro-gqa") | V2_SETTINGS), "nuq")
+    blobs |= {"config": [config], "tokenizer": [b"unavailable"], "toc": entries}
+    write_blobs(tmp_path / "out.sbs", 2, blobs)
     assert (tmp_path / "out.sbs").read_bytes() == vector_path("v2-mixed.sbs").read_bytes()
 
 

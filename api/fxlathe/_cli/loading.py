@@ -1,3 +1,0 @@
-from fxlathe.checkpoints.opening import load_model, load_tokenizer, locate
-
-__all__ = ["load_model", "load_tokenizer", "locate"]
