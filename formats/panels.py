@@ -69,11 +69,11 @@ def _move_bits(source: Tensor, fields: Sequence[tuple[int, int, int, int, int]])
 def _to_panels(matrix: Tensor) -> Tensor:
     if padding := -len(matrix) % PANEL_ROWS:
         matrix = torch.nn.functional.pad(matrix, (0, 0, 0, padding))
-    return matrix.unflatten(0, (-1, PANEL_ROWS)).mT
+    return torch.unflatten(matrix, 0, (-1, PANEL_ROWS)).mT
 
 
 def _from_panels(section: Tensor) -> Tensor:
-    return section.unflatten(2, (PANEL_ROWS, -1)).transpose(1, 2).flatten(2).flatten(0, 1)
+    return torch.unflatten(section, 2, (PANEL_ROWS, -1)).transpose(1, 2).flatten(2).flatten(0, 1)
 
 
 def assemble(

@@ -1,7 +1,7 @@
 """Registers the `torch.ops.fxlathe` operators, each with a definition in plain aten."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -20,7 +20,7 @@ def define(
 ) -> Op:
     """Defines `fxlathe::<schema>`. `backward` is autograd's `setup_context` and `backward`."""
     name = _library.define(schema)
-    op: Op = getattr(torch.ops.fxlathe, name).default
+    op = getattr(torch.ops.fxlathe, name).default
 
     def checked_fake(*args: Any, **kwargs: Any) -> Any:
         """One meta argument sends a call here, and a result elsewhere would be stray memory."""
@@ -45,4 +45,4 @@ def define(
         with_backward = torch_private.autograd_kernel(op, *backward)
         _library.impl(name, differentiable, "Autograd", with_keyset=True)
     DEFINITIONS[op] = aten
-    return op
+    return cast(Op, op)

@@ -1,3 +1,4 @@
+import functools
 import math
 import struct
 
@@ -23,14 +24,16 @@ def encode_step_by_step(value):
     return code + mantissa + (bits >> 31 << 7)
 
 
+@functools.cache
 def every_bf16_in_range():
+    """The values, and their codes."""
     magnitudes = torch.arange(0x3FF8, dtype=torch.int16).view(torch.bfloat16)
-    return torch.cat((magnitudes, -magnitudes))
+    values = torch.cat((magnitudes, -magnitudes))
+    return values, [encode_step_by_step(value) for value in values.tolist()]
 
 
 def test_every_bf16_follows_the_rules_whatever_its_low_bits(isa):
-    values = every_bf16_in_range()
-    expected = [encode_step_by_step(value) for value in values.tolist()]
+    values, expected = every_bf16_in_range()
     assert sfp.encode(values).tolist() == expected
     assert (
         sfp.encode((values.float().view(torch.int32) | 0xFFFF).view(torch.float32)).tolist()

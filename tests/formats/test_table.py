@@ -1,0 +1,26 @@
+"""Each record agrees with itself, so that a new format's slips show here first."""
+
+import pytest
+import torch
+
+from fxlathe.formats.pack import round_groups
+from fxlathe.formats.table import FORMATS, INTEGER_FORMATS
+
+
+@pytest.mark.parametrize("format", [name for name in FORMATS if FORMATS[name].fields])
+def test_every_bit_of_a_code_has_one_place_in_a_line(format):
+    spec = FORMATS[format]
+    lines = sorted(8 * f.line + f.line_bit + i for f in spec.fields for i in range(f.width))
+    codes = sorted(spec.bits * f.quad + f.quad_bit + i for f in spec.fields for i in range(f.width))
+    assert lines == codes == list(range(len(lines)))
+    assert len(lines) % 8 == 0 and len(spec.levels) == 2**spec.bits
+
+
+@pytest.mark.parametrize("format", INTEGER_FORMATS)
+def test_the_noise_is_what_rounding_leaves(format):
+    spec = FORMATS[format]
+    for group, noise in spec.noise.items():
+        groups = torch.randn(1 << 16).view(-1, group or 1024)
+        codes, scales = round_groups(groups, format)
+        values = torch.tensor(spec.levels)[codes.int()] * scales.float()[:, None]
+        assert (values - groups).square().mean().item() == pytest.approx(noise, rel=0.1)
