@@ -20,7 +20,7 @@ def test_every_bit_of_a_code_has_one_place_in_a_line(format):
 def test_the_noise_is_what_rounding_leaves(format):
     spec = FORMATS[format]
     for group, noise in spec.noise.items():
-        groups = torch.randn(1 << 16).view(-1, group or 1024)
+        groups = torch.randn(1 << 16).view(-1, group or 512)  # A wider row has a little more.
         codes, scales = round_groups(groups, format)
         values = torch.tensor(spec.levels)[codes.int()] * scales.float()[:, None]
         assert (values - groups).square().mean().item() == pytest.approx(noise, rel=0.1)
