@@ -29,14 +29,14 @@ from fxlathe.passes.program import OpCall, Program, Ref
 def pack_loops(model: nn.Module, options_of: Callable[[nn.Module], Options]) -> None:
     """For a model that is compiled in place. `options_of` tells its options at each call."""
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def mode(module: nn.Module) -> Any:
         compiled = torch_private.compiled_modules()
         if not compiled or not (options := options_of(model)).compresses:
             return contextlib.nullcontext()
         return _Picks(model, options, _stacks_of(module))
 
-    @torch.compiler.disable(recursive=False)
+    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         with mode(module):
             return uncompiled(module, *args, **kwargs)

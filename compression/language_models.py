@@ -7,7 +7,7 @@ import torch
 
 from fxlathe.compression.inputs import Batch
 
-STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+_STATE_NAMES = {"use_cache", "cache", "past_key_values", "cache_params", "state"}
 _CONTEXT_NAMES = ("max_position_embeddings", "max_target_positions", "max_seq_len")
 
 
@@ -18,7 +18,7 @@ def is_causal(model: Any) -> bool:
         hasattr(model, "generate")
         and getattr(model, "main_input_name", None) == "input_ids"
         and not getattr(config, "is_encoder_decoder", False)
-        and bool({"use_cache", *STATE_NAMES} & inspect.signature(model.forward).parameters.keys())
+        and bool(_STATE_NAMES & inspect.signature(model.forward).parameters.keys())
     )
 
 

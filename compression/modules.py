@@ -170,6 +170,7 @@ def _blank(*recipe: Any) -> Any:
 
 def _install(module: nn.Module, name: str, weight: PackedWeight) -> None:
     old = getattr(module, name)
+    original: Any
     if isinstance(module, _Compressed):
         original, form, slots = module._original, module._form, dict(module._slots)
     else:

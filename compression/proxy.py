@@ -35,10 +35,10 @@ class WeightProxy(ReadOnly):
     source: Source
     whole: Tensor
     """The parameter, on the meta device."""
-    place: Tensor
+    part: Tensor
     """The same views of `whole` as the model took. Its strides tell which part this is."""
     picks: Tensor | None
-    """The matrices that were gathered from a stack, to which `place` then refers."""
+    """The matrices that were gathered from a stack, to which `part` then refers."""
     view_of: View
     _is_param = True  # Makes it an instance of nn.Parameter, which `get_parameter` insists on.
 
@@ -46,7 +46,7 @@ class WeightProxy(ReadOnly):
     def __new__(cls, name: str, source: Source, shape: Any, dtype: Any, device: Any) -> Self:
         proxy = cls.blank(name, shape, dtype, device)
         proxy.source, proxy.picks, proxy.view_of = source, None, View()
-        proxy.place = proxy.whole = torch.empty(shape, device="meta")
+        proxy.part = proxy.whole = torch.empty(shape, device="meta")
         return proxy
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -60,40 +60,42 @@ class WeightProxy(ReadOnly):
 
     def experts(self) -> Tensor:
         """The number in the stack of each matrix that it shows."""
-        size, place = self.whole.stride(0), self.place
+        size, part = self.whole.stride(0), self.part
         numbers = self.picks
         if numbers is None:
             numbers = torch.arange(len(self.whole), device=self.device)
-        steps = [stride // size for stride in place.stride()[:-2]]
-        return numbers.as_strided(place.shape[:-2], steps, place.storage_offset() // size)
+        steps = [stride // size for stride in part.stride()[:-2]]
+        return numbers.as_strided(part.shape[:-2], steps, part.storage_offset() // size)
 
-    def moved(self, place: Tensor, dtype: torch.dtype, **changes: Any) -> Self | None:
+    def moved(self, part: Tensor, dtype: torch.dtype, **changes: Any) -> Self | None:
         """The stand-in for another view or type, if a source can answer for that."""
-        new = self.blank(self.weight_name, place.shape, dtype, self.device)
-        vars(new).update(vars(self), place=place, **changes)
-        vars(new).update(view_of=new.locate(place))
-        return new if new.view_of else None
+        new = self.blank(self.weight_name, part.shape, dtype, self.device)
+        vars(new).update(vars(self), part=part, **changes)
+        if (view := new.locate(part)) is None:
+            return None
+        new.view_of = view
+        return new
 
-    def locate(self, place: Tensor) -> View | None:
+    def locate(self, part: Tensor) -> View | None:
         """Reads the strides of a view of `whole`: of a matrix, or of several alike."""
         *stack, rows, cols = self.whole.shape
         size, count = rows * cols, self.whole.numel()
-        if place.dim() < 2 or not place.numel():
+        if part.dim() < 2 or not part.numel():
             return None
-        leading = zip(place.shape[:-2], place.stride(), strict=False)
+        leading = zip(part.shape[:-2], part.stride(), strict=False)
         if any(length > 1 and stride % size for length, stride in leading):
             return None
-        if stack == [1] and place.numel() > count and self.picks is None:
+        if stack == [1] and part.numel() > count and self.picks is None:
             return None  # Repeated for each row of a batch, it is an input: a learnt query.
-        index, offset = divmod(place.storage_offset(), size)
+        index, offset = divmod(int(part.storage_offset()), size)
         start, rest = divmod(offset, cols)
         for transposed, order in ((False, 1), (True, -1)):
-            (height, width), (step, inner) = place.shape[-2:][::order], place.stride()[-2:][::order]
+            (height, width), (step, inner) = part.shape[-2:][::order], part.stride()[-2:][::order]
             if (width > 1 and inner != 1) or (height > 1 and step != width):
                 continue
             if width == cols and not rest and start + height <= rows:
                 span = range(start, start + height) if height < rows else None
-                if not stack or place.dim() > 2:
+                if not stack or part.dim() > 2:
                     return View(None, span, transposed)
                 index = index if self.picks is None else int(self.picks[index])
                 return View(index, span, transposed)
@@ -143,17 +145,17 @@ def _is_cast(weight: object, value: object) -> bool:
     """`weight.data = weight.to(dtype)`, as in `Module.to`, which a model's forward may call."""
     if not (isinstance(weight, WeightProxy) and isinstance(value, WeightProxy)):
         return False
-    return value.source is weight.source and value.place is weight.place
+    return value.source is weight.source and value.part is weight.part
 
 
 def _viewed(op: Any, weight: WeightProxy, *args: Any, **kwargs: Any) -> Any:
     try:
-        places = op(weight.place, *args, **kwargs)
+        result = op(weight.part, *args, **kwargs)
     except RuntimeError:  # Such as `view` after a transpose, for which the dense copy will do.
         return None
-    if isinstance(places, Tensor):
-        return weight.moved(places, weight.dtype)
-    parts = [weight.moved(place, weight.dtype) for place in places]
+    if isinstance(result, Tensor):
+        return weight.moved(result, weight.dtype)
+    parts = [weight.moved(each, weight.dtype) for each in result]
     return None if any(part is None for part in parts) else parts
 
 
@@ -161,7 +163,7 @@ def _cast(weight: WeightProxy, dtype: torch.dtype | None = None, **others: Any) 
     dtype = dtype or weight.dtype
     if not dtype.is_floating_point or others.get("device") not in (None, weight.device):
         return None
-    return weight.moved(weight.place, dtype)
+    return weight.moved(weight.part, dtype)
 
 
 def _lookup(weight: Tensor, ids: Tensor, *_for_training: Any) -> Tensor | None:
@@ -180,12 +182,12 @@ def _index(weight: Tensor, indices: list[Tensor | None]) -> Tensor | None:
         return _lookup(weight, torch.where(ids < 0, ids + len(weight), ids))
     if weight.whole.dim() == 2 or weight.view_of.width:
         return None
-    picks, size, place = weight.experts()[ids].contiguous(), weight.whole.stride(0), weight.place
-    shape = (*picks.shape, *place.shape[-2:])
-    strides = (*(size * stride for stride in picks.stride()), *place.stride()[-2:])
+    picks, size, part = weight.experts()[ids].contiguous(), weight.whole.stride(0), weight.part
+    shape = (*picks.shape, *part.shape[-2:])
+    strides = (*(size * stride for stride in picks.stride()), *part.stride()[-2:])
     stack = torch.empty(size * max(picks.numel(), 1), device="meta")
-    place = stack.as_strided(shape, strides, place.storage_offset() % size)
-    return weight.moved(place, weight.dtype, picks=picks.flatten())
+    part = stack.as_strided(shape, strides, part.storage_offset() % size)
+    return weight.moved(part, weight.dtype, picks=picks.flatten())
 
 
 _OTHERS: dict[Any, Callable[..., Tensor | None]] = {
@@ -211,7 +213,7 @@ def _product(op: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         product = product.swapped()
     weight, x = product.weight, product.x
     x = x.values() if isinstance(x, WeightProxy) else x
-    product = dataclasses.replace(product, x=x, weight=weight.place)
+    product = dataclasses.replace(product, x=x, weight=weight.part)
     y = None
     is_stack = weight.dim() > 2 and product.stack_is_transposed() is not None
     # A weight that could be either is a stack, unless the product sums over its matrices.
@@ -226,8 +228,9 @@ def _with_matrix(product: Contraction, weight: WeightProxy, bias: Tensor | None)
     if product.why_no_linear():
         return None
     matrix = product.matrix()
-    view = weight.locate(matrix) if torch_private.shares_memory(matrix, weight.place) else None
-    return view and product.with_linear(lambda x: weight.source.linear(x, view, bias))
+    if not torch_private.shares_memory(matrix, weight.part) or not (view := weight.locate(matrix)):
+        return None
+    return product.with_linear(lambda x: weight.source.linear(x, view, bias))
 
 
 def _with_stack(product: Contraction, weight: WeightProxy) -> Tensor:
@@ -245,8 +248,7 @@ def _with_stack(product: Contraction, weight: WeightProxy) -> Tensor:
         x = x.expand(*torch.broadcast_shapes(x.shape[:-1], experts.shape), -1)
         return weight.source.linear(x, view, None)
 
-    y: Tensor = product.with_experts(experts, routed)
-    return y
+    return product.with_experts(experts, routed)
 
 
 torch_private.never_compiled(WeightProxy.__torch_function__)

@@ -30,18 +30,18 @@ class ReadOnly(Tensor):
 
     @staticmethod
     def __new__(cls, name: str, values: Tensor) -> "ReadOnly":
-        place = {"strides": values.stride(), "storage_offset": values.storage_offset()}
-        wrapper: ReadOnly = cls.blank(name, values.shape, values.dtype, values.device, **place)
+        strides = {"strides": values.stride(), "storage_offset": values.storage_offset()}
+        wrapper: ReadOnly = cls.blank(name, values.shape, values.dtype, values.device, **strides)
         wrapper._unpacked = values
         return wrapper
 
     @classmethod
     def blank(
-        cls, name: str, shape: Any, dtype: torch.dtype, device: torch.device, **place: Any
+        cls, name: str, shape: Any, dtype: torch.dtype, device: torch.device, **strides: Any
     ) -> Self:
         # Views of a tensor made outside inference mode may not be inference tensors.
         with torch.inference_mode(False):
-            new: Self = new_wrapper(cls, shape, dtype=dtype, device=device, **place)
+            new: Self = new_wrapper(cls, shape, dtype=dtype, device=device, **strides)
         new.weight_name = name
         return new
 

@@ -41,11 +41,10 @@ class StackProduct:
 
     def on_packed(self, data: Any, layout: Any) -> fx.Node:
         """A node with the value of `node`, which reads the stack packed."""
-        y: fx.Node = self.contraction.with_experts(
+        return self.contraction.with_experts(
             self._picked() if self.contraction.ends is None else self._grouped(),
             lambda x, ids: call(packed_experts, in_type_of(self.node, x), data, ids, layout),
         )
-        return y
 
     def _arange(self, end: Any, dtype: torch.dtype) -> fx.Node:
         settings = {"dtype": dtype, "device": self.node.meta["val"].device}

@@ -75,7 +75,8 @@ def read_packed(gm: fx.GraphModule) -> None:
 
 def _on_packed(node: fx.Node, data: Any, layout: Any, rows: range) -> fx.Node:
     """The linear layer `node`, with `rows` of a packed weight in place of its own."""
-    x, bias = argument(node, "input"), argument(node, "bias")
+    x: fx.Node = argument(node, "input")
+    bias = argument(node, "bias")
     whole = len(rows) == Layout.parse(layout).rows
     if whole and (bias is None or sizes_of(bias) == (len(rows),)):
         return call(packed_linear, x, data, bias, layout)
@@ -88,7 +89,8 @@ def _on_packed(node: fx.Node, data: Any, layout: Any, rows: range) -> fx.Node:
 @rule(aten.embedding.default)
 def packed_lookup(node: fx.Node) -> fx.Node | None:
     """An embedding reads a compressed module's table, or the packed copy of a tied head."""
-    ids, table = argument(node, "indices"), argument(node, "weight")
+    ids: fx.Node = argument(node, "indices")
+    table = argument(node, "weight")
     head = next((user for user in table.users if user.target is pack), None)
     if table.target is unpack and not table.meta.get("written"):
         data, layout = argument(table, "data"), argument(table, "layout")
@@ -114,7 +116,7 @@ def linear_of_unpacked(node: fx.Node) -> fx.Node | None:
     view = whole = torch.empty(sizes_of(source), device="meta")
     for each in views:
         view = callable_of(each)(view, *each.args[1:], **each.kwargs)
-    start, rest = divmod(view.storage_offset(), whole.shape[1])
+    start, rest = divmod(int(view.storage_offset()), whole.shape[1])
     is_rows = view.shape[1:] == whole.shape[1:] and view.is_contiguous() and len(view) and not rest
     if not is_rows or not shares_memory(view, whole):
         return None
@@ -128,7 +130,7 @@ def unpack_one_matrix(node: fx.Node) -> fx.Node | None:
     stack, transposed = untransposed(argument(node, "self"))
     if stack.target is not unpack_stack or argument(node, "dim") % 3 or node.meta.get("written"):
         return None
-    data = call(aten.select.int, argument(stack, "data"), 0, argument(node, "index"))
+    data: fx.Node = call(aten.select.int, argument(stack, "data"), 0, argument(node, "index"))
     matrix = call(unpack, data, argument(stack, "layout"), node.meta["val"].dtype)
     return call(aten.t.default, matrix) if transposed else matrix
 

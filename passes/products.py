@@ -51,13 +51,13 @@ def transposed(matrix: Any) -> Any:
     return matrix.args[0] if is_transpose else call(aten.t.default, matrix)
 
 
-def _arranged(operand: Any, axes: Axes, order: Axes) -> Any:
+def _arranged(operand: Operand, axes: Axes, order: Axes) -> Operand:
     """`operand` with its axes in `order`, and one of size 1 for each that it lacks."""
-    if (places := [axes.index(axis) for axis in order if axis in axes]) != sorted(places):
-        operand = call(aten.permute.default, operand, places)
-    for place, axis in enumerate(order):
+    if (positions := [axes.index(axis) for axis in order if axis in axes]) != sorted(positions):
+        operand = call(aten.permute.default, operand, positions)
+    for at, axis in enumerate(order):
         if axis not in axes:
-            operand = call(aten.unsqueeze.default, operand, place)
+            operand = call(aten.unsqueeze.default, operand, at)
     return operand
 
 
@@ -119,7 +119,7 @@ class Contraction:
         weight = _arranged(self.weight, self.weight_axes, made + summed)
         return call(aten.reshape.default, weight, shape)
 
-    def with_linear(self, linear: Callable[[Any], Any]) -> Any:
+    def with_linear(self, linear: Callable[[Any], Operand]) -> Operand:
         """The result, given the linear layer of `matrix()`."""
         kept, summed, made = self.roles
         x = _arranged(self.x, self.x_axes, kept + summed)
@@ -139,7 +139,7 @@ class Contraction:
         fits &= set(self.x_axes) - {*self.out_axes, *leading} == {summed}
         return flipped if fits and self._pairs_up([summed]) else None
 
-    def with_experts(self, experts: Any, routed: Callable[[Any, Any], Any]) -> Any:
+    def with_experts(self, experts: Any, routed: Callable[[Any, Any], Operand]) -> Operand:
         """The result, given the product of some rows, each with one matrix of the stack.
 
         `experts` numbers the matrices along the weight's leading axes; if grouped, the rows'.
@@ -148,14 +148,14 @@ class Contraction:
             return routed(self.x, experts)
         *leading, made, summed = self.weight_axes
         made, summed = (summed, made) if made in self.x_axes else (made, summed)
-        rows = [axis for axis in dict.fromkeys(self.out_axes + leading) if axis != made]
+        rows: Axes = [axis for axis in dict.fromkeys(self.out_axes + leading) if axis != made]
         x = _arranged(self.x, self.x_axes, [*rows, summed])
         y = routed(x, _arranged(experts, leading, rows))
-        if dropped := [place for place, axis in enumerate(rows) if axis not in self.out_axes]:
+        if dropped := [at for at, axis in enumerate(rows) if axis not in self.out_axes]:
             y = call(aten.sum.dim_IntList, y, dropped)
         return self._finished(y, [*(axis for axis in rows if axis in self.out_axes), made])
 
-    def _finished(self, y: Any, axes: Axes) -> Any:
+    def _finished(self, y: Operand, axes: Axes) -> Operand:
         y = _arranged(y, axes, self.out_axes)
         y = y if self.alpha == 1 else call(aten.mul.Tensor, y, self.alpha)
         if self.added is None or self.beta == 0:  # Then addmm ignores it, NaNs included.
@@ -188,7 +188,8 @@ def _labels(equation: str, *ranks: int | None) -> list[Axes]:
 
 def _einsum(equation: str, tensors: Sequence[Any], path: Any = None, **rest: Any) -> Contraction:
     x, weight = tensors
-    return Contraction(x, weight, *_labels(equation, rank_of(x), rank_of(weight)), **rest)
+    x_axes, weight_axes, out_axes = _labels(equation, rank_of(x), rank_of(weight))
+    return Contraction(x, weight, x_axes, weight_axes, out_axes, **rest)
 
 
 def _matmul(left: Any, right: Any, **rest: Any) -> Contraction:

@@ -56,7 +56,8 @@ def product_as_linear(node: fx.Node) -> fx.Node | Declined | None:
 @rule(aten.bmm.default)
 def broadcast_bmm_as_linear(node: fx.Node) -> fx.Node | None:
     """What `matmul` decomposes to when its rows are unevenly spaced, and `einsum` always."""
-    x, weight = (argument(node, name) for name in ("self", "mat2"))
+    x: fx.Node = argument(node, "self")
+    weight = argument(node, "mat2")
     if tensor_of(weight) is None or not _types_agree(node, x, weight):
         return None
     batch, *matrix = sizes_of(weight)
@@ -86,7 +87,7 @@ def add_as_bias(node: fx.Node) -> fx.Node | None:
             and is_weight(bias)
             and _types_agree(node, product, weight, bias)
         ):
-            return call(aten.linear.default, product.args[0], weight, bias)
+            return node.graph.call_function(aten.linear.default, (product.args[0], weight, bias))
     return None
 
 
@@ -99,7 +100,7 @@ def unflatten_linear(node: fx.Node) -> fx.Node | None:
     flat, weight, bias = (argument(product, name) for name in ("input", "weight", "bias"))
     if flat.target not in _FLATTENS or not _is_matrix_weight(weight):
         return None
-    x = flat.args[0]
+    x: fx.Node = flat.args[0]
     if not rank_of(x) or not rank_of(node) or (bias is not None and rank_of(bias) != 1):
         return None
     rows, cols = sizes_of(weight)
@@ -111,11 +112,11 @@ def unflatten_linear(node: fx.Node) -> fx.Node | None:
 @rule(aten.type_as.default)
 def cast_weight(node: fx.Node) -> fx.Node | None:
     """`w.type_as(x)` reads only the type of x, and so is still a weight."""
-    source, result = tensor_of(node.args[0]), tensor_of(node)
+    weight: fx.Node = argument(node, "self")
+    source, result = tensor_of(weight), tensor_of(node)
     if source is None or result is None or source.device != result.device:
         return None
-    is_cast_weight = is_weight(node.args[0])
-    return call(aten.to.dtype, node.args[0], result.dtype) if is_cast_weight else None
+    return call(aten.to.dtype, weight, result.dtype) if is_weight(weight) else None
 
 
 def einsum_terms(equation: str) -> list[str]:

@@ -43,7 +43,7 @@ def _attention(
 
 
 class QuickAttention(TorchFunctionMode):
-    """Runs attention on our kernel. In bfloat16, torch's is tens of times slower at decoding."""
+    """Runs attention on our kernel. In bfloat16, torch's can be tens of times slower."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.scaled_dot_product_attention:

@@ -72,6 +72,3 @@ def round_gptq(weight: Tensor, factor: Factor, layout: Layout, tries: int) -> tu
         )
         errors[here] = latest
     return codes.T[: len(weight)], scales.T[: len(weight), : layout.groups].bfloat16()
-
-
-Feedback, round_with_feedback = Factor, round_gptq

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxlathe.compression.calibration.arithmetic import quick_dtype
-from fxlathe.compression.calibration.gptq import Feedback, round_with_feedback
+from fxlathe.compression.calibration.gptq import Factor, round_gptq
 from fxlathe.formats.layout import Layout
 from fxlathe.formats.pack import round_groups, sign_channels
 from fxlathe.formats.panels import assemble
@@ -32,7 +32,7 @@ class Moments:
         """Only the lower triangle is complete."""
         self._waiting: list[Tensor] = []
         self._alive = torch.zeros(layout.cols, dtype=torch.bool)
-        self._feedback: Feedback | None = None
+        self._factor: Factor | None = None
 
     def _padded(self, rows: Tensor) -> Tensor:
         rows = rows.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
@@ -89,7 +89,7 @@ class Moments:
         added = float((found.L.diagonal().square() / damping).log().sum())
         if cols > 8 and added < 1.5 * math.log1p(len(found.L) / damping):
             flaw = flaw or "inputs that are nearly all alike"
-        self._feedback = Feedback(found.L)
+        self._factor = Factor(found.L)
         return flaw
 
     def pack(self, values: Tensor, layout: Layout) -> Tensor:
@@ -97,10 +97,10 @@ class Moments:
         codes, scales = [], []
         for rows in values.split(max(_WEIGHTS_AT_ONCE // len(self.channels), 16)):
             rotated = hadamard(self._padded(rows).div_(self.channels), layout.block)
-            if self._feedback is None:
+            if self._factor is None:
                 rounded = round_groups(rotated.unflatten(1, (layout.groups, -1)), layout.format)
             else:
-                rounded = round_with_feedback(rotated, self._feedback, layout, SCALE_TRIES)
+                rounded = round_gptq(rotated, self._factor, layout, SCALE_TRIES)
             codes.append(rounded[0].flatten(1))
             scales.append(rounded[1])
         return assemble(layout, torch.cat(codes), torch.cat(scales), self.channels.bfloat16())

@@ -119,9 +119,9 @@ class Sensitivity:
         once = set(itertools.chain.from_iterable(self._calls.values()))
         for calls in self._calls.values():
             once -= {matrix for matrix, count in collections.Counter(calls).items() if count > 1}
-        place = {matrix: at for at, matrix in enumerate(self.matrices.values())}
+        position = {matrix: at for at, matrix in enumerate(self.matrices.values())}
         sharing = networkx.Graph()
-        sharing.add_nodes_from(place)
+        sharing.add_nodes_from(position)
         sharing.add_edges_from(
             pair
             for pairs in self._shared.values()
@@ -129,7 +129,7 @@ class Sensitivity:
             if once.issuperset(pair) and not any(matrix.weight.looked_up for matrix in pair)
         )
         stages = [
-            Stage(sorted(group, key=place.__getitem__), deferred=not group <= once)
+            Stage(sorted(group, key=position.__getitem__), deferred=not group <= once)
             for group in networkx.connected_components(sharing)
         ]
         return _in_order(stages, self._calls.values())
