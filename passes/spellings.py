@@ -119,26 +119,6 @@ def cast_weight(node: fx.Node) -> fx.Node | None:
     return call(aten.to.dtype, weight, result.dtype) if is_weight(weight) else None
 
 
-def einsum_terms(equation: str) -> list[str]:
-    """The term of each operand, then that of the result, which an equation may leave out."""
-    left, arrow, out = equation.replace(" ", "").partition("->")
-    if not arrow:
-        once = sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1)
-        out = "..." * ("..." in left) + "".join(once)
-    return [*left.split(","), out]
-
-
-def einsum_axes(term: str, rank: int | None) -> list[str]:
-    """The labels of an einsum operand. Those behind `...` count from the right."""
-    before, dots, after = term.partition("...")
-    if not dots:
-        return list(term)
-    if rank is None:
-        return [*before, dots, *after]
-    hidden = rank - len(before) - len(after)
-    return [*before, *(f".{index}" for index in range(hidden, 0, -1)), *after]
-
-
 RULES = [
     rule(getattr(aten, op).default, name=f"{op}_as_linear")(product_as_linear)
     for op in (*_OF_MATRICES, *_OF_TENSORS)
