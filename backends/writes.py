@@ -59,7 +59,7 @@ def checksums(tensors: Sequence[Tensor]) -> list[Hashable]:
             found.append(None)
         elif (record := _record_of(tensor, mappings)).in_a_file and tensor.dtype == torch.uint8:
             # Packed bytes, which no one edits, and which are mapped so that no rank reads them all.
-            found.append(0 if tensor.is_inference() else tensor._version)
+            found.append(torch_private.version_of(tensor))
         else:
             was_read = bool(record.checksums)
             if not (was_read and torch_private.is_copy_on_write(tensor)):

@@ -1,7 +1,6 @@
 """Finds the weights of a model that linear layers and lookups read."""
 
 import contextlib
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 
 import torch
@@ -11,7 +10,7 @@ from fxlathe.compression.inputs import Batch, evaluating
 from fxlathe.compression.plain_linear import plain_linear_form
 from fxlathe.compression.proxy import WeightProxy
 from fxlathe.compression.sources import Source, View, Weight
-from fxlathe.kernels.torch_private import parameters_of
+from fxlathe.kernels.torch_private import dynamo_is_loaded, parameters_of
 
 _LAYERS = {
     nn.Linear: ["weight"],
@@ -36,7 +35,7 @@ def substituted(model: nn.Module, sources: Mapping[int, Source]) -> Iterator[Non
             proxy = WeightProxy(name, sources[id(dense)], dense.shape, dense.dtype, dense.device)
             parameters_of(module)[local] = proxy
         # A compiled model would trace through the stand-ins. None exists before Dynamo is imported.
-        compiled = held and "torch._dynamo" in sys.modules
+        compiled = held and dynamo_is_loaded()
         with torch.compiler.set_stance("force_eager") if compiled else contextlib.nullcontext():
             yield
     finally:

@@ -41,7 +41,8 @@ def _allowed(op: Any) -> Any:
     if isinstance(op, OpOverload) and (
         op.namespace == "fxlathe"
         or (
-            op.namespace == "aten" and (op._opname in _ATEN_NAMES or torch.Tag.pointwise in op.tags)
+            op.namespace == "aten"
+            and (op.overloadpacket.__name__ in _ATEN_NAMES or torch.Tag.pointwise in op.tags)
         )
     ):
         return op

@@ -178,6 +178,10 @@ def shapes_only() -> Iterator[None]:
 # Dynamo.
 
 
+def dynamo_is_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
 def compile_lock() -> contextlib.AbstractContextManager[Any]:
     """While one thread holds it, Dynamo compiles on no other."""
     from torch._dynamo import convert_frame

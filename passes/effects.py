@@ -28,9 +28,11 @@ _IN_PLACE_OPERATORS = frozenset(
     | {operator.imod, operator.ipow, operator.iand, operator.ior, operator.ixor}
     | {operator.ilshift, operator.irshift, operator.imatmul, operator.setitem}
 )
+# The modules that hold torch's functions, each by one of its members.
+# One member stands for each module of torch's functions, since most have private names.
+_MEMBERS = torch.add, torch.einsum, torch.Tensor.split, nn.functional.relu, nn.functional.gelu
 _TORCH_FUNCTIONS = frozenset(
-    {"torch", "torch.functional", "torch.nn.functional", "torch._tensor"}
-    | {"torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft"}
+    each.__module__ for each in (*_MEMBERS, torch.linalg.inv, torch.special.i0, torch.fft.fft)
 )
 _PYTHON_FUNCTIONS = frozenset({"_operator", "builtins", "math"})
 _MODE_SWITCHES = (

@@ -17,6 +17,7 @@ from fxlathe.checkpoints.gemma_cpp import slots
 from fxlathe.checkpoints.gemma_cpp.hf_config import MODEL_TYPES, config_of
 from fxlathe.checkpoints.gemma_cpp.models import MODELS, Model, ModelChoice, known_as
 from fxlathe.checkpoints.gemma_cpp.reading import SbsFile, read
+from fxlathe.checkpoints.gemma_cpp.records import TYPES
 from fxlathe.checkpoints.gemma_cpp.slots import Slot, runs, slots_of, split
 from fxlathe.checkpoints.hugging_face import compute_buffers, import_transformers, on_meta
 from fxlathe.compression.modules import install_all
@@ -24,6 +25,7 @@ from fxlathe.compression.packed import PackedWeight
 from fxlathe.formats import nuq
 from fxlathe.formats.layout import STEP_COLS, Layout
 from fxlathe.formats.panels import assemble
+from fxlathe.formats.table import FORMATS
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.spm", "tokenizer.model")
 _TURN_MARKS = ["<start_of_turn>", "<end_of_turn>"]
@@ -119,10 +121,10 @@ def _weights(
     """Deals a slot's elements out to its Hugging Face tensors: floats, codes or NUQ's groups."""
     tensor, order = file[slot.name], runs(model, slot, has_toc=file.has_toc)
     kind, shape = tensor.type, slot.hf_shapes[order[0].name]
-    if kind not in ("bf16", "sfp", "nuq") or len(shape) != 2 or slot.base == "gr_gate_b":
+    if kind not in TYPES.keys() & FORMATS or len(shape) != 2 or slot.base == "gr_gate_b":
         kind, data = "f32", tensor.decode()
-    elif kind != "nuq":
-        data = tensor.data().view(torch.bfloat16 if kind == "bf16" else torch.uint8)
+    elif not TYPES[kind].stream_group:
+        data = tensor.data().view(TYPES[kind].code_type)
     else:
         data = nuq.groups_of(tensor.data(), slot.size, interleaved=tensor.interleaved)
         cut = model.head_size if slot.base == "att_ein" else slot.size // len(order)

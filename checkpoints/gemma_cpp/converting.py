@@ -3,7 +3,7 @@
 import os
 import struct
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +15,12 @@ from fxlathe.checkpoints.files import check_file, errors_as
 from fxlathe.checkpoints.gemma_cpp.container import NO_TOKENIZER, Pieces, write_blobs
 from fxlathe.checkpoints.gemma_cpp.inputs import Input
 from fxlathe.checkpoints.gemma_cpp.models import MODELS, Model, ModelChoice, known_as, resolve
-from fxlathe.checkpoints.gemma_cpp.records import TYPE_PREFIXES, config_bytes, toc_entry
+from fxlathe.checkpoints.gemma_cpp.records import TYPE_PREFIXES, TYPES, config_bytes, toc_entry
 from fxlathe.checkpoints.gemma_cpp.slots import Slot, raw_bytes, slots_of, split
 from fxlathe.formats import nuq, sfp
 
 # In a v1 file these lead each layer's blobs; the others keep the raw file's order.
 _FIRST_IN_LAYER = ("pre_ff_ns", "gating_ein", "linear_w", "qkv_ein")
-_ENCODERS: dict[str, Callable[[Tensor], Tensor]]
-_ENCODERS = {"f32": Tensor.float, "bf16": Tensor.bfloat16, "sfp": sfp.encode, "nuq": nuq.encode}
 
 
 def convert(
@@ -49,9 +47,9 @@ def convert(
     weights, target, weight_type = Path(weights), Path(compressed_weights), weight_type.lower()
     if container not in ("v1", "v2"):
         raise ValueError(f"the container is v1 or v2, not {container!r}.")
-    if weight_type not in _ENCODERS:
+    if weight_type not in TYPES:
         raise ValueError(f"the weight type is f32, bf16, sfp or nuq, not {weight_type!r}.")
-    if container == "v1" and (weight_type == "nuq" or tokenizer):
+    if container == "v1" and (TYPES[weight_type].stream_group or tokenizer):
         what = "a tokenizer" if tokenizer else "NUQ weights"
         raise ValueError(f"gemma.cpp reads {what} only from a v2 file. Add --container v2.")
     source = Input(weights, None if model is None else resolve(model), has_toc=container == "v2")
@@ -138,10 +136,10 @@ def _v2_blobs(
 ) -> dict[str, Pieces]:
     slots = slots_of(source.model)
     # gemma.cpp splits and rearranges the other types as it loads them, but cannot do so with NUQ.
-    if weight_type == "nuq":
+    if TYPES[weight_type].stream_group:
         slots = tuple(part for slot in slots for part in split(slot))
     kinds = {slot.name: slot.stored_as(weight_type) for slot in slots}
-    scales = {name: 1.0 for name, kind in kinds.items() if kind in ("sfp", "nuq")}
+    scales = {name: 1.0 for name, kind in kinds.items() if TYPES[kind].scaled}
     toc = (toc_entry(s.name, kinds[s.name], s.shape, scales.get(s.name, 1.0)) for s in slots)
     blobs = {slot.name: _blob(source, slot, kinds[slot.name], scales, bar) for slot in slots}
     config = config_bytes(source.model, weight_type)
@@ -156,9 +154,9 @@ def _blob(
         if slot.name in scales:
             scales[slot.name] = max(map(sfp.scale_for, source.pieces(slot)))
         pieces, scale = source.pieces(slot), scales.get(slot.name, 1.0)
-        for piece in _in_whole_groups(pieces) if kind == "nuq" else pieces:
+        for piece in _in_whole_groups(pieces) if TYPES[kind].stream_group else pieces:
             try:
-                encoded = _ENCODERS[kind](sfp.scaled(piece, scale, clamp=source.has_toc))
+                encoded = TYPES[kind].encode(sfp.scaled(piece, scale, clamp=source.has_toc))
             except ValueError as error:
                 ways = "--container v2 or " if source.model.family == "gemma2" else ""
                 cause = f"{error} A v1 Gemma file has no scales, so use {ways}--weight_type bf16."

@@ -5,14 +5,13 @@ import math
 import os
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from fxlathe.checkpoints.files import SBS, check_file, errors_as
 from fxlathe.checkpoints.gemma_cpp import records
 from fxlathe.checkpoints.gemma_cpp.container import NO_TOKENIZER, read_directory
 from fxlathe.checkpoints.gemma_cpp.models import MODELS, Model, ModelChoice, resolve, spelled
-from fxlathe.checkpoints.gemma_cpp.records import ELEMENT_BYTES, SCALED_NAMES, TYPE_PREFIXES
+from fxlathe.checkpoints.gemma_cpp.records import SCALED_NAMES, TYPE_PREFIXES, TYPES
 from fxlathe.checkpoints.gemma_cpp.slots import slots_of
 from fxlathe.checkpoints.safetensors_file import StoredTensor
 from fxlathe.formats import nuq, sfp
@@ -38,14 +37,13 @@ class SbsTensor:
 
     def decode(self) -> Tensor:
         """The f32 weights, with the scale applied."""
-        if self.type == "nuq":
-            values = nuq.decode(self.data(), self.shape, interleaved=self.interleaved)
-        elif self.type == "sfp":
-            values = sfp.decode(self.data())
-        elif self.type in ("f32", "bf16"):
-            values = self.data().view(torch.float32 if self.type == "f32" else torch.bfloat16)
-        else:
+        if (spec := TYPES.get(self.type)) is None:
             raise ValueError(f"{self.name} is stored as {self.type}, which fxlathe cannot decode.")
+        values = self.data().view(spec.code_type)
+        if spec.stream_group:
+            values = nuq.decode(values, self.shape, interleaved=self.interleaved)
+        elif not values.is_floating_point():
+            values = sfp.decode(values)
         return values.float().mul_(self.scale).view(self.shape)
 
 
@@ -90,7 +88,7 @@ def _from_toc(blobs: dict[str, StoredTensor], model: Model | None) -> SbsFile:
         if key not in blobs or name in file:
             raise ValueError(f"it is corrupt: {key} is listed twice, or has no data")
         size = blobs[key].nbytes
-        if kind in ELEMENT_BYTES and size != (wanted := records.stored_bytes(kind, rows * cols)):
+        if kind in TYPES and size != (wanted := records.stored_bytes(kind, rows * cols)):
             raise ValueError(
                 f"it is corrupt: {name} has {size} bytes, and {rows} x {cols} {kind} take {wanted}"
             )
@@ -109,10 +107,10 @@ def _from_keys(blobs: dict[str, StoredTensor], model: Model | None) -> SbsFile:
     file = SbsFile()
     for key, blob in blobs.items():
         kind, name = _TYPE_OF_PREFIX.get(key[0]), key[1:]
-        if kind is None or name in file or blob.nbytes % ELEMENT_BYTES[kind]:
+        if kind is None or name in file or blob.nbytes % TYPES[kind].code_type.itemsize:
             raise ValueError(f"it is corrupt: {key}, of {blob.nbytes} bytes, is not a new tensor")
-        count = blob.nbytes // ELEMENT_BYTES[kind]
-        if kind == "nuq":
+        count = blob.nbytes // TYPES[kind].code_type.itemsize
+        if TYPES[kind].stream_group:
             count = nuq.count_in(count, interleaved=False)
         file[name] = SbsTensor(name, kind, (count,), 1.0, blob, interleaved=False)
     if "scales" in file:

@@ -9,13 +9,17 @@ import math
 import struct
 from typing import Any
 
+import torch
+
 from fxlathe.checkpoints.files import errors_as
 from fxlathe.checkpoints.gemma_cpp.models import Model, known_as
 from fxlathe.formats import nuq
+from fxlathe.formats.table import FORMATS, Format
 
 TYPE_NUMBERS = {"f32": 1, "bf16": 2, "sfp": 3, "nuq": 4, "int8": 8}
 TYPE_PREFIXES = {"f32": "F", "bf16": "B", "sfp": "$", "nuq": "2"}
-ELEMENT_BYTES = {"f32": 4, "bf16": 2, "sfp": 1, "nuq": 1}
+TYPES = {"f32": Format(bits=32, code_type=torch.float32, encode=torch.Tensor.float)}
+TYPES |= {name: FORMATS[name] for name in ("bf16", "sfp", "nuq")}  # Its int8 is another format.
 
 # gemma.cpp takes the sizes from the file, so other sizes borrow the smallest model's id.
 _MODEL_IDS = {"9b": 3, "27b": 4, "gemma2-2b": 7}
@@ -96,11 +100,12 @@ def _decoded(words: io.BytesIO, like: Any) -> Any:
 
 
 def stored_bytes(kind: str, count: int) -> int:
-    return nuq.stream_size(count) if kind == "nuq" else count * ELEMENT_BYTES[kind]
+    spec = TYPES[kind]
+    return nuq.stream_size(count) if spec.stream_group else count * spec.code_type.itemsize
 
 
 def toc_entry(name: str, kind: str, shape: tuple[int, ...], scale: float) -> bytes:
-    unit, rows, cols = ELEMENT_BYTES[kind], math.prod(shape[:-1]), shape[-1]
+    unit, rows, cols = TYPES[kind].code_type.itemsize, math.prod(shape[:-1]), shape[-1]
     if (count := stored_bytes(kind, rows * cols) // unit) >= 1 << 32:
         raise ValueError(f"{name} has more elements than a v2 file can count.")
     fields = {"name": name, "type": TYPE_NUMBERS[kind], "unit": unit, "count": count}

@@ -70,6 +70,7 @@ def test_what_a_module_was_compiled_with():
     assert private.compiled_backend(module) == (None, None)
     wrapped = torch.compile(module, backend=backend, options=options)
     assert private.original_module(wrapped) is getattr(wrapped, private.ORIGINAL_MODULE) is module
+    assert private.dynamo_is_loaded()
     module.compile(backend=backend, options=options)
     assert private.compiled_backend(wrapped) == (backend, options)
     assert private.compiled_backend(module) == (backend, options)
