@@ -14,20 +14,12 @@ from fxlathe.formats.pack import pack
 from fxlathe.kernels.hadamard import hadamard
 from fxlathe.passes.driver import remove_dead_code
 from fxlathe.passes.linears import as_linear
-from fxlathe.passes.program import Program, Ref
+from fxlathe.passes.program import Program
 from fxlathe.passes.weights import VIEWS, parameters_of
 
 _PACKING = (pack, cut_packed)
 _MOVES = VIEWS | {"clone", "contiguous", "reshape", "unflatten", "squeeze", "unsqueeze"}
 _CASTS = {"to", "_to_copy"}
-
-
-Place = Ref
-
-
-class Recipe(Program):
-    def evaluate(self, *args: Any) -> Tensor:
-        return evaluate(self, *args)
 
 
 def rounds(program: Program) -> bool:
@@ -83,17 +75,6 @@ def _ancestry(node: fx.Node, found: dict[fx.Node, None]) -> dict[fx.Node, None]:
     return found
 
 
-def _rotated_weights(graph: fx.Graph) -> list[tuple[fx.Node, fx.Node]]:
-    """Each dense linear layer whose weight is a Hadamard transform, with that weight."""
-    nodes = graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default)
-    return [
-        (linear.node, linear.weight)
-        for linear in map(as_linear, nodes)
-        if linear is not None
-        and any(source.target is hadamard for source in _ancestry(linear.weight, {}))
-    ]
-
-
 def fold(gm: fx.GraphModule, fixed: Collection[str], *, rotations: bool = False) -> list[Program]:
     """Turns each packed weight into an input after the last, and returns the program of each.
 
@@ -109,20 +90,20 @@ def fold(gm: fx.GraphModule, fixed: Collection[str], *, rotations: bool = False)
         for user in data.users
         if user.target not in _PACKING
     ]
-    if rotations:
-        uses += _rotated_weights(graph)
-    body = next(node for node in graph.nodes if node.op != "placeholder")
-    programs: list[Program] = []
-    inputs: dict[tuple[str, tuple[str, ...]], fx.Node] = {}
+    for linear in filter(None, map(as_linear, graph.nodes if rotations else ())):
+        if not linear.layout and any(n.target is hadamard for n in _ancestry(linear.weight, {})):
+            uses.append((linear.node, linear.weight))
     # All programs come before the first edit, since one weight may be computed from another.
     found = [
-        (user, weight, Recipe.of(_ancestry(weight, {}), weight))
+        (user, weight, Program.of(_ancestry(weight, {}), weight))
         for user, weight in uses
         if (names := parameters_of(weight)) and all(name in fixed for name in names)
     ]
+    body = next(node for node in graph.nodes if node.op != "placeholder")
+    inputs: dict[tuple[str, tuple[str, ...]], fx.Node] = {}
+    programs: list[Program] = []
     for user, weight, program in found:
-        identity = program.key, program.inputs
-        if identity not in inputs:
+        if (identity := (program.key, program.inputs)) not in inputs:
             with graph.inserting_before(body):
                 new = inputs[identity] = graph.placeholder(f"folded_{len(programs)}")
             new.target = new.name  # The graph may have had to pick another name.

@@ -4,17 +4,19 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fxlathe._compare import compare
-    from fxlathe._compile import compile, refresh
-    from fxlathe._compress import compress
-    from fxlathe._explain import explain
-    from fxlathe._generate import generate, stream
-    from fxlathe._text_stream import stream_text
-    from fxlathe._trace import trace
-    from fxlathe.checkpoints.loading import load
-    from fxlathe.checkpoints.writing import save
-    from fxlathe.generation.sequence import KVCache
-    from fxlathe.nn._hadamard import hadamard_transform
+    from fxlathe._compare import compare as compare
+    from fxlathe._compile import compile as compile
+    from fxlathe._compile import refresh as refresh
+    from fxlathe._compress import compress as compress
+    from fxlathe._explain import explain as explain
+    from fxlathe._generate import generate as generate
+    from fxlathe._generate import stream as stream
+    from fxlathe._text_stream import stream_text as stream_text
+    from fxlathe._trace import trace as trace
+    from fxlathe.checkpoints.loading import load as load
+    from fxlathe.checkpoints.writing import save as save
+    from fxlathe.generation.sequence import KVCache as KVCache
+    from fxlathe.nn._hadamard import hadamard_transform as hadamard_transform
 
 # Names load on first use, so that the command line answers `--help` without importing torch.
 _HOMES: dict[str, str] = {
@@ -33,22 +35,7 @@ _HOMES: dict[str, str] = {
     "load": "fxlathe.checkpoints.loading",
 }
 _SUBMODULES = ("compression", "nn", "passes", "sharding_prop")
-
-__all__: list[str] = [
-    "KVCache",
-    "compare",
-    "compile",
-    "compress",
-    "explain",
-    "generate",
-    "hadamard_transform",
-    "load",
-    "refresh",
-    "save",
-    "stream",
-    "stream_text",
-    "trace",
-]
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

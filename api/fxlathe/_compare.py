@@ -55,9 +55,8 @@ class Comparison:
         if shown := self.layers[:_LAYERS_SHOWN]:
             width = max(len(layer.name) for layer in shown)
             lines.append(f"share   error  {'weight':{width}}  layout")
-            lines += [
-                f"{x.share:5.1%}  {x.error:6.4f}  {x.name:{width}}  {x.layout}" for x in shown
-            ]
+            for x in shown:
+                lines.append(f"{x.share:5.1%}  {x.error:6.4f}  {x.name:{width}}  {x.layout}")
         if rest := self.layers[_LAYERS_SHOWN:]:
             lines.append(f"{sum(layer.share for layer in rest):5.1%}          {len(rest)} more")
         return "\n".join(lines)
@@ -108,17 +107,17 @@ def _row_errors(dense: nn.Module, compressed: nn.Module, batch: Batch) -> Tensor
     if shapes[0] != shapes[1]:
         raise ValueError(f"the models' outputs differ in shape: {shapes[0]} and {shapes[1]}.")
     masks, found = real_positions(dense, batch), [torch.empty(4, 0)]
-    for pair in zip(expected, actual, strict=True):
-        if pair[0].numel():
-            mask = mask_for(pair[0], masks)
-            kept = (torch.atleast_2d(side if mask is None else side[mask]) for side in pair)
-            right, near = (side.flatten(0, -2).float().cpu() for side in kept)
-            masked = right.isinf() & (right == near)  # As in logits that a model rules out.
-            right, near = right.masked_fill(masked, 0), near.masked_fill(masked, 0)
-            wrong = near - right
-            cosines = torch.where(wrong.any(1), F.cosine_similarity(near, right, eps=1e-30), 1)
-            norms = (wrong.norm(dim=1), right.norm(dim=1), wrong.abs().amax(1))
-            found.append(torch.stack([*norms, cosines]))
+    for pair in (pair for pair in zip(expected, actual, strict=True) if pair[0].numel()):
+        mask = mask_for(pair[0], masks)
+        kept = (torch.atleast_2d(side if mask is None else side[mask]) for side in pair)
+        right, near = (side.flatten(0, -2).float().cpu() for side in kept)
+        masked = right.isinf() & (right == near)  # As in logits that a model rules out.
+        right, near = right.masked_fill(masked, 0), near.masked_fill(masked, 0)
+        wrong = near - right
+        cosines = torch.where(wrong.any(1), F.cosine_similarity(near, right, eps=1e-30), 1)
+        found.append(
+            torch.stack([wrong.norm(2, 1), right.norm(2, 1), wrong.abs().amax(1), cosines])
+        )
     return torch.cat(found, 1)
 
 
@@ -132,8 +131,8 @@ class _LayerErrors:
             for name, packed in packed_weights(compressed).items()
             if name in parameters and packed.fits(parameters[name].shape)
         }
-        self._sums = {weight: torch.zeros(3, dtype=torch.float64) for weight in self.packed}
-        """Squares of the error, of the dense output, and of the error's effect."""
+        # Sums of squares: of the error, of the dense output, and of the error's effect.
+        self._wrong, self._right, self._effect = (dict.fromkeys(self.packed, 0.0) for _ in range(3))
         self._masks: list[Tensor] = []
 
     def start(self, masks: list[Tensor]) -> None:
@@ -148,29 +147,21 @@ class _LayerErrors:
         return self._note(weight, right, self.packed[weight].lookup(ids, view, torch.float32))
 
     def _note(self, weight: Weight, right: Tensor, near: Tensor) -> OnGradient:
-        wrong, sums = near.sub_(right), self._sums[weight]
-        mask = mask_for(right, self._masks)
-        for at, values in enumerate((wrong, right)):
-            sums[at] += (values if mask is None else values[mask]).square().sum()
+        wrong, mask = near.sub_(right), mask_for(right, self._masks)
+        for sums, values in ((self._wrong, wrong), (self._right, right)):
+            sums[weight] += float((values if mask is None else values[mask]).square().sum())
 
         def on_gradient(grad: Tensor) -> None:
-            sums[2] += (grad * wrong).sum(-1).square().sum()
+            self._effect[weight] += float((grad * wrong).sum(-1).square().sum())
 
         return on_gradient
 
     def ranked(self) -> tuple[LayerError, ...]:
-        ran = {weight: sums.tolist() for weight, sums in self._sums.items() if sums[1]}
-        costs = {weight: sums[2] for weight, sums in ran.items()}
-        if not any(costs.values()):  # No gradient, of which `trace_gradients` has warned.
-            costs = {weight: sums[0] / sums[1] for weight, sums in ran.items()}
-        total = sum(costs.values())
-        layers = [
-            LayerError(
-                weight.name,
-                str(self.packed[weight].layout),
-                math.sqrt(sums[0] / sums[1]),
-                _ratio(costs[weight], total),
-            )
-            for weight, sums in ran.items()
-        ]
-        return tuple(sorted(layers, key=lambda layer: -layer.share))
+        errors = {w: self._wrong[w] / right for w, right in self._right.items() if right}
+        # Without a gradient, `trace_gradients` has warned.
+        costs = self._effect if any(self._effect[w] for w in errors) else errors
+        total, packed = sum(costs[w] for w in errors), self.packed
+        return tuple(
+            LayerError(w.name, str(packed[w].layout), errors[w] ** 0.5, _ratio(costs[w], total))
+            for w in sorted(errors, key=lambda w: -costs[w])
+        )

@@ -4,6 +4,8 @@ Dynamo walks a tree of some hundred heap objects for each layer. A decode step h
 weights through every cache, so nearly each one is a miss, and the walk takes as long as a small
 model's kernels. This checks the same conditions a level at a time, where the misses overlap. It
 keeps no reference to the model. A guard of any other kind, or on any other path, stays Dynamo's.
+
+Dynamo's dict tags are as quick, but torch turned them off for crashes, and they miss a new class.
 """
 
 import collections

@@ -14,11 +14,11 @@ from fxlathe.kernels.torch_private import FakeTensor, TorchDispatchMode
 from fxlathe.passes.experts import GROUPED_MATMULS
 
 
-def _product(result: Tensor, x: Tensor, *rest: Any) -> int:
-    return 2 * result.numel() * x.shape[-1]
+def _product(x: Tensor, *rest: Any, out_val: Tensor, **named: Any) -> int:
+    return 2 * out_val.numel() * x.shape[-1]
 
 
-def _attention(result: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> int:
+def _attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **named: Any) -> int:
     return 2 * math.prod(q.shape[:-1]) * k.shape[-2] * (q.shape[-1] + v.shape[-1])
 
 
@@ -35,26 +35,18 @@ _FORMULAS: dict[str, Callable[..., int]] = {
 
 class FlopCounter(TorchDispatchMode):
     supports_higher_order_operators = True
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.total = self.ours = 0
+    total = ours = 0
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        result = op(*args, **kwargs)
-        if args and isinstance(args[0], FakeTensor):  # Dynamo or a pass is working out a shape.
-            return result
-        if formula := _FORMULAS.get(str(op)):
-            flops = formula(result, *args)
-        elif formula := flop_registry.get(getattr(op, "overloadpacket", None)):
-            flops = formula(*args, **kwargs, out_val=result)
-        else:
-            return result
-        self.total += flops
-        self.ours += flops if op.namespace == "fxlathe" else 0
+        result = op(*args, **(kwargs or {}))
+        formula = _FORMULAS.get(str(op)) or flop_registry.get(getattr(op, "overloadpacket", None))
+        # On fake tensors, Dynamo or a pass is working out a shape.
+        if formula and not isinstance(args[0], FakeTensor):
+            flops = formula(*args, **(kwargs or {}), out_val=result)
+            self.total += flops
+            self.ours += flops if op.namespace == "fxlathe" else 0
         return result

@@ -7,9 +7,6 @@ from typing import Any
 
 from fxlathe._explain.layers import Layer
 
-Row = tuple[dict[str, str], str | None]
-"""The cells by their headings, and the reason."""
-
 
 def printable(text: str) -> str:
     """A model's names must not move a terminal's cursor, or start a line of their own."""
@@ -57,7 +54,8 @@ def _cells(layer: Layer, count: int) -> dict[str, str]:
 HEADINGS = tuple(_cells(Layer(""), 0))
 
 
-def rows_of(layers: Sequence[Layer]) -> Iterator[Row]:
+def rows_of(layers: Sequence[Layer]) -> Iterator[tuple[dict[str, str], str | None]]:
+    """The cells of each row by their headings, and its reason."""
     for name, count, facts in grouped((x.name, dataclasses.astuple(x)[1:]) for x in layers):
         layer = Layer(name, *facts)
         yield _cells(layer, count), layer.reason
