@@ -113,7 +113,7 @@ fused_encoder_layer = torch._transformer_encoder_layer_fwd
 set_grad_enabled = _C._set_grad_enabled
 log_api_usage = _C._log_api_usage_once
 enter_autocast = torch.amp.autocast_mode._enter_autocast
-exit_autocast = torch.amp.autocast_mode._exit_autocast
+exit_autocast: Callable[..., None] = torch.amp.autocast_mode._exit_autocast
 enter_inference_mode = torch.autograd.grad_mode._enter_inference_mode
 exit_inference_mode = torch.autograd.grad_mode._exit_inference_mode
 

@@ -46,13 +46,14 @@ def _attend(op: SimpleNamespace, heads: int, *inputs: Tensor) -> tuple[Tensor, T
     return F.linear(context, op.proj_weight, op.proj_bias), weights
 
 
-def _multi_head_attention(*args: Any) -> tuple[Tensor, Tensor]:
+def _multi_head_attention(*args: Any) -> tuple[Tensor, Tensor | None]:
     op = _by_name(_ATTENTION, args)
     result, weights = _attend(op, op.num_head, op.query, op.key, op.value)
-    return result, weights.mean(1) if op.average_attn_weights else weights
+    weights = weights.mean(1) if op.average_attn_weights else weights
+    return result, weights if op.need_weights else None
 
 
-def _encoder_layer(*args: Any) -> Tensor:
+def _encoder_layer(*args: Any) -> Any:
     op = _by_name(_ENCODER_LAYER, args)
     activation = F.gelu if op.use_gelu else F.relu
 

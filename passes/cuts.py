@@ -48,14 +48,12 @@ def chosen_by(name_filter: NameFilter, layers: Sequence[tuple[str, ...]]) -> lis
     """Which layers pass a filter. A function sees a layer's first name; a glob, all of them."""
     if name_filter is None or callable(name_filter):
         return [name_filter is None or bool(name_filter(names[0])) for names in layers]
-    chosen = [False] * len(layers)
-    for glob in [name_filter] if isinstance(name_filter, str) else name_filter:
-        hits = [any(fnmatchcase(name, glob) for name in names) for names in layers]
-        if not any(hits):
+    globs = [name_filter] if isinstance(name_filter, str) else list(name_filter)
+    for glob in globs:
+        if not any(fnmatchcase(name, glob) for names in layers for name in names):
             example = f", such as {layers[-1][0]!r}" if layers else ""
             raise ValueError(
                 f"the filter {glob!r} matches no linear layer. Globs match whole names from the "
                 f"root module{example}."
             )
-        chosen = [before or hit for before, hit in zip(chosen, hits, strict=True)]
-    return chosen
+    return [any(fnmatchcase(name, glob) for name in names for glob in globs) for names in layers]

@@ -40,7 +40,7 @@ class _Recorder(TorchDispatchMode):
         self._values, self._definitions = values, definitions
         self._graph, self._captured = fx.Graph(), list[Any]()
         self._callers_keys = saved_dispatch_keys()
-        self._made: fx.Node | None = None
+        self._made: Any = None
         self._in_definition = False
         # By its id, each tensor, the node that gave it, and its index if that gave several.
         self._sources: dict[int, tuple[Tensor, fx.Node, int | None]] = {}
@@ -87,7 +87,7 @@ class _Recorder(TorchDispatchMode):
             return args[0]
         if torch.Tag.data_dependent_output in op.tags:
             raise UnknownValueError
-        arguments = fx.node.map_aggregate((args, kwargs), self._argument)
+        arguments: Any = fx.node.map_aggregate((args, kwargs), self._argument)
         if op in (aten.detach.default, aten.detach_.default) and arguments[0][0] is self._made:
             # Python's factory functions detach their result because this recorder holds it.
             self._note(arguments[0][0], result := op(*args))

@@ -102,7 +102,7 @@ class Values:
         if not isinstance(value, (Tensor, *SYMBOLIC)):
             return value
         if id(value) not in self._forms:
-            kind: Hashable = type(value), expression(value)
+            kind: Any = type(value), expression(value)
             if isinstance(value, FakeTensor) and value.layout == torch.strided:
                 numbers = (*value.shape, *value.stride(), value.storage_offset())
                 kind = (value.dtype, value.fake_device, *map(expression, numbers))

@@ -23,10 +23,11 @@ class Link(NamedTuple):
     """What `node` does to the scores or weights in `source`."""
 
     kind: str
+    """product, copy, reshape, mul, div, tanh, add, fill, shift, softmax or unknown."""
     node: fx.Node
-    source: fx.Node
+    source: Any
     operand: Any = None
-    """A factor, an addend, a mask, or the nodes that find a row's maximum."""
+    """The product, a factor, an addend, a mask, or the nodes that find a row's maximum."""
     amount: Any = 1.0
     """The addend's factor, or the value that fills."""
     true_hides: bool = True

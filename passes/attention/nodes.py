@@ -179,9 +179,9 @@ def scaling(node: Any) -> list[tuple[str, fx.Node, Any]]:
     """The ways to read a node as "mul" or "div", a tensor, and a factor."""
     op = op_of(node)
     if op in ("mul", "multiply"):
-        return [("mul", *node.args[:2]), ("mul", *node.args[1::-1])]
+        return [("mul", node.args[side], node.args[1 - side]) for side in (0, 1)]
     if op in ("div", "divide", "true_divide") and not node.kwargs and len(node.args) == 2:
-        return [("div", *node.args)]
+        return [("div", node.args[0], node.args[1])]
     return [("mul", node.args[0], -1.0)] if op == "neg" else []
 
 

@@ -46,6 +46,15 @@ def test_multihead_attention(traced, need_weights, masks):
     assert_all_fused(check(module, call, torch.randn(3, 5, 16), traced=traced), 1)
 
 
+def test_weights_that_were_not_asked_for_are_none():
+    module, backend = randomised(nn.MultiheadAttention(16, 2, batch_first=True)), Fusing()
+    compiled = torch.compile(lambda x: module(x, x, x, need_weights=False), backend=backend)
+    with torch.no_grad():
+        assert compiled(torch.randn(3, 5, 16))[1] is None
+    assert_all_fused(backend.graphs[0], 1)
+    assert "_native_multi_head_attention" not in calls(backend.graphs[0])
+
+
 def test_cross_attention_with_every_extra():
     options = {"kdim": 6, "vdim": 6, "add_bias_kv": True, "add_zero_attn": True}
     module = randomised(nn.MultiheadAttention(16, 4, **options))
