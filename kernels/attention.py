@@ -34,7 +34,7 @@ _HIDING_ADDEND = -5e8
 _HIDING_ADDEND_F16 = -65504.0
 
 # Checking a call takes longer than a short decode step, and a model's layers all make the same one.
-_known_calls: dict[tuple[Any, ...], list[Any]] = {}
+_known_calls: dict[tuple[Any, ...], tuple[torch.Size, tuple[int, ...], list[Any]]] = {}
 _MOST_KNOWN_CALLS = 64
 
 
@@ -215,7 +215,7 @@ def _dense_copies(call: _Call) -> dict[str, Any]:
 
 def _cpu(*args: Any) -> Tensor:
     key = tuple([(x.shape, x.stride(), x.dtype) if isinstance(x, Tensor) else x for x in args])
-    if (numbers := _known_calls.get(key)) is None:
+    if (known := _known_calls.get(key)) is None:
         _check(call := _Call(*args))
         (_, heads, queries, width), keys = call.q.shape, call.k.shape[2]
         call = call._replace(diagonal=call.diagonal and max(-queries, min(call.diagonal, keys)))
@@ -226,10 +226,13 @@ def _cpu(*args: Any) -> Tensor:
             return _cpu(*call._replace(**copies))
         if len(_known_calls) >= _MOST_KNOWN_CALLS:
             _known_calls.clear()
-        words = _SIGNATURE.flatten(kernel_arguments(_empty_result(*call), *call))
-        numbers = _known_calls[key] = [None if isinstance(x, Tensor) else x for x in words]
+        out = _empty_result(*call)
+        words = _SIGNATURE.flatten(kernel_arguments(out, *call))
+        numbers = [None if isinstance(word, Tensor) else word for word in words]
+        known = _known_calls[key] = out.shape, out.stride(), numbers
+    shape, strides, numbers = known
     words = numbers.copy()
-    out = words[_OUT] = _empty_result(*args)
+    out = words[_OUT] = args[0].new_empty_strided(shape, strides)
     for word, x in zip(_WORDS, args, strict=False):
         if isinstance(x, Tensor):
             words[word] = x

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from fxlathe.kernels import native
-from fxlathe.kernels.library import Op, define
+from fxlathe.kernels.library import define
 
 _SMALLEST_DIVIDING_BLOCK = 32
 _LARGEST_FACTOR = 64
@@ -89,38 +89,55 @@ def _kronecker(x: Tensor, block: int) -> Tensor:
     return x
 
 
-def _blocks_aten(x: Tensor, block: int, signed: bool, inverse: bool) -> Tensor:
-    y = x.to(torch.promote_types(x.dtype, torch.float32))
-    if signed:
-        signs = _constant(sign_list(block) * (x.shape[-1] // block), y)
-        y = _kronecker(y, block) * signs if inverse else _kronecker(y * signs, block)
-    else:
-        y = _kronecker(y, block)
-    return y.to(x.dtype).contiguous()
+def _steps(width: int, block: int, signed: bool, inverse: bool) -> list[tuple[int, int, bool]]:
+    """The first column, the end, and whether it is signed, for each step in order."""
+    steps = [(0, width - width % block, signed)]
+    if width % block:
+        steps.append((width - block, width, True))
+    return steps[::-1] if inverse else steps
 
 
-def _blocks_cpu(x: Tensor, block: int, signed: bool, inverse: bool) -> Tensor:
-    if x.dtype not in native.DTYPES or x.numel() == 0:
-        return _blocks_aten(x, block, signed, inverse)
-    x, width, signs = x.contiguous(), x.shape[-1], _signs(block) if signed else None
-    y, (before, after) = x.new_empty(x.shape), (None, signs) if inverse else (signs, None)
-    sizes = {"rows": x.numel() // width, "width": width, "x_stride": width, "y_stride": width}
-    native.run("hadamard", x=x, y=y, before=before, after=after, block=block, type=x.dtype, **sizes)
-    return y
-
-
-def _transform(
-    whole_blocks: Op, x: Tensor, block: int, signed: bool = False, inverse: bool = False
-) -> Any:
+def _aten(x: Tensor, block: int, signed: bool = False, inverse: bool = False) -> Tensor:
     _check(x, block)
-    if (width := x.shape[-1]) % block == 0:
-        return whole_blocks(x, block, signed, inverse)
-    y = x.to(torch.promote_types(x.dtype, torch.float32))
-    steps = [(0, width - width % block, signed), (width - block, width, True)]
-    for start, end, with_signs in reversed(steps) if inverse else steps:
-        part = whole_blocks(y[..., start:end], block, with_signs, inverse)
-        y = torch.cat((y[..., :start], part, y[..., end:]), -1)
+    y, width = x.to(torch.promote_types(x.dtype, torch.float32)), x.shape[-1]
+    for start, end, with_signs in _steps(width, block, signed, inverse):
+        part = y[..., start:end] if width % block else y
+        if with_signs:
+            signs = _constant(sign_list(block) * ((end - start) // block), y)
+            part = _kronecker(part, block) * signs if inverse else _kronecker(part * signs, block)
+        else:
+            part = _kronecker(part, block)
+        y = torch.cat((y[..., :start], part, y[..., end:]), -1) if width % block else part
     return y.to(x.dtype).contiguous()
+
+
+def _cpu(x: Tensor, block: int, signed: bool = False, inverse: bool = False) -> Tensor:
+    if x.dtype not in native.DTYPES or x.numel() == 0:
+        return _aten(x, block, signed, inverse)
+    _check(x, block)
+    width = x.shape[-1]
+    steps = _steps(width, block, signed, inverse)
+    if len(steps) == 1:
+        source = x.contiguous()
+        y = torch.empty_like(source, memory_format=torch.contiguous_format)
+    else:
+        source = y = x.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    for start, end, with_signs in steps:
+        signs = _signs(block) if with_signs else None
+        native.run(
+            "hadamard",
+            x=source[..., start:] if start else source,
+            y=y[..., start:] if start else y,
+            before=None if inverse else signs,
+            after=signs if inverse else None,
+            rows=x.numel() // width,
+            width=end - start,
+            block=block,
+            x_stride=width,
+            y_stride=width,
+            type=y.dtype,
+        )
+    return y if source is not y else y.to(x.dtype)
 
 
 def _fake(x: Tensor, block: int, signed: bool = False, inverse: bool = False) -> Tensor:
@@ -138,8 +155,8 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
 
 hadamard = define(
     "hadamard(Tensor x, int block, bool signed=False, bool inverse=False) -> Tensor",
-    aten=functools.partial(_transform, _blocks_aten),
-    cpu=functools.partial(_transform, _blocks_cpu),
+    aten=_aten,
+    cpu=_cpu,
     fake=_fake,
     backward=(_remember, _backward),
 )
