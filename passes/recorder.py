@@ -87,15 +87,15 @@ class _Recorder(TorchDispatchMode):
             return args[0]
         if torch.Tag.data_dependent_output in op.tags:
             raise UnknownValueError
-        arguments: Any = fx.node.map_aggregate((args, kwargs), self._argument)
-        if op in (aten.detach.default, aten.detach_.default) and arguments[0][0] is self._made:
+        given, named = fx.node.map_aggregate((args, kwargs), self._argument)
+        if op in (aten.detach.default, aten.detach_.default) and given[0] is self._made:
             # Python's factory functions detach their result because this recorder holds it.
-            self._note(arguments[0][0], result := op(*args))
+            self._note(self._made, result := op(*args))
             return result
         # With the caller's dispatch keys back, a composite op decomposes as it does in eager mode.
         with self._callers_keys():
             result = self._values.call(op, args, kwargs)
-            node = self._add(op, *arguments, result)
+            node = self._add(op, given, named, result)
         self._made = node if "pin_memory" in kwargs else None
         return result
 
