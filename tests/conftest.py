@@ -25,6 +25,13 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _quick_collections():
+    """A test of what gets freed then walks only the objects that its own file has made."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_plan_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

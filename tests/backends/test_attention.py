@@ -1,9 +1,12 @@
+import gc
+import weakref
+
 import pytest
 import torch
 from torch import nn
 
 import fxlathe
-from support.backend import compressed, tiny_llama
+from support.backend import compressed, stored, tiny_llama
 
 
 class Attends(nn.Module):
@@ -65,3 +68,8 @@ def test_twenty_prompt_lengths_share_a_few_graphs(spy):
         actual = spy.call(model.generate, ids, linears=3 * 8, **settings)
         torch.testing.assert_close(actual.logits, reference.generate(ids, **settings).logits)
     assert len(spy.graphs) <= 4  # Prefill and decode, each for its first size and for any size.
+    assert len(spy.graphs) >= 3 and len(stored(model)) == 8
+    held = [weakref.ref(tensor) for tensor in (*stored(model), *model.parameters())]
+    del model
+    gc.collect()
+    assert [reference() for reference in held] == [None] * len(held)

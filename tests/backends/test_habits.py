@@ -150,8 +150,8 @@ def test_a_float16_plan_is_closer_to_float64_than_its_graph_run_op_by_op(spy, mo
 
     exact = logits(copy.deepcopy(model).double())
     planned = spy.call(logits, fxlathe.compile(model), linears=8)
-    monkeypatch.setattr(devices, "plan", lambda gm: gm)
-    unplanned = spy.call(logits, fxlathe.compile(model), linears=8)
+    monkeypatch.setattr(devices, "in_forward_mode", lambda: True)  # Which no plan serves.
+    unplanned = spy.call(logits, model, linears=8)
     assert error(planned, exact) < error(unplanned, exact) < 4 * torch.finfo(torch.float16).eps
 
 

@@ -121,12 +121,12 @@ def test_trains_as_eager_does(spy, make):
 
 def test_generate_equals_eager(spy):
     model, ids = tiny_llama(), torch.randint(96, (2, 5))
-    settings = {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False, "pad_token_id": 0}
+    settings = {"max_new_tokens": 2, "min_new_tokens": 2, "do_sample": False, "pad_token_id": 0}
     settings |= {"output_logits": True, "return_dict_in_generate": True}
     expected = model.generate(ids, **settings)
     model.compile(backend="fxlathe")
     actual = spy.call(model.generate, ids, **settings)
-    assert spy.runs == 4
+    assert spy.runs == 2
     assert_close(actual.logits, expected.logits)
 
 

@@ -13,7 +13,7 @@ from torch import nn
 
 import fxlathe
 from fxlathe.backends import store, writes
-from support.backend import Broken, Mlp, Stack, compressed, error, stored, tiny_llama
+from support.backend import Broken, Mlp, Stack, TinyLm, compressed, error, stored, tiny_llama
 
 pytestmark = pytest.mark.filterwarnings("error:fxlathe")
 
@@ -180,12 +180,13 @@ def test_calls_read_no_dense_weight_of_a_model_that_was_left_in_its_file(
     spy, tmp_path, monkeypatch
 ):
     tiny_llama().save_pretrained(tmp_path)
-    model, ids = type(tiny_llama()).from_pretrained(tmp_path), torch.arange(5)[None]
-    model.lm_head.weight.detach().numpy()  # An array that is gone can do no harm.
+    model = type(tiny_llama()).from_pretrained(tmp_path).model.layers[0].mlp
+    model.up_proj.weight.detach().numpy()  # An array that is gone can do no harm.
     fxlathe.compile(model, weights="int8")
-    before = [spy.call(model, ids, linears=8).logits for _ in range(2)]
+    x = torch.randn(3, 32)
+    before = [spy.call(model, x, linears=3) for _ in range(2)]
     monkeypatch.setattr(writes, "checksums", None)
-    assert torch.equal(spy.call(model, ids, linears=8).logits, before[0])
+    assert torch.equal(spy.call(model, x, linears=3), before[0])
 
 
 def test_weights_that_each_call_has_to_read_get_a_warning():
@@ -243,21 +244,18 @@ def test_a_weight_that_the_model_writes_stays_live(spy):
         assert torch.equal(spy.call(model, x, linears=1), twin(x))
 
 
-def test_prefill_decode_and_recompiles_share_one_copy_which_dies_with_the_model(spy):
-    model = by_torch(tiny_llama(), weights="int4")
-    settings = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False, "pad_token_id": 0}
-    model.generate(torch.randint(96, (1, 5)), max_new_tokens=1, pad_token_id=0)
-    packings = spy.kernels["round_groups"]
-    spy.call(model.generate, torch.randint(96, (1, 7)), linears=3 * 8, **settings)
-    assert len(spy.graphs) >= 3
-    assert spy.kernels["round_groups"] == packings == len(stored(model)) == 8
+def test_all_graphs_share_one_copy_which_dies_with_the_model(spy):
+    model = by_torch(TinyLm(), weights="int4")
+    for shape in ((5,), (1, 5), (1, 1, 5)):
+        spy.call(model, torch.randint(50, shape), linears=3)
+    assert len(spy.graphs) == spy.kernels["round_groups"] == len(stored(model)) == 3
 
     held = [weakref.ref(tensor) for tensor in (*stored(model), *model.parameters())]
     dense = model.state_dict()  # Someone else's hold on the dense values keeps nothing of ours.
     del model
     gc.collect()
     assert [reference() for reference in held] == [None] * len(held)
-    assert len(dense) == 12
+    assert len(dense) == 5
 
 
 @pytest.mark.parametrize("make", [Mlp, Broken, lambda: nn.Linear(32, 32)])

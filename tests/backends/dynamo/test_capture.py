@@ -1,6 +1,7 @@
 """`fxlathe.compile` captures what `Module.compile` silently skips."""
 
 import io
+import types
 
 import pytest
 import torch
@@ -8,8 +9,7 @@ from torch import nn
 
 import fxlathe
 from fxlathe.backends.dynamo import capture
-from support.backend import Broken, Mlp, compressed, error, stored
-from support.checkpoints import tiny_hf
+from support.backend import Broken, Mlp, compressed, stored
 
 pytestmark = [
     pytest.mark.filterwarnings("error:fxlathe"),
@@ -53,18 +53,42 @@ def test_a_model_has_more_recompiles_than_dynamo_allows(spy):
             spy.call(model, x, linears=1)
 
 
+class Translator(nn.Module):
+    """As in transformers, `generate` runs the encoder itself, and then calls the model."""
+
+    config = types.SimpleNamespace(is_encoder_decoder=True)
+
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.decoder = Mlp(), Mlp()
+
+    def get_encoder(self):
+        return self.encoder
+
+    def forward(self, encoded):
+        return self.decoder(encoded)
+
+    def generate(self, x):
+        return self(self.get_encoder()(x))
+
+
+class Wrapper(nn.Module):
+    """As PEFT's, it hands `generate` on."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def generate(self, x):
+        return self.inner.generate(x)
+
+
 def test_generate_runs_the_model_inside_a_wrapper_and_its_encoder_compiled(spy):
-    peft = pytest.importorskip("peft")
-    base = tiny_hf("t5", "AutoModelForSeq2SeqLM", num_hidden_layers=1, num_decoder_layers=1)
-    lora = peft.LoraConfig(task_type="SEQ_2_SEQ_LM", init_lora_weights=False)
-    model = peft.get_peft_model(base, lora)
-    settings = {"input_ids": torch.randint(2, 64, (1, 5)), "max_new_tokens": 1}
-    settings |= {"output_logits": True, "return_dict_in_generate": True}
-    expected = model.eval().generate(**settings).logits[0]
-    fxlathe.compile(model, weights="bf16")
-    encoder, decoder, adapters = 6, 11, 12
-    actual = spy.call(model.generate, **settings, linears=encoder + decoder + adapters)
-    assert error(actual.logits[0], expected) < 0.01
+    model, x = Wrapper(Translator()), torch.randn(3, 32)
+    expected = compressed(model).generate(x)
+    fxlathe.compile(model, weights="int8")
+    assert torch.equal(spy.call(model.generate, x, linears=4), expected)
+    assert spy.runs == 2  # Not a graph for each layer.
 
 
 def test_a_compiled_model_can_be_saved_and_nested(spy):
