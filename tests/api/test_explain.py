@@ -54,7 +54,10 @@ Weights as they are read: 27.4 kB
 Native plans: 2
 Ops left to torch: 1
 Graphs: 1
-Graph breaks: 0""",  # noqa: E501
+Graph breaks: 0
+
+Not fused:
+  model.layers.1.mlp.act_fn: fuse_prologue: the norm's result is also read by something other than linear layers""",  # noqa: E501
     )
 
 

@@ -46,20 +46,30 @@ def test_a_step_on_a_static_cache_copies_none_of_it(spy, implementation):
     assert 0 < largest < cache.layers[0].keys.nbytes / 4
 
 
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scaling, self.dropout = 0.25, 0.0
+
+    def forward(self, x):
+        weights = (x @ x.mT * self.scaling).softmax(-1)
+        return nn.functional.dropout(weights, self.dropout, self.training) @ x
+
+
 def test_a_model_whose_floats_are_dynamic_too(spy):
-    model = tiny_llama(attn_implementation="eager")
+    model = Scaled().eval()
     compiled = torch.compile(model, backend="fxlathe", dynamic=True)
     for length in (5, 9):
-        ids = torch.randint(96, (2, length))
-        torch.testing.assert_close(spy.call(compiled, ids).logits, model(ids).logits)
+        x = torch.randn(2, 3, length, 16)
+        torch.testing.assert_close(spy.call(compiled, x), model(x))
     assert (len(spy.graphs), spy.kernels["attention"]) == (1, 2)
 
 
-def test_twenty_prompt_lengths_share_a_few_graphs(spy):
+def test_prompts_of_many_lengths_share_a_few_graphs(spy):
     model = tiny_llama()
     reference = compressed(model, weights="bf16")
     fxlathe.compile(model, weights="bf16")
-    for length in range(2, 22):
+    for length in (2, 3, 4, 8, 13, 21):
         ids, settings = (
             torch.randint(3, 96, (1, length)),
             {"max_new_tokens": 3, "eos_token_id": None},

@@ -1,12 +1,43 @@
-"""Looks into native plans, and runs them without the native interpreter."""
+"""Makes small graphs to plan, looks into their plans, and runs those call by call."""
 
 import operator
 import struct
 
 import torch
 
+import fxlathe
+from fxlathe.backends import pipeline
 from fxlathe.backends.plan.segment import Segment
+from fxlathe.compression.options import Options
 from fxlathe.kernels import native
+
+
+class Calls(torch.nn.Module):
+    """Calls `function(*layers, *inputs)`."""
+
+    def __init__(self, function, **layers):
+        super().__init__()
+        self.function = function
+        for name, layer in layers.items():
+            self.add_module(name, layer)
+
+    def forward(self, *inputs):
+        return self.function(*self.children(), *inputs)
+
+
+@torch.no_grad()
+def lowered(model, *inputs, dynamic=None):
+    gm = fxlathe.trace(model, *inputs, dynamic_shapes=dynamic and (dynamic,))
+    return pipeline.lower(gm, Options()).graph
+
+
+def rms(x):
+    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-5)
+
+
+def rotary(x, cos, sin):
+    half = x.shape[-1] // 2
+    return x * cos + torch.cat((-x[..., half:], x[..., :half]), -1) * sin
 
 
 def segments_of(gm):

@@ -12,18 +12,12 @@ from fxlathe.formats.linear import packed_linear
 from fxlathe.kernels.attention import attention
 from fxlathe.kernels.cache import extend_cache
 from support.backend import TinyLm, compressed
-from support.plans import segments_of
+from support.plans import Calls, segments_of
 
 
-class Around(nn.Module):
-    """Calls `function(layer, *inputs)`."""
-
-    def __init__(self, function):
-        super().__init__()
-        self.layer, self.function = fxlathe.compress(nn.Linear(8, 8), weights="bf16"), function
-
-    def forward(self, *inputs):
-        return self.function(self.layer, *inputs)
+def around(function):
+    """A module that calls `function(layer, *inputs)`."""
+    return Calls(function, layer=fxlathe.compress(nn.Linear(8, 8), weights="bf16"))
 
 
 @pytest.fixture
@@ -33,7 +27,7 @@ def check(spy, monkeypatch):
     monkeypatch.setattr(devices, "plan", lambda gm: plans.append(plan(gm)) or plans[-1])
 
     def run(function, *inputs, dynamic=False):
-        model = fxlathe.compile(Around(function), fullgraph=True, dynamic=dynamic)
+        model = fxlathe.compile(around(function), fullgraph=True, dynamic=dynamic)
         ours, theirs = ([x.clone() for x in inputs] for _ in range(2))
         assert_close((model(*ours), ours), (model.forward(*theirs), theirs), equal_nan=True)
         assert segments_of(plans[-1])
@@ -160,7 +154,7 @@ def test_a_tensor_that_is_negated_lazily(spy, as_input):
         x = x if as_input else x.conj().imag
         return layer(x * 2) + x
 
-    model, x = fxlathe.compile(Around(function)), torch.randn(3, 8, dtype=torch.complex64)
+    model, x = fxlathe.compile(around(function)), torch.randn(3, 8, dtype=torch.complex64)
     x = x.conj().imag if as_input else x
     assert_close(spy.call(model, x, linears=1), model.forward(x))
 
@@ -182,7 +176,7 @@ def test_a_plan_compares_the_sizes_that_tracing_does_not(spy):
         k = extend_cache(keys, scales, layer(new), 5, True)
         return attention(q, k, extend_cache(values, scales + 0, new, 5, False), 1.0, mask)
 
-    model = fxlathe.compile(Around(function), fullgraph=True, dynamic=False)
+    model = fxlathe.compile(around(function), fullgraph=True, dynamic=False)
     for change in MISFITS.values():
         shapes = {"q": (2, 2, 2, 8), "new": (2, 2, 2, 8), "keys": (2, 2, 9, 8)}
         shapes |= {"values": (2, 2, 9, 8), "scales": (2, 2, 9), "mask": (1, 5)} | change
@@ -199,7 +193,7 @@ def test_a_plan_tells_torch_what_it_reads_from_what_it_writes(spy):
     def step(layer, x, cache, place):
         return cache.index_copy_(2, place, layer(x)) + x
 
-    model, x = fxlathe.compile(Around(step), fullgraph=True), torch.randn(1, 1, 1, 8)
+    model, x = fxlathe.compile(around(step), fullgraph=True), torch.randn(1, 1, 1, 8)
     twin, place = torch.zeros(1, 1, 3, 8), torch.tensor([1])
     model(x, expected := twin.clone(), place)
     x, cache = torch._lazy_clone(x), torch._lazy_clone(twin)

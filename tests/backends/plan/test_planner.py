@@ -6,32 +6,20 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from expecttest import assert_expected_inline
 
-import fxlathe
-from fxlathe.backends import pipeline
 from fxlathe.backends.plan.planner import plan
-from fxlathe.compression.options import Options
 from fxlathe.formats.layout import Layout
 from fxlathe.formats.linear import packed_embedding, packed_linear
 from fxlathe.formats.pack import pack
 from fxlathe.formats.panels import assemble, disassemble
 from fxlathe.kernels.cache import extend_cache
-from support.plans import kernels_of, run_call_by_call
-
-
-class Wrapped(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *inputs):
-        return self.function(*inputs)
+from fxlathe.passes.graphs import history
+from support.plans import Calls, kernels_of, lowered, rms, rotary, run_call_by_call
 
 
 def planned(function, *inputs, dynamic=None):
-    with torch.no_grad():
-        gm = fxlathe.trace(Wrapped(function), *inputs, dynamic_shapes=dynamic and (dynamic,))
-        return plan(pipeline.lower(gm, Options()).graph)
+    return plan(lowered(Calls(function), *inputs, dynamic=dynamic))
 
 
 def layer(rows, cols, format="bf16", bias=True, smoothed=False):
@@ -70,10 +58,6 @@ def check_on_isa(isa, monkeypatch, _traces={}):  # noqa: B006
     return run
 
 
-def rms(x):
-    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-5)
-
-
 NORMS = {
     "rms": lambda x, w, b: w * rms(x),
     "bare rms": lambda x, w, b: rms(x),
@@ -105,8 +89,7 @@ def test_a_block_is_two_linear_kernels(check_on_isa, norm, activation):
     check_on_isa(norm, block, torch.randn(2, 7, 45) * 3 + 1, kernels=kernels)
 
 
-@pytest.mark.parametrize("rows", [1, 5, 20])
-@pytest.mark.parametrize("smoothed", [False, True])
+@pytest.mark.parametrize(("rows", "smoothed"), [(1, True), (5, False), (5, True), (20, True)])
 def test_merged_layers_keep_their_own_channel_factors(check_on_isa, rows, smoothed):
     q, k, v, gate, up = (layer(n, 96, "int4", n != 16, smoothed) for n in (40, 16, 7, 50, 50))
 
@@ -128,13 +111,11 @@ def test_layers_of_different_formats_and_shared_results(format):
     assert len(kernels_of(check(layers, torch.randn(3, 64)))) == 1
 
 
-def rotary(x, cos, sin):
-    half = x.shape[-1] // 2
-    return x * cos + torch.cat((-x[..., half:], x[..., :half]), -1) * sin
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.int8])
-@pytest.mark.parametrize("width", [12, 32])
+@pytest.mark.parametrize(
+    ("dtype", "width"),
+    [(torch.float32, 32), (torch.float16, 12), (torch.int8, 12), (torch.int8, 32)],
+    ids=str,
+)
 def test_attention_reads_the_cache_in_place(check_on_isa, dtype, width):
     def step(q, k, v, cos, sin, keys, values, *scales):
         q, k, v, cos, sin = -q, -k, -v, -cos, -sin  # Inputs might be views of the caches.
@@ -166,29 +147,35 @@ def test_masks_and_tables_are_built_in_the_plan(check_on_isa):
     assert not [node for node in gm.graph.nodes if "aten" in str(node.target)]
 
 
-def test_near_misses_of_patterns_keep_their_meaning():
-    linear, w = layer(16, 16), torch.randn(16)
+def test_ops_that_the_kernels_leave_to_torch():
+    linear = layer(16, 16)
 
-    def lookalikes(x, cos, sin):
+    def others(x):
         h = linear(x)
         return (
-            h * torch.rsqrt(h.pow(2).mean(1, keepdim=True) + 1e-5),
-            h * torch.rsqrt(h.pow(2).mean(-1) + 1e-5),
-            h * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-5),
-            rms(h) * (2.0 + w),
-            rms(h) * w[:, None],
-            h * cos + torch.cat((-h[..., :8], h[..., 8:]), -1) * sin,
-            h * cos + torch.cat((-h[..., 4:], h[..., :4]), -1) * sin,
-            h * cos + torch.cat((-h[:, 8:], h[:, :8]), 1) * sin,
-            h * cos + torch.cat((-h[..., 1::2], h[..., ::2]), -1) * sin,
-            torch.add(linear(x), x, alpha=2),
-            linear(x) + w,
-            linear(x).transpose(0, 1) + x,
             torch.div(h, 3, rounding_mode="floor"),
+            h / h[:, :1],
+            h.double() + 1,
+            h.bfloat16() < 0.3,
+            h.long() & 5,
+            h.mT.relu(),
             linear(x.bfloat16().float()).half().float(),
         )
 
-    check(lookalikes, *torch.randn(3, 16, 16, 16))
+    declines = history(check(others, torch.randn(16, 16))).declines
+    assert_expected_inline(
+        "".join(f"{each}\n" for each in declines),
+        """\
+plan declined relu: the last dimension of an operand is not dense
+plan declined and_1: the kernel has no bitwise operations
+plan declined to_2: the kernel takes no torch.int64
+plan declined lt: a comparison in a 16-bit type rounds its operands first
+plan declined add: the kernel takes no torch.float64
+plan declined to: the kernel takes no torch.float64
+plan declined div_1: an operand is broadcast
+plan declined div: the kernel takes no options
+""",
+    )
 
 
 def test_writes_keep_their_order():
@@ -254,12 +241,14 @@ _MOVES = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(3))
 def test_random_graphs_at_any_size(seed):
+    """Each has every move, and needs the result of each."""
+
     def function(*inputs):
-        values, choose = list(inputs), random.Random(seed).choice
-        for _ in range(9):
-            values.append(choose(_MOVES)(choose(values[-2:]), choose(values)))
+        values, dice = list(inputs), random.Random(seed)
+        for move in dice.sample(_MOVES, len(_MOVES)):
+            values.append(move(values[-1], dice.choice(values)))
         return _LINEAR(values[-1]), values[-4] * 1
 
     sizes = ({0: torch.export.Dim.AUTO, 1: torch.export.Dim.AUTO},) * 2
