@@ -34,6 +34,8 @@ LOADING = [
 
 
 def python(folder, program):
+    # Collecting garbage, on the way and at the exit, would take a quarter of the time.
+    program = f"import gc, os; gc.disable()\n{program}\nprint(end='', flush=True); os._exit(0)"
     command = [sys.executable, "-c", program]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -1,4 +1,5 @@
 import copy
+import functools
 import json
 import os
 import shutil
@@ -271,24 +272,31 @@ LAYOUTS = st.builds(
     st.just("") | SIZES.map(":h{}".format),
 )
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5) | LAYOUTS
+VALUES = SCALARS | st.lists(SCALARS, max_size=2)
+
+
+@functools.cache
+def scratch_copy(original, name):
+    """Where one file is changed again and again, while the other stays."""
+    return shutil.copytree(original, original.with_name(f"fuzzed-{name}"))
 
 
 @pytest.mark.filterwarnings("ignore:the model takes")
 @settings(max_examples=300)
 @given(data=st.data())
-def test_fuzzed_manifests_load_and_run_or_give_one_line(original, tmp_path_factory, data):
-    folder = shutil.copytree(original, tmp_path_factory.getbasetemp() / "fuzz", dirs_exist_ok=True)
-    document = json.loads((folder / "fxlathe.json").read_text())
+def test_fuzzed_manifests_load_and_run_or_give_one_line(original, data):
+    folder = scratch_copy(original, "manifest")
+    document = json.loads((original / "fxlathe.json").read_text())
     outline = dict(document["model"]["outline"])
     places = list(slots(document))
     holder, key = places[data.draw(st.integers(0, len(places) - 1))]
-    others = st.sampled_from(range(len(places))).map(
-        lambda i: copy.deepcopy(places[i][0][places[i][1]])
-    )
     if data.draw(st.booleans()):
-        holder[key] = data.draw(SCALARS | st.lists(SCALARS, max_size=2) | others)
-    else:
         del holder[key]
+    elif data.draw(st.integers(0, 7)):
+        holder[key] = data.draw(VALUES)
+    else:
+        other, its_key = places[data.draw(st.integers(0, len(places) - 1))]
+        holder[key] = copy.deepcopy(other[its_key])
     (folder / "fxlathe.json").write_text(json.dumps(document | {"sha256": checksum(document)}))
     try:
         model = fxlathe.load(folder, skeleton(), verify=data.draw(st.booleans()))
@@ -302,11 +310,11 @@ def test_fuzzed_manifests_load_and_run_or_give_one_line(original, tmp_path_facto
 
 @settings(max_examples=150)
 @given(position=st.integers(0, 3000), byte=st.sampled_from(b'0189,"]U\0\xff'))
-def test_fuzzed_tensor_headers_load_or_give_one_line(original, tmp_path_factory, position, byte):
-    folder = shutil.copytree(original, tmp_path_factory.getbasetemp() / "fuzz", dirs_exist_ok=True)
-    with (folder / "fxlathe.safetensors").open("r+b") as file:
-        file.seek(position)
-        file.write(bytes([byte]))
+def test_fuzzed_tensor_headers_load_or_give_one_line(original, position, byte):
+    folder = scratch_copy(original, "header")
+    content = bytearray((original / "fxlathe.safetensors").read_bytes())
+    content[position] = byte
+    (folder / "fxlathe.safetensors").write_bytes(content)
     try:
         assert fxlathe.load(folder, skeleton(), verify=False)(IDS).shape == (4, 20)
     except ValueError as error:

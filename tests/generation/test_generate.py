@@ -299,8 +299,9 @@ def test_the_commands_chat_and_start_again_without_a_model_class(
     command = ["generate", str(tmp_path), "--json", "--max-new-tokens", "4", "--kv-dtype", "f32"]
     # The exit status says whether the model's class was imported.
     script = (
-        "import sys; from fxlathe._cli import main; assert not main(sys.argv[1:]); "
-        "sys.exit(10 + any(m.endswith('modeling_llama') for m in sys.modules))"
+        "import gc, os, sys; gc.disable(); from fxlathe._cli import main; "
+        "assert not main(sys.argv[1:]); sys.stdout.flush(); "
+        "os._exit(10 + any(m.endswith('modeling_llama') for m in sys.modules))"
     )
 
     def chat(text):

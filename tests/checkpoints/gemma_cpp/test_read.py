@@ -1,3 +1,4 @@
+import functools
 import struct
 
 import pytest
@@ -130,21 +131,39 @@ WORDS = st.sampled_from([0, 1, 2, 255, 256, 16384, 2**31, 2**32 - 1, 0x7F800000]
 )
 
 
+@functools.cache
+def regions_of(path, version):
+    """The offset and the size of each part that describes the file."""
+    blobs = read_directory(path)[1]
+    directory = 16 + 32 * len(blobs)
+    regions = [(0 if version == "v1" else path.stat().st_size - directory, directory)]
+    keys = [key for key in ("toc", "config", "Fscales") if key in blobs]
+    return regions + [(blobs[key].offset, blobs[key].nbytes) for key in keys]
+
+
+DECODED = {}
+
+
+def decoded_size(tensor):
+    """Most tensors are described as they were in an earlier example, and need no second try."""
+    key = (tensor.type, tensor.shape, tensor.scale, tensor.interleaved, tensor.blob)
+    if key not in DECODED:
+        DECODED[key] = tensor.decode().numel()
+    return DECODED[key]
+
+
 @settings(max_examples=400)
 @given(version=st.sampled_from(["v1", "v2"]), data=st.data())
 def test_fuzzed_files_decode_within_their_size_or_give_one_line(files, version, data):
     content, path = bytearray(files[version].read_bytes()), files[version].with_name("fuzzed")
-    blobs = {key: (b.offset, b.nbytes) for key, b in read_directory(files[version])[1].items()}
-    directory = 16 + 32 * len(blobs)
-    regions = [(0 if version == "v1" else len(content) - directory, directory)]
-    regions += [blobs[key] for key in ("toc", "config", "Fscales") if key in blobs]
+    regions = regions_of(files[version], version)
     for _ in range(data.draw(st.integers(1, 3))):
         start, size = data.draw(st.sampled_from(regions))
         position = start + 4 * data.draw(st.integers(0, size // 4 - 1))
         struct.pack_into("<I", content, position, data.draw(WORDS))
     path.write_bytes(content)
     try:
-        decoded = sum(tensor.decode().numel() for tensor in gemma_cpp.read(path).values())
+        decoded = sum(map(decoded_size, gemma_cpp.read(path).values()))
     except ValueError as error:
         assert "\n" not in str(error)
     else:
