@@ -1,13 +1,19 @@
 """Lets calls from several threads share their steps.
 
-There is no thread of its own. The first caller to ask for a step runs it, for all who have asked by
-the time that it starts. Sequences thus join and leave between any two steps.
+There is no thread of its own. A caller runs a step for all who have asked by then, so sequences
+join and leave between any two steps. No caller relies on another: when its short wait ends with no
+answer, it runs the step itself. An interrupt can thus stop any of them at any point.
 """
 
+import contextlib
 import dataclasses
+import os
+import queue
 import threading
 import time
+import weakref
 
+import torch
 from torch import Tensor
 
 from fxlathe.generation.runner import Feed, Runner
@@ -18,65 +24,77 @@ _SECONDS_FOR_EACH, _SHARE_OF_A_STEP = 0.002, 0.5
 
 
 @dataclasses.dataclass
-class _Batch:
-    feeds: dict[int, Feed] = dataclasses.field(default_factory=dict)
-    """By thread."""
-    logits: dict[int, Tensor] = dataclasses.field(default_factory=dict)
-    done: threading.Event = dataclasses.field(default_factory=threading.Event)
+class _Ticket:
+    feed: Feed
+    served: bool = False
+    logits: Tensor | None = None
+    """None if the shared step failed."""
+    bell: queue.SimpleQueue[None] = dataclasses.field(default_factory=queue.SimpleQueue)
+    """Wakes its caller. Unlike a `Condition`, it is never left half way by an interrupt."""
 
 
 class Engine:
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
-        self._running = threading.Lock()
-        self._joined = threading.Condition()
-        self._next = _Batch()
+        self._forget_callers()
+        _engines.add(self)
+
+    def _forget_callers(self) -> None:
+        self._lock = threading.Lock()
+        self._tickets: dict[int, _Ticket] = {}
         self._awaited, self._deadline = set[int](), 0.0
 
     def step(self, feed: Feed) -> Tensor:
         """The logits after the feed's last token, as float32 [rows, vocabulary]."""
-        thread = threading.get_ident()
-        with self._joined:
-            batch = self._next
-            batch.feeds[thread], leads = feed, not batch.feeds
-            if self._all_joined():
-                self._joined.notify()
+        thread, ticket = threading.get_ident(), _Ticket(feed)
         try:
-            if leads:
-                self._lead(batch)
-            else:
-                batch.done.wait()
+            self._tickets[thread] = ticket  # Without the lock, which a running step holds.
+            while not ticket.served:
+                self._serve_or_wait(ticket)
         finally:
-            batch.done.wait()  # Even if interrupted: the step may be writing to this feed's state.
-        if thread in batch.logits:
-            return batch.logits[thread]
-        # The shared step failed. Alone, each meets its own error and no other's.
-        with self._running:
-            return self.runner.step([feed])[0]
+            self._tickets.pop(thread, None)
+        if ticket.logits is None:
+            with self._lock:  # Alone, each meets its own error and no other's.
+                return self.runner.step([feed])[0]
+        # The thread that ran the step may have been in inference mode, where this one is not.
+        foreign = ticket.logits.is_inference() and not torch.is_inference_mode_enabled()
+        return ticket.logits.clone() if foreign else ticket.logits
 
-    def _all_joined(self) -> bool:
-        return self._awaited <= self._next.feeds.keys()
+    def _serve_or_wait(self, ticket: _Ticket) -> None:
+        with self._lock:
+            if ticket.served:
+                return
+            waiting = {key: each for key, each in self._tickets.copy().items() if not each.served}
+            complete, first = self._awaited <= waiting.keys(), next(iter(waiting.values()))
+            patience = self._deadline - time.monotonic()
+            # The first to ask is mostly the same thread, whose OpenMP team is still awake.
+            if patience <= 0 or (complete and first is ticket):
+                return self._serve(waiting)
+            if complete:
+                first.bell.put(None)
+        with contextlib.suppress(queue.Empty):
+            ticket.bell.get(timeout=patience)
 
-    def _close(self, batch: _Batch) -> None:
-        with self._joined:
-            if self._next is batch:
-                self._next = _Batch()
-
-    def _lead(self, batch: _Batch) -> None:
+    def _serve(self, tickets: dict[int, _Ticket]) -> None:
+        start, results = time.monotonic(), list[Tensor | None]([None] * len(tickets))
         try:
-            with self._running:
-                with self._joined:
-                    self._joined.wait_for(self._all_joined, self._deadline - time.monotonic())
-                    self._close(batch)
-                start = time.monotonic()
-                logits = self.runner.step(list(batch.feeds.values()))
-                batch.logits = dict(zip(batch.feeds, logits, strict=True))
-                self._awaited, end = set(batch.feeds), time.monotonic()
-                patience = min(_SECONDS_FOR_EACH * len(logits), _SHARE_OF_A_STEP * (end - start))
-                self._deadline = end + patience
+            results[:] = self.runner.step([each.feed for each in tickets.values()])
         except Exception:
-            if len(batch.feeds) == 1:
+            if len(tickets) == 1:
                 raise
-        finally:
-            self._close(batch)
-            batch.done.set()
+        for ticket, logits in zip(tickets.values(), results, strict=True):
+            ticket.logits, ticket.served = logits, True
+        end, self._awaited = time.monotonic(), set(tickets)
+        patience = min(_SECONDS_FOR_EACH * len(tickets), _SHARE_OF_A_STEP * (end - start))
+        self._deadline = end + patience
+        for ticket in tickets.values():
+            ticket.bell.put(None)
+
+
+def _after_fork() -> None:
+    for engine in _engines:
+        engine._forget_callers()
+
+
+_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_after_fork)

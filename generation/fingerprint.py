@@ -137,7 +137,7 @@ def _contents(value: Any, seen: dict[int, int]) -> Any:
     if isinstance(value, list):
         return setting(tuple(value), seen)
     if isinstance(value, dict):
-        return [(setting(key, seen), setting(item, seen)) for key, item in value.items()]
+        return [(setting(key, seen), setting(item, seen)) for key, item in [*value.items()]]
     if isinstance(value, type):
         return value.__name__, setting((members(value), value.__bases__), seen)
     if isinstance(value, property):

@@ -26,7 +26,9 @@ KV_DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32,
 _lock = threading.RLock()  # A trace patches `nn.Module` for a while.
 _untraceable: dict[str, tuple[str, sources.Sources]] = {}
 _running: weakref.WeakValueDictionary[Any, Engine] = weakref.WeakValueDictionary()
-os.register_at_fork(after_in_child=_running.clear)  # Their callers are not in the child.
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 
 
 def checked_kv_dtype(given: Any) -> torch.dtype | None:

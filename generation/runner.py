@@ -8,7 +8,7 @@ padded to another's length, and each gets to the bit the logits that it gets alo
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -66,7 +66,8 @@ class Runner:
     def step(self, feeds: list[Feed]) -> list[Tensor]:
         """For each feed, float32 logits of [rows, vocabulary]. After an error none has advanced."""
         frames = list(map(self._frame, feeds))
-        with _plain_modes():
+        casts = torch.is_autocast_enabled("cpu")  # The plan holds every cast that it needs.
+        with torch.autocast("cpu", enabled=False) if casts else contextlib.nullcontext():
             logits = self._run(frames)
         if any(map(self._overflowed, feeds, logits)):
             raise CacheOverflowError
@@ -115,14 +116,3 @@ class Runner:
                 for spent in program.dead[at]:
                     frame.values[spent] = None
         return [frame.values[program.result.index] for frame in frames]
-
-
-@contextlib.contextmanager
-def _plain_modes() -> Iterator[None]:
-    """The plan holds every cast that it needs, and its logits may go to another thread."""
-    with contextlib.ExitStack() as modes:
-        if torch.is_autocast_enabled("cpu"):
-            modes.enter_context(torch.autocast("cpu", enabled=False))
-        if torch.is_inference_mode_enabled():
-            modes.enter_context(torch.inference_mode(False))
-        yield

@@ -1,5 +1,8 @@
 """Sequences that share a step get what they get alone, and never each other's errors."""
 
+import itertools
+import multiprocessing
+import sys
 import threading
 
 import numpy as np
@@ -11,7 +14,7 @@ from fxlathe.generation import engine as engines
 from fxlathe.generation.planning import engine_of
 from fxlathe.generation.runner import Feed, Runner
 from support.causal import causal, logits_of
-from support.habits import on_threads
+from support.habits import on_threads, torch_threads
 
 pytestmark = pytest.mark.filterwarnings("error:fxlathe", "ignore:.*coarse")
 
@@ -23,27 +26,44 @@ def llama():
     return fxlathe.compress(causal(), overrides=FORMATS)
 
 
-def _mixture():
-    return fxlathe.compress(causal("mixtral", num_local_experts=4))
+MODELS = {
+    "torch's ops between native calls": lambda: fxlathe.compress(
+        causal("mixtral", num_local_experts=4)
+    ),
+    "dense, with rows that align to nothing": lambda: causal(
+        hidden_size=42, intermediate_size=67, num_attention_heads=3, head_dim=14
+    ),
+}
 
 
-@pytest.mark.parametrize("kind", ["one native call", "torch's ops between native calls"])
+def _feed(sequence, ids, count):
+    ids = ids[:, : len(sequence) + count]
+    return Feed(sequence, len(sequence), ids, np.ones_like(ids))
+
+
+@pytest.mark.parametrize("kind", ["one native call", *MODELS])
 def test_any_mix_of_prompts_and_tokens_gives_each_its_own_logits_to_the_bit(kind, llama):
-    runner = engine_of(llama if kind == "one native call" else _mixture()).runner
+    runner = engine_of(MODELS[kind]() if kind in MODELS else llama).runner
     random = np.random.default_rng(0)
     texts = [random.integers(1, 64, (rows, 120)) for rows in (1, 1, 2, 1, 1, 3, 1, 1, 1, 1)]
     shared, alone = ([runner.new_sequence(len(ids)) for ids in texts] for _ in range(2))
 
-    def feed(sequence, ids, count):
-        ids = ids[:, : len(sequence) + count]
-        return Feed(sequence, len(sequence), ids, np.ones_like(ids))
-
     for _ in range(12):
         chosen = random.permutation(len(texts))[: random.integers(2, len(texts) + 1)]
         counts = random.choice([1, 1, 1, 2, 5, 9], len(texts))
-        together = runner.step([feed(shared[i], texts[i], counts[i]) for i in chosen])
+        together = runner.step([_feed(shared[i], texts[i], counts[i]) for i in chosen])
         for i, logits in zip(chosen, together, strict=True):
-            assert torch.equal(logits, runner.step([feed(alone[i], texts[i], counts[i])])[0])
+            assert torch.equal(logits, runner.step([_feed(alone[i], texts[i], counts[i])])[0])
+        assert len({logits.untyped_storage() for logits in together}) == len(chosen)
+
+
+def test_a_neighbour_that_starts_more_threads_changes_no_bit(llama):
+    runner, ids = engine_of(llama).runner, np.random.default_rng(0).integers(1, 64, (1, 1301))
+    long, other = runner.new_sequence(1), runner.new_sequence(1)
+    with torch_threads(2):
+        runner.step([_feed(long, ids, 1300)])
+        last = _feed(long, ids, 1)
+        assert torch.equal(runner.step([last])[0], runner.step([last, _feed(other, ids, 64)])[0])
 
 
 @pytest.fixture
@@ -65,9 +85,9 @@ def _all_in_one_step(engine, feeds):
 
     def run(index):
         if index == len(feeds):  # Stands for a step that is running while the others arrive.
-            with engine._running:
+            with engine._lock:
                 everyone.wait()
-                while len(engine._next.feeds) < len(feeds):
+                while len(engine._tickets) < len(feeds):
                     threading.Event().wait(0.001)
             return None
         everyone.wait()
@@ -95,7 +115,7 @@ def test_threads_share_a_step_and_no_error(llama, sizes, bad):
         if index == bad:
             assert "embedding of 64 rows" in str(found[index])
         else:
-            assert not found[index].is_inference()
+            assert index % 2 == 0 or not found[index].is_inference()
             assert torch.equal(found[index], engine.step(feed))
 
 
@@ -128,3 +148,50 @@ def test_a_stream_that_nobody_reads_holds_no_other_call_up(llama):
     [first] = on_threads(lambda _: next(idle), [0])
     expected = logits_of(llama, [5, 6], 9)[0]
     assert torch.cat([first, *idle]).tolist() == expected[0, 2:].tolist()
+
+
+def test_an_interrupt_at_any_call_leaves_the_engine_working(llama):
+    engine = engine_of(llama)
+    feed = _feed(engine.runner.new_sequence(1), np.array([[5, 6]]), 2)
+    expected = engine.step(feed)
+    for skipped in itertools.count():
+        events = itertools.count()
+
+        def interrupt(frame, event, _, skipped=skipped, events=events):
+            # Python runs a signal's handler as a function starts, and after a builtin returns.
+            inside = frame.f_code.co_filename == engines.__file__
+            if inside and event in ("call", "c_return") and next(events) == skipped:
+                raise KeyboardInterrupt
+
+        sys.setprofile(interrupt)
+        try:
+            engine.step(feed)
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.setprofile(None)
+        assert torch.equal(on_threads(engine.step, [feed])[0], expected)
+    assert skipped > 10
+
+
+def test_a_stream_goes_on_in_a_worker_that_was_forked_during_a_step(llama):
+    tokens, expected = fxlathe.stream(llama, [5, 6], 3), fxlathe.generate(llama, [5, 6], 3)[0, 2:]
+    first, stepping = next(tokens), threading.Barrier(2)
+
+    def hold():
+        with engine_of(llama)._lock:
+            stepping.wait()
+            stepping.wait()
+
+    def finish():
+        assert torch.equal(torch.cat([first, *tokens]), expected)
+
+    threading.Thread(target=hold).start()
+    stepping.wait()
+    worker = multiprocessing.get_context("fork").Process(target=finish)
+    worker.start()
+    stepping.wait()
+    worker.join(60)
+    worker.kill()
+    assert worker.exitcode == 0

@@ -91,8 +91,10 @@ def test_a_step_that_reads_its_whole_text_gets_it_in_one_piece(monkeypatch):
     model = causal(rope_parameters=rope | {"short_factor": [1.0] * 8, "long_factor": [8.0] * 8})
     monkeypatch.setattr(loop, "CHUNK", 2)
     cache = fxlathe.KVCache()
-    found = [planned(model, ids, cache=cache) for ids in (PROMPT[:, :4], PROMPT)]
-    assert found == [stock(model, PROMPT[:, :4]), stock(model)]
+    with torch.inference_mode():  # Its step writes to this buffer, which then needs that mode.
+        model.model.rotary_emb.inv_freq = model.model.rotary_emb.inv_freq.clone()
+        found = [planned(model, ids, cache=cache) for ids in (PROMPT[:, :4], PROMPT)]
+        assert found == [stock(model, PROMPT[:, :4]), stock(model)]
 
 
 def test_a_window_that_only_the_models_cache_keeps():
