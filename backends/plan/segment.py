@@ -121,7 +121,17 @@ class Segment:
             torch.autograd.graph.increment_version(changed)
         if fault:
             raise IndexError(self.data["faults"][fault - 1])
-        return results
+        # In memory of their own, as they are alone: torch's sums depend on a tensor's alignment.
+        return results if len(runs) == 1 else [tuple(map(_apart, each)) for each in results]
+
+
+def _apart(x: Tensor) -> Tensor:
+    span = _span(x.shape, x.stride())
+    return x.as_strided((span,), (1,)).clone().as_strided(x.shape, x.stride())
+
+
+def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    return 0 if 0 in shape else 1 + sum(map(operator.mul, shape, strides)) - sum(strides)
 
 
 def _end_to_end(forms: Sequence[tuple[Any, ...]]) -> list[Tensor]:
@@ -129,10 +139,7 @@ def _end_to_end(forms: Sequence[tuple[Any, ...]]) -> list[Tensor]:
     if len(forms) == 1:
         [(dtype, shape, strides)] = forms
         return [torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)]
-    spans = [
-        0 if 0 in shape else 1 + sum(map(operator.mul, shape, strides)) - sum(strides)
-        for _, shape, strides in forms
-    ]
+    spans = [_span(shape, strides) for _, shape, strides in forms]
     parts = torch.empty(sum(spans), dtype=forms[0][0], device=_CPU).split(spans)
     return [part.as_strided(*form[1:]) for part, form in zip(parts, forms, strict=True)]
 
