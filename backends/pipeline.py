@@ -25,7 +25,7 @@ from fxlathe.passes.program import Program
 from fxlathe.passes.split import split_rule
 
 if TYPE_CHECKING:
-    from fxlathe.backends.mesh.shard import Sharded
+    from fxlathe.sharding_prop.solution import Solution
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Lowered:
 
     graph: fx.GraphModule
     recipes: tuple[Program, ...]
-    sharded: "Sharded | None" = None
+    sharded: "Solution | None" = None
 
 
 def lower(

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
-from fxlathe.backends.mesh.checks import agree, broadcast, check_alike, differing
-from fxlathe.backends.mesh.shard import Sharded, rank_in
+from fxlathe.backends.mesh.checks import agree, broadcast, check_alike, differing, plan_digest
+from fxlathe.backends.mesh.shard import rank_in
 from fxlathe.compression.options import Options
 from fxlathe.generation.runner import Feed, Runner
 from fxlathe.generation.sequence import Slots
@@ -18,6 +18,7 @@ from fxlathe.generation.step_plan import TEXT_INPUTS, StepPlan
 from fxlathe.passes.graphs import attribute
 from fxlathe.sharding_prop.collectives import DIRECT
 from fxlathe.sharding_prop.placements import check_keys, tensor_names
+from fxlathe.sharding_prop.solution import Solution
 
 
 def describe_inputs(gm: fx.GraphModule, model: nn.Module, options: Options) -> None:
@@ -31,14 +32,14 @@ def describe_inputs(gm: fx.GraphModule, model: nn.Module, options: Options) -> N
         node.meta.update(names=[], is_state=position >= TEXT_INPUTS)
 
 
-def facts_of(gm: fx.GraphModule, sharded: Sharded, mesh: Any, whole: Slots) -> dict[str, Any]:
+def facts_of(gm: fx.GraphModule, solution: Solution, mesh: Any, whole: Slots) -> dict[str, Any]:
     """What a rank's `StepPlan` has of its own, from its graph and the `whole` model's slots."""
     inputs = gm.graph.find_nodes(op="placeholder")
     values = (node.meta["val"] for node in inputs if node.meta.get("is_state"))
     caches = ([int(x.shape[1]), int(x.shape[3])] for x in values if x.dim() == 4)
     return {
         "slots": [[next(caches) for _ in layer] for layer in whole],
-        "ranks": {"groups": list(rank_in(mesh).groups), "digest": sharded.digest},
+        "ranks": {"groups": list(rank_in(mesh).groups), "digest": plan_digest(solution)},
     }
 
 

@@ -20,17 +20,10 @@ from fxlathe.formats.linear import packed_embedding, packed_linear, unpack
 from fxlathe.kernels.attention import attention
 from fxlathe.kernels.cache import extend_cache
 from fxlathe.kernels.hadamard import hadamard
-from fxlathe.kernels.torch_private import schema_of
-from fxlathe.passes.effects import is_random
-from fxlathe.passes.values import argument, shape_of
-from fxlathe.sharding_prop.rule import (
-    RULES,
-    LocalCall,
-    Rule,
-    RuleSource,
-    operands_of,
-    tensor_arguments,
-)
+from fxlathe.kernels.torch_private import schema_of, tree_leaves
+from fxlathe.passes.effects import is_random, name_of
+from fxlathe.passes.values import argument, shape_of, tensor_of
+from fxlathe.sharding_prop.rule import RULES, LocalCall, Rule, operands_of
 
 aten = torch.ops.aten
 
@@ -55,17 +48,10 @@ def _ndim(node: fx.Node, slot: int = 0) -> int:
     return len(_shape(node, slot))
 
 
-def _optional(node: fx.Node, name: str, default: Any = None) -> Any:
-    """An argument that only some overloads have."""
-    try:
-        return argument(node, name)
-    except KeyError:
-        return default
-
-
-def _dims(node: fx.Node, name: str = "dim") -> list[int]:
-    """An argument that lists dimensions of the first operand. If it lists none, it means all."""
-    dims, ndim = _optional(node, name), _ndim(node)
+def _dims(node: fx.Node, ndim: int) -> list[int]:
+    """The dimensions in the argument `dim` or `dims`. If there are none, it means all."""
+    names = [each.name for each in schema_of(node.target).arguments if each.name in ("dim", "dims")]
+    dims = argument(node, names[0]) if names else None
     dims = [dims] if isinstance(dims, int) else dims or range(ndim)
     return [dim % ndim for dim in dims if ndim]
 
@@ -76,17 +62,40 @@ def _term(ndim: int, dims: Sequence[int] = (), instead: str = "1") -> str:
     return "".join(instead if dim in chosen else _LETTERS[dim] for dim in range(ndim))
 
 
-def _alike(node: fx.Node, operand: str, result: str | None = None, **more: Any) -> Rule:
-    """One term for all operands, and the same or another for all results."""
-    results = node.meta["val"]
-    count = len(results) if isinstance(results, (tuple, list)) else 1
-    left, right = [operand] * len(operands_of(node)), [operand if result is None else result]
-    return Rule(f"{','.join(left)}->{','.join(right * count)}", **more)
+def _shapes(node: fx.Node) -> tuple[list[Any], list[Any]]:
+    """Those of the operands, with none for what is no tensor, and those of the results."""
+    operands, results = map(tensor_of, operands_of(node)), tree_leaves(node.meta["val"])
+    return [() if x is None else shape_of(x) for x in operands], list(map(shape_of, results))
 
 
-def _along(node: fx.Node, name: str = "dim", **more: Any) -> Rule:
-    """An op that needs the dimensions in its argument `name` whole."""
-    return _alike(node, _term(_ndim(node), _dims(node, name)), **more)
+def _alike(node: fx.Node, term: str, **more: Any) -> Rule:
+    """One term for all operands and results."""
+    sides = operands_of(node), tree_leaves(node.meta["val"])
+    return Rule("->".join(",".join([term] * len(side)) for side in sides), **more)
+
+
+def _across(node: fx.Node, dims: Sequence[int] | None = None, **more: Any) -> Rule:
+    """An op that works across `dims`, or else its argument `dim`, and treats the others alike.
+
+    A tensor with fewer dimensions lacks those, as the result of a sum or an operand of `stack`.
+    They can be cut only if `reduction` says how the partial results combine.
+    """
+    operands, results = _shapes(node)
+    ndim = max(map(len, operands + results))
+    dims = _dims(node, ndim) if dims is None else dims
+    summed = "".join(_LETTERS[dim] for dim in dims) if "reduction" in more else ""
+
+    def term(shape: tuple[Any, ...]) -> str:
+        # An empty vector may be joined to anything, as a cache is at first.
+        return "1" if shape == (0,) else _term(ndim, dims, "1" if len(shape) == ndim else "")
+
+    left = _term(ndim) if summed else ",".join(map(term, operands))
+    return Rule(f"{left}->{','.join(map(term, results))}", summed, **more)
+
+
+def _moves(node: fx.Node, dims: Sequence[int] | None = None) -> Rule:
+    """An op that only moves or adds up elements across `dims`, and so is linear."""
+    return _across(node, dims, linear=(tuple(range(len(operands_of(node)))),))
 
 
 # Matrix products and embeddings.
@@ -176,18 +185,12 @@ def _local_add(local: LocalCall) -> Any:
     return local.arguments[kept] if alike else local.same()
 
 
-def _reduction(node: fx.Node, **more: Any) -> Rule:
-    """The reduced dimensions can be cut only if `reduction` says how partial results combine."""
-    ndim, dims = _ndim(node), _dims(node)
-    summed = "".join(_LETTERS[dim] for dim in dims) if "reduction" in more else ""
-    result = _term(ndim, dims, "1" if _optional(node, "keepdim") else "")
-    return _alike(node, _term(ndim), result, summed=summed, **more)
-
-
 def _local_mean(local: LocalCall) -> fx.Node:
     """Shards may be uneven, so each rank weighs its mean by its share of the elements."""
     shape = _shape(local.node)
-    cut = [dim for dim in _dims(local.node) if _LETTERS[dim] in local.spans and shape[dim]]
+    cut = [
+        dim for dim in _dims(local.node, len(shape)) if _LETTERS[dim] in local.spans and shape[dim]
+    ]
     weight = math.prod(len(local.spans[_LETTERS[dim]]) / shape[dim] for dim in cut)
     return local.call(aten.mul.Tensor, local.same(), weight) if cut else local.same()
 
@@ -227,7 +230,7 @@ def _repeat_interleave(node: fx.Node) -> Rule | None:
     if (dim := argument(node, "dim")) is None or argument(node, "output_size") is not None:
         return None
     # One element is not cut along with its copies, as if it were broadcast to them.
-    return _alike(node, _term(_ndim(node), [dim] * (_shape(node)[dim] == 1)), linear=_FIRST)
+    return _moves(node, [dim] if _shape(node)[dim] == 1 else [])
 
 
 def _permutation(node: fx.Node) -> Rule:
@@ -242,31 +245,12 @@ def _slice(node: fx.Node) -> Rule:
     dim, start, end, step = (argument(node, name) for name in ("dim", "start", "end", "step"))
     size = _shape(node)[dim]
     to_the_end = end is None or (type(end) is int and end >= (size if type(size) is int else 2**62))
-    dims = [] if to_the_end and not start and step == 1 else [dim]
-    return _alike(node, _term(_ndim(node), dims), linear=_FIRST)
-
-
-def _pieces(node: fx.Node, before: str = "1", after: str = "1") -> Rule:
-    """An op on `dim` alone, which its operands and its results each have ("1") or lack ("")."""
-    ndim, dims = _ndim(node) + (not before), [argument(node, "dim")]
-    jointly = (tuple(range(len(operands_of(node)))),)
-    return _alike(node, _term(ndim, dims, before), _term(ndim, dims, after), linear=jointly)
-
-
-def _cat(node: fx.Node) -> Rule:
-    term = _term(node.meta["val"].dim(), [argument(node, "dim")])
-    # An empty vector may be joined to anything, as a cache is at first.
-    left = ["1" if shape_of(x.meta["val"]) == (0,) else term for x in operands_of(node)]
-    return Rule(f"{','.join(left)}->{term}", linear=(tuple(range(len(left))),))
-
-
-def _pad(node: fx.Node) -> Rule:
-    return _alike(node, _term(_ndim(node), range(-(len(argument(node, "pad")) // 2), 0)))
+    return _moves(node, [] if to_the_end and not start and step == 1 else [dim])
 
 
 def _indexed(node: fx.Node, equation: str, **more: Any) -> Rule:
     """`{0}` in the equation is a tensor whose `dim` is indexed."""
-    return Rule(equation.format(_term(_ndim(node), _dims(node))), **more)
+    return Rule(equation.format(_term(_ndim(node), [argument(node, "dim")])), **more)
 
 
 def _index_put(node: fx.Node) -> Rule | None:
@@ -284,10 +268,10 @@ def _index_put(node: fx.Node) -> Rule | None:
 
 def _by_sample(node: fx.Node, batched_ndim: int = 0) -> Rule | None:
     """An op that treats the samples of a batch alike, and reads its other operands whole."""
-    if _ndim(node) < batched_ndim or _optional(node, "training"):
+    if _ndim(node) < batched_ndim or (name_of(node) == "batch_norm" and argument(node, "training")):
         return None
     term = "b" + "1" * (_ndim(node) - 1)
-    rest = ["" if x is None else "1" * x.meta["val"].dim() for x in operands_of(node)[1:]]
+    rest = ["1" * len(shape) for shape in _shapes(node)[0][1:]]
     return Rule(f"{','.join([term, *rest])}->{term}")
 
 
@@ -334,12 +318,12 @@ def _scaled_dot_product(node: fx.Node) -> Rule | list[Rule] | None:
     return None
 
 
-def _add(names: str, rule: RuleSource) -> None:
-    """A name without an overload stands for all that take a tensor and have no `out`."""
+def _add(names: str, rule: Any) -> None:
+    """A name without an overload stands for all that have no `out`."""
     for name, _, overload in (each.partition(".") for each in names.split()):
         packet = getattr(aten, name)
         for op in (getattr(packet, each) for each in overload.split() or packet.overloads()):
-            if tensor_arguments(op) and not any(each.is_out for each in schema_of(op).arguments):
+            if not any(each.is_out for each in schema_of(op).arguments):
                 RULES[op] = rule
 
 
@@ -381,36 +365,26 @@ _add(
     "ones_like full_like fill_ zero_ detach_ copy_.default copy.default",
     _pointwise,
 )
-_add("sum.default sum.dim_IntList", partial(_reduction, reduction="sum", linear=_FIRST))
-_add(
-    "mean.default mean.dim", partial(_reduction, reduction="sum", linear=_FIRST, local=_local_mean)
-)
-_add("amax", partial(_reduction, reduction="max"))
-_add("amin", partial(_reduction, reduction="min"))
-_add("var std var_mean logsumexp prod linalg_vector_norm", _reduction)
-_add("any.dim all.dim argmax argmin max.dim min.dim", _reduction)
-_add(
-    "softmax.int log_softmax.int _softmax _log_softmax _safe_softmax topk sort.default glu", _along
-)
-_add("cumsum.default", partial(_along, linear=_FIRST))
-_add("flip roll", partial(_along, name="dims", linear=_FIRST))
+_add("sum.default sum.dim_IntList", partial(_across, reduction="sum", linear=_FIRST))
+_add("mean.default mean.dim", partial(_across, reduction="sum", linear=_FIRST, local=_local_mean))
+_add("amax", partial(_across, reduction="max"))
+_add("amin", partial(_across, reduction="min"))
+_add("var std var_mean logsumexp prod linalg_vector_norm", _across)
+_add("any.dim all.dim argmax argmin max.dim min.dim topk sort.default", _across)
+_add("softmax.int log_softmax.int _softmax _log_softmax _safe_softmax glu", _across)
 _add("tril triu", Rule("...11->...11", linear=_FIRST))
 
-_add("view.default reshape _unsafe_view view_as reshape_as", _reshape)
-_add(
-    "flatten.using_ints unflatten.int squeeze.default squeeze.dim squeeze.dims unsqueeze", _reshape
-)
+_add("view.default reshape _unsafe_view view_as reshape_as flatten.using_ints", _reshape)
+_add("unflatten.int squeeze.default squeeze.dim squeeze.dims unsqueeze", _reshape)
 _add("expand broadcast_to", Rule("...->...", linear=_FIRST, local=_local_expand))
 _add("expand_as", Rule("...,_->...", linear=_FIRST, local=_local_expand))
 _add("repeat", _repeat)
 _add("repeat_interleave.self_int", _repeat_interleave)
 _add("permute numpy_T.default transpose.int swapdims mT.default movedim", _permutation)
 _add("slice.Tensor", _slice)
-_add("narrow.default split.Tensor split.sizes split_with_sizes chunk slice_scatter", _pieces)
-_add("select.int unbind.int", partial(_pieces, after=""))
-_add("stack", partial(_pieces, before=""))
-_add("cat.default concat.default", _cat)
-_add("pad constant_pad_nd", _pad)
+_add("narrow.default split.Tensor split.sizes split_with_sizes chunk select.int unbind.int", _moves)
+_add("cat.default concat.default stack slice_scatter flip roll cumsum.default", _moves)
+_add("pad constant_pad_nd", lambda node: _across(node, range(-len(argument(node, "pad")) // 2, 0)))
 _add("index_select.default", partial(_indexed, equation="{0},1->{0}", linear=_FIRST))
 _add("index_copy.default index_copy_.default", partial(_indexed, equation="{0},1,{0}->{0}"))
 _add("index_put.default index_put_.default", _index_put)

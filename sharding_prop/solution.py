@@ -19,7 +19,6 @@ from fxlathe.sharding_prop.placements import (
     Spec,
     all_specs,
     along,
-    cut_dims,
     cuts,
     spell,
 )
@@ -41,12 +40,21 @@ class Transition(NamedTuple):
     after: Spec
 
 
-def _kind(old: Placement, new: Placement) -> str:
+def _transition(before: Spec, axis: int, new: Placement) -> Transition | None:
+    """The one step that gives an axis the placement `new`, if there is one."""
+    old, later = before[axis], before[axis + 1 :]
+    # A later axis cuts what this one leaves, so it has to let go of the dimension first.
+    if new == old or any(isinstance(dim, int) and dim in later for dim in (old, new)):
+        return None
     if old == WHOLE:
-        return "slice" if isinstance(new, int) else "count_once"
-    if isinstance(old, int):
-        return "all_gather" if new == WHOLE else "all_to_all"
-    return "all_reduce" if new == WHOLE else "reduce_scatter"
+        kind = "slice" if isinstance(new, int) else "count_once"
+    elif new in PARTIALS:
+        return None
+    elif isinstance(old, int):
+        kind = "all_gather" if new == WHOLE else "all_to_all"
+    else:
+        kind = "all_reduce" if new == WHOLE else "reduce_scatter"
+    return Transition(kind, axis, before, (*before[:axis], new, *later))
 
 
 class _Tensor(NamedTuple):
@@ -70,37 +78,28 @@ class Routes:
         self.costs = np.full((len(self.specs),) * 2, math.inf)
         self._next = np.tile(np.arange(len(self.specs)), (len(self.specs), 1))
         np.fill_diagonal(self.costs, 0)
+        self._steps: dict[tuple[int, int], Transition] = {}
+        changes = list(itertools.product(range(len(mesh)), {spec[0] for spec in self.specs}))
         for at, spec in enumerate(self.specs):
             sizes = enumerate(zip(tensor.shape, tensor.units, strict=True))
             share = math.prod(float(cuts(*each, along(spec, dim, mesh))[0]) for dim, each in sizes)
-            for step in self._leaving(spec):
-                if not tensor.stays or step.kind in LOCAL_KINDS:
-                    cost = price(step.kind, tensor.nbytes * share, mesh[step.axis])
-                    self.costs[at, self.index[step.after]] = cost
+            for step in filter(None, (_transition(spec, *change) for change in changes)):
+                if step.after in self.index and (not tensor.stays or step.kind in LOCAL_KINDS):
+                    self._steps[ends := (at, self.index[step.after])] = step
+                    self.costs[ends] = price(step.kind, tensor.nbytes * share, mesh[step.axis])
         for via in range(len(self.specs)):
             through = self.costs[:, via, None] + self.costs[via]
-            better = through < self.costs
-            self.costs = np.where(better, through, self.costs)
-            self._next = np.where(better, self._next[:, via, None], self._next)
-
-    def _leaving(self, spec: Spec) -> Iterator[Transition]:
-        for (axis, old), new in itertools.product(enumerate(spec), {s[0] for s in self.specs}):
-            after = (*spec[:axis], new, *spec[axis + 1 :])
-            # A later axis cuts what this one leaves, so it has to let go of the dimension first.
-            nested = any(dim in spec[axis + 1 :] for dim in cut_dims((old, new)))
-            possible = after in self.index and not nested and (old == WHOLE or new not in PARTIALS)
-            if new != old and possible:
-                yield Transition(_kind(old, new), axis, spec, after)
+            np.copyto(self._next, self._next[:, via, None].copy(), where=through < self.costs)
+            np.minimum(self.costs, through, out=self.costs)
 
     def cost(self, before: Spec, after: Spec) -> float:
         return float(self.costs[self.index[before], self.index[after]])
 
     def path(self, before: Spec, after: Spec) -> Iterator[Transition]:
-        while before != after:
-            following = self.specs[self._next[self.index[before], self.index[after]]]
-            axis = next(at for at, each in enumerate(before) if each != following[at])
-            yield Transition(_kind(before[axis], following[axis]), axis, before, following)
-            before = following
+        at, goal = self.index[before], self.index[after]
+        while at != goal:
+            yield self._steps[at, following := int(self._next[at, goal])]
+            at = following
 
 
 _routes = functools.lru_cache(maxsize=512)(Routes)

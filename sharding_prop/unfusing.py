@@ -7,7 +7,7 @@ its own, whose rows of the weight are marked `meta["is_part"]` and are placed as
 import itertools
 from collections.abc import Iterator
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import fx
@@ -28,14 +28,6 @@ _UNSIZED = frozenset(
 )
 _DIVIDES = frozenset({"split", "split_with_sizes", "chunk", "unbind"})
 _TAKES_PIECES = _DIVIDES | {"slice", "narrow", "select"}
-
-
-class _Features(NamedTuple):
-    """A tensor, its dimension along which a layer's features run, and its operands with them."""
-
-    value: Value
-    dim: int
-    operands: dict[int, "_Features"]
 
 
 def _pieces(value: Value) -> tuple[int, dict[Value, range]]:
@@ -68,52 +60,42 @@ def _ranges(user: Op, size: int, dim: int) -> Iterator[range]:
         yield range(start, start + (1 if name == "select" else argument(node, "length")))
 
 
-def _traced_back(value: Value, dim: int, ends: set[Fraction], in_weight: bool) -> _Features | None:
-    """Follows the features through views to one layer, and on to its parameters.
+def _sources(op: Op, dim: int) -> dict[int, int]:
+    """For each operand from which a dimension of the result comes: its slot, and its dimension."""
+    letter, terms = op.factors[0].results[0][dim], enumerate(op.factors[0].operands)
+    return {slot: term.index(letter) for slot, term in terms if term and letter in term}
 
-    None if anything on the way cannot be cut at the fractions `ends`.
-    """
+
+def _can_cut(value: Value, dim: int, ends: set[Fraction], in_weight: bool = False) -> bool:
+    """Whether a dimension leads through views to a layer's parameters, with room for these cuts."""
     op, name = value.producer, name_of(value.producer.node)
     if value.mutable or value.symbolic[dim] or any(end * value.shape[dim] % 1 for end in ends):
-        return None
+        return False
     if op.is_source:
-        is_parameter = in_weight and op.is_weight and not op.holds_share
-        return _Features(value, dim, {}) if is_parameter else None
-    if not op.factors or (letter := op.factors[0].results[0][dim]) not in op.factors[0].grains:
-        return None
+        return in_weight and op.is_weight and not op.holds_share
+    grain = op.factors and op.factors[0].grains.get(op.factors[0].results[0][dim] or "")
     # A Hadamard transform mixes values within its blocks, and a packed weight has panels.
-    if any(end % op.factors[0].grains[letter] for end in ends - {1}):
-        return None
-    if is_layer := not in_weight and as_linear(op.node) is not None:
-        slots = [slot for slot in (1, 2) if op.operands[slot]]
-    elif name in _UNSIZED or (name in _SIZED and not in_weight) or _squeezes_one(op):
-        slots = [0] if sum(map(bool, op.operands)) == 1 else []
+    if not grain or any(end % grain for end in ends - {1}):
+        return False
+    operands: list[Any] = op.operands
+    if not in_weight and as_linear(op.node) is not None:
+        in_weight = True
     else:
-        return None
-    operands = {}
-    for slot in slots:
-        operand, term = op.operands[slot], op.factors[0].operands[slot] or ()
-        if operand is None or letter not in term or (is_layer and term.index(letter)):
-            return None
-        if not (is_layer or in_weight) and len(operand.uses) > 1:
-            return None
-        if not (found := _traced_back(operand, term.index(letter), ends, in_weight or is_layer)):
-            return None
-        operands[slot] = found
-    return _Features(value, dim, operands) if operands else None
+        # Any other squeeze could also remove the dimension of a piece.
+        squeezes = op.node.target is aten.squeeze.dim and value.shape != operands[0].shape
+        is_view = squeezes or name in _UNSIZED or (name in _SIZED and not in_weight)
+        if not is_view or any(operands[1:]) or (len(operands[0].uses) > 1 and not in_weight):
+            return False
+    found = [
+        _can_cut(operands[slot], at, ends, in_weight) for slot, at in _sources(op, dim).items()
+    ]
+    return bool(found) and all(found)
 
 
-def _squeezes_one(op: Op) -> bool:
-    """Any other squeeze could also remove the dimension of a piece."""
-    before = op.operands[0] if op.node.target is aten.squeeze.dim else None
-    return before is not None and len(op.results[0].shape) < len(before.shape)
-
-
-def _piece(features: _Features, start: Fraction, stop: Fraction, values: Values) -> fx.Node:
-    """Builds the nodes for the features between two fractions."""
-    value, dim, operands = features
+def _piece(value: Value, dim: int, ends: list[Fraction], values: Values) -> fx.Node:
+    """Builds the nodes for what lies between two fractions of a dimension."""
     op, old = value.producer, value.producer.node
-    low, high = (int(end * value.shape[dim]) for end in (start, stop))
+    low, high = (int(end * value.shape[dim]) for end in ends)
     if op.is_source:
         # Right before its first reader, which may be a view of the weight.
         before = min(user.node for user, _ in value.uses)
@@ -125,12 +107,13 @@ def _piece(features: _Features, start: Fraction, stop: Fraction, values: Values)
         part.meta.update(is_part=True, names=op.names)
         return part
     args: list[Any] = list(old.args)
-    for slot, operand in operands.items():
-        args[slot] = _piece(operand, start, stop, values)
-        if (layout := operand.value.layout) is not None:
+    operands: list[Any] = op.operands
+    for slot, at in _sources(op, dim).items():
+        args[slot] = _piece(operands[slot], at, ends, values)
+        if layout := operands[slot].layout:
             args[3] = str(cut_layout(layout, low, high, 0, layout.cols))
     if name_of(old) == "unflatten":
-        dim -= argument(old, "dim") % len(operands[0].value.shape)
+        dim -= argument(old, "dim") % len(operands[0].shape)
     if name_of(old) in _SIZED:
         args[-1] = [high - low if at == dim else size for at, size in enumerate(args[-1])]
     return _call(values, old, old.target, *args, **old.kwargs)
@@ -149,16 +132,16 @@ def unfuse(problem: Problem) -> bool:
     for value in dict.fromkeys(problem.value_of.values()):
         dim, pieces = _pieces(value)
         ends = {
-            piece: (Fraction(span.start, value.shape[dim]), Fraction(span.stop, value.shape[dim]))
+            piece: [Fraction(end, value.shape[dim]) for end in (span.start, span.stop)]
             for piece, span in pieces.items()
         }
-        if ends and (features := _traced_back(value, dim, set().union(*ends.values()), False)):
-            found |= {piece: (features, *ends[piece]) for piece in pieces}
+        if ends and _can_cut(value, dim, set().union(*ends.values())):
+            found |= {piece: (value, dim, ends[piece]) for piece in pieces}
     for old, value in problem.value_of.items():
         if value in found:
             new, taker = _piece(*found[value], values), value.producer.node
             if name_of(taker) in ("select", "unbind"):
-                new = _call(values, taker, aten.select.int, new, found[value][0].dim, 0)
+                new = _call(values, taker, aten.select.int, new, found[value][1], 0)
             old.replace_all_uses_with(new)
     if found:
         remove_dead_code(problem.gm.graph)

@@ -3,18 +3,22 @@
 import functools
 import inspect
 import sys
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx, nn
 
-from fxlathe.backends.mesh.shard import Sharded, members_along_axes
+from fxlathe.backends.mesh.checks import agree, check_alike, plan_digest
+from fxlathe.backends.mesh.shard import rank_in
 from fxlathe.compression.options import Options
-from fxlathe.kernels.torch_private import in_forward_mode, tree_leaves
-from fxlathe.passes.effects import name_of
+from fxlathe.kernels.torch_private import COMPILED_CALL, in_forward_mode, source_of, tree_leaves
+from fxlathe.passes.effects import is_number, is_random, name_of
 from fxlathe.passes.graphs import dotted
+from fxlathe.sharding_prop.groups import GROUPS
 from fxlathe.sharding_prop.placements import ShardingError, check_keys, tensor_names
+from fxlathe.sharding_prop.solution import Solution
 
 _DTENSOR_CALLS = ("to_local", "from_local", "redistribute", "full_tensor")
 
@@ -22,10 +26,6 @@ _DTENSOR_CALLS = ("to_local", "from_local", "redistribute", "full_tensor")
 def _is_dtensor(value: object) -> bool:
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)
-
-
-def _arguments_of(module: nn.Module) -> list[str]:
-    return list(inspect.signature(module.forward).parameters)
 
 
 def prepare(
@@ -43,14 +43,12 @@ def prepare(
             "torch.no_grad(), or freeze the model with requires_grad_(False)."
         )
     names = tensor_names(roots)
-    known = [name for each in names.values() for name in each]
-    known += [name for root in roots for name in _arguments_of(root)]
-    positional = dict(enumerate(_arguments_of(roots[0]))) if roots else {}
+    arguments = [list(inspect.signature(root.forward).parameters) for root in roots]
+    known = [name for each in (*names.values(), *arguments) for name in each]
+    positional = {f"args.{at}": name for first in arguments[:1] for at, name in enumerate(first)}
     for node, example in zip(gm.graph.find_nodes(op="placeholder"), inputs, strict=True):
-        path = getattr(getattr(node.meta.get("grapharg"), "source", None), "name", node.name)
-        name = dotted(path).removeprefix("kwargs.")
-        if name.startswith("args.") and name[5:].isdigit():
-            name = positional.get(int(name[5:]), name)
+        name = dotted(source_of(node)).removeprefix("kwargs.")
+        name = positional.get(name, name)
         node.meta["names"] = names.get(id(example), [name])
         node.meta["is_held"] = id(example) in names
         known += node.meta["names"]
@@ -60,7 +58,8 @@ def prepare(
                     f"{name} is a DTensor on {example.device_mesh}, and the option mesh is "
                     f"{options.mesh}. Use one mesh for both."
                 )
-            if any(each != sorted(each) for each in members_along_axes(options.mesh)):
+            orders = (GROUPS[group].order for group in rank_in(options.mesh).groups)
+            if any(order != sorted(order) for order in orders):
                 raise ShardingError(
                     f"{name} is a DTensor on a mesh whose ranks do not ascend along each axis, "
                     "where torch's own functions disagree on which shard a rank holds. Sort the "
@@ -98,8 +97,9 @@ def _unwrap(graph: fx.Graph) -> None:
             node.meta["example_value"] = fx.node.map_aggregate(node.meta["example_value"], whole)
 
 
-def accepting_dtensors(compiled: Callable[..., Any]) -> Callable[..., Any]:
+def accept_dtensors(model: nn.Module) -> None:
     """Lets Dynamo trace DTensor inputs through a compiled model's plain weights."""
+    compiled = getattr(model, COMPILED_CALL)
 
     @functools.wraps(compiled)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -110,31 +110,50 @@ def accepting_dtensors(compiled: Callable[..., Any]) -> Callable[..., Any]:
         with implicit_replication():
             return compiled(*args, **kwargs)
 
-    return call
-
-
-def accept_dtensors(model: Any) -> None:
-    call: Any = accepting_dtensors(model._compiled_call_impl)
-    call.compiled, model._compiled_call_impl = model._compiled_call_impl, call
+    vars(call)["compiled"] = compiled
+    setattr(model, COMPILED_CALL, call)
 
 
 class ShardedCall:
-    """Takes the place of a rank's lowered graph."""
+    """Takes the place of a rank's lowered graph, and first checks that all make the same call."""
 
     def __init__(
-        self, run: Callable[..., Any], sharded: Sharded, graph: fx.Graph, mesh: Any
+        self, run: Callable[..., Any], solution: Solution, graph: fx.Graph, mesh: Any
     ) -> None:
-        self._run, self._check, self._mesh = run, sharded.check, mesh
-        inputs = enumerate(graph.find_nodes(op="placeholder"))
-        self._distributed = [at for at, node in inputs if "placements" in node.meta]
-        self._outputs = graph.output_node().meta
+        self._run, self._mesh, self._outputs = run, mesh, graph.output_node().meta
+        self._groups, self._digest = rank_in(mesh).groups, plan_digest(solution)
+        problem, kinds = solution.problem, [list[int]() for _ in range(5)]
+        self._is_random = any(map(is_random, problem.op_of))
+        self._shares, self._weights, self._buffers, self._inputs, self._written = kinds
+        self._seen = weakref.WeakValueDictionary[int, torch.Tensor]()
+        for position, node in enumerate(problem.gm.graph.find_nodes(op="placeholder")):
+            op, is_held = problem.op_of[node], node.meta.get("is_held")
+            if op.holds_share:
+                self._shares.append(position)
+            elif node.meta.get("is_parameter"):
+                self._weights.append(position)
+            elif is_number(node) or (op.results and not op.results[0].mutable):
+                (self._buffers if is_held else self._inputs).append(position)
+            elif is_held and op.named == problem.whole:
+                self._written.append(position)
+
+    def _check(self, given: Sequence[Any]) -> None:
+        kinds = self._weights, self._buffers, self._inputs, self._written
+        weights, buffers, inputs, written = ([given[at] for at in kind] for kind in kinds)
+        # State such as a cache is large. If it starts alike, the same calls keep it so.
+        new = {id(x): x for x in written if id(x) not in self._seen}
+        check_alike(self._groups, self._digest, weights, buffers, [*inputs, *new.values()])
+        self._seen.update(new)
+        if self._is_random:
+            state = torch.get_rng_state().numpy().tobytes()
+            agree(self._groups, {"the random state, which torch.manual_seed sets": state})
 
     def __call__(self, *given: Any) -> Any:
         if in_forward_mode():
             raise ShardingError("a mesh carries no tangents. Compile without one for forward mode.")
         self._check(given)
         inputs = list(given)
-        for at in self._distributed:
+        for at in self._shares:
             inputs[at] = inputs[at].to_local()
         results = self._run(*inputs)
         return tuple(map(self._as_given, range(len(results)), results))

@@ -7,15 +7,17 @@ from typing import Any
 
 import torch
 import xxhash
-from torch import Tensor
+from torch import Tensor, fx
 
 from fxlathe.backends import store
 from fxlathe.kernels.mapped import private_mappings, reading
 from fxlathe.kernels.memory import memory_of
 from fxlathe.kernels.torch_private import address_of
+from fxlathe.passes.effects import is_number
 from fxlathe.sharding_prop.collectives import DIRECT, all_gather, all_reduce
 from fxlathe.sharding_prop.groups import GROUPS, NOTE, out_of_step
 from fxlathe.sharding_prop.placements import ShardingError
+from fxlathe.sharding_prop.solution import Solution
 
 _WORD = 8
 _MOST_FACTS = 7
@@ -100,6 +102,27 @@ def _digest(tensors: Iterable[Tensor]) -> bytes:
         plain = x.detach().resolve_conj().resolve_neg().cpu().contiguous()
         total.update(memory_of(plain))
     return total.digest()
+
+
+def plan_digest(solution: Solution) -> str:
+    """Equal on two ranks if they shard the same graph in the same way."""
+    numbers = {node: at for at, node in enumerate(solution.problem.op_of)}
+
+    def plain(leaf: Any) -> Any:
+        """A number that a call was given is a constant of its graph. Devices may differ by rank."""
+        if isinstance(leaf, fx.Node):
+            return f"%{numbers[leaf]}"
+        return leaf if isinstance(leaf, (int, float, complex, str)) else None
+
+    parts: list[object] = [solution.problem.mesh, *solution.transitions.values()]
+    for op, (operands, results, *_) in solution.strategies.items():
+        parts += getattr(op.node.target, "__name__", op.node.op), operands, results
+        if not op.is_source and (op.results or is_number(op.node) or op.node.op == "output"):
+            parts.append(fx.node.map_aggregate((op.node.args, op.node.kwargs), plain))
+        for x in op.results:
+            sizes = [symbolic or size for symbolic, size in zip(x.symbolic, x.shape, strict=True)]
+            parts.append((x.fake.dtype, x.units, x.layout, sizes))
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
 def _ends(data: Tensor) -> Tensor:

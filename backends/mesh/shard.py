@@ -1,20 +1,16 @@
 """The step that turns a graph into one rank's part of it."""
 
-import hashlib
 import math
 import warnings
-import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from torch import fx
 
-from fxlathe.backends.mesh.checks import agree, check_alike
 from fxlathe.compression.options import Options
 from fxlathe.passes.driver import decline_record
-from fxlathe.passes.effects import is_number, is_random, name_of
+from fxlathe.passes.effects import name_of
 from fxlathe.passes.graphs import history
 from fxlathe.sharding_prop import groups
 from fxlathe.sharding_prop.costs import Machine
@@ -27,83 +23,18 @@ from fxlathe.sharding_prop.solution import Solution
 from fxlathe.sharding_prop.unfusing import unfuse
 
 
-class Sharded:
-    """What has to be equal on all ranks, if their graphs are to run together.
-
-    An input that belongs to the model has `meta["is_held"]`.
-    """
-
-    def __init__(self, solution: Solution, rank: Rank) -> None:
-        graph, self._groups, self.digest = solution.problem.gm.graph, rank.groups, digest(solution)
-        self._is_random = any(map(is_random, graph.nodes))
-        self._weights, self._buffers, self._inputs, self._written = (list[int]() for _ in range(4))
-        self._seen = weakref.WeakValueDictionary[int, torch.Tensor]()
-        for position, node in enumerate(graph.find_nodes(op="placeholder")):
-            op, is_held = solution.problem.op_of[node], node.meta.get("is_held")
-            if op.holds_share or not (op.results or is_number(node)):
-                continue
-            if node.meta.get("is_parameter"):
-                self._weights.append(position)
-            elif not any(value.mutable for value in op.results):
-                (self._buffers if is_held else self._inputs).append(position)
-            elif is_held and op.named == solution.problem.whole:
-                self._written.append(position)
-
-    def check(self, given: Sequence[Any]) -> None:
-        """Raises on every rank, unless all are about to make the same call."""
-        kinds = self._weights, self._buffers, self._inputs, self._written
-        weights, buffers, inputs, written = ([given[at] for at in kind] for kind in kinds)
-        # State such as a cache is large. If it starts alike, the same calls keep it so.
-        new = {id(x): x for x in written if id(x) not in self._seen}
-        check_alike(self._groups, self.digest, weights, buffers, [*inputs, *new.values()])
-        self._seen.update(new)
-        if self._is_random:
-            state = torch.get_rng_state().numpy().tobytes()
-            agree(self._groups, {"the random state, which torch.manual_seed sets": state})
-
-
-def digest(solution: Solution) -> str:
-    """Equal on two ranks if they shard the same graph in the same way."""
-    numbers = {node: at for at, node in enumerate(solution.problem.op_of)}
-
-    def plain(leaf: Any) -> Any:
-        """A number that a call was given is a constant of its graph. Devices may differ by rank."""
-        if isinstance(leaf, fx.Node):
-            return f"%{numbers[leaf]}"
-        return leaf if isinstance(leaf, (int, float, complex, str)) else None
-
-    parts: list[object] = [solution.problem.mesh, *solution.transitions.values()]
-    for op, strategy in solution.strategies.items():
-        parts += (
-            getattr(op.node.target, "__name__", op.node.op),
-            strategy.operands,
-            strategy.results,
-        )
-        if not op.is_source and (op.results or is_number(op.node) or op.node.op == "output"):
-            parts.append(fx.node.map_aggregate((op.node.args, op.node.kwargs), plain))
-        for x in op.results:
-            sizes = [symbolic or size for symbolic, size in zip(x.symbolic, x.shape, strict=True)]
-            parts.append((x.fake.dtype, x.units, x.layout, sizes))
-    return hashlib.sha256(repr(parts).encode()).hexdigest()
-
-
 def rank_in(mesh: Any) -> Rank:
     """This process's place in a `DeviceMesh`."""
     if (coordinates := mesh.get_coordinate()) is None:
         raise ShardingError(f"rank {mesh.get_rank()} is not in {mesh}. Run no sharded model on it.")
-    axes = enumerate(members_along_axes(mesh))
-    names = (groups.register(mesh.get_group(axis), members) for axis, members in axes)
-    return Rank(tuple(coordinates), tuple(names))
+    ranks, at, names = np.array(mesh.mesh.tolist()), tuple(coordinates), []
+    for axis in range(mesh.ndim):
+        members = ranks[(*at[:axis], ..., *at[axis + 1 :])].tolist()
+        names.append(groups.register(mesh.get_group(axis), members))
+    return Rank(at, tuple(names))
 
 
-def members_along_axes(mesh: Any) -> list[list[int]]:
-    """For each axis, the global ranks that lie along it with this process."""
-    at = tuple(mesh.get_coordinate() or ())
-    ranks = np.array(mesh.mesh.tolist())
-    return [ranks[(*at[:axis], ..., *at[axis + 1 :])].tolist() for axis in range(len(at))]
-
-
-def shard(gm: fx.GraphModule, options: Options) -> tuple[fx.GraphModule, Sharded]:
+def shard(gm: fx.GraphModule, options: Options) -> tuple[fx.GraphModule, Solution]:
     """This rank's graph, not yet recompiled."""
     solution, rank = solve(gm, options.mesh.shape, options.placements), rank_in(options.mesh)
     local, problem = partition(solution, rank), solution.problem
@@ -119,7 +50,7 @@ def shard(gm: fx.GraphModule, options: Options) -> tuple[fx.GraphModule, Sharded
         for op in problem.ops
         if op.lacks_rule and _loses_a_cut(op, solution)
     ]
-    return local, Sharded(solution, rank)
+    return local, solution
 
 
 def _loses_a_cut(op: Op, solution: Solution) -> bool:

@@ -1,6 +1,6 @@
 """The bytes that the mm family sends, beside DTensor's, under every combination of placements.
 
-DTensor takes milliseconds for each. Where there are thousands, only FXLATHE_EXHAUSTIVE=1 runs all.
+DTensor takes milliseconds for each. Beyond 256 of them, only FXLATHE_EXHAUSTIVE=1 runs all.
 """
 
 import itertools
@@ -25,7 +25,7 @@ SHAPES = {
     "addmm": [(16,), (4, 8), (8, 16)],
     "baddbmm": [(4, 1, 4), (4, 16, 8), (4, 8, 4)],
 }
-MOST = None if os.environ.get("FXLATHE_EXHAUSTIVE") else 625
+MOST = None if os.environ.get("FXLATHE_EXHAUSTIVE") else 256
 
 
 class _Traffic(TorchDispatchMode):

@@ -138,19 +138,28 @@ def test_repeated_layers_are_solved_once_and_lose_nothing(monkeypatch):
     assert tied.collectives == {"all_reduce": 12}
 
 
+def planned_no_worse_than(megatron, gm, mesh):
+    found, problem = plan(gm, mesh, **FAST), Problem(gm, mesh, to_run=True)
+    problem.name({glob: [Shard(dim)] * len(mesh) for glob, dim in megatron.items()})
+    theirs = Costs(problem, Machine(**FAST)).terms(propagated(problem))
+    assert found.collectives and found.seconds <= sum(map(sum, theirs))
+    return found.solution
+
+
 def test_a_llama_is_no_worse_than_megatron_and_equals_eager():
     model, ids = llama(num_hidden_layers=3).double(), torch.randint(101, (4, 3))
     gm = fuse_attention(fxlathe.trace(model, ids, use_cache=False))
     expected = model(ids, use_cache=False).logits
-    for mesh in [(2,), (4,), (2, 2), (2, 2, 2)]:
-        found = plan(gm, mesh, **FAST)
-        assert found.collectives
-        actual = simulate(found.solution, [ids, False])[0][0]
+    for mesh in [(2,), (4,), (2, 2)]:
+        actual = simulate(planned_no_worse_than(MEGATRON, gm, mesh), [ids, False])[0][0]
         torch.testing.assert_close(actual, expected, atol=1e-6, rtol=0)
-        problem = Problem(gm, mesh, to_run=True)
-        problem.name({glob: [Shard(dim)] * len(mesh) for glob, dim in MEGATRON.items()})
-        megatron = Costs(problem, Machine(**FAST)).terms(propagated(problem))
-        assert found.seconds <= sum(map(sum, megatron))
+
+
+def test_a_block_on_three_axes_is_no_worse_than_megatron_and_equals_eager():
+    model, x = Block(64, 8, 8).double(), torch.randn(4, 3, 64).double()
+    megatron = {"b.[qkv].weight": 0, "b.o.weight": 1, "d.up.weight": 0, "d.down.weight": 1}
+    solution = planned_no_worse_than(megatron, fxlathe.trace(model, x), (2, 2, 2))
+    torch.testing.assert_close(simulate(solution, [x])[0][0], model(x), atol=1e-6, rtol=0)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "gemma2"])

@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.tensor import Partial, Replicate, Shard
 
 import fxlathe
-from fxlathe.backends.mesh.shard import digest
+from fxlathe.backends.mesh.checks import plan_digest
 from fxlathe.formats.linear import packed_linear
 from fxlathe.formats.pack import pack
 from fxlathe.passes import fuse_attention
@@ -305,7 +305,7 @@ def test_every_difference_between_graphs_changes_the_digest():
         fxlathe.trace(Scaled(each), torch.randn(4, 3), dynamic_shapes=sizes)
         for each in (*functions, functions[0])
     ]
-    digests = [digest(solved(gm, 2, {})) for gm in graphs]
+    digests = [plan_digest(solved(gm, 2, {})) for gm in graphs]
     assert len(set(digests)) == len(functions) and digests[0] == digests[-1]
 
 

@@ -117,20 +117,17 @@ def run_every_step(shape, dtype, units, mesh):
     graph = torch.fx.Graph()
     node = graph.placeholder("x")
     node.meta["val"], output = x, graph.output(node)
-    gm, steps = torch.fx.GraphModule({}, graph), {}
+    gm = torch.fx.GraphModule({}, graph)
     (value,) = (problem := problem_of(gm, mesh)).sources[0].results
     value.units = units
     routes, specs = routes_of(value, problem, by_bytes), placements_of(value, mesh)
-    for before, after in itertools.product(specs, specs):
-        steps.setdefault(before, {}).update(
-            dict.fromkeys(itertools.islice(routes.path(before, after), 1))
-        )
-    for step in itertools.chain(*steps.values()):
+    steps = {next(routes.path(*ends)) for ends in itertools.permutations(specs, 2)}
+    for step in steps:
         solution = by_hand(problem, {value: step.before}, {}, step.after)
         assert solution.transitions == {(problem.op_of[output], 0): [step]}
         (actual,), _ = simulate(solution, [x], _scattered)
         assert torch.allclose(actual, x, rtol=0, atol=TOLERANCES.get(dtype, 0)), step
-    return set(itertools.chain(*steps.values()))
+    return steps
 
 
 def steps_for(value, mesh):
@@ -169,11 +166,11 @@ def piece(problem, strategy, specs):
     return units_of(problem), strategy, *forms
 
 
-def run_every_strategy(name, mesh, arrivals=arrivals):
+def run_every_strategy(name, problems, arrivals=arrivals):
     """The pieces that were run."""
     done = set()
-    for problem in every_choice_of_units(traced(name)[0], mesh):
-        op, strategies = the_call(problem), Strategies(problem)
+    for problem in problems:
+        op, strategies, mesh = the_call(problem), Strategies(problem), problem.mesh
         strategies.partials = ("sum", "avg")
         assert op.factors, "no rule applies"
         values = [source.results[0] for source in problem.sources]
@@ -205,13 +202,32 @@ def piece_of(solution):
     return piece(problem, strategy, specs)
 
 
+def kind_of(name):
+    """Cases of one kind have the same strategies, and the ranks' calls are built alike."""
+    op = the_call(Problem(traced(name)[0], 2))
+    tensors = (x and (x.shape, x.fake.dtype, x.mutable) for x in (*op.operands, *op.results))
+    return name if any(each.rule.local for each in op.factors) else (*op.factors, *tensors)
+
+
+@functools.cache
+def one_of_each_kind():
+    return {kind_of(name): name for name in CASES}.values()
+
+
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize(("mesh", "most"), [((3,), 36), ((2, 2), 8)], ids=["3", "2x2"])
-def test_every_combination_of_input_placements(name, mesh, most):
-    for problem in every_choice_of_units(traced(name)[0], mesh):
-        for value in (op.results[0] for op in problem.sources):
-            assert value.layout or value.mutable or steps_for(value, mesh)
-    done, gm, generator = run_every_strategy(name, mesh), traced(name)[0], random.Random(name)
+def test_every_combination_of_input_placements(name):
+    """One axis shows whether a rule fits an op. How two axes combine depends only on the rule."""
+    run_every_combination(name, (3,), 36)
+    if EXHAUSTIVE or name in one_of_each_kind():
+        run_every_combination(name, (2, 2), 8)
+
+
+def run_every_combination(name, mesh, most):
+    gm, generator = traced(name)[0], random.Random(name)
+    problems = list(every_choice_of_units(gm, mesh))
+    for value in (op.results[0] for problem in problems for op in problem.sources):
+        assert value.layout or value.mutable or steps_for(value, mesh)
+    done = run_every_strategy(name, problems)
     options = [placements_of(op.results[0], mesh) for op in Problem(gm, mesh).sources]
     most = 1000 if EXHAUSTIVE else most
     chosen = itertools.product(*options)
@@ -234,7 +250,7 @@ def test_every_strategy_on_larger_meshes(name, mesh):
     def as_wanted(value, wanted, *_):
         return [wanted or ("R",) * len(mesh)]
 
-    assert run_every_strategy(name, mesh, as_wanted)
+    assert run_every_strategy(name, every_choice_of_units(traced(name)[0], mesh), as_wanted)
 
 
 @pytest.mark.parametrize("mesh", [(4,), (2, 3)])

@@ -43,9 +43,10 @@ def on(*meshes):
 
 
 def warm_up():
+    """Imports and caches, once for all ranks, what a first compile and a first generation need."""
     with torch.no_grad():
-        fxlathe.compile(Mlp())(torch.randn(2, 8))
-        fxlathe.trace(llama(num_hidden_layers=1), torch.ones(1, 2).long(), use_cache=False)
+        fxlathe.compile(Block())(torch.randn(2, 3, 24))
+        fxlathe.generate(llama(num_hidden_layers=1), torch.ones(1, 2).long(), 1, kv_dtype="f32")
 
 
 def counted(function, *args, **kwargs):
@@ -107,17 +108,27 @@ def collectives_of_all_sizes_follow_each_other(mesh):
     assert all(torch.equal(*pair) for pair in results)
 
 
-@on("2", "3", "4", "2x2", "shuffled 2x2")
-def a_block_equals_one_process(mesh):
+def _a_block_equals_one_process(mesh, sizes):
     model, x = Block(36, 9, 3), torch.randn(3, 5, 36)
     outer = mesh.ndim - 1
     named = {f"{name}.weight": [Replicate()] * outer + [Shard(0)] for name in ("b.q", "d.up")}
     named["x"] = [Shard(0)] * outer + [Replicate()]
     sharded = compiled(model, mesh, placements=named)
-    for batch in (x, x[:2], x[:2, :3]) if mesh.ndim == 2 else (x,):
+    for batch in (x[:rows, :length] for rows, length in sizes):
         actual, count = counted(sharded, batch)
         torch.testing.assert_close(actual, model(batch))
         assert count >= 2
+
+
+@on("2", "3", "4", "shuffled 2x2")
+def a_block_equals_one_process(mesh):
+    _a_block_equals_one_process(mesh, [(3, 5)])
+
+
+@on("2x2")
+def a_block_equals_one_process_as_its_sizes_change(mesh):
+    """The second call makes both sizes dynamic, of which the batch is cut."""
+    _a_block_equals_one_process(mesh, [(3, 5), (2, 3), (2, 5)])
 
 
 @on("other 2", "2x2")
@@ -305,7 +316,7 @@ def generation_keeps_experts_whole_and_says_so(mesh):
         _generates_alike(model, mesh)
 
 
-@on("4")
+@on("3")
 def generation_with_fewer_kv_heads_than_ranks(mesh):
     sizes = {"hidden_size": 64, "num_attention_heads": 8, "num_key_value_heads": 2}
     _generates_alike(llama(num_hidden_layers=1, **sizes), mesh)

@@ -3,10 +3,10 @@
 Each rank writes what became of each case to FOLDER/RANK.json.
 """
 
+import gc
 import json
 import os
 import sys
-import time
 import traceback
 import warnings
 from pathlib import Path
@@ -21,18 +21,11 @@ MESHES |= {"reversed 2": [1, 0], "rotated 3": [1, 2, 0], "shuffled 2x2": [[0, 3]
 MESHES |= {"other 2": [2, 3], "silent": [0, 2], "dying": [1, 3]}
 
 
-def _wait_for_all(folder, step):
-    """Through files, since a rank that has failed a case may have left a collective behind."""
-    (folder / f"{step}-{dist.get_rank()}").touch()
-    while len(list(folder.glob(f"{step}-*"))) < WORLD:
-        time.sleep(0.02)
-
-
 def _rank(rank, folder, cases):
     store = dist.FileStore(str(folder / "store"), WORLD)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=WORLD)
     meshes = {name: dist.DeviceMesh("cpu", ranks) for name, ranks in MESHES.items()}
-    _wait_for_all(folder, "start")
+    dist.barrier()
     results = {}
     for name, (case, mesh) in cases.items():
         if meshes[mesh].get_coordinate() is not None:
@@ -52,10 +45,12 @@ def _rank(rank, folder, cases):
 
 
 def main(folder, *names):
+    gc.set_threshold(50_000, 20, 100)  # As in conftest.py.
     from support.rank_cases import CASES, warm_up
 
     torch.set_num_threads(1)
     warm_up()
+    gc.freeze()  # A collection would make each rank copy all that torch has imported.
     cases = {name: case for name, case in CASES.items() if not names or name in names}
     for rank in range(WORLD):
         if os.fork() == 0:  # So that all share the seconds of imports.
