@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,12 @@ class State:
             self.layers = [[_with_scales(next(free[h, w])) for h, w in layer] for layer in slots]
             """For each layer and side a list: the cache, then its scales if it is int8."""
         self.tensors = [tensor for layer in self.layers for side in layer for tensor in side]
-        self._halves = [x.numpy().view(np.uint16) for x in blocks if dtype == torch.float16]
+        self._blocks = blocks
+
+    @functools.cached_property
+    def _halves(self) -> list[Any]:
+        """Made late, because a rank traces its step on fake tensors, which have no bits."""
+        return [x.numpy().view(np.uint16) for x in self._blocks if x.dtype == torch.float16]
 
     def resized(self, keep: int, capacity: int) -> "State":
         """A copy of the first `keep` positions."""
