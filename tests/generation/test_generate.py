@@ -16,7 +16,7 @@ import torch
 import transformers
 
 import fxlathe
-from fxlathe._cli import main
+from fxlathe._cli import bench, main
 from fxlathe.backends.plan.segment import Segment
 from fxlathe.generation import calls, fingerprint, loop, plan_cache, tracing
 from fxlathe.generation.errors import TooLongError
@@ -325,7 +325,13 @@ def test_the_commands_chat_and_start_again_without_a_model_class(
             raise TooLongError(20, feeds[0].ids.shape[1])
         return step(runner, feeds)
 
-    monkeypatch.setattr(Runner, "step", with_twenty_positions)
+    def opened_first(arguments, open_model=bench.open_model):
+        opened = open_model(arguments)  # A plan is traced again once its code is patched.
+        monkeypatch.setattr(Runner, "step", with_twenty_positions)
+        return opened
+
+    monkeypatch.setattr(bench, "open_model", opened_first)
+    monkeypatch.setattr(bench, "Bandwidth", lambda real=bench.Bandwidth: real(1 << 22))
     small = ["--prefill=8", "--decode=3", "--depth", "0", "30", "5", "--rounds=1", "--json"]
     assert main(["bench", str(tmp_path), "--kv-dtype", "f32", *small]) == 0
     printed = capsys.readouterr()
