@@ -232,12 +232,13 @@ def _cpu(*args: Any) -> Tensor:
         known = _known_calls[key] = out.shape, out.stride(), numbers
     shape, strides, numbers = known
     words = numbers.copy()
-    out = words[_OUT] = args[0].new_empty_strided(shape, strides)
+    result: Tensor = args[0].new_empty_strided(shape, strides)
+    words[_OUT] = result
     for word, x in zip(_WORDS, args, strict=False):
         if isinstance(x, Tensor):
             words[word] = x
     native.launch("attention", words)
-    return out
+    return result
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
