@@ -45,7 +45,6 @@ def _runnable(gm: fx.GraphModule, gradients: bool) -> Callable[..., Any]:
     if (native := native_graph(gm, gradients=gradients)) is not None:
         if native is gm:
             return gm.forward
-        gm.recompile()
         # A native plan would lose the tangents.
         return lambda *inputs: (gm if in_forward_mode() else native).forward(*inputs)
     plain = decompose(gm)

@@ -9,7 +9,7 @@ from transformers import masking_utils
 from transformers.cache_utils import Cache, DynamicLayer
 
 from fxlathe.backends import pipeline
-from fxlathe.backends.parameters import Roots, why_live
+from fxlathe.backends.parameters import Roots, Treatment, why_live
 from fxlathe.backends.plan.planner import plan
 from fxlathe.compression.language_models import context_of
 from fxlathe.compression.modules import packed_weights
@@ -114,12 +114,12 @@ def _name_reads(gm: fx.GraphModule, model: nn.Module, twin: nn.Module) -> None:
     gm.recompile()
 
 
-def _treatments(model: nn.Module, options: Options) -> dict[str, pipeline.Treatment]:
+def _treatments(model: nn.Module, options: Options) -> dict[str, Treatment]:
     roots = Roots([model])
     # What a split or a mesh cuts out of a compressed module's buffers is computed once too.
-    packed = {f"{ROOT}{name}_packed": pipeline.Treatment() for name in packed_weights(model)}
+    packed = {f"{ROOT}{name}_packed": Treatment() for name in packed_weights(model)}
     return packed | {
-        f"{ROOT}{name}": pipeline.Treatment(
+        f"{ROOT}{name}": Treatment(
             roots.format_of(tensor, options), why_live(tensor, with_gradients=False)
         )
         for name, tensor in model.named_parameters(remove_duplicate=False)

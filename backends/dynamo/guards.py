@@ -57,7 +57,7 @@ class _Tree:
 
     def take(self, guard: PendingGuard, root: Any) -> None:
         """Adds `guard`, if it is of a known kind. Every value on its path must keep its type."""
-        if (trail := _follow(root, guard.path)) is None:
+        if not isinstance(root, nn.Module) or not (trail := _follow(root, guard.path)):
             return
         path, value = guard.path, trail[-1]
         if guard.kind == "NOT_PRESENT_IN_GENERIC_DICT" and isinstance(value, nn.Module):
@@ -89,8 +89,6 @@ class _Tree:
 
 def _follow(value: Any, path: Path) -> list[Any] | None:
     """The value after each step of `path`, if all lie in modules' own dicts."""
-    if not isinstance(value, nn.Module):
-        return None
     trail = []
     for key, following in itertools.zip_longest(path, path[1:]):
         if key is None and _reads_own_dict(value, str(following)):
@@ -100,7 +98,7 @@ def _follow(value: Any, path: Path) -> list[Any] | None:
         else:
             return None
         trail.append(value)
-    return trail or None
+    return trail
 
 
 def _reads_own_dict(value: Any, attribute: str) -> bool:

@@ -135,6 +135,15 @@ def test_a_compressed_weight_that_no_linear_layer_reads_is_not_counted_as_on_the
     assert "not as the weight of a linear layer" in layer["reason"]
 
 
+def test_a_weight_made_from_two_parameters_goes_by_the_larger_and_a_lazy_one_has_its_shape():
+    model = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(32, 8)), nn.LazyLinear(4))
+    layers = by_name(fxlathe.explain(model, torch.randn(3, 32), options={"weights": "int8"}))
+    gains, directions = (layers[f"0.parametrizations.weight.original{at}"] for at in (0, 1))
+    assert (directions["format"], gains["format"]) == ("int8", "float32")
+    assert "it is read by" in gains["reason"]
+    assert (layers["1.weight"]["shape"], layers["1.weight"]["format"]) == ([4, 8], "int8")
+
+
 class Counting(nn.Module):
     def __init__(self):
         super().__init__()

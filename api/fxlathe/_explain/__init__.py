@@ -27,7 +27,7 @@ def explain(
     """
     root = checked_root(model, "explain")
     report = Report(type(root).__name__, backend_options(options, root), native.isa())
-    backend, flops = RecordingBackend(root, report), FlopCounter()
+    backend, flops = RecordingBackend(root, report), FlopCounter()  # type: ignore[no-untyped-call]
     with _borrowed(root), torch.inference_mode(False), torch.no_grad():
         compile_in_place(root, backend, dynamic=False)
         pack_loops(root, lambda _: report.options)

@@ -25,7 +25,7 @@ from fxlathe.passes.values import argument
 from fxlathe.passes.weights import parameters_of
 
 # The kind of layer that each of these ops is, and its argument for the weight.
-_OPS = {
+_OPS: dict[Any, tuple[str, str]] = {
     packed_experts: ("experts", "data"),
     packed_embedding: ("embedding", "data"),
     torch.ops.aten.embedding.default: ("embedding", "weight"),

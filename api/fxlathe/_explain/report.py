@@ -88,12 +88,11 @@ class Report:
         text = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
         page = jinja2.Template(text, autoescape=True, finalize=lambda x: table.printable(str(x)))
         parts = {"setting": self._setting(), "totals": self._totals(), "notes": self._notes()}
-        parts |= {"headings": table.HEADINGS, "rows": table.rows_of(self.layers)}
-        return str(page.render(parts, report=self, lanes_of=lanes_of))
+        return str(page.render(parts, report=self, table=table, lanes_of=lanes_of))
 
-    def _notes(self) -> dict[str, list[tuple[str, str]]]:
-        not_fused = [(where, reason) for where, _, reason in table.grouped(self.not_fused)]
-        sections = {"Graph breaks": list(self.graph_breaks), "Not fused": not_fused}
+    def _notes(self) -> dict[str, list[Note]]:
+        not_fused = [Note(where, reason) for where, _, reason in table.grouped(self.not_fused)]
+        sections = {"Graph breaks": self.graph_breaks, "Not fused": not_fused}
         return {heading: notes for heading, notes in sections.items() if notes}
 
     def _setting(self) -> str:
