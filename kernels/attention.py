@@ -56,7 +56,8 @@ class _Call(NamedTuple):
 
 
 _SIGNATURE = native.signature("attention")
-_OUT, *_WORDS = map(_SIGNATURE.names.index, ("out", *_Call._fields))
+_NAMES = [name.removesuffix(".data") for name in _SIGNATURE.names]
+_OUT, *_WORDS = map(_NAMES.index, ("out", *_Call._fields))
 
 
 def rotated(x: Tensor) -> Tensor:
@@ -164,12 +165,12 @@ def _aten(*args: Any, **kwargs: Any) -> Tensor:
     return grouped_matmul(weights, v).to(call.q.dtype).transpose(1, 2).contiguous().transpose(1, 2)
 
 
-def _broadcast_strides(tensor: Tensor | None) -> list[int] | None:
-    """The strides over batch, heads and queries: zero wherever the tensor is repeated."""
-    if tensor is None:
+def _strided(x: Tensor | None, *more_strides: int) -> native.Arguments | None:
+    """As four dimensions, with a stride of zero wherever the tensor is repeated."""
+    if x is None:
         return None
-    steps = [0 if n == 1 else step for n, step in zip(tensor.shape, tensor.stride(), strict=True)]
-    return [0, 0, 0, *steps[:-1]][-3:]
+    strides = [0 if n == 1 else step for n, step in zip(x.shape, x.stride(), strict=True)]
+    return {"data": x, "type": x.dtype, "strides": [0, 0, 0, *strides, *more_strides][-4:]}
 
 
 def kernel_arguments(out: Any, *args: Any, **kwargs: Any) -> native.Arguments:
@@ -178,28 +179,14 @@ def kernel_arguments(out: Any, *args: Any, **kwargs: Any) -> native.Arguments:
     The last dimension of all but the scales must be dense and whole. `out` has `q`'s dtype.
     """
     call = _Call(*args, **kwargs)
-    q, k, v, mask, bias = call.q, call.k, call.v, call.mask, call.bias
-    sizes = dict(zip(("batch", "heads", "queries", "key_dim"), q.shape, strict=True))
-    sizes |= zip(("kv_heads", "keys", "value_dim"), v.shape[1:], strict=True)
-    return {
-        "out": out,
-        **call._asdict(),
-        **sizes,
-        "out_strides": out.stride()[:3],
-        "q_strides": q.stride()[:3],
-        "k_strides": k.stride()[:3],
-        "v_strides": v.stride()[:3],
-        "mask_strides": _broadcast_strides(mask),
-        "bias_strides": _broadcast_strides(bias),
-        "k_scale_strides": None if call.k_scales is None else call.k_scales.stride(),
-        "v_scale_strides": None if call.v_scales is None else call.v_scales.stride(),
-        "diagonal": sizes["keys"] if call.diagonal is None else call.diagonal,
-        "type": q.dtype,
-        "cache_type": k.dtype,
-        "mask_type": None if mask is None else mask.dtype,
-        "bias_type": None if bias is None else bias.dtype,
-        "fill": -math.inf if call.fill is None else call.fill,
-    }
+    given = call._asdict() | {"out": out}
+    given |= {name: _strided(given[name]) for name in ("out", "q", "k", "v", "mask", "bias")}
+    given |= {name: _strided(given[name], 0) for name in ("k_scales", "v_scales")}
+    given |= zip(("batch", "heads", "queries", "key_dim"), call.q.shape, strict=True)
+    given |= zip(("kv_heads", "keys", "value_dim"), call.v.shape[1:], strict=True)
+    given["diagonal"] = given["keys"] if call.diagonal is None else call.diagonal
+    given["fill"] = -math.inf if call.fill is None else call.fill
+    return given
 
 
 def _dense_copies(call: _Call) -> dict[str, Any]:

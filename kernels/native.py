@@ -1,14 +1,12 @@
 """Loads the native kernels and picks the instruction set that they run on.
 
-This folder has no `__init__.py`: with one, a program started in the repository's root would find
-it in place of the `kernels` package that transformers imports.
+This folder has no `__init__.py`, or from the root it would hide transformers' `kernels` package.
 """
 
 import contextlib
-import ctypes
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,34 +16,29 @@ import torch
 import fxlathe.kernels._native as _native
 from fxlathe.kernels.quota import cpu_quota
 
-DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
-"""The types of activations that kernels take."""
-
+DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})  # Of activations.
+LIBRARY = Path(_native.__file__)
+OPERATIONS: dict[str, int] = _native.OPERATIONS  # With which a `Plan` computes sizes.
+Plan = _native.Plan
+DictWalk = _native.DictWalk
 Arguments = dict[str, Any]
-
-_forced: str | None = None
-
-release_threads = _native.release_threads
-"""Ends the calling thread's idle OpenMP workers."""
+available_isas: Callable[[], list[str]] = _native.available_isas  # On this CPU, slowest first.
+release_threads = _native.release_threads  # Ends the calling thread's idle OpenMP workers.
 
 # A child has none of its parent's threads, and GNU OpenMP would wait for them for ever.
 os.register_at_fork(before=release_threads)
 
-# Not the affinity mask: with OMP_PROC_BIND, OpenMP has already bound this thread to one CPU.
-_CPUS: int = ctypes.CDLL(_native.__file__).omp_get_num_procs()
 # A thread that the system holds back for overrunning a quota holds up its whole team.
-_LARGEST_TEAM = min(_CPUS, cpu_quota() or _CPUS)
+_LARGEST_TEAM: int = min(_native.cpus(), cpu_quota() or _native.cpus())
 _native.set_largest_team(_LARGEST_TEAM)
+
+_forced: str | None = None
+_kernel = functools.cache(_native.Kernel)
 
 
 def threads() -> int:
     """The threads that share a kernel: torch's, up to the CPUs and the CPU quota of the process."""
     return min(torch.get_num_threads(), _LARGEST_TEAM)
-
-
-def available_isas() -> list[str]:
-    """The instruction sets that this CPU can run, slowest first."""
-    return list(_native.available_isas())
 
 
 def _checked(name: str, source: str) -> str:
@@ -59,8 +52,7 @@ def _checked(name: str, source: str) -> str:
 
 @functools.cache
 def _default_isa() -> str:
-    asked = os.environ.get("FXLATHE_ISA")
-    return _checked(asked, "FXLATHE_ISA") if asked else available_isas()[-1]
+    return _checked(os.environ.get("FXLATHE_ISA") or available_isas()[-1], "FXLATHE_ISA")
 
 
 def isa() -> str:
@@ -79,32 +71,19 @@ def forced_isa(name: str) -> Iterator[None]:
         _forced = previous
 
 
-Plan = _native.Plan
-OPERATIONS: dict[str, int] = _native.OPERATIONS
-"""The numbers of the operations with which a `Plan` computes sizes."""
-DictWalk = _native.DictWalk
-LIBRARY = Path(_native.__file__)
-
-_kernel = functools.cache(_native.Kernel)
-
-
-@functools.cache
-def signature(kernel: str) -> Any:
-    """What a kernel declares: the `names` and `kinds` of its words, and how to `flatten` a call."""
-    return _kernel(available_isas()[0], kernel)
+# What a kernel declares: the `names` and `kinds` of its words, and how to `flatten` a call.
+signature = functools.partial(_kernel, available_isas()[0])
 
 
 def run(kernel: str, /, **arguments: Any) -> None:
     """Runs `csrc/*/<kernel>.cpp`. Tensors pass as bare addresses, so check them first.
 
-    A struct is a dict, an array a list or a tuple, and an enum its name or a dtype. Every field has
-    to be given, but None stands for zeros at any level.
+    Give every field: a struct as a dict, an enum by its name or as a dtype, and zeros as None.
     """
     launch(kernel, signature(kernel).flatten(arguments))
 
 
 def launch(kernel: str, words: list[Any]) -> None:
     """`run`, for arguments that are flat already."""
-    # Asking also applies `torch.set_num_threads` to a thread that has run no torch op yet.
-    torch.get_num_threads()
+    torch.get_num_threads()  # Applies `torch.set_num_threads` to a thread that has run no op yet.
     _kernel(isa(), kernel)(words)

@@ -31,14 +31,12 @@ int main(int count, char** words) {
       buffer.resize(word());
       read(buffer.data(), buffer.size());
     }
-    std::vector<fxlathe::Argument> arguments(fxlathe::kinds_of(kernel).size());
+    std::vector<int64_t> arguments(fxlathe::kinds_of(kernel.signature).size());
     for (auto& argument : arguments) {
       const int64_t buffer = word(), value = word();
-      if (buffer < 0) argument.integer = value;
-      else argument.pointer = buffers[buffer].data() + value;
+      argument = buffer < 0 ? value : reinterpret_cast<int64_t>(buffers[buffer].data() + value);
     }
-    const fxlathe::Call call{&kernel, arguments.data()};
-    fxlathe::run(&call, 1);
+    fxlathe::run({{{&kernel, arguments.data()}}});
     for (const auto& buffer : buffers) std::fwrite(buffer.data(), 1, buffer.size(), stdout);
     std::fputc('\n', stdout);
     std::fflush(stdout);

@@ -8,13 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from fxlathe.kernels import _native
+from fxlathe.kernels import native
 from fxlathe.kernels.quota import cpu_quota
 
 
-def test_an_unknown_instruction_set_is_absent():
-    assert _native.cpu_has("portable")
-    assert not _native.cpu_has("sve3")
+def test_an_unknown_instruction_set_is_refused():
+    assert native.available_isas()[0] == "portable"
+    with pytest.raises(ValueError, match="'sve3', which this CPU cannot run"):
+        native.forced_isa("sve3").__enter__()
 
 
 @pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="no flags")
@@ -26,8 +27,8 @@ def test_instruction_sets_follow_the_flags_that_linux_lists():
         ("avx512_vnni", "avx512_vnni"),
     ):
         needed.update(more.split())
-        assert _native.cpu_has(isa) == (needed <= flags)
-    assert not _native.cpu_has("neon")
+        assert (isa in native.available_isas()) == (needed <= flags)
+    assert "neon" not in native.available_isas()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="no affinity")

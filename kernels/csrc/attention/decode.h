@@ -28,59 +28,46 @@ struct Partial {
       : tops(memory + a.rows() * a.value_floats()), totals(tops + a.rows()), sums(memory) {}
 };
 
-struct Space {
-  float *queries, *scores, *entries, *partial;
-  ExactRow exact;
-
-  Space(const Args& a, Arena& arena)
-      : queries(arena.take<float>(a.rows() * a.key_floats())),
-        scores(arena.take<float>(a.rows() * kBlock)),
-        entries(arena.take<float>(kBlock * std::max(a.key_floats(), a.value_floats()))),
-        partial(arena.take<float>(Partial::floats(a))),
-        exact(a, arena) {}
-};
-
 class Worker {
  public:
-  Worker(const Args& a, const Space& space) : a_(a), space_(space), mask_(a), count_(a.rows()) {}
+  Worker(const Args& a, Arena& own) : a_(a), own_(own) {}
 
   // Moves to a unit, and returns the keys that any of its rows needs.
   Range select(const Unit& unit) {
     Range needed = {a_.keys, 0};
     Row row = {unit.batch, unit.kv_head * unit.group, 0};
     for (int64_t r = 0; r < count_; ++r, row = unit.after(row)) {
-      const char* const data = a_.mask ? mask_.row_data(row) : nullptr;
+      const char* const data = mask_.row_data(row);
       // Heads mostly share their mask, which is then scanned once.
-      if (!data) spans_[r] = mask_.unmasked();
-      else if (r && data == scanned_[r - 1]) spans_[r] = spans_[r - 1];
-      else if (data != scanned_[r]) spans_[r] = mask_.scan(data);
+      if (r && data == scanned_[r - 1]) spans_[r] = spans_[r - 1];
+      else if (!data || data != scanned_[r]) spans_[r] = mask_.scan(data);
       scanned_[r] = data;
       rows_[r] = row;
       const int64_t begin = spans_[r].begin, end = mask_.end_of(spans_[r], row);
-      if (begin < end) needed = {std::min(needed.begin, begin), std::max(needed.end, end)};
+      if (begin < end) needed = {min(needed.begin, begin), max(needed.end, end)};
     }
     return needed.begin < needed.end ? needed : Range{0, 0};
   }
 
   void attend(const Unit& unit, Range range, const Partial& partial, const char* next_keys) {
     const int64_t key_floats = a_.key_floats(), value_floats = a_.value_floats();
-    const Entries keys = Entries::keys(a_, unit), values = Entries::values(a_, unit);
+    const Entries keys = unit.keys(), values = unit.values();
     const bool dense = keys.stride == keys.width && values.stride == values.width;
     const int slowdown =
         dense ? 63 - __builtin_clzll(ceil_div(count_, kRowsAtOnce)) : Ahead::kStill;
-    read_queries(a_, rows_, count_, space_.queries);
+    read_queries(a_, rows_, count_, queries_);
     for (int64_t r = 0; r < count_; ++r) {
       partial.tops[r] = kLowest;
       totals_[r] = F32{};
     }
     std::fill_n(partial.sums, count_ * value_floats, 0.f);
     for (int64_t first = range.begin; first < range.end; first += kBlock) {
-      const int64_t count = std::min(kBlock, range.end - first);
+      const int64_t count = min(kBlock, range.end - first);
       if (!needs_any(first, first + count)) continue;
       Ahead ahead = {values.address(first), slowdown};
       for_rows(keys, first, count, [&](auto rows, int64_t r, auto* from, int64_t stride) {
-        score<rows>(space_.queries + r * key_floats, from, stride, key_floats, count,
-                    space_.scores + r * kBlock, ahead);
+        score<rows>(queries_ + r * key_floats, from, stride, key_floats, count,
+                    scores_ + r * kBlock, ahead);
       });
       read_scales(values, first, count, value_scales_);
       read_scales(keys, first, count, key_scales_);
@@ -88,7 +75,7 @@ class Worker {
              in_place(values) && values.scales);
       ahead.at = first + count < range.end ? keys.address(first + count) : next_keys;
       for_rows(values, first, count, [&](auto rows, int64_t r, auto* from, int64_t stride) {
-        mix<rows>(space_.scores + r * kBlock, from, stride, value_floats, count, decays_ + r,
+        mix<rows>(scores_ + r * kBlock, from, stride, value_floats, count, decays_ + r,
                   partial.sums + r * value_floats, ahead);
       });
     }
@@ -112,7 +99,7 @@ class Worker {
     for (int64_t r = 0; r < count_; ++r)
       if (!write_result(a_, rows_[r], whole.sums + r * a_.value_floats(), whole.totals[r]) ||
           mask_.may_need_hidden(spans_[r], whole.tops[r]))
-        space_.exact.attend(a_, mask_, unit, rows_[r], spans_[r]);
+        attend_exactly(unit, mask_, rows_[r], spans_[r], entries_);
   }
 
  private:
@@ -134,28 +121,26 @@ class Worker {
   }
 
   // Calls `body` on a block of entries for each set of rows that fits the registers.
-  template <class Body>
-  FXLATHE_INLINE void for_rows(Entries entries, int64_t first, int64_t count, Body&& body) const {
-    if (in_place(entries)) {
-      entries.first += first * entries.stride;
-    } else {
-      entries.read(first, count, space_.entries);
-      entries = {Stored::kFloat32, space_.entries, 0, round_up(entries.width, kLanes), 0, nullptr, 0};
+  FXLATHE_INLINE void for_rows(const Entries& entries, int64_t first, int64_t count,
+                               auto&& body) const {
+    Entries block = {entries.type, entries.address(first), entries.stride, entries.width};
+    if (!in_place(entries)) {
+      entries.read(first, count, entries_);
+      block = {Stored::kFloat32, entries_, round_up(entries.width, kLanes), entries.width};
     }
-    with_stored(entries.type, entries.data, [&](auto* from) {
+    with_type(block.type, block.data, [&](auto* from) {
       for (int64_t r = 0; r < count_; r += kRowsAtOnce)
-        with_count<kRowsAtOnce>(
-            count_ - r, [&](auto rows) { body(rows, r, from + entries.first, entries.stride); });
+        with_count<kRowsAtOnce>(count_ - r, [&](auto rows) { body(rows, r, from, block.stride); });
     });
   }
 
   // Turns a block's scores into weights, and notes how much the earlier blocks' sums decay.
   void soften(int64_t first, int64_t count, float* tops, bool scale_keys, bool scale_values) {
-    float* const all_scores = space_.scores;
+    float* const all_scores = scores_;
     for (int64_t r = 0; r < count_; ++r) {
       float* const scores = all_scores + r * kBlock;
       const bool masked = spans_[r].kind != Span::kPlain;
-      const bool adjust = masked || a_.bias || a_.softcap;
+      const bool adjust = masked || a_.bias.data || a_.softcap;
       const int32_t begin = spans_[r].begin - first;
       const int32_t end = std::min<int64_t>(mask_.end_of(spans_[r], rows_[r]) - first, count);
       F32 top = splat(tops[r]);
@@ -187,9 +172,12 @@ class Worker {
   }
 
   const Args& a_;
-  const Space space_;
-  const Mask mask_;
-  const int64_t count_;
+  Arena& own_;
+  const Mask mask_{a_};
+  const int64_t count_ = a_.rows();
+  float* const queries_ = own_.take(count_ * a_.key_floats());
+  float* const scores_ = own_.take(count_ * kBlock);
+  float* const entries_ = own_.take(kBlock * a_.widest());
   const char* scanned_[kMostRows] = {};
   Row rows_[kMostRows];
   Span spans_[kMostRows];
@@ -207,40 +195,37 @@ inline int64_t parts_for(const Args& a, Worker& worker, int threads) {
   if (parts == 1) return 1;
   int64_t longest = 0;
   for (int64_t entry = 0; entry < a.batch; ++entry) {
-    const Range range = worker.select(Unit(a, entry * a.kv_heads));
-    longest = std::max(longest, range.end - range.begin);
+    const Range range = worker.select({a, entry * a.kv_heads});
+    longest = max(longest, range.end - range.begin);
   }
   const int64_t work = longest * a.rows() * (a.key_dim + a.value_dim);
-  return std::min(parts, 1 + work / kWorthSplitting);
+  return min(parts, 1 + work / kWorthSplitting);
 }
 
-struct Memory {
-  float* partials;
-  Space space;
-
+inline Needs needs(const Args& a, bool parallel, int threads) {
+  Arena own{nullptr};
+  Worker(a, own);
   // Whenever `parts_for` splits, it makes fewer than twice kEnoughItems per thread.
-  Memory(const Args& a, Arena& arena, int rank, int threads)
-      : partials(arena.take<float>(2 * kEnoughItems * threads * Partial::floats(a))),
-        space(arena.take_own<Space>(a, rank, threads)) {}
-};
+  const int64_t partial = 4 * Partial::floats(a);
+  return {parallel, own.used + partial, 2 * kEnoughItems * threads * partial};
+}
 
 inline void run(const Args& a, Team& team) {
-  Arena arena(team.scratch);
-  const Memory memory(a, arena, team.rank, team.size);
-  Worker worker(a, memory.space);
+  Arena own{team.own};
+  Worker worker(a, own);
+  float* const unshared = own.take(Partial::floats(a));
   const int64_t parts = parts_for(a, worker, team.size);
   const auto partial = [&](int64_t item) {
-    return Partial(a,
-                   parts == 1 ? memory.space.partial : memory.partials + item * Partial::floats(a));
+    return Partial(a, parts == 1 ? unshared : as<float>(team.scratch) + item * Partial::floats(a));
   };
   const int64_t items = a.units() * parts;
   const auto attend = [&](int64_t item) {
-    const Unit unit(a, item / parts), likely_next(a, std::min(item + team.size, items - 1) / parts);
+    const Unit unit{a, item / parts}, likely_next{a, min(item + team.size, items - 1) / parts};
     const Range all = worker.select(unit);
     const int64_t each = round_up(ceil_div(all.end - all.begin, parts), kLanes);
     const int64_t begin = all.begin + item % parts * each;
-    worker.attend(unit, {begin, std::min(begin + each, all.end)}, partial(item),
-                  Entries::keys(a, likely_next).address(begin));
+    worker.attend(unit, {begin, min(begin + each, all.end)}, partial(item),
+                  likely_next.keys().address(begin));
     if (parts == 1) worker.finish(unit, partial(item));
   };
   // Claiming an item costs as much as a few keys. Taking turns also spreads a ragged batch.
@@ -250,7 +235,7 @@ inline void run(const Args& a, Team& team) {
   if (parts == 1) return;
   team.barrier();
   for (int64_t index = team.rank; index < a.units(); index += team.size) {
-    const Unit unit(a, index);
+    const Unit unit{a, index};
     worker.select(unit);
     for (int64_t part = 1; part < parts; ++part)
       worker.merge(partial(index * parts), partial(index * parts + part));

@@ -32,7 +32,7 @@ void score(const float* queries, const T* keys, int64_t stride, int64_t width, i
     for (int quad = 0; quad < kQuads; ++quad) {
       const T* key[4];
       FXLATHE_UNROLL for (int j = 0; j < 4; ++j)
-        key[j] = keys + std::min(first + 4 * quad + j, count - 1) * stride;
+        key[j] = keys + min(first + 4 * quad + j, count - 1) * stride;
       F32 sums[kRows][4] = {};
       for (int64_t i = 0; i < width; i += kLanes) {
         ahead.fetch<4 * kLanes * sizeof(T)>();

@@ -42,18 +42,11 @@ int64_t repeated_bytes(const char* edge, int64_t bytes, uint32_t pattern) {
 
 class Mask {
  public:
-  explicit Mask(const Args& a)
-      : a_(a),
-        boolean_(a.mask_type == Stored::kBool),
-        size_(size_of(a.mask_type)),
-        // Half precision cannot go lower than this.
-        hidden_(a.mask_type == Stored::kFloat16 ? -65504.f : -5e8f),
-        floor_(!a.mask    ? kNever
-               : boolean_ ? float(a.fill) + kNegligible
-                          : hidden_ / 2) {}
+  explicit Mask(const Args& a) : a_(a) {}
 
+  // Null without a mask.
   const char* row_data(Row row) const {
-    return static_cast<const char*>(a_.mask) + row.in(a_.mask_strides) * size_;
+    return as<char>(a_.mask.data) + start_of(a_.mask, row) * size_;
   }
 
   bool hides(const char* row, int64_t key) const {
@@ -67,6 +60,7 @@ class Mask {
 
   Span scan(const char* row) const {
     const int32_t keys = a_.keys;
+    if (!row) return {0, keys, Span::kPlain};
     // With so mild a fill most rows would need their hidden keys after all.
     if (boolean_ && !(a_.fill < -1000)) return {0, keys, Span::kAll};
     int32_t begin = 0, end = keys;
@@ -81,8 +75,6 @@ class Mask {
                        repeats<true>(row, begin, end - begin) == end - begin;
     return {begin, end, plain ? Span::kPlain : Span::kMixed};
   }
-
-  Span unmasked() const { return {0, int32_t(a_.keys), Span::kPlain}; }
 
   // Where a row's keys end once the causal limit is applied, which may be before they begin.
   int32_t end_of(Span span, Row row) const {
@@ -111,10 +103,10 @@ class Mask {
   }
 
   float addend(const char* row, int64_t key) const {
-    const U32 repeated = pattern(row, key) - U32{};
-    if (a_.mask_type == Stored::kFloat32) return ((F32)repeated)[0];
-    if (a_.mask_type == Stored::kBfloat16) return ((F32)(repeated << 16))[0];
-    return load_floats(reinterpret_cast<const F16*>(&repeated))[0];
+    const U32 bits = pattern(row, key) - U32{};
+    if (a_.mask.type == Stored::kFloat32) return ((F32)bits)[0];
+    if (a_.mask.type == Stored::kBfloat16) return ((F32)(bits << 16))[0];
+    return load_floats(as<F16>(&bits))[0];
   }
 
   // How many elements in a row, from `key` on and at most `most`, have the bits of that one.
@@ -126,9 +118,11 @@ class Mask {
   }
 
   const Args& a_;
-  const bool boolean_;
-  const int64_t size_;
-  const float hidden_, floor_;
+  const bool boolean_ = a_.mask.type == Stored::kBool;
+  const int64_t size_ = size_of(a_.mask.type);
+  // Half precision cannot go lower than this.
+  const float hidden_ = a_.mask.type == Stored::kFloat16 ? -65504.f : -5e8f;
+  const float floor_ = !a_.mask.data ? kNever : boolean_ ? float(a_.fill) + kNegligible : hidden_ / 2;
 };
 
 }  // namespace fxlathe::FXLATHE_ISA::attention

@@ -53,33 +53,16 @@ inline void transpose_square(const float* from, int64_t from_stride, float* to, 
 }
 
 // The span of every distinct row of the mask, found once for all the heads that share it.
-class Spans {
- public:
-  Spans(const Args& a, Arena& arena)
-      : heads_(a.mask_strides.head ? a.heads : 1),
-        queries_(a.mask_strides.position ? a.queries : 1),
-        count_(a.mask ? (a.mask_strides.batch ? a.batch : 1) * heads_ * queries_ : 0),
-        strides_{a.mask_strides.batch ? heads_ * queries_ : 0, heads_ > 1 ? queries_ : 0,
-                 queries_ > 1},
-        spans_(arena.take<Span>(count_)) {}
+struct Spans {
+  const Args& a;
+  Span* const spans;
+  const Sizes sizes = {distinct(0, a.batch), distinct(1, a.heads), distinct(2, a.queries)};
+  const int64_t strides[3] = {sizes[0] > 1 ? sizes[1] * sizes[2] : 0, sizes[1] > 1 ? sizes[2] : 0,
+                              sizes[2] > 1};
 
-  void scan(const Mask& mask, Team& team) const {
-    if (!count_) return;
-    const Range mine = team.share(count_);
-    for (int64_t i = mine.begin; i < mine.end; ++i)
-      spans_[i] =
-          mask.scan(mask.row_data({i / queries_ / heads_, i / queries_ % heads_, i % queries_}));
-    team.barrier();
-  }
+  int64_t distinct(int axis, int64_t size) const { return a.mask.strides[axis] ? size : 1; }
 
-  Span of(const Mask& mask, Row row) const {
-    return count_ ? spans_[row.in(strides_)] : mask.unmasked();
-  }
-
- private:
-  int64_t heads_, queries_, count_;
-  Strides strides_;
-  Span* spans_;
+  Span& of(Row row) const { return spans[start_of(*this, row)]; }
 };
 
 // Rows that are computed together. Lanes past the last row repeat it.
@@ -94,54 +77,29 @@ struct alignas(kCacheLine) Tile {
   float *queries, *sums;  // [dimension][row]
 };
 
-struct Space {
-  Tile* tiles;
-  float *queries, *sums, *keys, *values, *scores, *staged;
-  ExactRow exact;
-
-  Space(const Args& a, Arena& arena)
-      : tiles(arena.take<Tile>(kItemTiles)),
-        queries(arena.take<float>(kItemTiles * kTileRows * a.key_floats())),
-        sums(arena.take<float>(kItemTiles * kTileRows * a.value_floats())),
-        keys(arena.take<float>((kBlock + kLongestStep) * a.key_floats())),
-        values(arena.take<float>(kBlock * a.value_floats())),
-        scores(arena.take<float>(kBlock * kTileRows)),
-        staged(arena.take<float>(kLanes * std::max(a.key_floats(), a.value_floats()))),
-        exact(a, arena) {}
-};
-
-struct Memory {
-  Spans spans;
-  Space space;
-
-  Memory(const Args& a, Arena& arena, int rank, int threads)
-      : spans(a, arena), space(arena.take_own<Space>(a, rank, threads)) {}
-};
-
 class Worker {
  public:
-  Worker(const Args& a, const Mask& mask, const Memory& memory)
-      : a_(a), mask_(mask), spans_(memory.spans), space_(memory.space) {}
+  Worker(const Args& a, const Spans& spans, Arena& own) : a_(a), spans_(spans), own_(own) {}
 
   static int64_t tiles_per_unit(const Args& a) { return ceil_div(a.rows(), kTileRows); }
 
   void attend(const Unit& unit, Range tiles) const {
     // Tiles differ by at most one vector, because a very narrow one would waste the multipliers.
     const auto first_row = [&](int64_t tile) {
-      return std::min(ceil_div(a_.rows(), kLanes) * tile / tiles_per_unit(a_) * kLanes, a_.rows());
+      return min(ceil_div(a_.rows(), kLanes) * tile / tiles_per_unit(a_) * kLanes, a_.rows());
     };
     const int64_t count = tiles.end - tiles.begin;
     Range needed = {a_.keys, 0};
     for (int64_t t = 0; t < count; ++t) {
       const Range any =
           start(t, unit, {first_row(tiles.begin + t), first_row(tiles.begin + t + 1)});
-      needed = {std::min(needed.begin, any.begin), std::max(needed.end, any.end)};
+      needed = {min(needed.begin, any.begin), max(needed.end, any.end)};
     }
     for (int64_t first = needed.begin; first < needed.end; first += kBlock) {
-      const int64_t end = std::min(first + kBlock, needed.end);
+      const int64_t end = min(first + kBlock, needed.end);
       bool read = false;
-      for (Tile* tile = space_.tiles; tile < space_.tiles + count; ++tile) {
-        const Range own = {std::max(first, tile->any.begin), std::min(end, tile->any.end)};
+      for (Tile* tile = tiles_; tile < tiles_ + count; ++tile) {
+        const Range own = {max(first, tile->any.begin), min(end, tile->any.end)};
         if (!needs_any(*tile, own)) continue;
         if (!std::exchange(read, true)) read_block(unit, first, end - first);
         with_count<kTileVectors>(ceil_div(tile->count, kLanes), [&](auto vectors) {
@@ -149,22 +107,22 @@ class Worker {
         });
       }
     }
-    for (int64_t t = 0; t < count; ++t) finish(unit, space_.tiles[t]);
+    for (int64_t t = 0; t < count; ++t) finish(unit, tiles_[t]);
   }
 
  private:
   // Sets up a tile, and returns the keys that any of its rows needs.
   Range start(int64_t index, const Unit& unit, Range rows) const {
-    Tile& tile = space_.tiles[index];
+    Tile& tile = tiles_[index];
     const int64_t width = a_.key_floats(), count = rows.end - rows.begin;
     tile.count = count;
-    tile.queries = space_.queries + index * kTileRows * width;
-    tile.sums = space_.sums + index * kTileRows * a_.value_floats();
+    tile.queries = queries_ + index * kTileRows * width;
+    tile.sums = sums_ + index * kTileRows * a_.value_floats();
     Range any = {a_.keys, 0}, all = {0, a_.keys};
     bool masked = false;
     Row row = unit.row(rows.begin);
     for (int64_t r = 0; r < round_up(count, kLanes); ++r) {
-      const Span span = spans_.of(mask_, row);
+      const Span span = a_.mask.data ? spans_.of(row) : mask_.scan(nullptr);
       const int64_t begin = span.begin, end = mask_.end_of(span, row);
       tile.rows[r] = row;
       tile.spans[r] = span;
@@ -173,14 +131,14 @@ class Worker {
       tile.tops[r] = kLowest;
       tile.totals[r] = 0;
       masked |= span.kind != Span::kPlain;
-      if (begin < end) any = {std::min(any.begin, begin), std::max(any.end, end)};
-      all = {std::max(all.begin, begin), std::min(all.end, end)};
+      if (begin < end) any = {min(any.begin, begin), max(any.end, end)};
+      all = {max(all.begin, begin), min(all.end, end)};
       if (r + 1 < count) row = unit.after(row);
     }
     for (int64_t r = 0; r < count; r += kLanes) {
-      read_queries(a_, tile.rows + r, kLanes, space_.staged);
+      read_queries(a_, tile.rows + r, kLanes, staged_);
       for (int64_t i = 0; i < width; i += kLanes)
-        transpose_square(space_.staged + i, width, tile.queries + i * kTileRows + r, kTileRows);
+        transpose_square(staged_ + i, width, tile.queries + i * kTileRows + r, kTileRows);
     }
     tile.any = any;
     tile.all = all;
@@ -202,26 +160,24 @@ class Worker {
 
   // Copying also helps f32: rows of a wide projection would all fall in a few sets of the cache.
   void read_block(const Unit& unit, int64_t first, int64_t count) const {
-    Entries::keys(a_, unit).read(first, count, space_.keys);
-    std::fill_n(space_.keys + count * a_.key_floats(), (kLongestStep - 1) * a_.key_floats(), 0.f);
-    Entries::values(a_, unit).read(first, count, space_.values);
+    unit.keys().read(first, count, keys_);
+    std::fill_n(keys_ + count * a_.key_floats(), (kLongestStep - 1) * a_.key_floats(), 0.f);
+    unit.values().read(first, count, values_);
   }
 
   // Calls `combine` on each vector of scores with the matching elements of a mask or a bias.
-  template <class Combine>
-  void combine_with(const Tile& tile, Range keys, Stored type, const void* data, Strides strides,
-                    Combine combine) const {
+  void combine_with(const Tile& tile, Range keys, const Operand x, auto combine) const {
     const int64_t count = keys.end - keys.begin;
     alignas(kCacheLine) float square[kLanes * kLanes];
     for (int64_t r = 0; r < tile.count; r += kLanes)
       for (int64_t j = 0; j < count; j += kLanes) {
-        with_stored(type, data, [&](auto* from) {
+        with_type(x.type, x.data, [&](auto* from) {
           for (int lane = 0; lane < kLanes; ++lane)
             store(square + lane * kLanes,
-                  load_floats(from + tile.rows[r + lane].in(strides) + keys.begin + j, count - j));
+                  load_floats(from + start_of(x, tile.rows[r + lane]) + keys.begin + j, count - j));
         });
         transpose_square(square, kLanes, square, kLanes);
-        float* const scores = space_.scores + j * kTileRows + r;
+        float* const scores = scores_ + j * kTileRows + r;
         for (int64_t i = 0; i < std::min<int64_t>(kLanes, count - j); ++i)
           store(scores + i * kTileRows,
                 combine(load<F32>(scores + i * kTileRows), load<F32>(square + i * kLanes)));
@@ -230,18 +186,15 @@ class Worker {
 
   // Soft cap, bias, mask and the ends of the spans.
   void adjust(const Tile& tile, Range keys) const {
-    float* const scores = space_.scores;
+    float* const scores = scores_;
     const int64_t rows = tile.count, count = keys.end - keys.begin;
     if (const float cap = a_.softcap)
       for (int64_t j = 0; j < count; ++j)
         for (float* at = scores + j * kTileRows; at < scores + j * kTileRows + rows; at += kLanes)
           store(at, soft_capped(load<F32>(at), cap));
-    if (a_.bias)
-      combine_with(tile, keys, a_.bias_type, a_.bias, a_.bias_strides,
-                   [](F32 x, F32 bias) { return x + bias; });
+    if (a_.bias.data) combine_with(tile, keys, a_.bias, [](F32 x, F32 bias) { return x + bias; });
     if (tile.masked)
-      combine_with(tile, keys, a_.mask_type, a_.mask, a_.mask_strides,
-                   [&](F32 x, F32 elements) { return mask_.apply(x, elements); });
+      combine_with(tile, keys, a_.mask, [&](F32 x, F32 mask) { return mask_.apply(x, mask); });
     if (tile.all.begin <= keys.begin && keys.end <= tile.all.end) return;
     for (int64_t r = 0; r < rows; r += kLanes) {
       const I32 begins = load<I32>(tile.begins + r), ends = load<I32>(tile.ends + r);
@@ -258,8 +211,8 @@ class Worker {
   void step(Tile& tile, Range keys, int64_t skipped) const {
     const int64_t count = keys.end - keys.begin;
     const int64_t key_floats = a_.key_floats(), value_floats = a_.value_floats();
-    float* const scores = space_.scores;
-    multiply<kVectors>(space_.keys + skipped * key_floats, key_floats, 1, tile.queries, count,
+    float* const scores = scores_;
+    multiply<kVectors>(keys_ + skipped * key_floats, key_floats, 1, tile.queries, count,
                        a_.key_dim, nullptr, scores);
     adjust(tile, keys);
     F32 tops[kVectors], totals[kVectors] = {};
@@ -280,15 +233,14 @@ class Worker {
       store(tile.totals + v * kLanes,
             mul_add(load<F32>(tile.totals + v * kLanes), decay, totals[v]));
     }
-    multiply<kVectors>(space_.values + skipped * value_floats, 1, value_floats, scores,
+    multiply<kVectors>(values_ + skipped * value_floats, 1, value_floats, scores,
                        value_floats, count, std::exchange(tile.started, true) ? decays : nullptr,
                        tile.sums);
   }
 
   void finish(const Unit& unit, const Tile& tile) const {
     const int64_t width = a_.value_floats(), columns = a_.value_dim;
-    const Strides strides = a_.out_strides;
-    float* const staged = space_.staged;
+    float* const staged = staged_;
     if (!tile.started) std::fill_n(tile.sums, width * kTileRows, 0.f);
     for (int64_t r = 0; r < tile.count; r += kLanes) {
       const int64_t count = std::min<int64_t>(kLanes, tile.count - r);
@@ -303,9 +255,9 @@ class Worker {
         transpose(square);
         FXLATHE_UNROLL for (int c = 0; c < kLanes; ++c) store(staged + c * width + i, square[c]);
       }
-      with_type(a_.type, a_.out, [&](auto* out) {
+      with_type(a_.out.type, a_.out.data, [&, out = a_.out](auto* data) {
         for (int64_t lane = 0; lane < count; ++lane) {
-          auto* const to = out + tile.rows[r + lane].in(strides);
+          auto* const to = data + start_of(out, tile.rows[r + lane]);
           for (int64_t i = 0; i < columns; i += kLanes)
             store_floats(to + i, load<F32>(staged + lane * width + i), columns - i);
         }
@@ -314,34 +266,50 @@ class Worker {
       for (int64_t lane = 0; lane < count; ++lane)
         if (zero_if_finite[lane] != 0 ||
             mask_.may_need_hidden(tile.spans[r + lane], tile.tops[r + lane]))
-          space_.exact.attend(a_, mask_, unit, tile.rows[r + lane], tile.spans[r + lane]);
+          attend_exactly(unit, mask_, tile.rows[r + lane], tile.spans[r + lane], staged);
     }
   }
 
   const Args& a_;
-  const Mask& mask_;
   const Spans spans_;
-  const Space space_;
+  Arena& own_;
+  const Mask mask_{a_};
+  Tile* const tiles_ = own_.take<Tile>(kItemTiles);
+  float* const queries_ = own_.take(kItemTiles * kTileRows * a_.key_floats());
+  float* const sums_ = own_.take(kItemTiles * kTileRows * a_.value_floats());
+  float* const keys_ = own_.take((kBlock + kLongestStep) * a_.key_floats());
+  float* const values_ = own_.take(kBlock * a_.value_floats());
+  float* const scores_ = own_.take(kBlock * kTileRows);
+  float* const staged_ = own_.take(kLanes * a_.widest());
 };
+
+inline Needs needs(const Args& a, bool parallel) {
+  const Spans spans{a, nullptr};
+  Arena own{nullptr};
+  Worker(a, spans, own);
+  return {parallel, own.used, rows_of(spans.sizes) * int64_t{sizeof(Span)}};
+}
 
 inline void run(const Args& a, Team& team) {
   constexpr int64_t kItemsPerThread = 6;
-  Arena arena(team.scratch);
-  const Memory memory(a, arena, team.rank, team.size);
-  const Mask mask(a);
-  memory.spans.scan(mask, team);
-  const Worker worker(a, mask, memory);
+  const Spans spans{a, as<Span>(team.scratch)};
+  if (const Mask mask(a); a.mask.data) {
+    for_rows(spans.sizes, team, [&](Row row) { spans.of(row) = mask.scan(mask.row_data(row)); });
+    team.barrier();
+  }
+  Arena own{team.own};
+  const Worker worker(a, spans, own);
   const int64_t tiles = Worker::tiles_per_unit(a);
   const int64_t to_share = team.size > 1 ? ceil_div(kItemsPerThread * team.size, a.units()) : 1;
   const int64_t items = std::clamp(to_share, ceil_div(tiles, kItemTiles), tiles);
   // Neighbouring heads are neighbours in memory, so a thread takes several where there are many.
   const int64_t all = a.units() * items,
-                claims = items > 1 ? all : std::min(all, kItemsPerThread * team.size);
+                claims = items > 1 ? all : min(all, kItemsPerThread * team.size);
   team.for_each(claims, [&](int64_t claim) {
     for (int64_t index = all * claim / claims; index < all * (claim + 1) / claims; ++index) {
       // Last rows first: under a causal mask they take longest, and short items even out the end.
       const int64_t item = items - 1 - index % items;
-      worker.attend(Unit(a, index / items), {tiles * item / items, tiles * (item + 1) / items});
+      worker.attend({a, index / items}, {tiles * item / items, tiles * (item + 1) / items});
     }
   });
 }

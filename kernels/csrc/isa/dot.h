@@ -7,24 +7,21 @@ namespace fxlathe::FXLATHE_ISA {
 
 // With VNNI an unsigned byte of any size can be a factor. Elsewhere int8 weights stay signed.
 #if defined(FXLATHE_AVX512_VNNI)
-constexpr bool kDotTakesUnsigned = true;
+constexpr bool kHasDot = true, kDotTakesUnsigned = true;
+#elif defined(FXLATHE_NEON)
+constexpr bool kHasDot = true, kDotTakesUnsigned = false;
 #else
-constexpr bool kDotTakesUnsigned = false;
-#endif
-
-#if defined(FXLATHE_AVX512_VNNI) || defined(FXLATHE_NEON)
-constexpr bool kHasDot = true;
-#else
-constexpr bool kHasDot = false;
+constexpr bool kHasDot = false, kDotTakesUnsigned = false;
 #endif
 
 // Neighbouring products of unsigned and signed bytes, added in 16 bits with saturation.
-#if defined(FXLATHE_AVX512)
-FXLATHE_INLINE I16 pair_products(U8 a, I8 b) { return (I16)_mm512_maddubs_epi16((__m512i)a, (__m512i)b); }
-FXLATHE_INLINE I32 pair_sums(I16 x) { return (I32)_mm512_madd_epi16((__m512i)x, _mm512_set1_epi16(1)); }
-#elif defined(FXLATHE_AVX2)
-FXLATHE_INLINE I16 pair_products(U8 a, I8 b) { return (I16)_mm256_maddubs_epi16((__m256i)a, (__m256i)b); }
-FXLATHE_INLINE I32 pair_sums(I16 x) { return (I32)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(1)); }
+#if defined(FXLATHE_X86)
+FXLATHE_INLINE I16 pair_products(U8 a, I8 b) {
+  return (I16)FXLATHE_X86(maddubs_epi16)((Whole)a, (Whole)b);
+}
+FXLATHE_INLINE I32 pair_sums(I16 x) {
+  return (I32)FXLATHE_X86(madd_epi16)((Whole)x, (Whole)(1 - I16{}));
+}
 #else
 FXLATHE_INLINE I16 pair_products(U8 a, I8 b) {
   return (I16)((U16)a & 0xff) * ((I16)((U16)b << 8) >> 8) + (I16)((U16)a >> 8) * ((I16)b >> 8);
@@ -34,7 +31,7 @@ FXLATHE_INLINE I32 pair_sums(I16 x) { return ((I32)((U32)x << 16) >> 16) + ((I32
 
 // Stops the compiler from reordering a long sum, which would spill its terms from the registers.
 FXLATHE_INLINE I32 settled(I32 sum) {
-#if (defined(FXLATHE_AVX512) || defined(FXLATHE_AVX2)) && !defined(FXLATHE_SIMDE)
+#if defined(__AVX2__)
   asm("" : "+v"(sum));
 #endif
   return sum;
@@ -42,12 +39,12 @@ FXLATHE_INLINE I32 settled(I32 sum) {
 
 // Weights are unsigned: under 64, unless kDotTakesUnsigned. Activations are at most 127 in size.
 FXLATHE_INLINE I32 dot(I32 sum, U8 weights, I8 x) {
-#if defined(FXLATHE_AVX512_VNNI) && defined(FXLATHE_SIMDE)
-  return (I32)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)x);
-#elif defined(FXLATHE_AVX512_VNNI)
+#if defined(__AVX512VNNI__)
   // With the intrinsic, GCC copies every accumulator on every use.
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));
   return sum;
+#elif defined(FXLATHE_AVX512_VNNI)  // Emulated.
+  return (I32)_mm512_dpbusd_epi32((Whole)sum, (Whole)weights, (Whole)x);
 #elif defined(FXLATHE_NEON)
   return vdotq_s32(sum, (int8x16_t)weights, (int8x16_t)x);
 #else

@@ -11,7 +11,7 @@ struct Args {
   FXLATHE_FIELDS(data, bytes, streams, prefetch_bytes, checksum)
 };
 
-Needs needs(const Args&, int) { return {true, 0}; }
+Needs needs(const Args&, int) { return {true}; }
 
 void run(const Args& a, Team& team) {
   const Range lines = team.share(a.bytes / kCacheLine);

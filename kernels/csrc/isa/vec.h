@@ -2,39 +2,31 @@
 // what those cannot say is spelled per instruction set.
 #pragma once
 
-#include <initializer_list>
-#include <type_traits>
 #include <utility>
 
 #include "runtime/kernel.h"
 
-#if defined(FXLATHE_AVX512_VNNI)
-#define FXLATHE_AVX512
-#endif
-
-#if defined(FXLATHE_SIMDE)
-#define SIMDE_ENABLE_NATIVE_ALIASES
-#include <simde/x86/avx512.h>
-#elif defined(FXLATHE_AVX512) || defined(FXLATHE_AVX2)
+#if defined(FXLATHE_AVX512) || defined(FXLATHE_AVX2)
 #include <immintrin.h>
 #elif defined(FXLATHE_NEON)
 #include <arm_neon.h>
 #endif
 
-// Under emulation every vector op is a long sequence, and inlining them all takes minutes to build.
-#if defined(FXLATHE_SIMDE)
-#define FXLATHE_INLINE inline
-#define FXLATHE_UNROLL
-#else
 #define FXLATHE_INLINE inline __attribute__((always_inline))
 #define FXLATHE_UNROLL _Pragma("GCC unroll 32")
-#endif
 
 namespace fxlathe::FXLATHE_ISA {
 
+// FXLATHE_X86 names an intrinsic of either width, whose integers are `Whole` or `Half` vectors.
 #if defined(FXLATHE_AVX512)
+#define FXLATHE_X86(name) _mm512_##name
+using Whole = __m512i;
+using Half = __m256i;
 constexpr int kVectorBytes = 64, kRegisters = 32;
 #elif defined(FXLATHE_AVX2)
+#define FXLATHE_X86(name) _mm256_##name
+using Whole = __m256i;
+using Half = __m128i;
 constexpr int kVectorBytes = 32, kRegisters = 16;
 #elif defined(FXLATHE_NEON)
 constexpr int kVectorBytes = 16, kRegisters = 32;
@@ -42,6 +34,7 @@ constexpr int kVectorBytes = 16, kRegisters = 32;
 constexpr int kVectorBytes = 16, kRegisters = 16;
 #endif
 constexpr int kLanes = kVectorBytes / 4;
+constexpr bool kPortable = kVectorBytes == 16 && kRegisters == 16;
 
 template <class T, int kBytes = kVectorBytes>
 using Vector [[gnu::vector_size(kBytes)]] = T;
@@ -53,12 +46,14 @@ using U16 = Vector<uint16_t>;
 using I8 = Vector<int8_t>;
 using U8 = Vector<uint8_t>;
 
-struct BF16 {
-  uint16_t bits;
-};
-struct F16 {
-  uint16_t bits;
-};
+enum class BF16 : uint16_t {};
+enum class F16 : uint16_t {};
+
+// Memory as elements of type T.
+template <class T>
+FXLATHE_INLINE T* as(void* data) { return static_cast<T*>(data); }
+template <class T>
+FXLATHE_INLINE const T* as(const void* data) { return static_cast<const T*>(data); }
 
 template <class V>
 FXLATHE_INLINE V load(const void* from) {
@@ -67,35 +62,25 @@ FXLATHE_INLINE V load(const void* from) {
   return value;
 }
 
-template <class V>
-FXLATHE_INLINE void store(void* to, V value) {
-  __builtin_memcpy(to, &value, sizeof value);
-}
+FXLATHE_INLINE void store(void* to, auto value) { __builtin_memcpy(to, &value, sizeof value); }
 
 // Subtracting zero keeps every bit, the sign of a zero included, and compiles to a broadcast.
 FXLATHE_INLINE F32 splat(float value) { return value - F32{}; }
 FXLATHE_INLINE I32 splat(int32_t value) { return value - I32{}; }
 
+// These give `b` if either is NaN.
 template <class V>
-FXLATHE_INLINE V min(V a, V b) {
-  return a < b ? a : b;
-}
-
-// Gives `b` if either is NaN.
+FXLATHE_INLINE V min(V a, std::type_identity_t<V> b) { return a < b ? a : b; }
 template <class V>
-FXLATHE_INLINE V max(V a, V b) {
-  return a > b ? a : b;
-}
+FXLATHE_INLINE V max(V a, std::type_identity_t<V> b) { return a > b ? a : b; }
 
 FXLATHE_INLINE F32 abs(F32 x) { return (F32)((U32)x & 0x7fffffff); }
 FXLATHE_INLINE F32 to_float(I32 x) { return __builtin_convertvector(x, F32); }
 
 // a * b + c, rounded once where the instruction set can.
 FXLATHE_INLINE F32 mul_add(F32 a, F32 b, F32 c) {
-#if defined(FXLATHE_AVX512)
-  return (F32)_mm512_fmadd_ps((__m512)a, (__m512)b, (__m512)c);
-#elif defined(FXLATHE_AVX2)
-  return _mm256_fmadd_ps(a, b, c);
+#if defined(FXLATHE_X86)
+  return FXLATHE_X86(fmadd_ps)(a, b, c);
 #elif defined(FXLATHE_NEON)
   return vfmaq_f32(c, a, b);
 #else
@@ -107,54 +92,39 @@ FXLATHE_INLINE F32 mul_add(F32 a, F32 b, F32 c) {
 constexpr float kRounder = 0x1.8p23f;
 FXLATHE_INLINE I32 round_to_int(F32 x) { return (I32)(x + kRounder) - (I32)splat(kRounder); }
 
-template <int (*kSource)(int), class V, int... kLane>
-FXLATHE_INLINE V shuffle(V a, V b, std::integer_sequence<int, kLane...>) {
-#if defined(__clang__)
-  return __builtin_shufflevector(a, b, kSource(kLane)...);
-#else
-  return __builtin_shuffle(a, b, decltype(a < b){kSource(kLane)...});
-#endif
-}
-
 // Lane i takes lane kSource(i) of `a` and `b` in a row.
 template <int (*kSource)(int), class V>
 FXLATHE_INLINE V shuffle(V a, V b) {
-  return shuffle<kSource>(a, b, std::make_integer_sequence<int, sizeof a / sizeof a[0]>{});
+  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) __attribute__((always_inline)) {
+    return __builtin_shufflevector(a, b, kSource(kLane)...);
+  }(std::make_integer_sequence<int, sizeof a / sizeof a[0]>{});
 }
 
 template <int kDistance>
 constexpr int exchanged(int lane) { return lane ^ kDistance; }
 
-template <int kDistance, class V>
-FXLATHE_INLINE V exchange(V x) { return shuffle<exchanged<kDistance>>(x, x); }
+constexpr int32_t kLaneNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+FXLATHE_INLINE I32 iota() { return load<I32>(kLaneNumbers); }
 
-template <int... kLane>
-constexpr I32 lane_numbers(std::integer_sequence<int, kLane...>) {
-  return I32{kLane...};
-}
-FXLATHE_INLINE I32 iota() { return lane_numbers(std::make_integer_sequence<int, kLanes>{}); }
-
-template <int kDistance = kLanes / 2, class V>
-FXLATHE_INLINE auto reduce_sum(V x) {
+template <int kDistance = kLanes / 2>
+FXLATHE_INLINE auto reduce_sum(auto x) {
   if constexpr (kDistance == 0) return x[0];
-  else return reduce_sum<kDistance / 2>(x + exchange<kDistance>(x));
+  else return reduce_sum<kDistance / 2>(x + shuffle<exchanged<kDistance>>(x, x));
 }
 
-template <int kDistance = kLanes / 2, class V>
-FXLATHE_INLINE auto reduce_max(V x) {
+template <int kDistance = kLanes / 2>
+FXLATHE_INLINE auto reduce_max(auto x) {
   if constexpr (kDistance == 0) return x[0];
-  else return reduce_max<kDistance / 2>(max(x, exchange<kDistance>(x)));
+  else return reduce_max<kDistance / 2>(max(x, shuffle<exchanged<kDistance>>(x, x)));
 }
 
 FXLATHE_INLINE bool any_bit(U32 x) {
-#if defined(FXLATHE_AVX512) && !defined(FXLATHE_SIMDE)
+#if defined(FXLATHE_AVX512)
   return _mm512_test_epi32_mask((__m512i)x, (__m512i)x);
 #elif defined(FXLATHE_AVX2)
   return !_mm256_testz_si256((__m256i)x, (__m256i)x);
 #else
-  uint64_t bits = 0;
-  for (int i = 0; i < kVectorBytes / 8; ++i) bits |= ((Vector<uint64_t>)x)[i];
-  return bits;
+  return ((Vector<uint64_t>)x)[0] | ((Vector<uint64_t>)x)[1];
 #endif
 }
 
@@ -162,10 +132,8 @@ FXLATHE_INLINE bool any_bit(U32 x) {
 FXLATHE_INLINE F32 load_floats(const float* from) { return load<F32>(from); }
 
 FXLATHE_INLINE U32 load_halves(const void* from) {
-#if defined(FXLATHE_AVX512) && !defined(FXLATHE_SIMDE)
-  return (U32)_mm512_cvtepu16_epi32(load<__m256i>(from));
-#elif defined(FXLATHE_AVX2)
-  return (U32)_mm256_cvtepu16_epi32(load<__m128i>(from));
+#if defined(FXLATHE_X86)
+  return (U32)FXLATHE_X86(cvtepu16_epi32)(load<Half>(from));
 #elif defined(FXLATHE_NEON)
   return vmovl_u16(load<uint16x4_t>(from));
 #else
@@ -176,10 +144,8 @@ FXLATHE_INLINE U32 load_halves(const void* from) {
 FXLATHE_INLINE F32 load_floats(const BF16* from) { return (F32)(load_halves(from) << 16); }
 
 FXLATHE_INLINE F32 load_floats(const F16* from) {
-#if defined(FXLATHE_AVX512) && !defined(FXLATHE_SIMDE)
-  return _mm512_cvtph_ps(load<__m256i>(from));
-#elif defined(FXLATHE_AVX2)
-  return _mm256_cvtph_ps(load<__m128i>(from));
+#if defined(FXLATHE_X86)
+  return FXLATHE_X86(cvtph_ps)(load<Half>(from));
 #elif defined(FXLATHE_NEON)
   return vcvt_f32_f16(load<float16x4_t>(from));
 #else
@@ -190,7 +156,7 @@ FXLATHE_INLINE F32 load_floats(const F16* from) {
 }
 
 FXLATHE_INLINE F32 load_floats(const int8_t* from) {
-#if defined(FXLATHE_AVX512) && !defined(FXLATHE_SIMDE)
+#if defined(FXLATHE_AVX512)
   return to_float((I32)_mm512_cvtepi8_epi32(load<__m128i>(from)));
 #elif defined(FXLATHE_AVX2)
   return to_float((I32)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
@@ -217,10 +183,8 @@ FXLATHE_INLINE void store_floats(BF16* to, F32 x) {
 }
 
 FXLATHE_INLINE void store_floats(F16* to, F32 x) {
-#if defined(FXLATHE_AVX512) && !defined(FXLATHE_SIMDE)
-  store(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
-#elif defined(FXLATHE_AVX2)
-  store(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#if defined(FXLATHE_X86)
+  store(to, FXLATHE_X86(cvtps_ph)(x, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(FXLATHE_NEON)
   store(to, vcvt_f16_f32(x));
 #else
@@ -261,34 +225,44 @@ FXLATHE_INLINE void store_floats(T* to, F32 x, int64_t count) {
 }
 
 // Calls `body` with `data` as a pointer to its element type.
-template <class Void, class Body>
-FXLATHE_INLINE void with_type(DType type, Void* data, Body&& body) {
-  constexpr bool kConst = std::is_const_v<Void>;
-  if (type == DType::kFloat32) body(static_cast<std::conditional_t<kConst, const float, float>*>(data));
-  else if (type == DType::kBfloat16) body(static_cast<std::conditional_t<kConst, const BF16, BF16>*>(data));
-  else body(static_cast<std::conditional_t<kConst, const F16, F16>*>(data));
+FXLATHE_INLINE auto with_type(DType type, auto* data, auto&& body) {
+  if (type == DType::kFloat32) return body(as<float>(data));
+  return type == DType::kBfloat16 ? body(as<BF16>(data)) : body(as<F16>(data));
+}
+
+// The same for a cache or a mask.
+FXLATHE_INLINE auto with_type(Stored type, const void* data, auto&& body) {
+  return type > Stored::kFloat16 ? body(as<int8_t>(data)) : with_type(DType(type), data, body);
 }
 
 // Calls `body` with `count`, which must be at least 1, as a compile-time constant of at most kMost.
-template <int kMost, class Body>
-FXLATHE_INLINE void with_count(int64_t count, Body&& body) {
+template <int kMost>
+FXLATHE_INLINE void with_count(int64_t count, auto&& body) {
   if constexpr (kMost > 1)
     if (count < kMost) return with_count<kMost - 1>(count, body);
   body(std::integral_constant<int, kMost>{});
 }
 
-// Each byte of `indices`, which must be under 16, picks a byte of the 16 at `table`.
-FXLATHE_INLINE U8 lookup(const uint8_t* table, U8 indices) {
+// 16 bytes, repeated.
+FXLATHE_INLINE U8 repeated(const uint8_t* bytes) {
 #if defined(FXLATHE_AVX512)
-  return (U8)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), (__m512i)indices);
+  return (U8)_mm512_broadcast_i32x4(load<__m128i>(bytes));
 #elif defined(FXLATHE_AVX2)
-  return (U8)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)),
-                                 (__m256i)indices);
-#elif defined(FXLATHE_NEON)
-  return vqtbl1q_u8(vld1q_u8(table), indices);
+  return (U8)_mm256_broadcastsi128_si256(load<__m128i>(bytes));
 #else
-  U8 picked;
-  for (int i = 0; i < kVectorBytes; ++i) picked[i] = table[indices[i]];
+  return load<U8>(bytes);
+#endif
+}
+
+// Each byte of `indices`, which must be under 16, picks one of 16 repeated bytes.
+FXLATHE_INLINE U8 lookup(U8 table, U8 indices) {
+#if defined(FXLATHE_X86)
+  return (U8)FXLATHE_X86(shuffle_epi8)((Whole)table, (Whole)indices);
+#elif defined(FXLATHE_NEON)
+  return vqtbl1q_u8(table, indices);
+#else
+  U8 picked = {};
+  for (uint8_t i = 0; i < 16; ++i) picked |= (U8)(indices == i) & table[i];
   return picked;
 #endif
 }

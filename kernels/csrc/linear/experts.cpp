@@ -30,22 +30,16 @@ const Kernel& linear_kernel(Format format) {
 }
 
 LinearArgs layer(const ExpertsArgs& a, int64_t expert, int64_t first, int64_t rows) {
-  LinearArgs one{};
-  one.x = a.x + first * a.shape.cols * size_of(a.type);
-  one.rows = rows;
-  one.x_stride = a.shape.cols;
-  one.x_type = one.y_type = a.type;
-  one.shape = a.shape;
-  one.weights[0].data = a.data + expert * a.bytes;
-  one.weights[0].rows = a.outputs;
-  one.weights[0].y = a.y + first * a.outputs * size_of(a.type);
-  return one;
+  const int64_t cols = a.shape.cols, size = size_of(a.type);
+  const Weight weight{a.data + expert * a.bytes, a.outputs, nullptr, a.y + first * a.outputs * size};
+  return {.x = a.x + first * cols * size, .rows = rows, .x_stride = cols, .x_type = a.type,
+          .y_type = a.type, .shape = a.shape, .weights = {weight}};
 }
 
 // More rows never need less scratch.
 Needs needs(const ExpertsArgs& a, int threads) {
   const LinearArgs most = layer(a, 0, 0, a.rows);
-  return linear_kernel(a.shape.format).needs(reinterpret_cast<const Argument*>(&most), threads);
+  return linear_kernel(a.shape.format).needs(&most, threads);
 }
 
 void run(const ExpertsArgs& a, Team& team) {
@@ -56,7 +50,7 @@ void run(const ExpertsArgs& a, Team& team) {
     if (expert >= 0 && expert < a.count) {
       if (first) team.barrier();  // The scratch is laid out anew.
       const LinearArgs one = layer(a, expert, first, rows);
-      linear_kernel(a.shape.format).run(reinterpret_cast<const Argument*>(&one), team);
+      linear_kernel(a.shape.format).run(&one, team);
     } else if (team.rank == 0) {
       std::memset(a.y + first * row_bytes, 0, rows * row_bytes);
     }

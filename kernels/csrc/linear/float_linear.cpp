@@ -13,7 +13,6 @@ struct FloatProduct {
   using Decoded = Plain;
   static constexpr int64_t kChunk = 512;
   static constexpr int kAccumulators = kRegisters == 16 ? 12 : 24;
-  static constexpr int kTileVectors = kRegisters == 16 ? 2 : 4;
   static constexpr int kTileRows = kAccumulators / kTileVectors;
   static constexpr int kStreams = kSetPanels;  // One row needs four sums to hide their latency.
 
@@ -34,7 +33,7 @@ struct FloatProduct {
   static FXLATHE_INLINE void decode(const uint8_t* from, uint8_t* to) {
     for (int q = 0; q < kQuads; ++q) {
       const Floats w = F::quad(from, q);
-      FXLATHE_UNROLL for (int i = 0; i < 4; ++i) store(to + (4 * q + i) * kLine, w.column[i]);
+      FXLATHE_UNROLL for (int i = 0; i < 4; ++i) store(to + (4 * q + i) * kLine, w[i]);
     }
   }
 
@@ -53,7 +52,7 @@ struct FloatProduct {
         const Floats w = F::quad(at(v), 0);
         FXLATHE_UNROLL for (int i = 0; i < 4; ++i)
           FXLATHE_UNROLL for (int m = 0; m < kM; ++m)
-            sums[m][v] = mul_add(w.column[i], input(m, i), sums[m][v]);
+            sums[m][v] = mul_add(w[i], input(m, i), sums[m][v]);
       }
     }
   }
@@ -81,14 +80,13 @@ struct FloatProduct {
   }
 };
 
-Needs needs(const LinearArgs& a, int threads) {
+Needs needs(const LinearArgs& a, int) {
   require<FloatFormat>(a.shape.format);
-  return Linear<FloatProduct>(a).needs(threads);
+  return Linear<FloatProduct>(a).needs();
 }
 
 void run(const LinearArgs& a, Team& team) {
-  with_format<FloatFormat>(a.shape.format,
-                           [&](auto format) { Linear<FloatProduct>(a).run<decltype(format)>(team); });
+  with_format<FloatFormat>(a.shape.format, [&]<class F>(F) { Linear<FloatProduct>(a).run<F>(team); });
 }
 
 bool join(LinearArgs& a, const LinearArgs& b) { return join_rows(a, b); }

@@ -1,6 +1,9 @@
 // The packed formats, as decode policies. Each has a record of its name in formats/table.py.
 #pragma once
 
+#include <array>
+#include <tuple>
+
 #include "isa/vec.h"
 
 namespace fxlathe::FXLATHE_ISA {
@@ -52,16 +55,14 @@ struct Int4 : IntegerFormat {
   static constexpr uint8_t kLevels[16] = {0,  9,  14, 18, 21, 24, 27, 30,
                                           33, 36, 39, 42, 45, 49, 54, 60};
   static FXLATHE_INLINE U8 quad(const uint8_t* step, int q) {
-    return lookup(kLevels, field(line(step, q / 2), q % 2 * 4, 0x0f));
+    return lookup(repeated(kLevels), field(line(step, q / 2), q % 2 * 4, 0x0f));
   }
 };
 
 // A float format's `quad` gives the 4 columns as floats, in units of kUnit.
 struct FloatFormat : AnyFormat {};
 
-struct Floats {
-  F32 column[4];
-};
+using Floats = std::array<F32, 4>;
 
 FXLATHE_INLINE F32 low_halves(U16 x) { return (F32)((U32)x << 16); }
 FXLATHE_INLINE F32 high_halves(U16 x) { return (F32)((U32)x & 0xffff0000); }
@@ -71,7 +72,7 @@ struct Bf16 : FloatFormat {
   static constexpr float kUnit = 1;
   static FXLATHE_INLINE Floats quad(const uint8_t* step, int q) {
     const U16 first = (U16)line(step, 2 * q), second = (U16)line(step, 2 * q + 1);
-    return {{low_halves(first), high_halves(first), low_halves(second), high_halves(second)}};
+    return {low_halves(first), high_halves(first), low_halves(second), high_halves(second)};
   }
 };
 
@@ -91,7 +92,7 @@ struct Sfp : FloatFormat {
     const U16 low_even = ((U16)low & 0xff) << 4, low_odd = (U16)low >> 4 & 0xff0;
 #endif
     const U16 even = low_even + (high << 8), odd = low_odd + (high & 0xff00);
-    return {{low_halves(even), low_halves(odd), high_halves(even), high_halves(odd)}};
+    return {low_halves(even), low_halves(odd), high_halves(even), high_halves(odd)};
   }
 };
 
@@ -102,42 +103,26 @@ struct Nuq : AnyFormat {
 
 template <class F>
 constexpr int kStepBytes = kStep * kPanelRows * F::kBits / 8;
-
-// A format's place in `Formats`. Python gives its struct's name in lower case.
-enum class Format : int64_t {};
-
 template <class... F>
-struct FormatList {
-  static int step_bytes(Format format) {
-    static constexpr int kAll[] = {kStepBytes<F>...};
-    return kAll[int(format)];
-  }
+constexpr int kAllStepBytes[] = {kStepBytes<F>...};
 
-  template <class Family, class Body>
-  static FXLATHE_INLINE bool visit(Format format, Body&& body) {
-    int64_t place = 0;
-    const auto visit_one = [&](auto candidate) __attribute__((always_inline)) {
-      constexpr bool kInFamily = std::is_base_of_v<Family, decltype(candidate)>;
-      const bool found = Format(place++) == format && kInFamily;
-      if constexpr (kInFamily)
-        if (found) body(candidate);
-      return found;
-    };
-    return (visit_one(F{}) || ...);
-  }
-};
-
-#define FXLATHE_FORMATS(...)               \
-  using Formats = FormatList<__VA_ARGS__>; \
-  constexpr const char* choices_of(Format) { return #__VA_ARGS__; }
+// Python gives a format as its struct's name in lower case.
+#define FXLATHE_FORMATS(...) FXLATHE_ENUM(Format, __VA_ARGS__) using Formats = std::tuple<__VA_ARGS__>;
 
 FXLATHE_FORMATS(Bf16, Sfp, Int8, Int6, Int5, Int4, Nuq)
 
 // Calls `body` with the format's struct, if it is of the family.
-template <class Family, class Body>
-FXLATHE_INLINE bool with_format(Format format, Body&& body) {
-  return Formats::visit<Family>(format, body);
+template <class Family, size_t kPlace = 0>
+FXLATHE_INLINE bool with_format(Format format, auto&& body) {
+  using F = std::tuple_element_t<kPlace, Formats>;
+  if constexpr (std::is_base_of_v<Family, F>)
+    if (format == Format(kPlace)) return body(F{}), true;
+  if constexpr (kPlace + 1 == std::tuple_size_v<Formats>) return false;
+  else return with_format<Family, kPlace + 1>(format, body);
 }
+
+template <class... F>
+constexpr int step_bytes(Format format, std::tuple<F...>) { return kAllStepBytes<F...>[int(format)]; }
 
 template <class Family>
 bool is(Format format) { return with_format<Family>(format, [](auto) {}); }
@@ -154,16 +139,16 @@ struct Shape {
   int64_t cols, group, block;
   FXLATHE_FIELDS(format, cols, group, block)
 
-  int64_t padded_cols() const { return round_up(cols, max(int64_t{kStep}, max(group, block))); }
+  int64_t padded_cols() const { return round_up(cols, max(max(group, block), kStep)); }
   int64_t groups() const { return group ? padded_cols() / group : 1; }
-  int64_t panel_bytes() const { return padded_cols() / kStep * Formats::step_bytes(format); }
+  int64_t panel_bytes() const { return padded_cols() / kStep * step_bytes(format, Formats{}); }
   const void* scales(const uint8_t* data, int64_t rows) const {
     return data + ceil_div(rows, kPanelRows) * panel_bytes();
   }
   float scale(const uint8_t* data, int64_t rows) const { return load<float>(scales(data, rows)); }
   const BF16* channels(const uint8_t* data, int64_t rows) const {
     const int64_t scale_count = round_up(rows, kPanelRows) * groups();
-    return static_cast<const BF16*>(scales(data, rows)) + round_up(scale_count, kLine / 2);
+    return as<BF16>(scales(data, rows)) + round_up(scale_count, kLine / 2);
   }
 };
 

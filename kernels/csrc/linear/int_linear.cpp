@@ -12,13 +12,10 @@ struct Bytes {
   static FXLATHE_INLINE U8 quad(const uint8_t* step, int q) { return line(step, q); }
 };
 
-alignas(kLine) constexpr float kNoSums[kStreamRows * kSetRows] = {};
+alignas(kLine) constexpr float kNoSums[8 * kSetRows] = {};  // For the most rows of any tile.
 
 // Keeps a pointer's value from the optimiser, whose copies of what it points to would spill.
-template <class T>
-FXLATHE_INLINE void hide(T*& pointer) {
-  asm volatile("" : "+r"(pointer));
-}
+FXLATHE_INLINE void hide(auto*& pointer) { asm volatile("" : "+r"(pointer)); }
 
 // A prepared row is its scale (in a line of its own), its int8 values, then for each span of columns
 // the sum that cancels the weights' centre. A span is a group, or in int8 a chunk.
@@ -27,7 +24,6 @@ struct IntProduct {
   using Decoded = Bytes;
   static constexpr int64_t kChunk = 1024;
   static constexpr int kAccumulators = kRegisters == 16 ? 8 : kHasDot && kLanes == 16 ? 24 : 16;
-  static constexpr int kTileVectors = kRegisters == 16 ? 2 : 4;
   static constexpr int kTileRows = kAccumulators / kTileVectors;
   static constexpr int kStreams = 2;  // Four lose a twentieth of the bandwidth on Zen 5.
 
@@ -61,7 +57,7 @@ struct IntProduct {
           store_bytes(row + kLine + step + i, rounded);
           sum += rounded;
         }
-      store<int32_t>(offset, -centre * reduce_sum(sum));
+      store(offset, -centre * reduce_sum(sum));
     }
   }
 
@@ -104,6 +100,7 @@ struct IntProduct {
 
   template <class F, int kV, int kM, bool kStream>
   static __attribute__((noinline)) void tile(const Tile& t) {
+    static_assert(kM * kSetRows <= std::size(kNoSums));
     constexpr int kPanels = ceil_div(kV, kPanelVectors);
     const int64_t span = t.group ? t.group : t.cols, stride = t.x_stride;
     const int64_t first_span = t.first >> __builtin_ctzll(t.group ? t.group : kChunk);
@@ -141,14 +138,13 @@ struct IntProduct {
   }
 };
 
-Needs needs(const LinearArgs& a, int threads) {
+Needs needs(const LinearArgs& a, int) {
   require<IntegerFormat>(a.shape.format);
-  return Linear<IntProduct<false>>(a).needs(threads);
+  return Linear<IntProduct<false>>(a).needs();
 }
 
 void run_together(const LinearArgs& a, Team& team, bool residual_multiplies = false) {
-  with_format<IntegerFormat>(a.shape.format, [&](auto format) {
-    using F = decltype(format);
+  with_format<IntegerFormat>(a.shape.format, [&]<class F>(F) {
     using Product = IntProduct<F::kBits == 8 && !kDotTakesUnsigned>;
     Linear<Product>(a, residual_multiplies).template run<F>(team);
   });

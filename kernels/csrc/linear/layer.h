@@ -61,7 +61,7 @@ struct Panel {
 
 // The start of something that is about to be read; the hardware follows from there.
 FXLATHE_INLINE void prefetch(const void* data, int64_t bytes) {
-  prefetch_lines(data, min<int64_t>(bytes, kPrefetchBytes));
+  prefetch_lines(data, min(bytes, kPrefetchBytes));
 }
 
 class Layer {
@@ -70,36 +70,27 @@ class Layer {
     Panel panels[kSetPanels];
     const Weight* weight[kSetPanels];
     int64_t first_output[kSetPanels];
-    int count;
+    int count = 0;
   };
 
   // `spare_bytes` are for the product, in each thread.
-  Layer(const LinearArgs& a, int64_t row_bytes, int64_t most_rows, int64_t spare_bytes,
-        bool residual_multiplies = false)
-      : a_(a),
-        residual_multiplies_(residual_multiplies),
-        cols_(a.shape.padded_cols()),
-        groups_(a.shape.groups()),
-        panel_bytes_(a.shape.panel_bytes()),
-        row_bytes_(row_bytes),
-        block_rows_(ceil_div(a.rows, max(ceil_div(a.rows, most_rows), int64_t{1}))),
-        most_rows_(min(a.rows, most_rows)),
-        own_bytes_(4 * (cols_ + most_rows_ * kSetRows) + row_bytes + spare_bytes) {
+  Layer(const LinearArgs& a, int64_t row_bytes, int64_t most_rows, int64_t spare_bytes)
+      : a_(a), row_bytes_(row_bytes), most_rows_(min(a.rows, most_rows)), spare_bytes_(spare_bytes) {
     for (const Weight& weight : a.weights) panels_ += ceil_div(weight.rows, kPanelRows);
   }
 
-  Needs needs(int threads, int64_t work_for_threads) const {
-    const int64_t work = a_.rows * panels_ * kPanelRows * cols_;
-    return {work >= work_for_threads, most_rows_ * row_bytes_ + threads * own_bytes_};
+  Needs needs(int64_t work_for_threads) const {
+    return {a_.rows * panels_ * kPanelRows * cols_ >= work_for_threads,
+            4 * (cols_ + most_rows_ * kSetRows) + row_bytes_ + spare_bytes_, most_rows_ * row_bytes_};
   }
 
   // Prepares the input a block at a time, and calls `multiply` with the block's number of rows.
-  template <class Product, class Multiply>
-  FXLATHE_INLINE void for_blocks(Team& team, Multiply&& multiply) {
-    floats_ = reinterpret_cast<float*>(team.scratch + most_rows_ * row_bytes_ + team.rank * own_bytes_);
+  template <class Product>
+  FXLATHE_INLINE void for_blocks(Team& team, auto&& multiply) {
+    floats_ = as<float>(team.own);
     sums_ = floats_ + cols_;
-    char* const own_row = reinterpret_cast<char*>(sums_ + most_rows_ * kSetRows);
-    spare_ = reinterpret_cast<uint8_t*>(own_row + row_bytes_);
+    char* const own_row = as<char>(sums_ + most_rows_ * kSetRows);
+    spare_ = as<uint8_t>(own_row + row_bytes_);
     if (a_.rows == 1) {  // Preparing the row once per thread is quicker than waiting for it.
       prepared_ = own_row;
       if (a_.norm.weight) prefetch(a_.norm.weight, a_.shape.cols * size_of(a_.parameter_type));
@@ -111,10 +102,9 @@ class Layer {
       const int64_t rows = min(block_rows_, a_.rows - first_row_);
       if (first_row_) team.barrier();
       const Range mine = team.share(rows);
-      const int64_t size = size_of(a_.x_type);
+      const int64_t size = size_of(a_.x_type), stride = a_.x_stride * size;
       for (int64_t m = mine.begin; m < mine.end; ++m) {
-        const char* const x = static_cast<const char*>(a_.x);
-        if (m + 1 < mine.end) prefetch(x + (first_row_ + m + 1) * a_.x_stride * size, cols_ * size);
+        if (m + 1 < mine.end) prefetch(as<char>(a_.x) + (first_row_ + m + 1) * stride, cols_ * size);
         prepare<Product>(first_row_ + m, m);
       }
       team.barrier();
@@ -134,7 +124,7 @@ class Layer {
     }
     const uint8_t* const end = weight->data + ceil_div(weight->rows, kPanelRows) * panel_bytes_;
     const Panel panel{weight->data + index * panel_bytes_,
-                      reinterpret_cast<const BF16*>(end) + index * groups_ * kPanelRows};
+                      as<BF16>(end) + index * groups_ * kPanelRows};
     set.weight[set.count] = weight;
     set.first_output[set.count] = index * kPanelRows;
     // A set that stays short repeats its last panel, whose extra sums are dropped.
@@ -152,8 +142,7 @@ class Layer {
         if (count >= kLanes && a_.y_type == DType::kFloat32 && end - begin == Product::kTileRows)
           finish_vector<Product, float, Product::kTileRows>(weight, from, begin, end, n, kLanes);
         else if (count > 0)
-          with_type(a_.y_type, weight.y, [&](auto* y) {
-            using T = std::remove_pointer_t<decltype(y)>;
+          with_type(a_.y_type, weight.y, [&]<class T>(T*) {
             finish_vector<Product, T, 1>(weight, from, begin, end, n, count);
           });
       }
@@ -161,9 +150,11 @@ class Layer {
   }
 
   const LinearArgs& a_;
-  const bool residual_multiplies_;
-  const int64_t cols_, groups_, panel_bytes_, row_bytes_, block_rows_, most_rows_, own_bytes_;
-  int64_t panels_ = 0, first_row_ = 0;
+  const int64_t row_bytes_, most_rows_, spare_bytes_;
+  const int64_t cols_ = a_.shape.padded_cols(), groups_ = a_.shape.groups();
+  const int64_t panel_bytes_ = a_.shape.panel_bytes();
+  int64_t block_rows_ = most_rows_, panels_ = 0, first_row_ = 0;
+  bool residual_multiplies_ = false;
   float *floats_ = nullptr, *sums_ = nullptr;  // The sums are [rows][kSetRows].
   uint8_t* spare_ = nullptr;
   char* prepared_ = nullptr;
@@ -173,7 +164,7 @@ class Layer {
   void prepare(int64_t row, int64_t slot) {
     const float* x = floats_;
     if (a_.x_type == DType::kFloat32 && a_.shape.cols == cols_)
-      x = static_cast<const float*>(a_.x) + row * a_.x_stride;
+      x = as<float>(a_.x) + row * a_.x_stride;
     else
       read_row(a_.x_type, a_.x, row * a_.x_stride, a_.shape.cols, cols_, floats_);
     if (a_.norm.kind != NormKind::kNone) {
@@ -193,8 +184,8 @@ class Layer {
     };
     const F32 bias = bias_of(&weight), second_bias = bias_of(second);
     const Activation activation = a_.activation;
-    const T* const residual = &weight == a_.weights ? static_cast<const T*>(a_.residual) : nullptr;
-    T* const y = static_cast<T*>(weight.y);
+    const T* const residual = &weight == a_.weights ? as<T>(a_.residual) : nullptr;
+    T* const y = as<T>(weight.y);
     const int64_t width = weight.rows;
     for (; begin < end; begin += kM, sums += kM * kSetRows) {
       const int64_t at = (first_row_ + begin) * width + n;

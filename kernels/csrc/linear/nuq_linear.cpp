@@ -22,10 +22,10 @@ class NuqLinear : Layer {
   explicit NuqLinear(const LinearArgs& a)
       : Layer(a, row_bytes(a), kManyRows, kPanelRows * row_bytes(a)), stride_(row_bytes_ / 4) {}
 
-  Needs needs(int threads) const { return Layer::needs(threads, 1 << 16); }
+  Needs needs() const { return Layer::needs(1 << 16); }
 
   static void prepare(const LinearArgs& a, const float* x, float*, char* row) {
-    float* const to = reinterpret_cast<float*>(row);
+    float* const to = as<float>(row);
     for (int64_t k = 0, cols = a.shape.padded_cols(); k < cols; k += kStep)
       FXLATHE_UNROLL for (int slot = 0; slot < kStep; ++slot) to[k + slot] = x[k + Centres::column(slot)];
   }
@@ -38,7 +38,6 @@ class NuqLinear : Layer {
     for_blocks<NuqLinear>(team, [&](int64_t rows) {
       for (int64_t index = mine.begin; index < mine.end; ++index) {
         Set set;
-        set.count = 0;
         for (int p = 0; p < unit; ++p) {
           add(set, index * unit + p);
           const float scale = a_.shape.scale(set.weight[p]->data, set.weight[p]->rows);
@@ -56,7 +55,7 @@ class NuqLinear : Layer {
   void multiply(const uint8_t* panel, float scale, int64_t rows, float* sums) const {
     if (rows <= kFewRows)
       return with_count<kFewRows>(rows, [&](auto count) { stream<count>(panel, scale, sums); });
-    float* const decoded = reinterpret_cast<float*>(spare_);
+    float* const decoded = as<float>(spare_);
     for (int n = 0; n < kPanelRows; ++n)
       for_nuq_steps(panel, cols_, n, [to = decoded + n * stride_](int64_t k, const F32* weights) {
         FXLATHE_UNROLL for (int v = 0; v < kStepVectors; ++v) store(to + k + v * kLanes, weights[v]);
@@ -64,7 +63,7 @@ class NuqLinear : Layer {
     for (int64_t m = 0; m < rows; m += kTileInputs)
       for (int n = 0; n < kPanelRows; n += kTileOutputs)
         with_count<kTileInputs>(rows - m, [&](auto count) {
-          tile<count>(reinterpret_cast<const float*>(prepared_) + m * stride_, decoded + n * stride_,
+          tile<count>(as<float>(prepared_) + m * stride_, decoded + n * stride_,
                       scale, sums + m * kSetRows + n);
         });
   }
@@ -73,7 +72,7 @@ class NuqLinear : Layer {
   void stream(const uint8_t* panel, float scale, float* sums) const {
     // Sums take turns, so that one addition need not wait for the one before it.
     constexpr int kChains = kM <= kFewestRows ? 4 : 2;
-    const float* const inputs = reinterpret_cast<const float*>(prepared_);
+    const float* const inputs = as<float>(prepared_);
     const int64_t stride = stride_;
     for (int n = 0; n < kPanelRows; ++n) {
       F32 totals[kM][kChains] = {};
@@ -109,9 +108,9 @@ class NuqLinear : Layer {
   const int64_t stride_;
 };
 
-Needs needs(const LinearArgs& a, int threads) {
+Needs needs(const LinearArgs& a, int) {
   require<Nuq>(a.shape.format);
-  return NuqLinear(a).needs(threads);
+  return NuqLinear(a).needs();
 }
 
 void run(const LinearArgs& a, Team& team) { NuqLinear(a).run(team); }

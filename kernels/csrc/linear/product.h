@@ -4,19 +4,18 @@
 //   row_bytes(shape)                 the size of one prepared input row
 //   tile<F, kV, kM, kStream>(...)    sums kV vectors of outputs for kM rows, over a chunk of columns
 //   Decoded, decode<F>(from, to)     the format that a chunk is unpacked to, for many rows to share
-//   kChunk, kAccumulators, kTileVectors, kStreams
+//   kChunk, kAccumulators, kStreams
 #pragma once
-
-#include <algorithm>
 
 #include "layer.h"
 
 namespace fxlathe::FXLATHE_ISA {
 
 // Up to this many rows, weights are decoded in registers as they stream from memory.
-constexpr int kStreamRows = 8;
+constexpr int kStreamRows = kPortable ? 2 : 8;
 // Rows prepared at once: enough to pay for decoding, few enough for their sums to stay in L2.
 constexpr int64_t kBlockRows = 576;
+constexpr int kTileVectors = kRegisters == 16 ? 2 : 4;  // Of outputs, in a tile of many rows.
 
 // One tile's operands. `sums` is [rows][kSetRows], and is overwritten when `first` is 0.
 struct Tile {
@@ -33,10 +32,12 @@ class Linear : Layer {
  public:
   // All weights must have the first's channel factors.
   explicit Linear(const LinearArgs& a, bool residual_multiplies = false)
-      : Layer(a, Product::row_bytes(a.shape), kBlockRows, kSetPanels * kDecodedBytes,
-              residual_multiplies) {}
+      : Layer(a, Product::row_bytes(a.shape), kBlockRows, kSetPanels * kDecodedBytes) {
+    residual_multiplies_ = residual_multiplies;
+    if (a.rows > kBlockRows) block_rows_ = ceil_div(a.rows, ceil_div(a.rows, kBlockRows));
+  }
 
-  Needs needs(int threads) const { return Layer::needs(threads, 1 << 17); }
+  Needs needs() const { return Layer::needs(1 << 17); }
 
   template <class F>
   void run(Team& team) {
@@ -52,23 +53,20 @@ class Linear : Layer {
   static constexpr int kTileRows = Product::kTileRows;
   static constexpr int64_t kDecodedBytes = Product::kChunk / kStep * kStepBytes<Decoded> + kLine;
 
-  template <class F, int kM, bool kStream>
-  static void tiles(Tile tile, int panels) {
-    constexpr int kFit = std::min(Product::kAccumulators / kM, Product::kStreams * kPanelVectors);
-    constexpr int kV = kStream ? (kFit >= 4 ? 4 : kFit >= 2 ? 2 : 1) : Product::kTileVectors;
-    const Panel* const first_panel = tile.panels;
-    float* const sums = tile.sums;
-    for (int output = 0; output < panels * kPanelRows; output += kV * kLanes) {
-      tile.panels = first_panel + output / kPanelRows;
-      tile.offset = output % kPanelRows;
-      tile.sums = sums + output;
-      Product::template tile<F, kV, kM, kStream>(tile);
-    }
-  }
-
+  // Sums up to kMost rows for the first `count` of a tile's panels.
   template <class F, int kMost, bool kStream>
-  static void tiles_of(int64_t rows, const Tile& tile, int panels) {
-    with_count<kMost>(rows, [&](auto count) { tiles<F, count, kStream>(tile, panels); });
+  static void tiles(int64_t rows, const Tile& first, int count) {
+    with_count<kMost>(rows, [&]<int kM>(std::integral_constant<int, kM>) {
+      constexpr int kFit = std::min(Product::kAccumulators / kM, Product::kStreams * kPanelVectors);
+      constexpr int kV = kStream ? (kFit >= 4 ? 4 : kFit >= 2 ? 2 : 1) : kTileVectors;
+      Tile tile = first;
+      for (int output = 0; output < count * kPanelRows; output += kV * kLanes) {
+        tile.panels = first.panels + output / kPanelRows;
+        tile.offset = output % kPanelRows;
+        tile.sums = first.sums + output;
+        Product::template tile<F, kV, kM, kStream>(tile);
+      }
+    });
   }
 
   Tile tile_at(const Panel* panels, int64_t row, int64_t first) const {
@@ -78,14 +76,12 @@ class Linear : Layer {
 
   // A thread's panels are read as a few long streams side by side, which keeps prefetches useful
   // from one panel to the next.
-  template <class Body>
-  FXLATHE_INLINE void for_streamed_sets(const Team& team, int64_t most, Body&& body) const {
+  FXLATHE_INLINE void for_streamed_sets(const Team& team, int64_t most, auto&& body) const {
     const int unit = a_.gated ? 2 : 1;
     const Range mine = team.share(panels_ / unit);
     const int64_t length = ceil_div(mine.end - mine.begin, Product::kStreams / unit);
     for (int64_t start = mine.begin; start < mine.begin + min(length, most); ++start) {
       Set set;
-      set.count = 0;
       for (int64_t index = start; index < mine.end; index += length)
         for (int i = 0; i < unit; ++i) add(set, index * unit + i);
       body(set);
@@ -106,7 +102,7 @@ class Linear : Layer {
   void stream(Team& team) {
     for_streamed_sets(team, panels_, [&](Set& set) {
       for (int64_t first = 0; first < cols_; first += Product::kChunk) {
-        tiles_of<F, kStreamRows, true>(a_.rows, tile_at(set.panels, 0, first), set.count);
+        tiles<F, kStreamRows, true>(a_.rows, tile_at(set.panels, 0, first), set.count);
         for (Panel& panel : set.panels) panel.codes += Product::kChunk / kStep * kStepBytes<F>;
       }
       finish<Product>(set, sums_, 0, a_.rows);
@@ -123,7 +119,6 @@ class Linear : Layer {
       const int64_t begin = row_tiles * part / parts * kTileRows;
       const int64_t end = min(row_tiles * (part + 1) / parts * kTileRows, rows);
       Set set;
-      set.count = 0;
       for (int64_t p = first_panel; p < min(first_panel + kSetPanels, panels_); ++p) add(set, p);
       for (int64_t first = 0; first < cols_; first += Product::kChunk) {
         Panel decoded[kSetPanels];
@@ -133,7 +128,7 @@ class Linear : Layer {
         for (int64_t m = begin; m < end; m += kTileRows) {
           Tile tile = tile_at(decoded, m, first);
           if (cols_ > Product::kChunk) tile.sums += m * kSetRows;
-          tiles_of<Decoded, kTileRows, false>(end - m, tile, set.count);
+          tiles<Decoded, kTileRows, false>(end - m, tile, set.count);
           // At once, so that the stores drain while the next tile is summed.
           if (first + tile.cols == cols_) finish<Product>(set, tile.sums, m, min(m + kTileRows, end));
         }

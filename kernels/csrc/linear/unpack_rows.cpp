@@ -18,17 +18,17 @@ struct Args {
   FXLATHE_FIELDS(ids, count, y, type, data, rows, shape, fault)
 };
 
-Needs needs(const Args& a, int threads) {
+Needs needs(const Args& a, int) {
   require<AnyFormat>(a.shape.format);
-  return {a.count > 1 && a.count * a.shape.cols >= 1 << 13, own_rows(threads, a.shape.padded_cols())};
+  return {a.count > 1 && a.count * a.shape.cols >= 1 << 13, row_bytes(a.shape.padded_cols())};
 }
 
 // A panel's decoders work on kLanes rows at once; these keep one lane of each result.
-template <class F>
-void decode_row(IntegerFormat, const Args& a, const uint8_t* panel, int64_t id, float* row) {
+template <std::derived_from<IntegerFormat> F>
+void decode_row(F, const Args& a, const uint8_t* panel, int64_t id, float* row) {
   const int64_t cols = a.shape.padded_cols(), span = a.shape.group ? a.shape.group : cols;
   const uint8_t* codes = panel + id % kPanelRows / kLanes * kVectorBytes;
-  const BF16* const scales = static_cast<const BF16*>(a.shape.scales(a.data, a.rows)) +
+  const BF16* const scales = as<BF16>(a.shape.scales(a.data, a.rows)) +
                              id / kPanelRows * a.shape.groups() * kPanelRows + id % kPanelRows;
   const float norm = 1 / __builtin_sqrtf(a.shape.block);
   for (int64_t k = 0; k < cols; k += kStep, codes += kStepBytes<F>) {
@@ -37,7 +37,7 @@ void decode_row(IntegerFormat, const Args& a, const uint8_t* panel, int64_t id, 
       levels[q] = ((I32)(F::quad(codes, q) - uint8_t(F::kCentre)))[id % kLanes];
     const uint32_t scale = uint32_t{load<uint16_t>(scales + k / span * kPanelRows)} << 16;
     for (int i = 0; i < kStep; i += kLanes)
-      store(row + k + i, load_floats(reinterpret_cast<int8_t*>(levels) + i) * load<float>(&scale) * norm);
+      store(row + k + i, load_floats(as<int8_t>(levels) + i) * load<float>(&scale) * norm);
   }
   if (a.shape.block > 1) walsh(row, cols, a.shape.block);
   const BF16* const channels = a.shape.channels(a.data, a.rows);
@@ -45,17 +45,16 @@ void decode_row(IntegerFormat, const Args& a, const uint8_t* panel, int64_t id, 
     store(row + k, load<F32>(row + k) * load_floats(channels + k));
 }
 
-template <class F>
-void decode_row(FloatFormat, const Args& a, const uint8_t* panel, int64_t id, float* row) {
+template <std::derived_from<FloatFormat> F>
+void decode_row(F, const Args& a, const uint8_t* panel, int64_t id, float* row) {
   const uint8_t* codes = panel + id % kPanelRows / kLanes * kVectorBytes;
   const float scale = F::kUnit * a.shape.scale(a.data, a.rows);
   for (int64_t k = 0; k < a.shape.cols; k += 4, codes += kStepBytes<F> / kQuads) {
     const Floats w = F::quad(codes, 0);
-    for (int i = 0; i < 4; ++i) row[k + i] = w.column[i][id % kLanes] * scale;
+    for (int i = 0; i < 4; ++i) row[k + i] = w[i][id % kLanes] * scale;
   }
 }
 
-template <class F>
 void decode_row(Nuq, const Args& a, const uint8_t* panel, int64_t id, float* row) {
   const float scale = a.shape.scale(a.data, a.rows);
   const auto place = [&](int64_t k, const F32* weights) __attribute__((noinline)) {
@@ -67,13 +66,13 @@ void decode_row(Nuq, const Args& a, const uint8_t* panel, int64_t id, float* row
 
 void run(const Args& a, Team& team) {
   const int64_t cols = a.shape.cols;
-  float* const row = own_row(team, a.shape.padded_cols());
+  float* const row = as<float>(team.own);
   const Range mine = team.share(a.count);
   for (int64_t i = mine.begin; i < mine.end; ++i) {
     const int64_t id = a.ids ? a.ids[i] : i;
     if (a.fault.check(id, a.rows))
       with_format<AnyFormat>(a.shape.format, [&](auto f) {
-        decode_row<decltype(f)>(f, a, a.data + id / kPanelRows * a.shape.panel_bytes(), id, row);
+        decode_row(f, a, a.data + id / kPanelRows * a.shape.panel_bytes(), id, row);
       });
     else
       for (int64_t k = 0; k < cols; ++k) row[k] = __builtin_nanf("");

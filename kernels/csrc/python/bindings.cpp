@@ -2,6 +2,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
+#include <omp.h>
 
 #include "dict_walk.h"
 #include "named_kernel.h"
@@ -12,15 +13,10 @@ using namespace fxlathe;
 NB_MODULE(_native, module) {
   nb::class_<NamedKernel>(module, "Kernel")
       .def(nb::init<const std::string&, const std::string&>())
-      .def("flatten", nb::overload_cast<nb::handle>(&NamedKernel::flatten, nb::const_))
+      .def("flatten", &NamedKernel::flatten)
       .def("__call__", &NamedKernel::operator())
       .def_ro("names", &NamedKernel::names)
-      .def_prop_ro("kinds", [](const NamedKernel& kernel) {
-        const nb::list names(numbered(choices_of(Kind{})));
-        nb::list kinds;
-        for (const Kind kind : kernel.kinds) kinds.append(names[int(kind)]);
-        return kinds;
-      });
+      .def_ro("kinds", &NamedKernel::kind_names);
   nb::class_<Plan>(module, "Plan")
       .def(nb::init<const std::string&, std::vector<Plan::Term>, const std::vector<Plan::Step>&,
                     std::vector<int64_t>, int64_t>())
@@ -33,8 +29,9 @@ NB_MODULE(_native, module) {
       .def(nb::init<const std::vector<DictWalk::Step>&>())
       .def("__call__", &DictWalk::operator());
   module.def("set_largest_team", set_largest_team);
-  module.def("release_threads", release_threads);
-  module.def("cpu_has", cpu_has);
+  module.def("release_threads", [] { omp_pause_resource_all(omp_pause_soft); });
+  // Not the affinity mask: with OMP_PROC_BIND, OpenMP has already bound this thread to one CPU.
+  module.def("cpus", omp_get_num_procs);
   module.def("available_isas", available_isas);
   nb::set_leak_warnings(false);
 }

@@ -21,12 +21,11 @@ struct Args {
 
 // mul_add may round twice, and the bytes must be the same everywhere.
 FXLATHE_INLINE F32 fused(F32 a, F32 b, F32 c) {
-#if defined(FXLATHE_SIMDE) || \
-    !(defined(FXLATHE_AVX512) || defined(FXLATHE_AVX2) || defined(FXLATHE_NEON))
+#if defined(FXLATHE_X86) || defined(FXLATHE_NEON)
+  return mul_add(a, b, c);
+#else
   for (int i = 0; i < kLanes; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
   return c;
-#else
-  return mul_add(a, b, c);
 #endif
 }
 
@@ -100,21 +99,16 @@ class alignas(kCacheLine) Clustering {
     for (auto& chain : least)
       for (F32& vector : chain) vector = splat(costs_[0]);
     const auto consider = [&](F32* chain, int j) {
-      FXLATHE_UNROLL
-      for (int v = 0; v < kVectors; ++v)
+      FXLATHE_UNROLL for (int v = 0; v < kVectors; ++v)
         chain[v] = min(load<F32>(best_[j - 1] + v * kLanes) + costs_[j], chain[v]);
     };
     int j = 1;
-    for (; j + kChains <= last + 1; j += kChains) {
-      FXLATHE_UNROLL
-      for (int c = 0; c < kChains; ++c) consider(least[c], j + c);
-    }
+    for (; j + kChains <= last + 1; j += kChains)
+      FXLATHE_UNROLL for (int c = 0; c < kChains; ++c) consider(least[c], j + c);
     for (; j <= last; ++j) consider(least[0], j);
     float one_more[kClusters];
-    FXLATHE_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      FXLATHE_UNROLL
-      for (int c = 1; c < kChains; ++c) least[0][v] = min(least[0][v], least[c][v]);
+    FXLATHE_UNROLL for (int v = 0; v < kVectors; ++v) {
+      FXLATHE_UNROLL for (int c = 1; c < kChains; ++c) least[0][v] = min(least[0][v], least[c][v]);
       store(one_more + v * kLanes, least[0][v]);
     }
     float* const best = best_[last];
@@ -143,7 +137,7 @@ class alignas(kCacheLine) Clustering {
   const bool interleaved_;
 };
 
-Needs needs(const Args& a, int) { return {a.groups >= 4, 0}; }
+Needs needs(const Args& a, int) { return {a.groups >= 4}; }
 
 void run(const Args& a, Team& team) {
   Clustering clustering(a.interleaved);

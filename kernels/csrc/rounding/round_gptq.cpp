@@ -24,7 +24,7 @@ struct Args {
                  columns, count, level_count)
 };
 
-Needs needs(const Args& a, int) { return {a.rows * a.count >= 256, 0}; }
+Needs needs(const Args& a, int) { return {a.rows * a.count >= 256}; }
 
 struct Grid {
   const float* levels;
@@ -41,8 +41,7 @@ struct Grid {
   FXLATHE_INLINE F32 nearest(F32 x) const {
     F32 level = splat(levels[0]);
     if (count > 16) return to_float(round_to_int(min(max(x, level), splat(levels[count - 1]))));
-    FXLATHE_UNROLL
-    for (int i = 0; i < 15; ++i) level = x > midpoints[i] ? splat(above[i]) : level;
+    FXLATHE_UNROLL for (int i = 0; i < 15; ++i) level = x > midpoints[i] ? splat(above[i]) : level;
     return level;
   }
 
@@ -55,9 +54,9 @@ struct Grid {
 };
 
 // Calls `rounded(candidate, column, target, level, error)` for each of `kCount` scales.
-template <int kCount, class Rounded>
+template <int kCount>
 FXLATHE_INLINE void sweep(const Args& a, const Grid& grid, const F32* weights, const F32* targets,
-                          const F32* scales, Rounded&& rounded) {
+                          const F32* scales, auto&& rounded) {
   F32 errors[kMaxColumns][kCount], inverses[kCount];
   for (int c = 0; c < kCount; ++c) inverses[c] = scales[c] != 0.f ? 1.f / scales[c] : F32{};
   const int columns = a.columns;
@@ -67,8 +66,7 @@ FXLATHE_INLINE void sweep(const Args& a, const Grid& grid, const F32* weights, c
     F32 first[kCount], second[kCount];
     for (int c = 0; c < kCount; ++c) first[c] = targets[j], second[c] = targets[j - 1];
     for (int i = columns - 1; i > j; --i) {
-      FXLATHE_UNROLL
-      for (int c = 0; c < kCount; ++c) {
+      FXLATHE_UNROLL for (int c = 0; c < kCount; ++c) {
         first[c] = mul_add(errors[i][c], splat(to_first[i]), first[c]);
         second[c] = mul_add(errors[i][c], splat(to_second[i]), second[c]);
       }
@@ -78,10 +76,8 @@ FXLATHE_INLINE void sweep(const Args& a, const Grid& grid, const F32* weights, c
       errors[column][c] = mul_add(-level, scales[c], weights[column]);
       rounded(c, column, target, level, errors[column][c]);
     };
-    FXLATHE_UNROLL
-    for (int c = 0; c < kCount; ++c) round(c, j, first[c]);
-    FXLATHE_UNROLL
-    for (int c = 0; c < kCount; ++c)
+    FXLATHE_UNROLL for (int c = 0; c < kCount; ++c) round(c, j, first[c]);
+    FXLATHE_UNROLL for (int c = 0; c < kCount; ++c)
       round(c, j - 1, mul_add(errors[j][c], splat(to_second[j]), second[c]));
   }
 }

@@ -26,21 +26,16 @@ struct Args {
 
 Needs needs(const Args& a, int) {
   require<IntegerFormat>(a.format);
-  return {a.rows * a.cols >= 1 << 13, 0};
+  return {a.rows * a.cols >= 1 << 13};
 }
 
 // Twice the midpoint below each level of an uneven grid. No ratio reaches those past its end.
 template <class F>
-struct Thresholds {
-  uint8_t doubled[16] = {};
-  constexpr Thresholds() {
-    for (int i = 1; i < 16; ++i)
-      doubled[i] = i < 1 << F::kBits ? F::kLevels[i - 1] + F::kLevels[i] : 127;
-  }
-};
-
-template <class F>
-constexpr Thresholds<F> kThresholds;
+constexpr auto kThresholds = [] {
+  std::array<uint8_t, 16> doubled = {};
+  for (int i = 1; i < 16; ++i) doubled[i] = i < 1 << F::kBits ? F::kLevels[i - 1] + F::kLevels[i] : 127;
+  return doubled;
+}();
 
 template <class F>
 constexpr bool kConsecutive = !std::is_array_v<decltype(F::kLevels)>;
@@ -59,8 +54,8 @@ FXLATHE_INLINE void nearest(const F32 (&ratios)[kCount], I32 (&codes)[kCount], F
     // One binary search serves up to four ratios, each in a byte of the lane.
     U8 code = {};
     for (const uint8_t bit : {8, 4, 2, 1})
-      code |= (U8)((I8)doubled >= (I8)lookup(kThresholds<F>.doubled, code | bit)) & bit;
-    const I32 found = (I32)(lookup(F::kLevels, code) - F::kCentre);
+      code |= (U8)((I8)doubled >= (I8)lookup(repeated(kThresholds<F>.data()), code | bit)) & bit;
+    const I32 found = (I32)(lookup(repeated(F::kLevels), code) - F::kCentre);
     FXLATHE_UNROLL for (int i = 0; i < kCount; ++i) {
       codes[i] = (I32)code >> 8 * i & 15;
       levels[i] = to_float((I32)((U32)found << (24 - 8 * i)) >> 24);
@@ -145,8 +140,8 @@ void round_row(const Args& a, int64_t row) {
 
 void run(const Args& a, Team& team) {
   const Range mine = team.share(a.rows);
-  with_format<IntegerFormat>(a.format, [&](auto format) {
-    for (int64_t row = mine.begin; row < mine.end; ++row) round_row<decltype(format)>(a, row);
+  with_format<IntegerFormat>(a.format, [&]<class F>(F) {
+    for (int64_t row = mine.begin; row < mine.end; ++row) round_row<F>(a, row);
   });
 }
 

@@ -43,18 +43,18 @@ bool in_vectors(const Args& a) {
 }
 
 template <bool kWholeFloats>
-FXLATHE_INLINE void vector_row(const Args& a, const RowIndex& index, int64_t y_at) {
+FXLATHE_INLINE void vector_row(const Args& a, Row index, int64_t y_at) {
   const int64_t cols = a.sizes[3];
   const int64_t starts[] = {start_of(a.inputs[0], index), start_of(a.inputs[1], index),
                             start_of(a.inputs[2], index)};
   const auto read = [&](int input, int64_t k, int64_t count) __attribute__((always_inline)) {
     const Input& x = a.inputs[input];
     if (!x.data) return splat(x.constant<float>());
-    return kWholeFloats ? load<F32>(static_cast<const float*>(x.data) + starts[input] + k)
+    return kWholeFloats ? load<F32>(as<float>(x.data) + starts[input] + k)
                         : load_as(DType(x.type), x.data, starts[input] + k, count);
   };
   const auto write = [&](int64_t k, F32 value, int64_t count) {
-    if (kWholeFloats) store(static_cast<float*>(a.y.data) + y_at + k, value);
+    if (kWholeFloats) store(as<float>(a.y.data) + y_at + k, value);
     else store_as(DType(a.y.type), a.y.data, y_at + k, value, count);
   };
   if (a.op == Op::kRotary) {
@@ -82,27 +82,28 @@ template <class T>
 void read(const Input& from, int64_t at, int count, T* to) {
   const int64_t step = from.strides[3];
   const auto copy = [&](auto* data) {
-    if (step == 1) for (int i = 0; i < count; ++i) to[i] = data[at + i];
-    else for (int i = 0; i < count; ++i) to[i] = data[at + i * step];
+    for (int i = 0; i < count; ++i) to[i] = data[at + i * step];
   };
   if (!from.data) for (int i = 0; i < count; ++i) to[i] = from.constant<T>();
-  else if (from.type == Stored::kInt64) copy(static_cast<const int64_t*>(from.data));
-  else if (from.type == Stored::kBool) copy(static_cast<const uint8_t*>(from.data));
-  else if (from.type == Stored::kFloat32) copy(static_cast<const float*>(from.data));
-  else for (int i = 0; i < count; ++i) to[i] = load_as(DType(from.type), from.data, at + i * step, 1)[0];
+  else if (from.type == Stored::kInt64) copy(as<int64_t>(from.data));
+  else if (from.type == Stored::kBool) copy(as<uint8_t>(from.data));
+  else if (from.type == Stored::kFloat32) copy(as<float>(from.data));
+  else
+    for (int i = 0; i < count; ++i) to[i] = load_as(DType(from.type), from.data, at + i * step, 1)[0];
 }
 
 template <class T>
 void write(const Strided<void, Stored>& to, int64_t at, int count, const T* from) {
   const int64_t step = to.strides[3];
   const auto copy = [&](auto* data) {
-    if (step == 1) for (int i = 0; i < count; ++i) data[at + i] = from[i];
-    else for (int i = 0; i < count; ++i) data[at + i * step] = from[i];
+    for (int i = 0; i < count; ++i) data[at + i * step] = from[i];
   };
-  if (to.type == Stored::kInt64) copy(static_cast<int64_t*>(to.data));
-  else if (to.type == Stored::kBool) copy(static_cast<bool*>(to.data));
-  else if (to.type == Stored::kFloat32) copy(static_cast<float*>(to.data));
-  else for (int i = 0; i < count; ++i) store_as(DType(to.type), to.data, at + i * step, splat(float(from[i])), 1);
+  if (to.type == Stored::kInt64) copy(as<int64_t>(to.data));
+  else if (to.type == Stored::kBool) copy(as<bool>(to.data));
+  else if (to.type == Stored::kFloat32) copy(as<float>(to.data));
+  else
+    for (int i = 0; i < count; ++i)
+      store_as(DType(to.type), to.data, at + i * step, splat(float(from[i])), 1);
 }
 
 template <class T>
@@ -139,12 +140,12 @@ void compute(const Args& args, int64_t first, int count, T* a, const T* b, const
     case Op::kSin: return each([&](int i) { return __builtin_sinf(a[i]); });
     case Op::kArange: return each([&](int i) { return a[i] + (first + i); });
     case Op::kIndex: return each([&](int i) { return look_up<T>(args, a[i], b[i]); });
-    case Op::kCopy: case Op::kActivate: case Op::kRotary: return;
+    default: return;
   }
 }
 
 template <class T>
-void scalar_row(const Args& a, const RowIndex& index, int64_t y_at) {
+void scalar_row(const Args& a, Row index, int64_t y_at) {
   constexpr int kPiece = 64;
   for (int64_t first = 0; first < a.sizes[3]; first += kPiece) {
     const int count = min<int64_t>(kPiece, a.sizes[3] - first);
@@ -157,10 +158,10 @@ void scalar_row(const Args& a, const RowIndex& index, int64_t y_at) {
 }
 
 Needs needs(const Args& a, int) {
-  if (in_vectors(a)) return {worth_threads(a.sizes), 0};
+  if (in_vectors(a)) return {worth_threads(a.sizes)};
   if (a.op == Op::kActivate || a.op == Op::kRotary)
     refuse("an activation or a rotary embedding takes floats in dense rows.");
-  return {rows_of(a.sizes) * a.sizes[3] >= 1 << 13, 0};
+  return {rows_of(a.sizes) * a.sizes[3] >= 1 << 13};
 }
 
 void run(const Args& shared, Team& team) {
@@ -171,14 +172,14 @@ void run(const Args& shared, Team& team) {
   bool whole_floats = cols % (a.op == Op::kRotary ? 2 * kLanes : kLanes) == 0;
   for (const Stored type : {a.y.type, x.type, a.inputs[1].type, a.inputs[2].type})
     whole_floats &= type == Stored::kFloat32;
-  for_rows(a.sizes, team, [&](const RowIndex& index) {
-    const int64_t place = a.places ? a.places[index[2]] : index[2];
+  for_rows(a.sizes, team, [&](Row index) {
+    const int64_t place = a.places ? a.places[index.position] : index.position;
     if (a.places && !a.fault.check(place, a.limits[0])) return;
-    const int64_t y_at = start_of(a.y, {index[0], index[1], place});
+    const int64_t y_at = start_of(a.y, {index.batch, index.head, place});
     if (!vectors) (a.in_integers ? scalar_row<int64_t> : scalar_row<float>)(shared, index, y_at);
     else if (copies && x.data && x.type == a.y.type)
-      __builtin_memcpy(static_cast<char*>(a.y.data) + y_at * width,
-                       static_cast<const char*>(x.data) + start_of(x, index) * width, cols * width);
+      __builtin_memcpy(as<char>(a.y.data) + y_at * width,
+                       as<char>(x.data) + start_of(x, index) * width, cols * width);
     else if (whole_floats) vector_row<true>(a, index, y_at);
     else vector_row<false>(a, index, y_at);
   });

@@ -15,8 +15,8 @@ struct Args {
   FXLATHE_FIELDS(x, y, before, after, rows, width, block, x_stride, y_stride, type)
 };
 
-Needs needs(const Args& a, int threads) {
-  return {a.rows > 1 && a.rows * a.width >= 1 << 15, own_rows(threads, a.width)};
+Needs needs(const Args& a, int) {
+  return {a.rows > 1 && a.rows * a.width >= 1 << 15, row_bytes(a.width)};
 }
 
 FXLATHE_INLINE F32 factors_at(const float* factors, int64_t column, int64_t block) {
@@ -27,8 +27,7 @@ FXLATHE_INLINE F32 factors_at(const float* factors, int64_t column, int64_t bloc
 }
 
 // Transforms one row, but for the factors after. Reading inside the first butterflies saves a pass.
-template <class T>
-void transform(const T* x, float* row, const float* before, int64_t width, int64_t block) {
+void transform(const auto* x, float* row, const float* before, int64_t width, int64_t block) {
   const float norm = 1 / __builtin_sqrt(double(block));
   if (block < kWalshFirstBlock) {
     for (int64_t k = 0; k < width; k += kLanes) {
@@ -45,18 +44,17 @@ void transform(const T* x, float* row, const float* before, int64_t width, int64
 }
 
 void run(const Args& a, Team& team) {
-  float* const row = own_row(team, a.width);
+  float* const row = as<float>(team.own);
   const int64_t width = a.width, block = a.block;
   const float* const after = a.after;
   const Range mine = team.share(a.rows);
-  with_type(a.type, a.y, [&](auto* ys) {
-    using T = std::remove_pointer_t<decltype(ys)>;
+  with_type(a.type, a.y, [&]<class T>(T* ys) {
     // Whole vectors of floats need no scratch row, which would crowd the first-level cache.
     const bool direct = std::is_same_v<T, float> && !after && width % kLanes == 0;
     for (int64_t r = mine.begin; r < mine.end; ++r) {
-      const T* const x = static_cast<const T*>(a.x) + r * a.x_stride;
+      const T* const x = as<T>(a.x) + r * a.x_stride;
       T* const y = ys + r * a.y_stride;
-      transform(x, direct ? reinterpret_cast<float*>(y) : row, a.before, width, block);
+      transform(x, direct ? as<float>(y) : row, a.before, width, block);
       for (int64_t k = 0; !direct && k < width; k += kLanes) {
         const F32 value = load<F32>(row + k);
         store_floats(y + k, after ? value * factors_at(after, k, block) : value, width - k);

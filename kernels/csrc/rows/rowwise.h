@@ -5,10 +5,8 @@
 
 namespace fxlathe::FXLATHE_ISA {
 
-FXLATHE_INLINE F32 load_as(DType type, const void* data, int64_t index, int64_t count) {
-  F32 value;
-  with_type(type, data, [&](auto* typed) { value = load_floats(typed + index, count); });
-  return value;
+FXLATHE_INLINE F32 load_as(auto type, const void* data, int64_t index, int64_t count) {
+  return with_type(type, data, [&](auto* typed) { return load_floats(typed + index, count); });
 }
 
 FXLATHE_INLINE void store_as(DType type, void* data, int64_t index, F32 value, int64_t count) {
@@ -19,7 +17,7 @@ FXLATHE_INLINE void store_as(DType type, void* data, int64_t index, F32 value, i
 template <int kWrite = 0>
 FXLATHE_INLINE void prefetch_lines(const void* data, int64_t bytes) {
   for (int64_t at = 0; at < bytes; at += kCacheLine)
-    __builtin_prefetch(static_cast<const char*>(data) + at, kWrite);
+    __builtin_prefetch(as<char>(data) + at, kWrite);
 }
 
 // Reads `cols` elements from `index` on into `row`, and zeros after them up to `padded`.
@@ -39,11 +37,8 @@ inline void write_row(DType type, void* data, int64_t index, int64_t cols, const
   });
 }
 
-// The scratch that gives each thread a row of `cols` floats, and this thread's row in it.
-inline int64_t own_rows(int threads, int64_t cols) { return threads * round_up(4 * cols, kCacheLine); }
-inline float* own_row(const Team& team, int64_t cols) {
-  return reinterpret_cast<float*>(team.scratch + own_rows(team.rank, cols));
-}
+// The memory for a row of floats, padded to whole vectors.
+inline int64_t row_bytes(int64_t cols) { return round_up(4 * cols, kCacheLine); }
 
 // What rounding to int8 scales a padded row by: never zero, and NaN if any value is not finite.
 inline float largest_magnitude(const float* row, int64_t padded) {
@@ -69,8 +64,7 @@ struct Norm {
 };
 
 // The sum of `term` over a row's whole vectors, in four chains that hide the additions' latency.
-template <class Term>
-FXLATHE_INLINE F32 sum_over(const float* row, int64_t whole, Term term) {
+FXLATHE_INLINE F32 sum_over(const float* row, int64_t whole, auto term) {
   F32 sums[4] = {};
   int64_t k = 0;
   for (; k + 4 * kLanes <= whole; k += 4 * kLanes)

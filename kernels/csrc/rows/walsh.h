@@ -8,19 +8,17 @@ namespace fxlathe::FXLATHE_ISA {
 // The butterflies between lanes that are less than `span` apart.
 template <int kDistance = 1>
 FXLATHE_INLINE F32 walsh_lanes(F32 x, int64_t span = kLanes) {
-  if constexpr (kDistance == kLanes) {
-    return x;
-  } else {
-    if (kDistance >= span) return x;
-    const F32 sign = (iota() & kDistance) ? splat(-1.f) : splat(1.f);
-    return walsh_lanes<2 * kDistance>(mul_add(x, sign, exchange<kDistance>(x)), span);
-  }
+  if (kDistance >= span) return x;
+  const F32 sign = (iota() & kDistance) ? splat(-1.f) : splat(1.f);
+  x = mul_add(x, sign, shuffle<exchanged<kDistance>>(x, x));
+  if constexpr (2 * kDistance == kLanes) return x;
+  else return walsh_lanes<2 * kDistance>(x, span);
 }
 
 // The butterflies between kRadix vectors that are `stride` floats apart, held in registers.
 // `read(k)` gives the vector that belongs at x + k.
-template <int kRadix, class Read>
-FXLATHE_INLINE void walsh_vectors(float* x, int64_t count, int64_t stride, Read read) {
+template <int kRadix>
+FXLATHE_INLINE void walsh_vectors(float* x, int64_t count, int64_t stride, auto read) {
   for (int64_t start = 0; start < count; start += kRadix * stride)
     for (int64_t k = start; k < start + stride; k += kLanes) {
       F32 v[kRadix];
@@ -37,8 +35,8 @@ FXLATHE_INLINE void walsh_vectors(float* x, int64_t count, int64_t stride, Read 
 }
 
 // Transforms each kRadix vectors that `read` gives, into x.
-template <int kRadix, class Read>
-void walsh_first(float* x, int64_t count, Read read) {
+template <int kRadix>
+void walsh_first(float* x, int64_t count, auto read) {
   walsh_vectors<kRadix>(x, count, kLanes, [=](int64_t k) { return walsh_lanes(read(k)); });
 }
 
@@ -59,8 +57,7 @@ inline void walsh_rest(float* x, int64_t count, int64_t block) {
 
 // Transforms each `block` floats that `read` gives, into x. `block` is a power of two, and `count`
 // a multiple of both it and kLanes.
-template <class Read>
-void walsh(float* x, int64_t count, int64_t block, Read read) {
+void walsh(float* x, int64_t count, int64_t block, auto read) {
   if (block >= kWalshFirstBlock) walsh_first<8>(x, count, read);
   else if (block == 4 * kLanes) walsh_first<4>(x, count, read);
   else if (block == 2 * kLanes) walsh_first<2>(x, count, read);

@@ -9,12 +9,6 @@
 
 namespace fxlathe {
 
-union Argument {
-  void* pointer;
-  int64_t integer;
-  double real;
-};
-
 // The types of activations, and those with what else a cache, a mask or an index may be.
 FXLATHE_ENUM(DType, kFloat32, kBfloat16, kFloat16)
 FXLATHE_ENUM(Stored, kFloat32, kBfloat16, kFloat16, kInt8, kBool, kInt64)
@@ -49,19 +43,17 @@ struct Range {
 };
 
 // One thread's view of the threads that run a kernel.
-class Team {
- public:
-  struct Shared {
+struct Team {
+  struct Counters {
     alignas(kCacheLine) std::atomic<int64_t> claimed{0};
     alignas(kCacheLine) std::atomic<int> arrived{0};
     alignas(kCacheLine) std::atomic<unsigned> round{0};
   };
 
-  Team(int rank, int size, Shared& shared, char* scratch)
-      : rank(rank), size(size), scratch(scratch), shared_(shared) {}
-
   const int rank, size;
-  char* const scratch;  // The same for all threads, aligned to a cache line, not cleared.
+  // Memory for all threads, and for this one. Both are aligned to a cache line, and not cleared.
+  char *const scratch, *const own;
+  Counters& counters;
 
   void barrier();
 
@@ -69,53 +61,39 @@ class Team {
   Range share(int64_t count) const { return {count * rank / size, count * (rank + 1) / size}; }
 
   // Hands items out as threads come free. Needs a barrier before the next use in one kernel.
-  template <class Body>
-  void for_each(int64_t count, Body&& body) {
+  void for_each(int64_t count, auto&& body) {
     for (int64_t item = rank; item < count;
-         item = size + shared_.claimed.fetch_add(1, std::memory_order_relaxed))
+         item = size + counters.claimed.fetch_add(1, std::memory_order_relaxed))
       body(item);
   }
-
- private:
-  Shared& shared_;
 };
 
 struct Needs {
-  bool parallel;    // False where waking other threads would cost more than the work.
-  int64_t scratch;  // Bytes, for a team of at most the given number of threads.
+  bool parallel;                 // False where waking other threads would cost more than the work.
+  int64_t own = 0, scratch = 0;  // Bytes, for a team of at most the given number of threads.
 };
 
 struct Kernel {
-  void (*describe)(Describer&);
-  Needs (*needs)(const Argument*, int threads);  // Comes first, and may refuse the arguments.
-  void (*run)(const Argument*, Team&);  // Must not throw or allocate.
+  Type signature;
+  Needs (*needs)(const void* args, int threads);  // Comes first, and may refuse the arguments.
+  void (*run)(const void* args, Team&);           // Must not throw or allocate.
   // Makes the first call do the second's work too, if it can with every result the same to the bit.
-  bool (*join)(Argument*, const Argument*);
+  bool (*join)(void* args, const void* other);
 };
 
-template <class Args>
-bool join(Args&, const Args&) {
-  return false;
-}
-
-template <class Args>
-Args arguments_as(const Argument* arguments) {
-  Args args;
-  std::memcpy(static_cast<void*>(&args), arguments, sizeof args);
-  return args;
-}
+bool join(auto&, const auto&) { return false; }
 
 }  // namespace fxlathe
 
 // Ends NAME.cpp, inside namespace fxlathe::FXLATHE_ISA. That file defines
 // `Needs needs(const Args&, int threads)` and `void run(const Args&, Team&)`, and may define
 // `bool join(Args&, const Args&)`.
-#define FXLATHE_KERNEL(name, Args)                                                         \
-  extern const Kernel name##_kernel = {                                                    \
-      [](Describer& to) { describe(Args{}, to); },                                         \
-      [](const Argument* a, int threads) { return needs(arguments_as<Args>(a), threads); }, \
-      [](const Argument* a, Team& team) { run(arguments_as<Args>(a), team); },             \
-      [](Argument* a, const Argument* b) {                                                 \
-        Args first = arguments_as<Args>(a);                                                \
-        return join(first, arguments_as<Args>(b)) && std::memcpy(a, &first, sizeof first); \
+#define FXLATHE_KERNEL(name, Args)                                              \
+  extern constexpr Kernel name##_kernel = {                                     \
+      type_of<Args>(),                                                          \
+      [](const void* a, int threads) { return needs(load<Args>(a), threads); }, \
+      [](const void* a, Team& team) { run(load<Args>(a), team); },              \
+      [](void* a, const void* b) {                                              \
+        Args first = load<Args>(a);                                             \
+        return join(first, load<Args>(b)) && (store(a, first), true);           \
       }}

@@ -3,9 +3,7 @@
 #include <omp.h>
 #include <sys/mman.h>
 
-#include <algorithm>
 #include <cstdlib>
-#include <new>
 #include <stdexcept>
 #include <thread>
 
@@ -16,37 +14,30 @@
 #include <sys/auxv.h>
 #endif
 
+// Written by CMake: `kListed`, with the name and the code of each kernel on each instruction set.
+#include "kernel_list.inc"
+
 namespace fxlathe {
-
-#define FXLATHE_LISTED(isa, built_for, name) \
-  namespace built_for {                      \
-  extern const Kernel name##_kernel;         \
-  }
-#include "kernel_list.inc"
-#undef FXLATHE_LISTED
-
 namespace {
-
-struct Listed {
-  const char *isa, *name;
-  const Kernel* kernel;
-};
-
-const Listed kListed[] = {
-#define FXLATHE_LISTED(isa, built_for, name) {#isa, #name, &built_for::name##_kernel},
-#include "kernel_list.inc"
-#undef FXLATHE_LISTED
-};
 
 const int kCpus = omp_get_num_procs();
 std::atomic<int> largest_team{kCpus};
 
-void relax() {
+bool cpu_has(const std::string& isa) {
 #if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
+  unsigned a, b, c, d;  // Older compilers' __builtin_cpu_supports does not know F16C.
+  static const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+  if (isa == "avx2") return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c;
+  if (isa == "avx512")
+    return cpu_has("avx2") && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  if (isa == "avx512_vnni") return cpu_has("avx512") && __builtin_cpu_supports("avx512vnni");
+#elif defined(__aarch64__) && defined(__linux__)
+  if (isa == "neon") return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__aarch64__) && defined(__APPLE__)
+  if (isa == "neon") return true;  // Every Mac with an Arm CPU has the dot products.
 #endif
+  return isa == "portable";
 }
 
 }  // namespace
@@ -79,91 +70,65 @@ void Workspace::trim(int64_t most) {
 void Team::barrier() {
   // Long enough to cover uneven shares, short enough not to starve a thread that has no core.
   constexpr int kSpins = 200;
-  const unsigned round = shared_.round.load(std::memory_order_relaxed);
-  if (shared_.arrived.fetch_add(1, std::memory_order_acq_rel) == size - 1) {
-    shared_.arrived.store(0, std::memory_order_relaxed);
-    shared_.claimed.store(0, std::memory_order_relaxed);
-    shared_.round.store(round + 1, std::memory_order_release);
+  const unsigned round = counters.round.load(std::memory_order_relaxed);
+  if (counters.arrived.fetch_add(1, std::memory_order_acq_rel) == size - 1) {
+    counters.arrived.store(0, std::memory_order_relaxed);
+    counters.claimed.store(0, std::memory_order_relaxed);
+    counters.round.store(round + 1, std::memory_order_release);
     return;
   }
-  for (int spins = 0; shared_.round.load(std::memory_order_acquire) == round;) {
-    if (spins < kSpins) {
-      ++spins;
-      relax();
-    } else {
-      std::this_thread::yield();
-    }
-  }
-}
-
-bool cpu_has(const std::string& isa) {
-#if defined(FXLATHE_SIMDE)
-  if (isa == "avx512" || isa == "avx512_vnni") return true;
-#elif defined(__x86_64__)
-  // Older compilers' __builtin_cpu_supports does not know F16C.
-  static const bool f16c = [] {
-    unsigned a, b, c, d;
-    return __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
-  }();
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c;
-  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
-                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                      __builtin_cpu_supports("avx512vl");
-  if (isa == "avx2") return avx2;
-  if (isa == "avx512") return avx512;
-  if (isa == "avx512_vnni") return avx512 && __builtin_cpu_supports("avx512vnni");
-#elif defined(__aarch64__) && defined(__linux__)
-  if (isa == "neon") return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
-#elif defined(__aarch64__) && defined(__APPLE__)
-  if (isa == "neon") return true;  // Every Mac with an Arm CPU has the dot products.
+  for (int64_t spins = 0; counters.round.load(std::memory_order_acquire) == round; ++spins) {
+    if (spins >= kSpins) std::this_thread::yield();
+#if defined(__x86_64__)
+    else __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    else asm volatile("yield");
 #endif
-  return isa == "portable";
+  }
 }
 
 std::vector<std::string> available_isas() {
   std::vector<std::string> isas;
-  for (const Listed& listed : kListed)
-    if ((isas.empty() || isas.back() != listed.isa) && cpu_has(listed.isa))
-      isas.push_back(listed.isa);
+  for (const auto& listed : kListed)
+    if ((isas.empty() || isas.back() != listed.isa) && cpu_has(listed.isa)) isas.push_back(listed.isa);
   return isas;
 }
 
 const Kernel& find_kernel(const std::string& isa, const std::string& name) {
-  for (const Listed& listed : kListed)
-    if (isa == listed.isa && name == listed.name && cpu_has(isa)) return *listed.kernel;
-  throw std::invalid_argument("no kernel " + name + " for " + isa + " on this CPU");
+  for (const auto& listed : kListed)
+    if (isa == listed.isa && name == listed.name) return *listed.kernel;
+  throw std::invalid_argument("no kernel " + name + " for " + isa);
 }
 
-std::vector<Kind> kinds_of(const Kernel& kernel) {
-  struct : Describer {
-    void word(const void*, Kind kind, const char*) override { kinds.push_back(kind); }
-    std::vector<Kind> kinds;
-  } words;
-  kernel.describe(words);
-  return words.kinds;
+std::vector<Kind> kinds_of(const Type& type) {
+  std::vector<Kind> kinds(!type.count, type.kind);
+  for (int i = 0; i < type.count; ++i)
+    for (const Kind kind : kinds_of(type.part(i))) kinds.push_back(kind);
+  return kinds;
 }
 
 void refuse(const char* reason) { throw std::invalid_argument(reason); }
 
 void set_largest_team(int threads) { largest_team = std::max(threads, 1); }
 
-void release_threads() { omp_pause_resource_all(omp_pause_soft); }
-
-void run(const Call* calls, int64_t count) {
+void run(std::span<const Call> calls) {
   const int threads = omp_in_parallel() ? 1 : std::min<int>(omp_get_max_threads(), largest_team);
-  Needs most{false, 0};
-  for (int64_t i = 0; i < count; ++i) {
-    const Needs needs = calls[i].kernel->needs(calls[i].arguments, threads);
-    most = {most.parallel || needs.parallel, std::max(most.scratch, needs.scratch)};
+  Needs most{false};
+  for (const Call& call : calls) {
+    const auto [parallel, own, scratch] = call.kernel->needs(call.words, threads);
+    most = {most.parallel || parallel, std::max(most.own, own), std::max(most.scratch, scratch)};
   }
+  // A page apart, or one core's prefetcher would keep taking lines that its neighbour is writing.
+  const int64_t first_own = round_up(most.scratch, kCacheLine);
+  const int64_t stride = round_up(most.own, 4096) + 4096;
   thread_local Workspace workspace;  // Per caller, so that Python threads can run side by side.
-  char* const scratch = workspace.reserve(most.scratch);
-  Team::Shared shared;
+  char* const scratch = workspace.reserve(first_own + (threads - 1) * stride + most.own);
+  Team::Counters counters;
   const auto run_as = [&](int rank, int size) {
-    Team team(rank, size, shared, scratch);
-    for (int64_t i = 0; i < count; ++i) {
-      if (i && calls[i].waits) team.barrier();
-      calls[i].kernel->run(calls[i].arguments, team);
+    Team team{rank, size, scratch, scratch + first_own + rank * stride, counters};
+    for (const Call& call : calls) {
+      if (call.waits && &call != calls.data()) team.barrier();
+      call.kernel->run(call.words, team);
     }
   };
   if (!most.parallel || threads == 1) return run_as(0, 1);

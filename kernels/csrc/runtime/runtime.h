@@ -1,6 +1,7 @@
 // Finds the kernels that this CPU can run, and runs them on OpenMP's threads.
 #pragma once
 
+#include <span>
 #include <string>
 #include <vector>
 
@@ -10,22 +11,19 @@ namespace fxlathe {
 
 struct Call {
   const Kernel* kernel;
-  const Argument* arguments;
+  const int64_t* words;
   // Not if it and the call before use no scratch, no `for_each` and none of each other's results.
   bool waits = true;
 };
 
-// Whether this CPU runs an instruction set. False for a name that is not known.
-bool cpu_has(const std::string& isa);
-
 // The instruction sets that are built in and that this CPU has, slowest first.
 std::vector<std::string> available_isas();
 
-// Throws std::invalid_argument for an unknown kernel or an instruction set that is not available.
+// Throws std::invalid_argument for an unknown kernel or instruction set.
 const Kernel& find_kernel(const std::string& isa, const std::string& name);
 
-// Those of a kernel's words, in order.
-std::vector<Kind> kinds_of(const Kernel& kernel);
+// Those of its words, in order.
+std::vector<Kind> kinds_of(const Type& type);
 
 // A block of memory that is kept from one use to the next, in large pages if it is large.
 class Workspace {
@@ -42,10 +40,7 @@ class Workspace {
 // Teams are no larger than this, which is at first the number of CPUs that the process may use.
 void set_largest_team(int threads);
 
-// Ends the calling thread's OpenMP threads. The next parallel region starts new ones.
-void release_threads();
-
 // Runs the calls in order in one parallel region, each seeing what the earlier ones wrote.
-void run(const Call* calls, int64_t count);
+void run(std::span<const Call> calls);
 
 }  // namespace fxlathe

@@ -4,6 +4,7 @@
 // const; int64_t; double; enums made by FXLATHE_ENUM; and arrays and structs of those.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <type_traits>
 
@@ -12,43 +13,46 @@
   enum class Name : int64_t { __VA_ARGS__ }; \
   constexpr const char* choices_of(Name) { return #__VA_ARGS__; }
 
+// Follows the fields of a struct of arguments, and lists them in order.
+#define FXLATHE_FIELDS(...) \
+  constexpr Type signature() const { return struct_of(*this, #__VA_ARGS__, __VA_ARGS__); }
+
 namespace fxlathe {
 
-FXLATHE_ENUM(Kind, kRead, kWritten, kInteger, kReal)
+FXLATHE_ENUM(Kind, kRead, kWritten, kInteger, kReal, kArray, kStruct)
 
-// Is told each word in turn, and after the parts of an array or a struct, that they form one.
-class Describer {
- public:
-  // `choices` lists an enum's values, and `names` a struct's fields, as the source spells them.
-  virtual void word(const void* address, Kind kind, const char* choices = nullptr) = 0;
-  virtual void group(int /*parts*/, const char* /*names*/ = nullptr) {}
+struct Type {
+  Kind kind;
+  const char* names = "";  // Of an enum's values or a struct's fields, as the source spells them.
+  int count = 0;           // Of the parts.
+  const Type* parts = nullptr;
+
+  const Type& part(int index) const { return parts[kind == Kind::kArray ? 0 : index]; }
 };
 
 template <class T>
-void describe(const T& field, Describer& to) {
-  if constexpr (std::is_array_v<T>) {
-    for (const auto& element : field) describe(element, to);
-    to.group(std::extent_v<T>);
-  } else if constexpr (std::is_pointer_v<T>) {
-    to.word(&field, std::is_const_v<std::remove_pointer_t<T>> ? Kind::kRead : Kind::kWritten);
-  } else if constexpr (std::is_enum_v<T>) {
-    to.word(&field, Kind::kInteger, choices_of(field));
-  } else if constexpr (std::is_same_v<T, int64_t> || std::is_same_v<T, double>) {
-    to.word(&field, std::is_integral_v<T> ? Kind::kInteger : Kind::kReal);
-  } else {
-    field.describe_fields(to);
-  }
+constexpr Type type_of();
+
+template <class... T>
+constexpr Type kTypes[] = {type_of<T>()...};
+
+template <class T>
+constexpr Type type_of() {
+  using namespace std;
+  if constexpr (is_class_v<T>) return T{}.signature();
+  else if constexpr (is_array_v<T>) return {Kind::kArray, "", extent_v<T>, kTypes<remove_extent_t<T>>};
+  else if constexpr (sizeof(T) != 8) throw "every word has 8 bytes";
+  else if constexpr (is_enum_v<T>) return {Kind::kInteger, choices_of(T{})};
+  else if constexpr (is_arithmetic_v<T>) return {is_integral_v<T> ? Kind::kInteger : Kind::kReal};
+  else return {is_const_v<remove_pointer_t<T>> ? Kind::kRead : Kind::kWritten};
 }
 
-template <class Struct, class... Fields>
-void describe_struct(const Struct&, Describer& to, const char* names, const Fields&... fields) {
-  static_assert(sizeof(Struct) == (sizeof(Fields) + ...), "FXLATHE_FIELDS must list every field");
-  (describe(fields, to), ...);
-  to.group(sizeof...(fields), names);
+template <class... Fields>
+constexpr Type struct_of(const auto& whole, const char* names, const Fields&... fields) {
+  const void* const addresses[] = {&fields...};
+  if (sizeof whole != (sizeof fields + ...) || !std::is_sorted(addresses, std::end(addresses)))
+    throw "FXLATHE_FIELDS must list every field, in order";  // Which stops the compiler.
+  return {Kind::kStruct, names, sizeof...(Fields), kTypes<Fields...>};
 }
 
 }  // namespace fxlathe
-
-// Follows the fields of a struct of arguments, and lists them in order.
-#define FXLATHE_FIELDS(...) \
-  void describe_fields(Describer& to) const { describe_struct(*this, to, #__VA_ARGS__, __VA_ARGS__); }

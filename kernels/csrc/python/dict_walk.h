@@ -3,35 +3,33 @@
 
 #include <nanobind/nanobind.h>
 
-#include <algorithm>
-#include <stdexcept>
 #include <tuple>
-#include <vector>
+
+#include "runtime/runtime.h"
 
 namespace fxlathe {
+
+namespace nb = nanobind;
 
 class DictWalk {
  public:
   // (parent, key, type, constant, wanted). Values are numbered from 1, after the root, and come
   // after their parents. With a key of None the value is its parent's `__dict__`. With a type of
   // None it must be missing. `constant` is empty, or holds what the value must equal.
-  using Step = std::tuple<size_t, nanobind::object, nanobind::object, nanobind::tuple, bool>;
+  using Step = std::tuple<size_t, nb::object, nb::object, nb::tuple, bool>;
 
   explicit DictWalk(const std::vector<Step>& steps) {
     for (const auto& [parent, key, type, constant, wanted] : steps) {
       const bool known = parent == 0 || (parent <= entries_.size() && entries_[parent - 1].type);
       if (!known || (!key.is_none() && !PyUnicode_CheckExact(key.ptr())))
-        throw std::invalid_argument("a step needs an earlier parent, and a string or None for key");
-      entries_.push_back({parent, keep(key), keep(type), nullptr, wanted && !type.is_none()});
-      if (constant.size()) {
-        entries_.back().constant = constant[0].ptr();
-        kept_.push_back(constant);
-      }
+        refuse("a step needs an earlier parent, and a string or None for key");
+      const nb::object equals = constant.size() ? nb::object(constant[0]) : nb::object();
+      entries_.push_back({parent, or_null(key), or_null(type), equals, wanted && !type.is_none()});
     }
   }
 
   // The wanted values in order, or None if any check fails.
-  nanobind::object operator()(nanobind::handle root) const {
+  nb::object operator()(nb::handle root) const {
     // Borrowed: nothing below runs Python code or drops a reference, so all stay alive.
     std::vector<PyObject*> found(entries_.size() + 1);
     found[0] = root.ptr();
@@ -39,15 +37,15 @@ class DictWalk {
       while (end < std::min(entries_.size(), begin + kBatch) && entries_[end].parent <= begin) ++end;
       for (size_t i = begin; i < end; ++i) prefetch_table(found[entries_[i].parent]);
       for (size_t i = begin; i < end; ++i) {
-        found[i + 1] = look_up(found[entries_[i].parent], entries_[i].key);
+        found[i + 1] = look_up(found[entries_[i].parent], entries_[i].key.ptr());
         __builtin_prefetch(found[i + 1]);
       }
       for (size_t i = begin; i < end; ++i)
-        if (!holds(entries_[i], found[i + 1])) return nanobind::none();
+        if (!holds(entries_[i], found[i + 1])) return nb::none();
     }
-    nanobind::list wanted;
+    nb::list wanted;
     for (size_t i = 0; i < entries_.size(); ++i)
-      if (entries_[i].wanted) wanted.append(nanobind::handle(found[i + 1]));
+      if (entries_[i].wanted) wanted.append(nb::handle(found[i + 1]));
     return wanted;
   }
 
@@ -56,13 +54,11 @@ class DictWalk {
 
   struct Entry {
     size_t parent;
-    PyObject *key, *type, *constant;
+    nb::object key, type, constant;
     bool wanted;
   };
 
-  PyObject* keep(const nanobind::object& value) {
-    return value.is_none() ? nullptr : kept_.emplace_back(value).ptr();
-  }
+  static nb::object or_null(const nb::object& value) { return value.is_none() ? nb::object() : value; }
 
   static void prefetch_table(PyObject* parent) {
     const char* const at = reinterpret_cast<const char*>(parent);
@@ -84,14 +80,13 @@ class DictWalk {
 
   static bool holds(const Entry& entry, PyObject* value) {
     if (!value || !entry.type) return !value && !entry.type;
-    if (reinterpret_cast<PyObject*>(Py_TYPE(value)) != entry.type) return false;
-    const int equal = entry.constant ? PyObject_RichCompareBool(value, entry.constant, Py_EQ) : 1;
+    if (reinterpret_cast<PyObject*>(Py_TYPE(value)) != entry.type.ptr()) return false;
+    const int equal = entry.constant ? PyObject_RichCompareBool(value, entry.constant.ptr(), Py_EQ) : 1;
     if (equal < 0) PyErr_Clear();
     return equal > 0;
   }
 
   std::vector<Entry> entries_;
-  std::vector<nanobind::object> kept_;
 };
 
 }  // namespace fxlathe
