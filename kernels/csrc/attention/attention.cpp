@@ -13,6 +13,8 @@ bool has_few_rows(const Args& a) {
   return a.rows() <= (a.keys > kBlock ? decode::kMostRows : 10);
 }
 
+// Where the order of sums may follow the team's size, a call always asks for the team. Otherwise its
+// last bits would depend on whether some other call of the plan does.
 Needs needs(const Args& a, int threads) {
   const bool parallel = double(a.units()) * a.rows() * a.keys * (a.key_dim + a.value_dim) >= 1 << 17;
   return has_few_rows(a) ? decode::needs(a, parallel, threads) : prefill::needs(a, parallel);

@@ -207,7 +207,8 @@ inline Needs needs(const Args& a, bool parallel, int threads) {
   Worker(a, own);
   // Whenever `parts_for` splits, it makes fewer than twice kEnoughItems per thread.
   const int64_t partial = 4 * Partial::floats(a);
-  return {parallel, own.used + partial, 2 * kEnoughItems * threads * partial};
+  const bool may_split = double(a.keys) * a.rows() * (a.key_dim + a.value_dim) >= kWorthSplitting;
+  return {parallel || may_split, own.used + partial, 2 * kEnoughItems * threads * partial};
 }
 
 inline void run(const Args& a, Team& team) {

@@ -287,7 +287,9 @@ inline Needs needs(const Args& a, bool parallel) {
   const Spans spans{a, nullptr};
   Arena own{nullptr};
   Worker(a, spans, own);
-  return {parallel, own.used, rows_of(spans.sizes) * int64_t{sizeof(Span)}};
+  // An item's blocks of keys start at its first needed key, and the team decides what an item is.
+  const bool may_split = a.keys > kBlock && a.rows() > kTileRows;
+  return {parallel || may_split, own.used, rows_of(spans.sizes) * int64_t{sizeof(Span)}};
 }
 
 inline void run(const Args& a, Team& team) {
