@@ -14,15 +14,17 @@ import torch.nn.functional as F
 import xxhash
 from torch import Tensor, nn
 
-from fxlathe.compression.calibration.arithmetic import quick_dtype
-from fxlathe.compression.calibration.smoothing import floored, smoothing_factors
 from fxlathe.compression.dry_run import dry_run, token_readers
 from fxlathe.compression.sources import Tap, View, Weight
 from fxlathe.formats.pack import DIRECTIONS
+from fxlathe.kernels.machine import quick_dtype
 from fxlathe.kernels.torch_private import has_plain_storage
 
 # A quarter would be best for the made-up inputs themselves, and is too sure of them.
 _SMOOTHING = 0.2
+# Every channel and row is taken to matter at least this share of the typical one: other inputs
+# wake channels that these left dead.
+_FLOOR = 0.1
 _CLIP = 3.0  # Times the median norm, so that the few huge tokens do not claim every direction.
 _FEWEST_INPUTS = 16
 _POWER_STEPS = 3
@@ -96,6 +98,17 @@ def _linear(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
     y = torch.cat([part.to(quick_dtype()) @ columns for part in parts])
     y = y.T.to(x.dtype).contiguous().view(*x.shape[:-1], len(matrix))
     return y if bias is None else y.add_(bias)
+
+
+def floored(values: Tensor) -> Tensor:
+    positive = values[values > 0]
+    return values + _FLOOR * positive.median() if len(positive) else torch.ones_like(values)
+
+
+def smoothing_factors(imbalance: Tensor, power: float) -> Tensor:
+    """Factors around 1, as the packed formats hold them."""
+    factors = imbalance**power
+    return (factors / factors.median()).nan_to_num(1).clamp(2**-10, 2**10).bfloat16().to(factors)
 
 
 def _profile_of(inputs: list[Tensor]) -> Tensor | None:

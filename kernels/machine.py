@@ -1,5 +1,6 @@
-"""What benchmarks report of the machine: its name, the memory used, and the read bandwidth."""
+"""Facts about the machine: its name, its quickest float type, memory use and read bandwidth."""
 
+import functools
 import platform
 import re
 import resource
@@ -18,6 +19,13 @@ def machine() -> str:
     info = Path("/proc/cpuinfo")
     name = re.search(r"^model name\s*: *(.*)", info.read_text() if info.exists() else "", re.M)
     return f"{name[1] if name else platform.machine()}, {native.threads()} threads, {native.isa()}"
+
+
+@functools.cache
+def quick_dtype() -> torch.dtype:
+    """bfloat16 where the CPU multiplies it natively, at two to four times the speed of float32."""
+    flags = torch.cpu.get_capabilities()
+    return torch.bfloat16 if flags.get("avx512_bf16") or flags.get("amx_bf16") else torch.float32
 
 
 def peak_bytes() -> int:

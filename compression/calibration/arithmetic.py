@@ -1,21 +1,13 @@
 """Matrix products at the precision that calibration needs, which is little."""
 
-import functools
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fxlathe.kernels.attention import attention
-
-
-@functools.cache
-def quick_dtype() -> torch.dtype:
-    """bfloat16 where the CPU multiplies it natively, at two to four times the speed of float32."""
-    flags = torch.cpu.get_capabilities()
-    return torch.bfloat16 if flags.get("avx512_bf16") or flags.get("amx_bf16") else torch.float32
+from fxlathe.kernels.machine import quick_dtype
 
 
 def quick_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

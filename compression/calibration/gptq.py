@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxlathe.compression.calibration.arithmetic import quick_dtype
 from fxlathe.formats.layout import PANEL_ROWS, Layout
 from fxlathe.formats.pack import round_groups
 from fxlathe.kernels import native
+from fxlathe.kernels.machine import quick_dtype
 
 _WIDEST_STEP = 128  # The most columns that the kernel takes.
 

@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxlathe.compression.calibration.arithmetic import quick_dtype
 from fxlathe.compression.calibration.gptq import Factor, round_gptq
 from fxlathe.formats.layout import Layout
 from fxlathe.formats.pack import round_groups, sign_channels
 from fxlathe.formats.panels import assemble
 from fxlathe.kernels.hadamard import hadamard
+from fxlathe.kernels.machine import quick_dtype
 
 DAMPING = 0.3  # The weight of a featureless prior beside the second moment of endless inputs.
 SCALE_TRIES = 16

@@ -4,25 +4,12 @@ import torch
 from torch import Tensor
 
 from fxlathe.compression.calibration.sensitivity import Matrix, Stage
+from fxlathe.compression.profiles import floored, smoothing_factors
 
 # A channel is multiplied by (its weights' mean square / its inputs') to this power. A quarter is
 # best for the calibration inputs themselves, and less for other inputs.
 POWER = 0.16
-# Every channel and row is taken to matter at least this share of the typical one: other inputs
-# wake channels that these left dead.
-_FLOOR = 0.1
 _ROWS_AT_ONCE = 1024
-
-
-def floored(values: Tensor) -> Tensor:
-    positive = values[values > 0]
-    return values + _FLOOR * positive.median() if len(positive) else torch.ones_like(values)
-
-
-def smoothing_factors(imbalance: Tensor, power: float) -> Tensor:
-    """Factors around 1, as the packed formats hold them."""
-    factors = imbalance**power
-    return (factors / factors.median()).nan_to_num(1).clamp(2**-10, 2**10).bfloat16().to(factors)
 
 
 def has_gradient(matrix: Matrix) -> bool:

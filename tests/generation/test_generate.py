@@ -297,11 +297,14 @@ def test_the_commands_chat_and_start_again_without_a_model_class(
     tokenizer.chat_template = "{% for m in messages %}a {{ m.content }} {% endfor %}b"
     fxlathe.save(llama, tmp_path, tokenizer=tokenizer)
     command = ["generate", str(tmp_path), "--json", "--max-new-tokens", "4", "--kv-dtype", "f32"]
-    # The exit status says whether the model's class was imported.
+    # The exit status says whether the model's class was imported. Calibration never is.
     script = (
         "import gc, os, sys; gc.disable(); from fxlathe._cli import main; "
         "assert not main(sys.argv[1:]); sys.stdout.flush(); "
-        "os._exit(10 + any(m.endswith('modeling_llama') for m in sys.modules))"
+        "built = any(m.endswith('modeling_llama') for m in sys.modules); "
+        "assert 'fxlathe.compression.calibration' not in sys.modules; "
+        "assert built or 'networkx' not in sys.modules; "
+        "os._exit(10 + built)"
     )
 
     def chat(text):
