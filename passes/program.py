@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from torch import fx
+from torch.fx.node import map_aggregate
 
 from fxlathe.passes.values import callable_of
 
@@ -53,10 +54,6 @@ class Program:
             fx.map_arg(result, ref),
         )
 
-    @property
-    def parameters(self) -> tuple[str, ...]:
-        return self.inputs
-
     @functools.cached_property
     def key(self) -> str:
         """Equal for the same computation in one process, whatever its inputs are called."""
@@ -98,25 +95,15 @@ class Program:
 def refs(arguments: Any) -> list[int]:
     """The numbers of the values that `arguments` read."""
     leaves: list[Any] = []
-    fx.node.map_aggregate(arguments, leaves.append)
+    map_aggregate(arguments, leaves.append)
     return [leaf.index for leaf in leaves if isinstance(leaf, Ref)]
 
 
 def reader(arguments: Any) -> Reader:
     """A function that fills in the `Ref`s of `arguments`. One runs for every op of every token."""
-    if isinstance(arguments, Ref):
-        return operator.itemgetter(arguments.index)
-    if not refs(arguments):
+    numbers = refs(arguments)
+    if not numbers:
         return lambda values: arguments
-    if isinstance(arguments, dict):
-        items = [(key, reader(item)) for key, item in arguments.items()]
-        return lambda values: {key: read(values) for key, read in items}
-    if isinstance(arguments, slice):
-        bounds = reader((arguments.start, arguments.stop, arguments.step))
-        return lambda values: slice(*bounds(values))
-    readers = [reader(item) for item in arguments]
-    if isinstance(arguments, list):
-        return lambda values: [read(values) for read in readers]
-    if len(arguments) > 1 and all(isinstance(item, Ref) for item in arguments):
-        return operator.itemgetter(*refs(arguments))
-    return lambda values: tuple([read(values) for read in readers])
+    if type(arguments) is tuple and len(numbers) > 1 and {*map(type, arguments)} == {Ref}:
+        return operator.itemgetter(*numbers)
+    return lambda known: map_aggregate(arguments, lambda x: known[x.index] if type(x) is Ref else x)

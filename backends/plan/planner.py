@@ -192,13 +192,12 @@ class _Planner:
         builder, outputs = Builder(self._holders), list[fx.Node]()
         for node in run:
             step, results = self._steps[node], _results(node)
-            many = isinstance(value := node.meta["val"], list)
-            ys = [_temporary_for(each, step.rounds) for each in (value if many else [value])]
+            ys = [_temporary_for(value, step.rounds) for value in steps.values_of(node)]
             for result, index in results.items():
                 if not step.result and (result in self._escaping or result.meta.get("written")):
                     outputs.append(result)
                     ys[index] = View.of(result.meta["val"], result)
-            in_place = steps.emit(builder, node, ys if many else ys[0], self._view).result
+            in_place = steps.emit(builder, node, ys, self._view).result
             self._placed |= {result: in_place or ys[index] for result, index in results.items()}
 
         data, arguments = builder.finish(outputs)

@@ -47,14 +47,18 @@ def step_of(node: fx.Node) -> Any:
     return _STEPS.get(getattr(node.target, "overloadpacket", None))
 
 
-def emit(plan: Builder, node: fx.Node, result: Any, view: Callable[[fx.Node], View]) -> Traits:
+def values_of(node: fx.Node) -> list[Any]:
+    return value if isinstance(value := node.meta.get("val"), list) else [value]
+
+
+def emit(plan: Builder, node: fx.Node, ys: list[View], view: Callable[[fx.Node], View]) -> Traits:
     def operand(source: fx.Node) -> Any:
         value = source.meta.get("val")
         return expression(value) if isinstance(value, int | torch.SymInt) else view(source)
 
     plan.node = node
     args, kwargs = fx.map_arg((node.args, node.kwargs), operand)
-    return step_of(node)(plan, result, *args, **kwargs) or Traits()
+    return step_of(node)(plan, ys[0] if len(ys) == 1 else ys, *args, **kwargs) or Traits()
 
 
 def trial(scratch: Builder, node: fx.Node) -> Traits:
@@ -62,9 +66,8 @@ def trial(scratch: Builder, node: fx.Node) -> Traits:
     scratch.calls.clear()
     scratch.require_sizes(node)
     require("out" not in node.kwargs, "it has an out= argument")
-    many = isinstance(value := node.meta.get("val"), list)
-    ys = list(map(View.of, value if many else [value]))
+    ys = list(map(View.of, values_of(node)))
     require(all(0 not in y.shape for y in ys), "its result is empty")
-    traits = emit(scratch, node, ys if many else ys[0], lambda x: View.of(x.meta.get("val"), x))
+    traits = emit(scratch, node, ys, lambda source: View.of(source.meta.get("val"), source))
     touched = {buffer for call in scratch.calls for buffer in call.buffers}
     return traits._replace(operands=[each for each in node.all_input_nodes if each in touched])

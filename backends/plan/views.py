@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils.weak import WeakIdKeyDictionary
 
 from fxlathe.kernels.torch_private import FakeTensor
 from fxlathe.passes.effects import name_of, op_of
@@ -27,9 +26,6 @@ _TRANSPOSES = frozenset({"transpose", "permute", "t", "mT"})
 _EXPANSIONS = frozenset({"expand", "expand_as"})
 _SPLITS = frozenset({"split", "split_with_sizes", "chunk", "unbind"})
 _VIEWS = SAME_ORDER | _TRANSPOSES | _EXPANSIONS | {"slice", "select"}
-
-# A symbolic size is slow to read, and each value is looked at several times.
-_layouts: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -70,11 +66,11 @@ class View:
 
     @classmethod
     def of(cls, value: Any, buffer: Any = None) -> "View":
-        plain = type(value) is FakeTensor and value.layout == torch.strided and value.is_cpu
-        require(plain, "kernels take only sizes, constants and plain tensors on the CPU")
-        if (layout := _layouts.get(value)) is None:
-            layout = _layouts[value] = value.dtype, shape_of(value), strides_of(value)
-        return cls(buffer, *layout)
+        if not hasattr(value, "plan_layout"):  # Sizes are slow to read, and are read many times.
+            plain = type(value) is FakeTensor and value.layout == torch.strided and value.is_cpu
+            require(plain, "kernels take only sizes, constants and plain tensors on the CPU")
+            value.plan_layout = value.dtype, shape_of(value), strides_of(value)
+        return cls(buffer, *value.plan_layout)
 
     def stride(self) -> tuple[Size, ...]:
         return self.strides
@@ -129,6 +125,7 @@ def as_rows(views: Sequence[View], *, keep_width: bool) -> list[View]:
     require_dimensions(views[0])
     axes = zip(views[0].shape, zip(*(view.strides for view in views), strict=True), strict=True)
     unused = 1, (0,) * len(views)
+    outer: list[Axis]
     *outer, last = list(axes) or [unused]
     # In the order of the first input's memory, or where that is broadcast of the result's.
     outer = coalesced(sorted(outer, key=lambda axis: -_typical(axis[1][:2][-1] or axis[1][0])))

@@ -25,7 +25,10 @@ def fuse(gm: fx.GraphModule, check: Callable[[fx.Node], object]) -> fx.GraphModu
     fused, nodes = empty_like(gm), dict[fx.Node, fx.Node]()
     # The inputs come first, so that a layer can move up to its siblings.
     for node in sorted(gm.graph.nodes, key=lambda node: node.op not in INPUTS):
-        nodes[node] = fused.graph.node_copy(node, nodes.__getitem__)
+        # Quicker than `node_copy`, which checks every argument.
+        copy = nodes[node] = fused.graph.create_node(node.op, node.target, name=node.name)
+        copy.args, copy.kwargs = fx.map_arg((node.args, node.kwargs), nodes.__getitem__)
+        copy.meta.update(node.meta)
     fused.meta[KERNEL_CHECK] = check
     history(fused).declines.clear()
     for rules in STAGES:

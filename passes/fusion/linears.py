@@ -39,7 +39,7 @@ _LINEARS = (packed_linear, linear, siblings)
 
 def fusions(graph: fx.Graph) -> dict[str, tuple[str, ...]]:
     """By the name that each fused `packed_linear` node had, what else its call now does."""
-    found = {}
+    found: dict[str, tuple[str, ...]] = {}
     for node in (node for node in graph.nodes if "layers" in node.meta):
         does = dict(node.kwargs, siblings=node.target is siblings)
         kinds = tuple(filter(does.get, ("norm", "siblings", "activation", "gate", "residual")))

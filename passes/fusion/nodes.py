@@ -78,9 +78,11 @@ def peel(node: Any) -> Any:
 def match(node: Any, pattern: Any, bound: dict[str, Any]) -> dict[str, Any] | None:
     """A pattern is a number, a variable's name, or an op's name and its arguments' patterns.
 
-    An op's name may end in `=variable`, to bind its node as well.
+    An op's name may end in `=variable`, to bind its node as well. A list gives alternatives.
     """
     node = peel(node)
+    if isinstance(pattern, list):
+        return next(filter(None, (match(node, each, bound) for each in pattern)), None)
     if isinstance(pattern, str):
         return {**bound, pattern: node} if bound.get(pattern, node) is node else None
     if not isinstance(pattern, tuple):

@@ -19,12 +19,8 @@ rotary = fused_op("rotary(Tensor x, Tensor cos, Tensor sin) -> Tensor")
 
 ACTIVATION_OPS = (activate, aten.relu.default, aten.silu.default, aten.gelu.default)
 
-_RMS_NORMS = [
-    ("mul", "x", inverse)
-    for square in (("pow", "x", 2), ("mul", "x", "x"))
-    for padded in [("add", ("mean=mean", square), "epsilon")]
-    for inverse in (("rsqrt", padded), ("pow", padded, -0.5))
-]
+_PADDED = ("add", ("mean=mean", [("pow", "x", 2), ("mul", "x", "x")]), "epsilon")
+_RMS_NORM = ("mul", [("rsqrt", _PADDED), ("pow", _PADDED, -0.5)], "x")
 _CUBIC = ("add", "x", ("mul", ("pow", "x", 3), 0.044715))
 _ACTIVATIONS = {
     "gelu_tanh": ("mul", ("mul", "x", 0.5), ("add", ("tanh", ("mul", _CUBIC, 0.79788456)), 1)),
@@ -57,11 +53,10 @@ def _whole_norm(node: fx.Node) -> fx.Node:
 
 @rule(aten.mul.Tensor, name="fuse_norm")
 def _spelled_norm(node: fx.Node) -> fx.Node | None:
-    found = next(filter(None, (match(node, pattern, {}) for pattern in _RMS_NORMS)), None)
-    if found is None:
+    if (found := match(node, _RMS_NORM, {})) is None:
         return None
     mean = found["mean"]
-    dims = (argument(mean, "dim") or ()) if mean.target is aten.mean.dim else ()
+    dims = (argument(mean, "dim") or []) if mean.target is aten.mean.dim else []
     over_rows = len(dims) == 1 and _is_last(dims[0], node) and argument(mean, "keepdim")
     require(over_rows, "it is not over the last dimension alone")
     return _norm(node, found["x"], "rms", None, None, found["epsilon"])
