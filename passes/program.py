@@ -106,4 +106,8 @@ def reader(arguments: Any) -> Reader:
         return lambda values: arguments
     if type(arguments) is tuple and len(numbers) > 1 and {*map(type, arguments)} == {Ref}:
         return operator.itemgetter(*numbers)
-    return lambda known: map_aggregate(arguments, lambda x: known[x.index] if type(x) is Ref else x)
+
+    def fill_in(values: Sequence[Any]) -> Any:
+        return map_aggregate(arguments, lambda x: values[x.index] if isinstance(x, Ref) else x)
+
+    return fill_in

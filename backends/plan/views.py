@@ -125,10 +125,9 @@ def as_rows(views: Sequence[View], *, keep_width: bool) -> list[View]:
     require_dimensions(views[0])
     axes = zip(views[0].shape, zip(*(view.strides for view in views), strict=True), strict=True)
     unused = 1, (0,) * len(views)
-    outer: list[Axis]
-    *outer, last = list(axes) or [unused]
+    *leading, last = list(axes) or [unused]
     # In the order of the first input's memory, or where that is broadcast of the result's.
-    outer = coalesced(sorted(outer, key=lambda axis: -_typical(axis[1][:2][-1] or axis[1][0])))
+    outer = coalesced(sorted(leading, key=lambda axis: -_typical(axis[1][:2][-1] or axis[1][0])))
     keep_width = keep_width or last[0] == 1 or len(outer) < 2  # One row would leave threads idle.
     rows = [*outer, last] if keep_width else coalesced([*outer, last])
     sizes, strides = zip(*[unused] * (MOST_DIMENSIONS - len(rows)), *rows, strict=True)

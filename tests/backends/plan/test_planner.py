@@ -159,6 +159,8 @@ def test_ops_that_the_kernels_leave_to_torch():
             h.bfloat16() < 0.3,
             h.long() & 5,
             h.mT.relu(),
+            h == 1j,
+            h.view(2, 2, 2, 2, 16) * 2,
             linear(x.bfloat16().float()).half().float(),
         )
 
@@ -166,6 +168,8 @@ def test_ops_that_the_kernels_leave_to_torch():
     assert_expected_inline(
         "".join(f"{each}\n" for each in declines),
         """\
+plan declined mul: kernels take at most 4 dimensions
+plan declined eq: a constant is neither a float nor an int64
 plan declined relu: the last dimension of an operand is not dense
 plan declined and_1: the kernel has no bitwise operations
 plan declined to_2: the kernel takes no torch.int64
