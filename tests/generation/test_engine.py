@@ -57,8 +57,10 @@ def test_any_mix_of_prompts_and_tokens_gives_each_its_own_logits_to_the_bit(kind
         assert len({logits.untyped_storage() for logits in together}) == len(chosen)
 
 
-def test_a_neighbour_that_starts_more_threads_changes_no_bit(llama):
-    runner, ids = engine_of(llama).runner, np.random.default_rng(0).integers(1, 64, (1, 1301))
+def test_a_neighbour_that_starts_more_threads_changes_no_bit():
+    """Alone, this step is too small for a second thread, which would take half of the keys."""
+    runner = engine_of(fxlathe.compress(causal(), weights="bf16")).runner
+    ids = np.random.default_rng(0).integers(1, 64, (1, 1301))
     long, other = runner.new_sequence(1), runner.new_sequence(1)
     with torch_threads(2):
         runner.step([_feed(long, ids, 1300)])
