@@ -213,7 +213,10 @@ def _product(op: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         product = product.swapped()
     weight, x = product.weight, product.x
     x = x.values() if isinstance(x, WeightProxy) else x
-    product = dataclasses.replace(product, x=x, weight=weight.part)
+    axes, others = product.x_axes, (*product.weight_axes, *product.out_axes)
+    if pooled := [axis for axis in axes if axis not in others and axes.count(axis) == 1]:
+        x, axes = x.sum([*map(axes.index, pooled)]), [axis for axis in axes if axis not in pooled]
+    product = dataclasses.replace(product, x=x, x_axes=axes, weight=weight.part)
     y = None
     is_stack = weight.dim() > 2 and product.stack_is_transposed() is not None
     # A weight that could be either is a stack, unless the product sums over its matrices.

@@ -151,6 +151,8 @@ SPELLINGS = {
     "matmul": lambda x, w: x @ w.T,
     "einsum": lambda x, w: torch.einsum("btk,nk->btn", x, w),
     "einsum stack": lambda x, w: torch.einsum("enk,etk->ten", w, x),
+    "pooled": lambda x, w: torch.einsum("btk,nk->bn", x, w),
+    "pooled stack": lambda x, w: torch.einsum("etk,enk->en", x, w),
     "strided": lambda x, w: x.expand(2, -1, -1, -1).transpose(0, 2) @ w.T,
     "left": lambda x, w: w @ x[0].T,
     "cast": lambda x, w: F.linear(x.double(), w.double()).float(),
