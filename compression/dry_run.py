@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import functools
 import inspect
 import warnings
@@ -11,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxlathe.compression.modules import packed_weights
 from fxlathe.compression.proxy import WeightProxy
 from fxlathe.compression.sources import Source
-from fxlathe.compression.twin import twin_of
 from fxlathe.kernels.torch_private import COMPILED_CALL, original_module
 
 _LENGTHS = (64, 16)  # The second is for a model with fewer positions.
@@ -70,7 +71,7 @@ def dry_run(model: nn.Module, sources: Mapping[int, Source]) -> None:
 
 
 def _float32_twin(model: nn.Module, sources: Mapping[int, Source]) -> nn.Module:
-    replaced: dict[int, Any] = {}
+    replaced: dict[int, Any] = {id(w.data): w.data for w in packed_weights(model).values()}
     for tensor in (*model.parameters(), *model.buffers()):
         if id(tensor) in sources:
             like = tensor.shape, torch.float32, tensor.device
@@ -83,7 +84,7 @@ def _float32_twin(model: nn.Module, sources: Mapping[int, Source]) -> nn.Module:
         # A hook's handle refers weakly to its table, which a plain dict does not allow.
         replaced |= {id(table): collections.OrderedDict() for table in tables}
         replaced[id(vars(module).get("forward"))] = None
-    twin = twin_of(model, replaced, deep=True)
+    twin = copy.deepcopy(model, replaced)
     for module in twin.modules():
         vars(module).pop("forward", None)
         module.training = False

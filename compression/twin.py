@@ -3,7 +3,6 @@
 import copy
 import functools
 import types
-from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from torch import nn
@@ -14,15 +13,10 @@ from fxlathe.kernels.torch_private import COMPILED_CALL
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def twin_of(model: Model, replaced: Mapping[int, Any] = {}, *, deep: bool = False) -> Model:
-    """Uncompiled, with modules and buffers of its own. It shares the weights, dense or packed.
-
-    `replaced` gives what stands for some objects, by their `id`. Other objects that the modules
-    hold, such as a config, are shared unless `deep`.
-    """
+def twin_of(model: Model) -> Model:
+    """Uncompiled, with modules and buffers of its own. It shares the weights, dense or packed."""
     twins: dict[int, Any] = {id(module): object.__new__(type(module)) for module in model.modules()}
     twins |= {id(weight.data): weight.data for weight in packed_weights(model).values()}
-    twins |= {id(parameter): parameter for parameter in model.parameters()} | dict(replaced)
     twins |= {id(t): t.detach().clone() for t in model.buffers() if id(t) not in twins}
 
     def mapped(value: Any) -> Any:
@@ -43,7 +37,7 @@ def twin_of(model: Model, replaced: Mapping[int, Any] = {}, *, deep: bool = Fals
             call = functools.partial(*mapped((value.func, *value.args)), **mapped(value.keywords))
             vars(call).update(vars(value))
             return call
-        return copy.deepcopy(value, twins) if deep else value
+        return value
 
     for module in model.modules():
         own = {name: value for name, value in vars(module).items() if name != COMPILED_CALL}

@@ -178,6 +178,16 @@ def test_a_language_model_that_cannot_be_run_is_not_passed_over_in_silence():
         assert not measure_profiles(model)
 
 
+def test_a_model_is_copied_as_it_asks_to_be():
+    class Locked(Spiky):
+        def __getstate__(self):
+            return super().__getstate__() | {"lock": None}
+
+    model = Locked()
+    model.lock, model.last = threading.Lock(), transformers.utils.ModelOutput(x=torch.ones(1))
+    assert len(measure_profiles(model)) == 2
+
+
 def test_a_model_with_few_positions_gets_shorter_texts():
     config = transformers.GPT2Config(n_embd=32, n_layer=1, n_head=2, n_positions=20, vocab_size=99)
     assert len(measure_profiles(transformers.GPT2Model(config))) == 4
