@@ -12,7 +12,8 @@ from fxlathe.kernels.machine import quick_dtype
 
 def quick_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     y = (x.reshape(-1, x.shape[-1]).to(quick_dtype()) @ weight.T.to(quick_dtype())).to(x.dtype)
-    return (y if bias is None else y.add_(bias)).reshape(*x.shape[:-1], len(weight))
+    y = y.reshape(*x.shape[:-1], len(weight))
+    return y if bias is None else y.add_(bias)
 
 
 def _attention(

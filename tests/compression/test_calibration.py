@@ -61,6 +61,11 @@ class RawWeights(nn.Module):
         return torch.einsum("btk,nk->btn", (x @ self.first).tanh(), self.second)
 
 
+class RowBias(Gated):
+    def forward(self, x):
+        return super().forward(x) + F.linear(self.up(x), self.down.weight, x / 100)
+
+
 class Heads(nn.Module):
     def __init__(self):
         super().__init__()
@@ -104,7 +109,9 @@ class CrossAttention(nn.Module):
         return self.attention(x, memory, memory)[0]
 
 
-@pytest.mark.parametrize("build", [Gated, RawWeights, Heads, Repeated, Experts, CrossAttention])
+@pytest.mark.parametrize(
+    "build", [Gated, RawWeights, RowBias, Heads, Repeated, Experts, CrossAttention]
+)
 @pytest.mark.filterwarnings("error:cannot differentiate")
 def test_it_beats_rounding_to_nearest_on_new_inputs(build):
     dense, (held_out, *batches) = build(), inputs(9)
