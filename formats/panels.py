@@ -84,7 +84,9 @@ def assemble(
     if spec.stream_group:  # It may end with the last row.
         codes = torch.nn.functional.pad(codes, (0, layout.scales_offset - len(codes)))
     else:
-        lines = _move_bits(spec.recode(codes.contiguous().view(torch.uint8)), spec.fields)
+        # Flat first, as a lone row counts as contiguous with any stride.
+        codes = codes.contiguous().flatten().view(torch.uint8).view(len(codes), -1)
+        lines = _move_bits(spec.recode(codes), spec.fields)
         codes = _to_panels(lines.view(torch.int32))  # Words move several times as fast as bytes.
     parts = [codes, scales] if channels is None else [codes, _to_panels(scales), channels]
     for section, part in zip(sections(layout, data), parts, strict=True):

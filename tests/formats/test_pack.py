@@ -46,6 +46,12 @@ def test_codes_are_nearest_and_searched_scales_beat_the_peak(isa, format):
     assert error < squared_error(groups, format, by_peak)
 
 
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_transposed_column_packs_as_a_row(format):
+    column, layout = torch.randn(64, 1), str(Layout.choose(format, 1, 64))
+    assert torch.equal(pack(column.T, layout), pack(column.view(1, 64), layout))
+
+
 @pytest.mark.parametrize("format", INTEGER_FORMATS)
 @pytest.mark.parametrize("size", [0.0, 1e-30, 1.0, 1e30])
 def test_any_magnitude_packs_as_well_as_by_the_definition(isa, format, size):
