@@ -23,6 +23,7 @@ from fxlathe.passes.normalise import normalised
 from fxlathe.passes.pack import ChooseFormat, pack_weights, read_packed
 from fxlathe.passes.program import Program
 from fxlathe.passes.split import split_rule
+from fxlathe.passes.weights import parameters_of
 
 if TYPE_CHECKING:
     from fxlathe.sharding_prop.solution import Solution
@@ -102,7 +103,7 @@ def _check_every_ffn_seen(gm: fx.GraphModule, found: int) -> None:
     if stacks := find_stack_products(gm.graph):
         raise ValueError(
             "hadamard='prerotated' puts no transform before stacked experts, such as "
-            f"{stacks[0].parameters[0]}. Store them unrotated, and leave the option out."
+            f"{parameters_of(stacks[0].stack)[0]}. Store them unrotated, and leave the option out."
         )
     if hidden or not found:
         cause = f"cannot see every FFN ({hidden})" if hidden else "found no FFN in a graph"

@@ -28,7 +28,6 @@ _IN_PLACE_OPERATORS = frozenset(
     | {operator.imod, operator.ipow, operator.iand, operator.ior, operator.ixor}
     | {operator.ilshift, operator.irshift, operator.imatmul, operator.setitem}
 )
-# The modules that hold torch's functions, each by one of its members.
 # One member stands for each module of torch's functions, since most have private names.
 _MEMBERS = torch.add, torch.einsum, torch.Tensor.split, nn.functional.relu, nn.functional.gelu
 _TORCH_FUNCTIONS = frozenset(

@@ -12,7 +12,6 @@ from torch import fx
 
 from fxlathe.formats.experts import packed_experts, unpack_stack
 from fxlathe.passes.effects import name_of
-from fxlathe.passes.products import GROUPED_MATMULS as GROUPED_MATMULS
 from fxlathe.passes.products import Contraction, call, is_product, rank_of, read_product, sizes_of
 from fxlathe.passes.spellings import in_type_of
 from fxlathe.passes.values import argument, tensor_of
@@ -34,10 +33,6 @@ class StackProduct:
     transposed: bool
     picks: fx.Node | None
     contraction: Contraction
-
-    @property
-    def parameters(self) -> tuple[str, ...]:
-        return parameters_of(self.stack)
 
     def on_packed(self, data: Any, layout: Any) -> fx.Node:
         """A node with the value of `node`, which reads the stack packed."""

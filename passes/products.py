@@ -51,7 +51,9 @@ def transposed(matrix: Any) -> Any:
     return matrix.args[0] if is_transpose else call(aten.t.default, matrix)
 
 
-def _arranged(operand: Operand, axes: Axes, order: Axes) -> Operand:
+def arranged(
+    operand: Operand, axes: Sequence[Any], order: Sequence[Any], call: Any = call
+) -> Operand:
     """`operand` with its axes in `order`, and one of size 1 for each that it lacks."""
     if (positions := [axes.index(axis) for axis in order if axis in axes]) != sorted(positions):
         operand = call(aten.permute.default, operand, positions)
@@ -116,13 +118,13 @@ class Contraction:
         if len(self.weight_axes) == 2:
             return self.weight if self.weight_axes == made + summed else transposed(self.weight)
         shape = [math.prod(self._weight_sizes(axes)) for axes in (made, summed)]
-        weight = _arranged(self.weight, self.weight_axes, made + summed)
+        weight = arranged(self.weight, self.weight_axes, made + summed)
         return call(aten.reshape.default, weight, shape)
 
     def with_linear(self, linear: Callable[[Any], Operand]) -> Operand:
         """The result, given the linear layer of `matrix()`."""
         kept, summed, made = self.roles
-        x = _arranged(self.x, self.x_axes, kept + summed)
+        x = arranged(self.x, self.x_axes, kept + summed)
         y = linear(call(aten.flatten.using_ints, x, -len(summed), -1) if len(summed) > 1 else x)
         if len(made) > 1:
             y = call(aten.unflatten.int, y, -1, self._weight_sizes(made))
@@ -149,14 +151,14 @@ class Contraction:
         *leading, made, summed = self.weight_axes
         made, summed = (summed, made) if made in self.x_axes else (made, summed)
         rows: Axes = [axis for axis in dict.fromkeys(self.out_axes + leading) if axis != made]
-        x = _arranged(self.x, self.x_axes, [*rows, summed])
-        y = routed(x, _arranged(experts, leading, rows))
+        x = arranged(self.x, self.x_axes, [*rows, summed])
+        y = routed(x, arranged(experts, leading, rows))
         if dropped := [at for at, axis in enumerate(rows) if axis not in self.out_axes]:
             y = call(aten.sum.dim_IntList, y, dropped)
         return self._finished(y, [*(axis for axis in rows if axis in self.out_axes), made])
 
     def _finished(self, y: Operand, axes: Axes) -> Operand:
-        y = _arranged(y, axes, self.out_axes)
+        y = arranged(y, axes, self.out_axes)
         y = y if self.alpha == 1 else call(aten.mul.Tensor, y, self.alpha)
         if self.added is None or self.beta == 0:  # Then addmm ignores it, NaNs included.
             return y

@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from fxlathe.passes.driver import Declined
 from fxlathe.passes.effects import op_of
 from fxlathe.passes.graphs import attribute
+from fxlathe.passes.products import arranged
 from fxlathe.passes.sizes import Sizes
 from fxlathe.passes.values import (
     SYMBOLIC,
@@ -137,13 +138,7 @@ class Builder:
         return node if value(node).dtype == dtype else self.call(aten.to.dtype, node, dtype)
 
     def arrange(self, node: fx.Node, labels: Sequence[Any], order: Sequence[Any]) -> fx.Node:
-        """A view with its axes in `order`, and one of size 1 for each that it lacks."""
-        if (axes := [labels.index(label) for label in order if label in labels]) != sorted(axes):
-            node = self.call(aten.permute.default, node, axes)
-        for axis, label in enumerate(order):
-            if label not in labels:
-                node = self.call(aten.unsqueeze.default, node, axis)
-        return node
+        return arranged(node, labels, order, self.call)
 
     def with_rank(self, node: fx.Node, rank: int) -> fx.Node:
         while value(node).dim() < rank:

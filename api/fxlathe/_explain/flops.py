@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
 from fxlathe.kernels.torch_private import FakeTensor, TorchDispatchMode
-from fxlathe.passes.experts import GROUPED_MATMULS
+from fxlathe.passes.products import GROUPED_MATMULS
 
 
 def _product(x: Tensor, *rest: Any, out_val: Tensor, **named: Any) -> int:
