@@ -37,7 +37,7 @@ def _pieces(value: Value) -> tuple[int, dict[Value, range]]:
     if not (users and simple and all(name_of(user.node) in _TAKES_PIECES for user in users)):
         return 0, {}
     dim, *others = {argument(user.node, "dim") % len(value.shape) for user in users}
-    size, pieces = value.shape[dim], {}
+    size, pieces = value.shape[dim], dict[Value, range]()
     if others:
         return 0, {}
     for user in users:
@@ -128,7 +128,7 @@ def _call(values: Values, before: fx.Node, target: Any, /, *args: Any, **kwargs:
 
 def unfuse(problem: Problem) -> bool:
     """Changes the problem's normalised graph in place, and says whether it did."""
-    values, found = Values(problem.gm.graph), {}
+    values, found = Values(problem.gm.graph), dict[Value, tuple[Value, int, list[Fraction]]]()
     for value in dict.fromkeys(problem.value_of.values()):
         dim, pieces = _pieces(value)
         ends = {

@@ -83,8 +83,13 @@ def test_every_op_with_a_rule_has_a_case():
     assert {op.overloadpacket.__name__ for op in RULES} <= covered
 
 
+def partials_on(mesh):
+    """Averages double the work on 2 x 2, and the other meshes have them on several axes too."""
+    return ("sum",) if mesh == (2, 2) and not EXHAUSTIVE else ("sum", "avg")
+
+
 def placements_of(value, mesh):
-    partials = ("sum", "avg") if value.fake.is_floating_point() else ()
+    partials = partials_on(mesh) if value.fake.is_floating_point() else ()
     partials = ("sum",) if value.fake.dtype == torch.int64 else partials
     return all_specs(len(value.shape), mesh, () if value.mutable else partials)
 
@@ -171,7 +176,7 @@ def run_every_strategy(name, problems, arrivals=arrivals):
     done = set()
     for problem in problems:
         op, strategies, mesh = the_call(problem), Strategies(problem), problem.mesh
-        strategies.partials = ("sum", "avg")
+        strategies.partials = partials_on(mesh)
         assert op.factors, "no rule applies"
         values = [source.results[0] for source in problem.sources]
         for strategy in strategies.of(op):
