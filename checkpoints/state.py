@@ -115,8 +115,9 @@ def assign(model: nn.Module, entries: Mapping[str, Entry], tensors: Mapping[str,
     attributes, modules = attributes_of(model), dict(model.named_modules(remove_duplicate=False))
     packed, parameters = {}, dict[Entry, Tensor]()
     for name, entry in entries.items():
-        tensor, (prefix, _, local) = tensors[name], name.rpartition(".")
+        tensor = tensors[name]
         if name not in attributes:
+            prefix, _, local = name.rpartition(".")
             # The saved model may have been given a tensor where its constructor puts a number.
             held = vars(modules[prefix]) if prefix in modules else {}
             if local in held and (held[local] is None or type(held[local]) in (int, float)):
@@ -124,12 +125,12 @@ def assign(model: nn.Module, entries: Mapping[str, Entry], tensors: Mapping[str,
         elif entry.layout:
             packed[name] = PackedWeight(entry.layout, tensor, entry.transposed)
         else:
-            _, _, role, old = attributes[name]
+            module, local, role, old = attributes[name]
             if role == "parameter":
                 can_learn = tensor.is_floating_point() or tensor.is_complex()
                 tensor = nn.Parameter(tensor, can_learn and (old is None or old.requires_grad))
                 tensor = parameters.setdefault(entry, tensor)  # One for all its tied names.
-            setattr(modules[prefix], local, tensor)  # Modules such as nn.LSTM watch this.
+            setattr(module, local, tensor)  # Modules such as nn.LSTM watch this.
     install_all(model, packed)
     for name in packed:
         setattr(attributes[name].module, f"{attributes[name].local}_dtype", entries[name].dtype)

@@ -58,6 +58,14 @@ def test_every_tensor_and_tie_comes_back(tmp_path, net, make):
     assert torch.equal(loaded(IDS), net(IDS))
 
 
+def test_a_tensor_attribute_may_have_a_dot_in_its_name(tmp_path):
+    saved, given = fxlathe.compress(nn.Linear(4, 4)), nn.Linear(4, 4)
+    setattr(saved, "mean.input", torch.ones(4))
+    setattr(given, "mean.input", torch.zeros(4))
+    fxlathe.save(saved, tmp_path)
+    assert getattr(fxlathe.load(tmp_path, given), "mean.input").all()
+
+
 def test_saving_what_was_loaded_gives_the_same_files_even_in_place(tmp_path, net):
     fxlathe.save(net, tmp_path)
     before, loaded = contents(tmp_path), fxlathe.load(tmp_path, skeleton())
