@@ -23,7 +23,7 @@ from fxlathe.kernels.torch_private import COMPILED_CALL, buffers_of, parameters_
 
 _NAMES = frozenset({"_name_or_path", "_commit_hash", "name_or_path"})
 _UNREAD = _NAMES | {*vars(nn.Module()), COMPILED_CALL} - {"training"}
-_FOLDERS = "generation backends compression sharding_prop passes formats kernels"
+_FOLDERS = "generation backends checkpoints compression sharding_prop passes formats kernels"
 _PLAIN: tuple[type, ...] = (type(None), bool, int, float, complex, str, bytes, range, slice)
 _PLAIN += (torch.dtype, torch.device, enum.Enum)
 _PLAIN_TYPES = frozenset(_PLAIN)

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import networkx as nx
 
+from fxlathe.generation import fingerprint
+
 ROOT = Path(__file__).parents[1]
 LAYERS = [
     "api/fxlathe",
@@ -55,3 +57,7 @@ def test_no_module_imports_from_a_folder_above_it():
 
 def test_no_imports_form_a_circle():
     assert [each for each in nx.strongly_connected_components(_modules()) if len(each) > 1] == []
+
+
+def test_a_change_to_any_folder_below_the_api_drops_stored_plans():
+    assert fingerprint._FOLDERS.split() == LAYERS[1:]
