@@ -15,7 +15,7 @@ _WIDE_GROUPS_FROM = 2048
 _SPELLING = re.compile(r"([a-z0-9]+):(\d{1,12})x(\d{1,12})(?::g(\d{1,12}))?(?::h(\d{1,12}))?")
 
 
-def _round_up(value: int, unit: int) -> int:
+def round_up(value: int, unit: int) -> int:
     return -(-value // unit) * unit
 
 
@@ -52,7 +52,7 @@ class Layout:
         if not groups or cols < 1:
             return cls(format, rows, cols)
         # Zero columns cost little, and give every width a block that really mixes.
-        padded = STEP_COLS if cols <= STEP_COLS else _round_up(cols, 64)
+        padded = STEP_COLS if cols <= STEP_COLS else round_up(cols, 64)
         dividing = padded & -padded
         group = 0 if 0 in groups else min(dividing, 128 if cols >= _WIDE_GROUPS_FROM else 64)
         return cls(format, rows, cols, group, min(dividing, _LARGEST_BLOCK) if rotate else 1)
@@ -91,11 +91,11 @@ class Layout:
 
     @property
     def padded_rows(self) -> int:
-        return _round_up(self.rows, PANEL_ROWS)
+        return round_up(self.rows, PANEL_ROWS)
 
     @property
     def padded_cols(self) -> int:
-        return _round_up(self.cols, self.column_unit)
+        return round_up(self.cols, self.column_unit)
 
     @property
     def groups(self) -> int:
@@ -109,7 +109,7 @@ class Layout:
     @property
     def channels_offset(self) -> int:
         scales = 2 * self.padded_rows * self.groups if self.is_integer else 4
-        return self.scales_offset + _round_up(scales, ALIGNMENT)
+        return self.scales_offset + round_up(scales, ALIGNMENT)
 
     @functools.cached_property
     def nbytes(self) -> int:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fxlathe.checkpoints.atomic import replacing, write_behind
 from fxlathe.checkpoints.safetensors_file import StoredTensor
+from fxlathe.formats.layout import round_up
 
 NO_TOKENIZER = b"unavailable"
 _MAGIC = b"SBS\n"
@@ -18,12 +19,8 @@ _MOST_BLOBS = 16383
 Pieces = Iterable[bytes | memoryview]
 
 
-def _round_up(value: int, unit: int) -> int:
-    return value + -value % unit
-
-
 def _directory_bytes(count: int) -> int:
-    return _round_up(_HEADER.size + 32 * count, _BLOB_UNIT)
+    return round_up(_HEADER.size + 32 * count, _BLOB_UNIT)
 
 
 def read_directory(path: Path) -> tuple[int, dict[str, StoredTensor]]:
@@ -58,7 +55,7 @@ def read_directory(path: Path) -> tuple[int, dict[str, StoredTensor]]:
                 f"where bytes {offset} to {end} remain"
             )
         blobs[key] = file.rows(offset, offset + size)
-        offset += _round_up(size, _BLOB_UNIT)
+        offset += round_up(size, _BLOB_UNIT)
     return version, blobs
 
 
@@ -75,7 +72,7 @@ def write_blobs(path: Path, version: int, blobs: Mapping[str, Pieces]) -> None:
             directory += struct.pack("<QQ", offset, size)
         start = _HEADER.pack(_MAGIC, count, end := file.tell()) + directory
         if version == 2:
-            length = _round_up(end + _directory_bytes(count), _FILE_UNIT)
+            length = round_up(end + _directory_bytes(count), _FILE_UNIT)
             file.write((directory + _HEADER.pack(_MAGIC, count, length)).rjust(length - end, b"\0"))
             start = _HEADER.pack(_MAGIC, 0, _FILE_UNIT)
         file.seek(0)
