@@ -1,8 +1,9 @@
 """Spends a budget of bytes where each one lowers the outputs' error most."""
 
 import dataclasses
+import heapq
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from torch import nn
 
@@ -47,16 +48,20 @@ class Budget:
     def allocate(self, losses: Mapping[Weight, float]) -> Layouts:
         """Takes each weight's loss per unit of noise, and buys the steepest step that fits."""
         chosen, left = dict(self._smallest), self._spare
-
-        def steps() -> Iterator[tuple[float, Weight, Layout, int]]:
-            for weight, now in chosen.items():
-                matrices = len(weight.indices)
-                for other in self.choices[weight]:
-                    change = other.spec.noise[other.group] - now.spec.noise[now.group]
-                    if change < 0 and (extra := (other.nbytes - now.nbytes) * matrices) <= left:
-                        yield change / max(extra, 1) * losses[weight], weight, other, extra
-
-        while step := min(steps(), key=lambda step: step[0], default=None):
-            _, weight, layout, extra = step
-            chosen[weight], left = layout, left - extra
+        weights = list(chosen)
+        # The slope of each weight's best step, the weight, and the step. The first changes nothing.
+        heap = [(-math.inf, at, 0) for at in range(len(weights))]
+        while heap:
+            _, at, rung = heapq.heappop(heap)
+            weight = weights[at]
+            layouts, matrices = self.choices[weight], len(weight.indices)
+            if (extra := (layouts[rung].nbytes - chosen[weight].nbytes) * matrices) <= left:
+                chosen[weight], left = layouts[rung], left - extra
+            now, steps = chosen[weight], []
+            for rung, other in enumerate(layouts):
+                change = other.spec.noise[other.group] - now.spec.noise[now.group]
+                if change < 0 and (extra := (other.nbytes - now.nbytes) * matrices) <= left:
+                    steps.append((change / max(extra, 1) * losses[weight], at, rung))
+            if steps:
+                heapq.heappush(heap, min(steps))
         return chosen

@@ -1,3 +1,4 @@
+import collections
 import copy
 import sys
 import threading
@@ -10,6 +11,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import fxlathe
+from fxlathe.compression.calibration.budget import Budget
+from fxlathe.compression.discover import find_weights
 from fxlathe.compression.modules import bits_per_weight, packed_weights
 from fxlathe.formats.panels import disassemble
 
@@ -327,3 +330,15 @@ def test_a_budget_too_small_names_one_that_works():
 def test_unusable_calibration_says_what_to_pass(calibration, message):
     with pytest.raises((TypeError, ValueError), match=message):
         compressed(Gated(), calibration)
+
+
+def test_a_budget_asks_for_each_loss_only_a_few_times():
+    class Losses(collections.Counter):
+        def __getitem__(self, weight):
+            self.update([weight])
+            return 1.0
+
+    model, losses = nn.Sequential(*(nn.Linear(256, 64, device="meta") for _ in range(40))), Losses()
+    layouts = Budget(model, 6, find_weights(model), {}, True).allocate(losses)
+    assert len({layout.format for layout in layouts.values()}) > 1
+    assert max(losses.values()) < 40

@@ -32,6 +32,8 @@ def test_a_later_edit_of_the_callers_dicts_changes_nothing():
     options = Options.parse({"overrides": overrides, "split": split})
     overrides["a"], split["in_max_splits"] = "int4", 0
     assert options.format_for(["a"]) == "int8" and options.split == {"in_max_splits": 2}
+    with pytest.raises(AttributeError):
+        options.weights = "int4"
 
 
 @pytest.mark.parametrize(
