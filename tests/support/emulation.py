@@ -38,7 +38,8 @@ class Emulator:
                 offset = argument.storage_offset() * argument.element_size()
                 pairs.append(_words(list(buffers).index(storage.data_ptr()), offset))
             else:
-                pairs.append(struct.pack("<qd" if kind == "real" else "<qq", -1, argument or 0))
+                value = 0 if argument is None else argument
+                pairs.append(struct.pack("<qd" if kind == "real" else "<qq", -1, value))
         sent = [_words(buffer.size) + buffer.tobytes() for buffer in buffers.values()]
         header = [_words(len(kernel)), kernel.encode(), _words(len(buffers))]
         self.process.stdin.write(b"".join([*header, *sent, *pairs]))
