@@ -106,6 +106,7 @@ def test_forward_and_backward_run_the_native_kernel(monkeypatch):
 
 
 @pytest.mark.parametrize("group_size", [None, 8])
+@pytest.mark.heavy
 def test_it_compiles_with_dynamic_shapes(group_size):
     torch.compiler.reset()
     module = fxlathe.nn.Hadamard(group_size)

@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
@@ -107,14 +109,23 @@ def test_rotated_layers_are_as_close_to_dense_as_their_grid_allows(isa, format, 
     assert relative_error(y, DEFINITIONS[packed_linear](x.double(), data, None, layout)) < 2e-4
 
 
-@pytest.mark.parametrize("format", IN_PANELS)
+@functools.lru_cache(maxsize=1)
+def large_product(format, batch, rows, cols):
+    _, data, layout = packed(format, rows, cols)
+    x = torch.randn(batch, cols)
+    return x, data, layout, DEFINITIONS[packed_linear](x.double(), data, None, layout)
+
+
+@pytest.mark.parametrize(
+    "threads", [*(pytest.param(n, marks=pytest.mark.heavy) for n in (1, 2)), 5]
+)
 @pytest.mark.parametrize(
     ("batch", "rows", "cols"), [(3, 49954, 64), (1300, 1, 171), (700, 200, 96)]
 )
-@pytest.mark.parametrize("threads", [1, 2, 5])
+@pytest.mark.parametrize("format", IN_PANELS)
 def test_threads_and_row_blocks_change_nothing(format, batch, rows, cols, threads):
-    _, data, layout = packed(format, rows, cols)
-    x, before = torch.randn(batch, cols), torch.get_num_threads()
+    x, data, layout, reference = large_product(format, batch, rows, cols)
+    before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
         together = packed_linear(x, data, None, layout)
@@ -122,7 +133,6 @@ def test_threads_and_row_blocks_change_nothing(format, batch, rows, cols, thread
     finally:
         torch.set_num_threads(before)
     assert torch.equal(together[[0, -2, -1]], alone)
-    reference = DEFINITIONS[packed_linear](x.double(), data, None, layout)
     assert relative_error(together, reference) < 2e-4
 
 

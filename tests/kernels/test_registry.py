@@ -48,6 +48,7 @@ def outcome(function, arguments):
         return error
 
 
+@pytest.mark.heavy
 def test_every_op_has_samples():
     assert registered_ops() == sorted(SAMPLES)
 
@@ -154,6 +155,7 @@ def test_a_tensor_without_memory_never_reaches_a_kernel():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.heavy
 def test_tangents_agree_with_the_backward_pass(calls):
     """For any `t` and `g`, `g . (J t)` is `(g J) . t`."""
     for op, arguments in (call for call in calls if call[0] in DEFINITIONS):
