@@ -58,7 +58,7 @@ def test_any_magnitude_packs_as_well_as_by_the_definition(isa, format, size):
     weight, defined = scaled_case(format, size)
     native = error_of(pack, weight, format).norm()
     assert native.item() == pytest.approx(defined.item(), rel=0.01, abs=0)
-    assert native <= 0.0975 * weight.norm()
+    assert native <= 1.1 * max(FORMATS[format].noise.values()) ** 0.5 * weight.norm()
 
 
 @pytest.mark.parametrize("format", INTEGER_FORMATS)
