@@ -12,6 +12,7 @@ import queue
 import threading
 import time
 import weakref
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -21,16 +22,33 @@ from fxlathe.generation.runner import Feed, Runner
 # How long a step waits for those who were in the last one, and are choosing their tokens. One that
 # has finished, or has a slow reader, costs the others that much once.
 _SECONDS_FOR_EACH, _SHARE_OF_A_STEP = 0.002, 0.5
+# The others leave the step to its leader for this much longer, so that they sleep through it.
+_GRACE = 0.05
+
+Onward = Callable[[Tensor], Feed | None]
+"""Takes a step's logits, and gives the sequence's next feed if it has one."""
 
 
 @dataclasses.dataclass
 class _Ticket:
     feed: Feed
+    onward: Onward | None
     served: bool = False
-    logits: Tensor | None = None
-    """None if the shared step failed."""
+    outcome: Tensor | Exception | None = None
     bell: queue.SimpleQueue[None] = dataclasses.field(default_factory=queue.SimpleQueue)
     """Wakes its caller. Unlike a `Condition`, it is never left half way by an interrupt."""
+
+    def take(self, outcome: Tensor | Exception | None, goes_on: bool) -> None:
+        if goes_on and self.onward and isinstance(outcome, Tensor):
+            try:
+                if feed := self.onward(outcome):
+                    self.feed = feed
+                    return
+                outcome = None
+            except Exception as error:
+                outcome = error
+        self.outcome, self.served = outcome, True
+        self.bell.put(None)
 
 
 class Engine:
@@ -42,53 +60,60 @@ class Engine:
     def _forget_callers(self) -> None:
         self._lock = threading.Lock()
         self._tickets: dict[int, _Ticket] = {}
-        self._awaited, self._deadline = set[int](), 0.0
+        self._leader, self._awaited, self._deadline = 0, set[int](), 0.0
 
-    def step(self, feed: Feed) -> Tensor:
-        """The logits after the feed's last token, as float32 [rows, vocabulary]."""
-        thread, ticket = threading.get_ident(), _Ticket(feed)
+    def step(self, feed: Feed, onward: Onward | None = None) -> Tensor | None:
+        """The logits after the feed's last token, as float32 [rows, vocabulary].
+
+        Any caller's thread may hand them to `onward` instead, and go on with its feed, which saves
+        waking this one for each token. The result is None if `onward` has taken the last of them.
+        """
+        thread, ticket = threading.get_ident(), _Ticket(feed, onward)
         try:
             self._tickets[thread] = ticket  # Without the lock, which a running step holds.
             while not ticket.served:
                 self._serve_or_wait(ticket)
         finally:
             self._tickets.pop(thread, None)
-        if ticket.logits is None:
-            with self._lock:  # Alone, each meets its own error and no other's.
-                return self.runner.step([feed])[0]
+        if isinstance(outcome := ticket.outcome, Exception):
+            raise outcome
         # The thread that ran the step may have been in inference mode, where this one is not.
-        foreign = ticket.logits.is_inference() and not torch.is_inference_mode_enabled()
-        return ticket.logits.clone() if foreign else ticket.logits
+        if outcome is not None and outcome.is_inference() and not torch.is_inference_mode_enabled():
+            return outcome.clone()
+        return outcome
 
     def _serve_or_wait(self, ticket: _Ticket) -> None:
         with self._lock:
             if ticket.served:
                 return
             waiting = {key: each for key, each in self._tickets.copy().items() if not each.served}
-            complete, first = self._awaited <= waiting.keys(), next(iter(waiting.values()))
-            patience = self._deadline - time.monotonic()
-            # The first to ask is mostly the same thread, whose OpenMP team is still awake.
-            if patience <= 0 or (complete and first is ticket):
+            # The last leader's OpenMP team is still awake.
+            leader = waiting.get(self._leader) or next(iter(waiting.values()))
+            complete, patience = self._awaited <= waiting.keys(), self._deadline - time.monotonic()
+            if patience <= 0 or (complete and leader is ticket):
                 return self._serve(waiting)
             if complete:
-                first.bell.put(None)
+                leader.bell.put(None)
         with contextlib.suppress(queue.Empty):
-            ticket.bell.get(timeout=patience)
+            ticket.bell.get(timeout=patience + (0 if leader is ticket else _GRACE))
 
     def _serve(self, tickets: dict[int, _Ticket]) -> None:
-        start, results = time.monotonic(), list[Tensor | None]([None] * len(tickets))
-        try:
-            results[:] = self.runner.step([each.feed for each in tickets.values()])
-        except Exception:
-            if len(tickets) == 1:
-                raise
-        for ticket, logits in zip(tickets.values(), results, strict=True):
-            ticket.logits, ticket.served = logits, True
-        end, self._awaited = time.monotonic(), set(tickets)
+        start, outcomes = time.monotonic(), self._outcomes([each.feed for each in tickets.values()])
+        # Only the main thread gets interrupts, and one must not break off another caller's work.
+        goes_on = threading.current_thread() is not threading.main_thread()
+        for ticket, outcome in zip(tickets.values(), outcomes, strict=True):
+            ticket.take(outcome, goes_on)
+        end, self._leader, self._awaited = time.monotonic(), threading.get_ident(), set(tickets)
         patience = min(_SECONDS_FOR_EACH * len(tickets), _SHARE_OF_A_STEP * (end - start))
         self._deadline = end + patience
-        for ticket in tickets.values():
-            ticket.bell.put(None)
+
+    def _outcomes(self, feeds: list[Feed]) -> list[Tensor | Exception]:
+        try:
+            return [*self.runner.step(feeds)]
+        except Exception as error:
+            if len(feeds) == 1:
+                return [error]
+        return [self._outcomes([feed])[0] for feed in feeds]  # Each meets only its own error.
 
 
 def _after_fork() -> None:

@@ -29,13 +29,13 @@ def decode(
 ) -> Iterator[Tensor]:
     """Runs a request on the engine for as long as that is right, and from there in the plain loop.
 
-    `engine` may be why there is none. `model` is called only if the engine does not last. The plain
-    loop yields only if it `streams`.
+    `engine` may be why there is none. `model` is called only if the engine does not last. Every
+    token is yielded only if it `streams`.
     """
     cache = KVCache() if cache is None else cache
     while request.left and not isinstance(engine, str):
         try:
-            engine = yield from _on_engine(engine, request, cache)
+            engine = yield from _on_engine(engine, request, cache, streams)
         except CacheOverflowError:
             engine = engine_of(model(), torch.float32)
     if not request.left:
@@ -70,25 +70,40 @@ def _resume(runner: Runner, cache: KVCache, request: Request) -> Sequence:
     return sequence
 
 
-def _on_engine(engine: Engine, request: Request, cache: KVCache) -> Generator[Tensor, None, str]:
+def _on_engine(
+    engine: Engine, request: Request, cache: KVCache, streams: bool
+) -> Generator[Tensor, None, str]:
     """Returns why it stopped, if the request is not finished."""
     plan = engine.runner.plan
     if plan.whole and not request.settings.use_cache:
         return "use_cache is off, which changes this model's tokens"
     sequence = _resume(engine.runner, cache, request)
     chunk = request.prompt.shape[1] if plan.whole else max(CHUNK // len(request.ids), 1)
-    while request.left:
+
+    def next_feed() -> Feed | None:
+        start, length = len(sequence), request.ids.shape[1]
+        if not request.left or (plan.reach is not None and length > plan.reach):
+            return None
         if cache._sequence is not sequence:
             raise RuntimeError("another call has taken over this stream's cache. Use one each.")
-        if plan.reach is not None and request.ids.shape[1] > plan.reach:
-            return f"model.generate treats a text of over {plan.reach} tokens differently"
-        stop = min(len(sequence) + chunk, request.ids.shape[1])
-        feed = Feed(sequence, len(sequence), request.ids[:, :stop], request.mask[:, :stop])
+        stop = min(start + (1 if plan.whole and start else chunk), length)
+        return Feed(sequence, start, request.ids[:, :stop], request.mask[:, :stop])
+
+    def advance(logits: Tensor) -> Tensor | None:
+        """The next tokens, once all of the prompt has been read."""
+        return request.advance(logits) if len(sequence) == request.ids.shape[1] else None
+
+    def onward(logits: Tensor) -> Feed | None:
+        advance(logits)
+        return next_feed()
+
+    # A reader sets the pace, and a user's processor belongs on the user's thread.
+    attended = streams or request.has_processors
+    while feed := next_feed():
         try:
-            logits = engine.step(feed)
+            logits = engine.step(feed, None if attended else onward)
         except (IndexError, RuntimeError) as error:
-            too_long_past(plan.context, stop, error)
-        if stop == request.ids.shape[1]:
-            yield request.advance(logits)
-        chunk = 1 if plan.whole else chunk
-    return ""
+            too_long_past(plan.context, min(len(sequence) + chunk, request.ids.shape[1]), error)
+        if logits is not None and (tokens := advance(logits)) is not None:
+            yield tokens
+    return f"model.generate treats a text of over {plan.reach} tokens differently"

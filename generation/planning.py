@@ -1,9 +1,10 @@
 """Finds a model's engine: one that is running, or else one on its cached or newly traced plan."""
 
+import itertools
 import os
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -23,9 +24,14 @@ from fxlathe.kernels.torch_private import original_module
 
 KV_DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "int8": torch.int8}
 
+_Look = tuple[int, torch.dtype | None, Callable[[], Engine | None]]
+"""When a model was last looked over, for which type of cache, and the engine that was found."""
+
 _lock = threading.RLock()  # A trace patches `nn.Module` for a while.
 _untraceable: dict[str, tuple[str, sources.Sources]] = {}
 _running: weakref.WeakValueDictionary[Any, Engine] = weakref.WeakValueDictionary()
+_clock = itertools.count(1)
+_last_looks: weakref.WeakKeyDictionary[nn.Module, _Look] = weakref.WeakKeyDictionary()
 os.register_at_fork(
     before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
 )
@@ -66,11 +72,19 @@ def engine_of(model: nn.Module, kv_dtype: Any = None) -> Engine | str:
     root: Any = original_module(model)
     # float16 is finer, but a bfloat16 model may need its own type's range.
     default = torch.bfloat16 if root.dtype == torch.bfloat16 else torch.float16
-    try:
-        with _lock:
-            return _engine(root, compiled_options(model), checked_kv_dtype(kv_dtype) or default)
-    except UntraceableError as error:
-        return str(error)
+    kv_dtype, asked = checked_kv_dtype(kv_dtype) or default, next(_clock)
+    with _lock:
+        # Looking a model over takes as long as several steps. One look serves all who had asked.
+        began, looked_for, found = _last_looks.get(model, (0, None, lambda: None))
+        if began > asked and looked_for == kv_dtype and (engine := found()):
+            return engine
+        try:
+            began, engine = next(_clock), _engine(root, compiled_options(model), kv_dtype)
+        except UntraceableError as error:
+            return str(error)
+        if _running.get(engine.runner.owner) is engine:
+            _last_looks[model] = began, kv_dtype, weakref.ref(engine)
+        return engine
 
 
 def _engine(model: nn.Module, options: Options, kv_dtype: torch.dtype) -> Engine:

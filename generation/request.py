@@ -103,7 +103,7 @@ class Request:
         processors = processors if isinstance(processors, Sequence) else [processors]
         if not all(map(callable, processors)):
             raise TypeError("logits_processor must be a function of (ids, logits), or a list.")
-        seed = checked_seed(seed)
+        self.has_processors, seed = bool(processors), checked_seed(seed)
         if mesh is not None:
             from fxlathe.generation.ranks import common_seed  # Slow to import.
 

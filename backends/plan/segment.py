@@ -121,11 +121,13 @@ class Segment:
             torch.autograd.graph.increment_version(changed)
         if fault:
             raise IndexError(self.data["faults"][fault - 1])
-        # In memory of their own, as they are alone: torch's sums depend on a tensor's alignment.
-        return results if len(runs) == 1 else [tuple(map(_apart, each)) for each in results]
+        return results if len(runs) == 1 else [tuple(map(_aligned, each)) for each in results]
 
 
-def _apart(x: Tensor) -> Tensor:
+def _aligned(x: Tensor) -> Tensor:
+    """As a new tensor is. The order of torch's sums may depend on it."""
+    if _address(x) % 64 == 0:
+        return x
     span = _span(x.shape, x.stride())
     return x.as_strided((span,), (1,)).clone().as_strided(x.shape, x.stride())
 

@@ -54,7 +54,6 @@ def test_any_mix_of_prompts_and_tokens_gives_each_its_own_logits_to_the_bit(kind
         together = runner.step([_feed(shared[i], texts[i], counts[i]) for i in chosen])
         for i, logits in zip(chosen, together, strict=True):
             assert torch.equal(logits, runner.step([_feed(alone[i], texts[i], counts[i])])[0])
-        assert len({logits.untyped_storage() for logits in together}) == len(chosen)
 
 
 def test_a_neighbour_that_starts_more_threads_changes_no_bit():

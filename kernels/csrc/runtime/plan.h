@@ -96,14 +96,14 @@ class Plan {
     std::vector<Call> calls;
     calls.reserve(entries_.size() * runs.size());
     for (const auto& [kernel, first_word, waits] : entries_) {
+      const size_t first = calls.size();
       int64_t* open = nullptr;
       for (size_t r = 0; r < runs.size(); ++r) {
         int64_t* const own = words.data() + r * words_.size() + first_word;
         if (open && kernel->join(open, own)) continue;
-        // Runs write nothing that another reads, but for what a kernel with memory shares.
-        calls.push_back({kernel, own, open ? kernel->needs(own, 1).own > 0 : waits});
-        open = own;
+        calls.push_back({kernel, open = own, calls.size() == first && waits});
       }
+      if (calls.size() > first + 1) deal_out(std::span(calls).subspan(first));
     }
     fxlathe::run(calls);
     workspace.trim(kKeptBytes);
@@ -118,6 +118,17 @@ class Plan {
 
   static void require(bool holds, const char* what) {
     if (!holds) throw std::invalid_argument(std::string("a malformed plan: ") + what);
+  }
+
+  // One step's calls, for several runs. None writes what another reads, so small ones go to a thread
+  // each. The others take turns with what a kernel with memory shares.
+  static void deal_out(std::span<Call> calls) {
+    int small = 0, large = 0;
+    for (Call& call : calls) {
+      const Needs needs = call.kernel->needs(call.words, 1);
+      if (!needs.parallel) call.solo = small++;
+      else if (large++ && needs.own + needs.scratch > 0) call.waits = true;
+    }
   }
 
   static bool within(int64_t place, size_t count) { return place >= 0 && size_t(place) < count; }

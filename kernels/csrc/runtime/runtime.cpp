@@ -114,21 +114,30 @@ void set_largest_team(int threads) { largest_team = std::max(threads, 1); }
 void run(std::span<const Call> calls) {
   const int threads = omp_in_parallel() ? 1 : std::min<int>(omp_get_max_threads(), largest_team);
   Needs most{false};
+  int64_t solo_scratch = 0;
   for (const Call& call : calls) {
     const auto [parallel, own, scratch] = call.kernel->needs(call.words, threads);
     most = {most.parallel || parallel, std::max(most.own, own), std::max(most.scratch, scratch)};
+    if (call.solo >= 0) solo_scratch = std::max(solo_scratch, scratch);
   }
   // A page apart, or one core's prefetcher would keep taking lines that its neighbour is writing.
   const int64_t first_own = round_up(most.scratch, kCacheLine);
-  const int64_t stride = round_up(most.own, 4096) + 4096;
+  const int64_t own = round_up(most.own, kCacheLine);
+  const int64_t stride = round_up(own + solo_scratch, 4096) + 4096;
   thread_local Workspace workspace;  // Per caller, so that Python threads can run side by side.
-  char* const scratch = workspace.reserve(first_own + (threads - 1) * stride + most.own);
+  char* const scratch = workspace.reserve(first_own + (threads - 1) * stride + own + solo_scratch);
   Team::Counters counters;
   const auto run_as = [&](int rank, int size) {
     Team team{rank, size, scratch, scratch + first_own + rank * stride, counters};
     for (const Call& call : calls) {
       if (call.waits && &call != calls.data()) team.barrier();
-      call.kernel->run(call.words, team);
+      if (call.solo < 0) {
+        call.kernel->run(call.words, team);
+      } else if (call.solo % size == rank) {
+        Team::Counters unshared;
+        Team alone{0, 1, team.own + own, team.own, unshared};
+        call.kernel->run(call.words, alone);
+      }
     }
   };
   if (!most.parallel || threads == 1) return run_as(0, 1);

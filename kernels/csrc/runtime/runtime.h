@@ -14,6 +14,7 @@ struct Call {
   const int64_t* words;
   // Not if it and the call before use no scratch, no `for_each` and none of each other's results.
   bool waits = true;
+  int solo = -1;  // From 0 up, one thread does it all: the one with this number, modulo the team.
 };
 
 // The instruction sets that are built in and that this CPU has, slowest first.
