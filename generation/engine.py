@@ -75,6 +75,8 @@ class Engine:
                 self._serve_or_wait(ticket)
         finally:
             self._tickets.pop(thread, None)
+            if self._leader == thread and (heir := next(iter(self._waiting().values()), None)):
+                heir.bell.put(None)  # It may have left its next step to this caller.
         if isinstance(outcome := ticket.outcome, Exception):
             raise outcome
         # The thread that ran the step may have been in inference mode, where this one is not.
@@ -82,11 +84,14 @@ class Engine:
             return outcome.clone()
         return outcome
 
+    def _waiting(self) -> dict[int, _Ticket]:
+        return {thread: each for thread, each in self._tickets.copy().items() if not each.served}
+
     def _serve_or_wait(self, ticket: _Ticket) -> None:
         with self._lock:
             if ticket.served:
                 return
-            waiting = {key: each for key, each in self._tickets.copy().items() if not each.served}
+            waiting = self._waiting()
             # The last leader's OpenMP team is still awake.
             leader = waiting.get(self._leader) or next(iter(waiting.values()))
             complete, patience = self._awaited <= waiting.keys(), self._deadline - time.monotonic()
@@ -103,7 +108,8 @@ class Engine:
         goes_on = threading.current_thread() is not threading.main_thread()
         for ticket, outcome in zip(tickets.values(), outcomes, strict=True):
             ticket.take(outcome, goes_on)
-        end, self._leader, self._awaited = time.monotonic(), threading.get_ident(), set(tickets)
+        end, self._leader = time.monotonic(), threading.get_ident()
+        self._awaited = {key for key, each in tickets.items() if isinstance(each.outcome, Tensor)}
         patience = min(_SECONDS_FOR_EACH * len(tickets), _SHARE_OF_A_STEP * (end - start))
         self._deadline = end + patience
 

@@ -1,5 +1,6 @@
 """Runs one native plan, from its plain data."""
 
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from fxlathe.kernels.torch_private import address_of
 # torch takes `data_ptr` for a write. It moves a lazily cloned tensor, with its views, to memory of
 # its own, so a call asks for it on what it writes, and only then takes the addresses.
 _address, _own = address_of, Tensor.data_ptr
-_CPU = torch.device("cpu")
+_CPU, _WORTH_JOINING = torch.device("cpu"), 256
 _Getter = Callable[[list[int]], tuple[int, ...]]
 
 Run = tuple[Sequence[Any], list[int], list[int]]
@@ -138,9 +139,8 @@ def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 def _end_to_end(forms: Sequence[tuple[Any, ...]]) -> list[Tensor]:
     """One output for each run, in one block: a kernel joins only rows that follow each other."""
-    if len(forms) == 1:
-        [(dtype, shape, strides)] = forms
-        return [torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)]
+    if len(forms) == 1 or math.prod(forms[0][1]) < _WORTH_JOINING:
+        return [torch.empty_strided(*form, dtype=dtype, device=_CPU) for dtype, *form in forms]
     spans = [_span(shape, strides) for _, shape, strides in forms]
     parts = torch.empty(sum(spans), dtype=forms[0][0], device=_CPU).split(spans)
     return [part.as_strided(*form[1:]) for part, form in zip(parts, forms, strict=True)]

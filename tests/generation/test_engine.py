@@ -11,6 +11,7 @@ import torch
 
 import fxlathe
 from fxlathe.generation import engine as engines
+from fxlathe.generation import planning
 from fxlathe.generation.planning import engine_of
 from fxlathe.generation.runner import Feed, Runner
 from support.causal import causal, logits_of
@@ -31,7 +32,7 @@ MODELS = {
         causal("mixtral", num_local_experts=4)
     ),
     "dense, with rows that align to nothing": lambda: causal(
-        hidden_size=42, intermediate_size=67, num_attention_heads=3, head_dim=14
+        hidden_size=42, intermediate_size=267, num_attention_heads=3, head_dim=14
     ),
 }
 
@@ -142,6 +143,45 @@ def test_calls_join_and_leave_with_the_samples_that_they_draw_alone(llama, sizes
     for index, (ids, logits) in enumerate(together):
         expected = run(index, lambda: None)
         assert ids == expected[0] and torch.equal(logits, expected[1])
+
+
+def test_calls_that_another_thread_carries_on_keep_their_tokens_and_errors(llama, sizes):
+    engine = engine_of(llama)
+
+    def run(index):
+        if index == 5:  # Holds the first step back until all have asked for it.
+            while len(engine._tickets) < 5:
+                threading.Event().wait(0.001)
+            return engine._lock.release()
+        settings = {"temperature": 2.0, "seed": index, "suppress_tokens": range(64 * (index == 3))}
+        try:
+            return fxlathe.generate(llama, [5, 6 + index], 4 + 3 * index, **settings).tolist()
+        except FloatingPointError as error:
+            return str(error)
+
+    alone = list(map(run, range(5)))
+    sizes.clear()
+    engine._lock.acquire()
+    assert on_threads(run, range(6))[:5] == alone
+    assert "left no token" in alone[3]
+    assert sizes == [5, *[4] * 3, *[3] * 3, *[2] * 3, *[1] * 6]
+
+
+def test_one_look_at_a_model_serves_only_those_who_had_asked_before_it(llama, monkeypatch):
+    engine, looks, asked = engine_of(llama), [], itertools.count(1)
+    look = planning._engine
+    monkeypatch.setattr(planning, "_engine", lambda *given: looks.append(1) or look(*given))
+    assert engine_of(llama) is engine and len(looks) == 1
+    all_asked = threading.Barrier(4)
+
+    def clock(ticks=planning._clock):
+        tick = next(ticks)
+        if next(asked) <= 4:
+            all_asked.wait()
+        return tick
+
+    monkeypatch.setattr(planning, "_clock", iter(clock, None))
+    assert on_threads(engine_of, [llama] * 4) == [engine] * 4 and len(looks) == 2
 
 
 def test_a_stream_that_nobody_reads_holds_no_other_call_up(llama):
