@@ -68,7 +68,11 @@ class Engine:
         Any caller's thread may hand them to `onward` instead, and go on with its feed, which saves
         waking this one for each token. The result is None if `onward` has taken the last of them.
         """
-        thread, ticket = threading.get_ident(), _Ticket(feed, onward)
+        thread = threading.get_ident()
+        if not (self._tickets or self._lock.locked()) and self._awaited <= {thread}:
+            with self._lock:  # With nobody to share with, the rest would slow a small model.
+                return self.runner.step([feed])[0]
+        ticket = _Ticket(feed, onward)
         try:
             self._tickets[thread] = ticket  # Without the lock, which a running step holds.
             while not ticket.served:

@@ -5,7 +5,6 @@ list, and so reads its weights once. Every other op runs for each sequence by it
 padded to another's length, and each gets to the bit the logits that it gets alone.
 """
 
-import contextlib
 import dataclasses
 import weakref
 from collections.abc import Callable, Mapping
@@ -65,10 +64,10 @@ class Runner:
 
     def step(self, feeds: list[Feed]) -> list[Tensor]:
         """For each feed, float32 logits of [rows, vocabulary]. After an error none has advanced."""
-        frames = list(map(self._frame, feeds))
-        casts = torch.is_autocast_enabled("cpu")  # The plan holds every cast that it needs.
-        with torch.autocast("cpu", enabled=False) if casts else contextlib.nullcontext():
-            logits = self._run(frames)
+        if torch.is_autocast_enabled("cpu"):
+            with torch.autocast("cpu", enabled=False):  # The plan holds every cast that it needs.
+                return Runner.step(self, feeds)
+        logits = self._run(list(map(self._frame, feeds)))
         if any(map(self._overflowed, feeds, logits)):
             raise CacheOverflowError
         for sequence, _, ids, mask in feeds:
@@ -87,9 +86,8 @@ class Runner:
         frame, address = self._frames.get(sequence.state), address_of(self._sample)
         if frame is None or frame.address != address:
             frame = self._frames[sequence.state] = self._bind(sequence.state, address)
-        positions = np.maximum(mask.cumsum(1)[:, start:] - 1, 0)
-        text = ids[:, start:], positions, mask
-        frame.values[:TEXT_INPUTS] = (torch.from_numpy(np.ascontiguousarray(x)) for x in text)
+        text = ids[:, start:], _positions(mask, start), mask
+        frame.values[:TEXT_INPUTS] = map(torch.from_numpy, map(np.ascontiguousarray, text))
         return frame
 
     def _bind(self, state: State, address: int) -> _Frame:
@@ -116,3 +114,10 @@ class Runner:
                 for spent in program.dead[at]:
                     frame.values[spent] = None
         return [frame.values[program.result.index] for frame in frames]
+
+
+def _positions(mask: Array, start: int) -> Any:
+    """Of the tokens from `start` on. The mask is 0 for padding, which does not count, or else 1."""
+    if start == mask.shape[1] - 1:  # With cold caches, each of NumPy's functions takes 20 us.
+        return [[max(row.tobytes().count(1) - 1, 0)] for row in mask]
+    return np.maximum(mask.cumsum(1)[:, start:] - 1, 0)

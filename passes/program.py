@@ -106,6 +106,8 @@ def reader(arguments: Any) -> Reader:
         return lambda values: arguments
     if type(arguments) is tuple and len(numbers) > 1 and {*map(type, arguments)} == {Ref}:
         return operator.itemgetter(*numbers)
+    if type(arguments) is tuple and sum(type(x) is Ref for x in arguments) == len(numbers):
+        return lambda values: tuple([values[x.index] if type(x) is Ref else x for x in arguments])
 
     def fill_in(values: Sequence[Any]) -> Any:
         return map_aggregate(arguments, lambda x: values[x.index] if isinstance(x, Ref) else x)
