@@ -204,6 +204,7 @@ def test_an_interrupt_at_any_call_leaves_the_engine_working(llama):
             if inside and event in ("call", "c_return") and next(events) == skipped:
                 raise KeyboardInterrupt
 
+        engine._awaited = {0}  # As after a shared step.
         sys.setprofile(interrupt)
         try:
             engine.step(feed)
