@@ -76,7 +76,11 @@ class Engine:
         try:
             self._tickets[thread] = ticket  # Without the lock, which a running step holds.
             while not ticket.served:
-                self._serve_or_wait(ticket)
+                # A busy leader would keep a caller that queued for the lock from leaving.
+                led = self._leader != thread and self._leader in self._tickets
+                if seconds := _GRACE if led and self._lock.locked() else self._try_to_serve(ticket):
+                    with contextlib.suppress(queue.Empty):
+                        ticket.bell.get(timeout=seconds)
         finally:
             self._tickets.pop(thread, None)
             if self._leader == thread and (heir := next(iter(self._waiting().values()), None)):
@@ -91,20 +95,21 @@ class Engine:
     def _waiting(self) -> dict[int, _Ticket]:
         return {thread: each for thread, each in self._tickets.copy().items() if not each.served}
 
-    def _serve_or_wait(self, ticket: _Ticket) -> None:
+    def _try_to_serve(self, ticket: _Ticket) -> float | None:
+        """Runs a step if it is this caller's turn, or else says how long to wait."""
         with self._lock:
             if ticket.served:
-                return
+                return None
             waiting = self._waiting()
             # The last leader's OpenMP team is still awake.
             leader = waiting.get(self._leader) or next(iter(waiting.values()))
             complete, patience = self._awaited <= waiting.keys(), self._deadline - time.monotonic()
             if patience <= 0 or (complete and leader is ticket):
-                return self._serve(waiting)
+                self._serve(waiting)
+                return None
             if complete:
                 leader.bell.put(None)
-        with contextlib.suppress(queue.Empty):
-            ticket.bell.get(timeout=patience + (0 if leader is ticket else _GRACE))
+            return patience + (0 if leader is ticket else _GRACE)
 
     def _serve(self, tickets: dict[int, _Ticket]) -> None:
         start, outcomes = time.monotonic(), self._outcomes([each.feed for each in tickets.values()])

@@ -4,6 +4,7 @@ import itertools
 import multiprocessing
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -165,6 +166,18 @@ def test_calls_that_another_thread_carries_on_keep_their_tokens_and_errors(llama
     assert on_threads(run, range(6))[:5] == alone
     assert "left no token" in alone[3]
     assert sizes == [5, *[4] * 3, *[3] * 3, *[2] * 3, *[1] * 6]
+
+
+def test_a_call_that_is_done_leaves_while_the_leader_stays_busy(llama):
+    engine = engines.Engine(engine_of(llama).runner)
+    feed = _feed(engine.runner.new_sequence(1), np.array([[5, 6]]), 2)
+    with ThreadPoolExecutor(1) as pool, engine._lock:
+        engine._tickets[engine._leader] = engines._Ticket(feed, None, served=True)
+        call = pool.submit(engine.step, feed)
+        while not (waiting := engine._waiting()):
+            threading.Event().wait(0.001)
+        engine._serve(waiting)
+        assert call.result(60).shape == (1, 64)
 
 
 def test_one_look_at_a_model_serves_only_those_who_had_asked_before_it(llama, monkeypatch):
