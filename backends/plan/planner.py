@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-import fxlathe.backends.plan.layers  # noqa: F401  (It declares the steps.)
+import fxlathe.backends.plan.attention
+import fxlathe.backends.plan.layers  # noqa: F401  (They declare the steps.)
 from fxlathe.backends.plan import steps
 from fxlathe.backends.plan.builder import Builder, holders_in
 from fxlathe.backends.plan.segment import Segment

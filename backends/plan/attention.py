@@ -1,0 +1,69 @@
+"""The steps of attention and its cache.
+
+Tracing compares none of their sizes, and the ops' own checks are skipped here. So the plan does.
+"""
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from fxlathe.backends.plan.builder import Builder
+from fxlathe.backends.plan.elementwise import elementwise, require_rows, strided
+from fxlathe.backends.plan.layers import cast, common_type
+from fxlathe.backends.plan.steps import Traits, step
+from fxlathe.backends.plan.views import View
+from fxlathe.kernels import native
+from fxlathe.kernels.attention import attention, kernel_arguments
+from fxlathe.passes.fusion.cache import append_to_cache
+from fxlathe.passes.fusion.nodes import require
+
+
+@step(append_to_cache)
+def _append(
+    plan: Builder, _: View, cache: View, scales: Any, new: View, length: Any, *rest: Any
+) -> Traits:
+    is_key, cos, sin = rest
+    require_rows(None if scales else cache, new, cos, sin)
+    require(cache.dense_rows, "the last dimension of the cache is not dense")
+    tokens, width = new.shape[2:]
+    slots = cache.narrow(2, length - tokens, tokens)
+    plan.check_equal(slots.shape, new.shape)
+    plan.check_at_most(tokens, length)
+    plan.check_at_most(length, cache.shape[2])
+    if scales:
+        plan.check_equal(scales.shape, cache.shape[:3])
+        factors = scales.narrow(2, length - tokens, tokens)
+        factors = factors.laid_out((*factors.shape, 1), (*factors.strides, 0))
+        operands = {"codes": strided(slots), "scales": strided(factors), "x": strided(new)}
+        block = width & -width if is_key else 1
+        plan.call("store_int8", **operands, sizes=slots.shape, block=block)
+    elif cos:
+        elementwise(plan, "rotary", slots, new, cos, sin)
+    else:
+        elementwise(plan, "copy", slots, new)
+    return Traits(result=dataclasses.replace(cache.narrow(2, 0, length), scales=scales))
+
+
+@step(attention)
+def _attention(plan: Builder, y: View, q: View, k: View, v: View, *rest: Any, **named: Any) -> None:
+    names = ("scale", "mask", "bias", "diagonal", "softcap", "fill", "true_hides")
+    options = dict(zip(names, rest, strict=False)) | named
+    require_rows(y, q, *(each for each in (k, v) if not each.scales))
+    reals = filter(None, map(options.get, ("scale", "softcap", "fill")))
+    require(all(isinstance(x, int | float) for x in reals), "its scale is not a constant")
+    require(len(k.shape) == len(v.shape) == 4, "its keys or values do not have 4 dimensions")
+    batch, heads, queries, width = q.shape
+    plan.check_equal((batch, *v.shape[1:3], width), k.shape)
+    plan.check_equal((batch, 0), (v.shape[0], heads % k.shape[1]))
+    for mask in filter(None, map(options.get, ("mask", "bias"))):
+        require(mask.dtype in (torch.bool, *native.DTYPES), f"a mask is of {mask.dtype}")
+        whole = len(mask.shape) <= 4 and mask.shape[-1:] == k.shape[2:3] and mask.dense_rows
+        require(whole, "a mask does not have dense rows with a value for each key")
+        for size, wanted in zip(mask.shape[-2::-1], (queries, heads, batch), strict=False):
+            if size != 1:
+                plan.check_equal([size], [wanted])
+    q, kv_type = cast(plan, q, y.dtype), common_type(k, v)
+    options |= {"k_scales": k.scales, "v_scales": v.scales}
+    k, v = cast(plan, k, kv_type), cast(plan, v, kv_type)
+    plan.call("attention", **kernel_arguments(y, q, k, v, **options))
