@@ -49,6 +49,17 @@ class Roots:
         is_wider = vocabulary != layer and (looked_up or id(parameter) in self._vocabularies)
         return vocabulary if is_wider else layer
 
+    def treatments(self, part: nn.Module, options: Options, prefix: str) -> dict[str, Treatment]:
+        """For an export of `part` with no gradients, where its tensors' names follow `prefix`."""
+        # What a split or a mesh cuts out of a compressed module's buffers is computed once too.
+        packed = {f"{prefix}{name}_packed": Treatment() for name in packed_weights(part)}
+        return packed | {
+            f"{prefix}{name}": Treatment(
+                self.format_of(tensor, options), why_live(tensor, with_gradients=False)
+            )
+            for name, tensor in part.named_parameters(remove_duplicate=False)
+        }
+
     def operands(self, program: Program, tensors: Mapping[str, Tensor]) -> tuple[list[Tensor], str]:
         """The tensors that a folded weight is computed from, and the user's name for the first."""
         found = [tensors[source] for source in program.inputs]

@@ -5,6 +5,7 @@ import hashlib
 import json
 import warnings
 from collections.abc import Mapping
+from typing import Any
 
 import safetensors
 import safetensors.torch
@@ -14,10 +15,11 @@ from torch import Tensor
 from fxlathe.checkpoints.atomic import replacing
 from fxlathe.checkpoints.files import cache_folder
 from fxlathe.generation.calls import decode, encode
+from fxlathe.generation.plans import Plan
 from fxlathe.generation.step_plan import StepPlan
 
-_MOST_IN_MEMORY, _MOST_ON_DISK = 16, 64
-_in_memory: dict[str, StepPlan] = {}
+_MOST_IN_MEMORY, _MOST_ON_DISK = 32, 128
+_in_memory: dict[str, Plan] = {}
 
 
 def _checksum(key: str, text: str, constants: Mapping[str, Tensor]) -> str:
@@ -28,7 +30,7 @@ def _checksum(key: str, text: str, constants: Mapping[str, Tensor]) -> str:
     return total.hexdigest()
 
 
-def _read(key: str) -> StepPlan | None:
+def _read(key: str, kind: type[Plan]) -> Plan | None:
     try:
         path = cache_folder() / f"{key}.plan"
         with safetensors.safe_open(path, "pt") as file:
@@ -36,7 +38,7 @@ def _read(key: str) -> StepPlan | None:
             constants = {name: file.get_tensor(name).clone() for name in list(file.keys())}
         if header["checksum"] != _checksum(key, header["plan"], constants):
             return None
-        plan = StepPlan(**decode(json.loads(header["plan"])) | {"constants": constants})
+        plan = kind(**decode(json.loads(header["plan"])) | {"constants": constants})
     except Exception:  # Missing or damaged in whatever way, it is traced again.
         return None
     with contextlib.suppress(OSError):
@@ -44,20 +46,20 @@ def _read(key: str) -> StepPlan | None:
     return plan
 
 
-def _remember(key: str, plan: StepPlan) -> None:
+def _remember(key: str, plan: Plan) -> None:
     _in_memory[key] = plan
     for oldest in list(_in_memory)[:-_MOST_IN_MEMORY]:
         _in_memory.pop(oldest, None)
 
 
-def find(key: str) -> StepPlan | None:
-    plan = _in_memory.get(key) or _read(key)
+def find(key: str, kind: type[Plan] = StepPlan) -> Any:
+    plan = _in_memory.get(key) or _read(key, kind)
     if plan is not None:
         _remember(key, plan)
     return plan
 
 
-def keep(key: str, plan: StepPlan) -> None:
+def keep(key: str, plan: Plan) -> None:
     _remember(key, plan)
     try:
         text = json.dumps(encode(vars(plan) | {"constants": None}), separators=(",", ":"))

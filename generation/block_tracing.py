@@ -1,0 +1,124 @@
+"""Traces one block of an encoder, for all the sizes that its code treats alike."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.export import Dim
+from torch.overrides import TorchFunctionMode
+
+from fxlathe.backends import pipeline
+from fxlathe.backends.parameters import Treatment
+from fxlathe.backends.plan.planner import plan
+from fxlathe.compression.options import Options
+from fxlathe.generation import fingerprint, probe
+from fxlathe.generation.block_plan import BlockPlan, Call, tensors_in, with_tensors
+from fxlathe.generation.errors import UntraceableError
+from fxlathe.generation.sources import Recorder
+from fxlathe.kernels.torch_private import as_if_compiling, compile_lock
+from fxlathe.passes.graphs import attribute
+from fxlathe.passes.program import Program
+
+_READS = {"tolist", "item", "numpy", "__bool__", "__int__", "__float__", "__index__"}
+
+
+class _NoReads(TorchFunctionMode):
+    """Stops a block that reads a tensor's values, on which export would print its whole graph."""
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(function, "__name__", None) in _READS:
+            raise UntraceableError("what it computes depends on the values of a tensor")
+        return function(*args, **(kwargs or {}))
+
+
+class _BlockModule(nn.Module):
+    def __init__(self, model: nn.Module, call: Call) -> None:
+        super().__init__()
+        self.model, self.call = model, lambda tensors: with_tensors(call, tensors)
+
+    def forward(self, tensors: list[Tensor]) -> Any:
+        args, kwargs = self.call(tensors)
+        return self.model.forward(*args, **kwargs)
+
+
+def _run(function: Callable[..., Any], inputs: list[Tensor]) -> Any:
+    copies = [x.clone() for x in inputs]
+    result = function(copies)
+    if not _same(copies, inputs):
+        raise UntraceableError("it writes to its inputs")
+    return result
+
+
+def _same(ours: Any, theirs: Any) -> bool:
+    pairs = zip(tensors_in(ours), tensors_in(theirs), strict=True)
+    return all(torch.allclose(x, y, rtol=0, atol=0, equal_nan=True) for x, y in pairs)
+
+
+def _export(
+    step: _BlockModule, inputs: list[Tensor], recorder: Recorder
+) -> tuple[fx.GraphModule, bool]:
+    """The graph, and whether the block gives one tensor and not a tuple."""
+    before, writes = fingerprint.describe(step.model), probe.Writes(step.model)
+    with as_if_compiling(), writes, _NoReads(), recorder.recording():
+        expected = _run(step, inputs)
+    if writes.to_buffers or fingerprint.describe(step.model) != before:
+        raise UntraceableError("it keeps state that a trace does not capture")
+    results = expected if type(expected) is tuple else [expected]
+    if not all(x is None or isinstance(x, Tensor) for x in results):
+        raise UntraceableError("it gives more than a tensor or a tuple of them")
+    sizes = [[Dim.AUTO if size > 1 else Dim.STATIC for size in x.shape] for x in inputs]
+    exported = torch.export.export(step, ([x.clone() for x in inputs],), dynamic_shapes=(sizes,))
+    gm: fx.GraphModule = exported.module(check_guards=False)
+    if not _same(_run(gm.forward, inputs), expected):
+        raise UntraceableError("its trace computes something else")
+    return gm, isinstance(expected, Tensor)
+
+
+def _sizes(placeholders: list[fx.Node], inputs: list[Tensor]) -> list[int | str]:
+    """A size that the trace has assumed anything of is kept to what it was."""
+    traced = [size for node in placeholders for size in node.meta["val"].shape]
+    free: dict[int, str] = {}
+    for at, size in enumerate(traced):
+        if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
+            known = size.node.shape_env
+            assumed = (known.simplify(guard.expr).free_symbols for guard in known.guards)
+            if not any(size.node.expr in symbols for symbols in assumed):
+                free[at] = str(size)
+    # A size that follows from another ties that one down too.
+    derived = (x.node.expr for x in traced if isinstance(x, torch.SymInt))
+    tied = {str(name) for each in derived if not each.is_Symbol for name in each.free_symbols}
+    given = enumerate(size for x in inputs for size in x.shape)
+    return [free[at] if at in free and free[at] not in tied else size for at, size in given]
+
+
+def trace_block(
+    block: nn.Module, call: Call, options: Options, treatments: dict[str, Treatment]
+) -> BlockPlan:
+    """`block` is a twin. If it cannot be traced, the plan says why."""
+    step, recorder = _BlockModule(block, call), Recorder()
+    # Dynamo fails on the `nn.Module` that an export has patched.
+    with compile_lock(), torch.inference_mode(False), torch.no_grad():
+        inputs = [x.clone(memory_format=torch.contiguous_format) for x in tensors_in(call)]
+        try:
+            gm, single = _export(step, inputs, recorder)
+        except Exception as error:  # Model code and torch.export raise all kinds.
+            cause = str(error).strip().partition("\n")[0] or type(error).__name__
+            return BlockPlan(Program((), (), None), [], [], {}, recorder.sources(block), [], cause)
+        lowered = pipeline.lower(gm, options, treatments)
+        planned = plan(lowered.graph)
+        sources = recorder.sources(block)
+    given, reads = (planned.graph.find_nodes(op=op) for op in ("placeholder", "get_attr"))
+    held = [(node.target, attribute(planned, node.target)) for node in reads]
+    if not all(isinstance(value, Tensor) for _, value in held):
+        return BlockPlan(Program((), (), None), [], [], {}, sources, [], "it has control flow")
+    results: Any = planned.graph.output_node().args[0]
+    nodes, saved = dict.fromkeys([*given, *reads, *planned.graph.nodes]), step.state_dict().keys()
+    return BlockPlan(
+        Program.of(nodes, results[0] if single else tuple(results)),
+        list(lowered.recipes),
+        [name for name, _ in held],
+        {name: value.detach() for name, value in held if name not in saved},
+        sources,
+        _sizes(given[: len(inputs)], inputs),
+    )
