@@ -1,5 +1,6 @@
 """A copy of a model to trace and try things on, while other threads may be calling the model."""
 
+import collections
 import copy
 import functools
 import types
@@ -11,6 +12,7 @@ from fxlathe.compression.modules import packed_weights
 from fxlathe.kernels.torch_private import COMPILED_CALL
 
 Model = TypeVar("Model", bound=nn.Module)
+_TABLES = frozenset({dict, collections.OrderedDict, set})
 
 
 def twin_of(model: Model) -> Model:
@@ -22,6 +24,8 @@ def twin_of(model: Model) -> Model:
     def mapped(value: Any) -> Any:
         if id(value) in twins:
             return twins[id(value)]
+        if type(value) in _TABLES and not value:  # A module has a dozen, and a call makes a twin.
+            return twins.setdefault(id(value), type(value)())
         if isinstance(value, dict | list | set):
             new = twins[id(value)] = copy.copy(value)
             if isinstance(new, dict):

@@ -1,5 +1,6 @@
 """Traces one block of an encoder, for all the sizes that its code treats alike."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -35,7 +36,7 @@ class _NoReads(TorchFunctionMode):
 class _BlockModule(nn.Module):
     def __init__(self, model: nn.Module, call: Call) -> None:
         super().__init__()
-        self.model, self.call = model, lambda tensors: with_tensors(call, tensors)
+        self.model, self.call = model, functools.partial(with_tensors, call)
 
     def forward(self, tensors: list[Tensor]) -> Any:
         args, kwargs = self.call(tensors)

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from fxlathe.backends.parameters import Roots
 from fxlathe.compression.options import Options
@@ -24,6 +25,7 @@ from fxlathe.generation.block_plan import BlockPlan, Call, is_plain, tensors_in,
 from fxlathe.generation.planning import plan_key
 from fxlathe.generation.plans import ROOT
 from fxlathe.kernels import native, torch_private
+from fxlathe.kernels.attention import attention
 from fxlathe.kernels.torch_private import COMPILED_CALL, call_uncompiled, hooks_of
 
 
@@ -34,6 +36,18 @@ class _Unread:
         raise TypeError("it reads its own place in the stack")
 
     __bool__ = __hash__ = __format__ = __eq__
+
+
+class _OurAttention(TorchFunctionMode):
+    """For attention that no trace holds, as within each of some pictures packed end to end."""
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is nn.functional.scaled_dot_product_attention and len(args) == 3:
+            given = {name: x for name, x in (kwargs or {}).items() if isinstance(x, Tensor) or x}
+            alike = len({(x.dtype, x.shape[:2]) for x in args}) == 1 and args[0].dim() == 4
+            if alike and given.keys() == {"scale"}:
+                return attention(*args, given["scale"])
+        return function(*args, **(kwargs or {}))
 
 
 def is_stack(module: nn.Module) -> bool:
@@ -122,7 +136,8 @@ class Blocks:
             for child in module.children():
                 if COMPILED_CALL not in vars(child):
                     self.install(child, in_stack=True)
-            result = module.forward(*args, **kw)
+            with _OurAttention():
+                result = module.forward(*args, **kw)
         if self.sample is not None and module in self._members:
             self.sample[place] = result
         return result
