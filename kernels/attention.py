@@ -1,6 +1,7 @@
 """`fxlathe::attention`: every kind of softmax attention as one operator.
 
-    attention(q, k, v, scale, mask, bias, diagonal, softcap, fill, true_hides, k_scales, v_scales)
+    attention(q, k, v, scale, mask, bias, diagonal, softcap, fill, true_hides,
+              k_scales, v_scales, sinks)
 
 `q` is [batch, heads, queries, width]; `k` and `v` are [batch, KV heads, keys, width], and each KV
 head serves `heads / KV heads` neighbouring heads. In this order, the scores `scale * q k^T` are
@@ -8,11 +9,13 @@ head serves `heads / KV heads` neighbouring heads. In this order, the scores `sc
 1. capped to `softcap * tanh(scores / softcap)`, unless `softcap` is 0;
 2. added to `bias`;
 3. added to a float `mask`, or set to `fill` where a bool `mask` is False (True, with `true_hides`);
-4. dropped for keys after `query + diagonal`, if there is a diagonal.
+4. dropped for keys after `query + diagonal`, if there is a diagonal;
+5. joined by `sinks`, one more score for each row, whose value is zero.
 
-`mask` and `bias` broadcast to [batch, heads, queries, keys]. A row whose scores are all -inf gives
-zeros, and slots that no query sees may hold anything. The result is [batch, heads, queries, width
-of v], stored with queries outside heads, as the output projection wants it.
+`mask` and `bias` broadcast to [batch, heads, queries, keys], and `sinks` as for one key. A row
+whose scores are all -inf gives zeros, and slots that no query sees may hold anything. The result is
+[batch, heads, queries, width of v], stored with queries outside heads, as the output projection
+wants it.
 """
 
 import itertools
@@ -53,6 +56,7 @@ class _Call(NamedTuple):
     true_hides: bool = False
     k_scales: Tensor | None = None
     v_scales: Tensor | None = None
+    sinks: Tensor | None = None
 
 
 _SIGNATURE = native.signature("attention")
@@ -105,12 +109,13 @@ def _check(call: _Call) -> None:
         )
     if mask is not None and not (mask.dtype == torch.bool or mask.is_floating_point()):
         raise TypeError(f"attention's mask must be bool or floating-point, not {mask.dtype}.")
-    if bias is not None and not bias.is_floating_point():
-        raise TypeError(f"attention's bias must be floating-point, not {bias.dtype}.")
+    for name, x in (("bias", bias), ("sinks", call.sinks)):
+        if x is not None and not x.is_floating_point():
+            raise TypeError(f"attention's {name} must be floating-point, not {x.dtype}.")
     if not 0 <= softcap < math.inf:
         raise ValueError(f"attention's softcap must be positive, or 0 for none, not {softcap}.")
-    scores = (*q.shape[:3], k.shape[2])
-    for name, x in (("mask", mask), ("bias", bias)):
+    for name, x in (("mask", mask), ("bias", bias), ("sinks", call.sinks)):
+        scores = (*q.shape[:3], 1 if name == "sinks" else k.shape[2])
         sizes = zip(() if x is None else x.shape[::-1], scores[::-1], strict=False)
         if x is not None and (x.dim() > 4 or not all(n == m or n == 1 for n, m in sizes)):
             raise ValueError(
@@ -127,7 +132,9 @@ def _empty_result(q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> Tensor
 
 def _aten(*args: Any, **kwargs: Any) -> Tensor:
     _check(call := _Call(*args, **kwargs))
-    q, k, v, scale, mask, bias, diagonal, softcap, fill, true_hides, k_scales, v_scales = call
+    q, k, v, scale, mask, bias, diagonal, softcap, fill, true_hides, k_scales, v_scales, sinks = (
+        call
+    )
     dtype = torch.promote_types(q.dtype, torch.float32)
     q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     if k_scales is not None and v_scales is not None:
@@ -160,8 +167,10 @@ def _aten(*args: Any, **kwargs: Any) -> Tensor:
         scores = scores + mask.to(dtype)
     if diagonal is not None:
         scores = torch.where(reached, scores, -math.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.to(dtype).expand(batch, heads, queries, 1)], -1)
     empty = (scores == -math.inf).all(-1, keepdim=True)
-    weights = scores.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)
+    weights = scores.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)[..., :keys]
     return grouped_matmul(weights, v).to(call.q.dtype).transpose(1, 2).contiguous().transpose(1, 2)
 
 
@@ -180,7 +189,7 @@ def kernel_arguments(out: Any, *args: Any, **kwargs: Any) -> native.Arguments:
     """
     call = _Call(*args, **kwargs)
     given = call._asdict() | {"out": out}
-    given |= {name: _strided(given[name]) for name in ("out", "q", "k", "v", "mask", "bias")}
+    given |= {name: _strided(given[name]) for name in ("out", *"qkv", "mask", "bias", "sinks")}
     given |= {name: _strided(given[name], 0) for name in ("k_scales", "v_scales")}
     given |= zip(("batch", "heads", "queries", "key_dim"), call.q.shape, strict=True)
     given |= zip(("kv_heads", "keys", "value_dim"), call.v.shape[1:], strict=True)
@@ -206,7 +215,7 @@ def _cpu(*args: Any) -> Tensor:
         _check(call := _Call(*args))
         (_, heads, queries, width), keys = call.q.shape, call.k.shape[2]
         call = call._replace(diagonal=call.diagonal and max(-queries, min(call.diagonal, keys)))
-        stored = (x is None or x.dtype in _STORED for x in (call.q, call.k, call.mask, call.bias))
+        stored = (x.dtype in _STORED for x in call if isinstance(x, Tensor))
         if not (0 < keys <= _MOST_KEYS and width and heads and all(stored)):
             return _aten(*call)
         if copies := _dense_copies(call):
@@ -245,7 +254,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 attention = define(
     "attention(Tensor q, Tensor k, Tensor v, float scale, Tensor? mask=None, Tensor? bias=None, "
     "SymInt? diagonal=None, float softcap=0.0, float? fill=None, bool true_hides=False, "
-    "Tensor? k_scales=None, Tensor? v_scales=None) -> Tensor",
+    "Tensor? k_scales=None, Tensor? v_scales=None, Tensor? sinks=None) -> Tensor",
     aten=_aten,
     cpu=_cpu,
     fake=_empty_result,

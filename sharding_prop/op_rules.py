@@ -333,7 +333,7 @@ RULES[packed_embedding] = lambda node: _packed(node, "...,nk->...k", _local_look
 RULES[unpack] = partial(_packed, equation="nk->nk")
 RULES[hadamard] = _hadamard
 RULES[attention] = partial(
-    _attention, equation="b(hg)qd,bhsd,bhse,b(hg)qs,b(hg)qs,bhs,bhs->b(hg)qe"
+    _attention, equation="b(hg)qd,bhsd,bhse,b(hg)qs,b(hg)qs,bhs,bhs,b(hg)q1->b(hg)qe"
 )
 RULES[extend_cache] = Rule("bh11,bh1,bh11->bh11")
 

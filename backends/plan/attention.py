@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fxlathe.backends.plan.builder import Builder
-from fxlathe.backends.plan.elementwise import elementwise, require_rows, strided
+from fxlathe.backends.plan.elementwise import copied, elementwise, require_rows, strided
 from fxlathe.backends.plan.layers import cast, common_type
 from fxlathe.backends.plan.steps import Traits, step
 from fxlathe.backends.plan.views import View
@@ -48,7 +48,7 @@ def _append(
 @step(attention)
 def _attention(plan: Builder, y: View, q: View, k: View, v: View, *rest: Any, **named: Any) -> None:
     names = ("scale", "mask", "bias", "diagonal", "softcap", "fill", "true_hides")
-    options = dict(zip(names, rest, strict=False)) | named
+    options = dict(zip((*names, "k_scales", "v_scales", "sinks"), rest, strict=False)) | named
     require_rows(y, q, *(each for each in (k, v) if not each.scales))
     reals = filter(None, map(options.get, ("scale", "softcap", "fill")))
     require(all(isinstance(x, int | float) for x in reals), "its scale is not a constant")
@@ -56,10 +56,13 @@ def _attention(plan: Builder, y: View, q: View, k: View, v: View, *rest: Any, **
     batch, heads, queries, width = q.shape
     plan.check_equal((batch, *v.shape[1:3], width), k.shape)
     plan.check_equal((batch, 0), (v.shape[0], heads % k.shape[1]))
-    for mask in filter(None, map(options.get, ("mask", "bias"))):
+    for name in filter(options.get, ("mask", "bias", "sinks")):
+        mask, keys = options[name], 1 if name == "sinks" else k.shape[2]
         require(mask.dtype in (torch.bool, *native.DTYPES), f"a mask is of {mask.dtype}")
-        whole = len(mask.shape) <= 4 and mask.shape[-1:] == k.shape[2:3] and mask.dense_rows
-        require(whole, "a mask does not have dense rows with a value for each key")
+        whole = len(mask.shape) <= 4 and mask.shape[-1:] == (keys,)
+        require(whole, "a mask does not have a value for each key")
+        if not mask.dense_rows:  # As a bias that was looked up for all heads at once.
+            options[name] = copied(plan, mask, mask.dtype)
         for size, wanted in zip(mask.shape[-2::-1], (queries, heads, batch), strict=False):
             if size != 1:
                 plan.check_equal([size], [wanted])

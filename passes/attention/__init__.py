@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxlathe.passes.attention.handwritten import fuse_product
+from fxlathe.passes.attention.handwritten import fuse_gated_product, fuse_product
 from fxlathe.passes.attention.nodes import DROPOUT, Builder, number, value
 from fxlathe.passes.attention.operands import fused
 from fxlathe.passes.attention.shape_readers import read_shape_elsewhere
@@ -43,7 +43,7 @@ def fuse_sdpa(root: fx.Node) -> fx.Node | None:
     return fused(build, q, k, v, value(root).shape[:-2], scale=scale, **options)
 
 
-ATTENTION_RULES = (read_shape_elsewhere, fuse_sdpa, fuse_product)
+ATTENTION_RULES = (read_shape_elsewhere, fuse_sdpa, fuse_product, fuse_gated_product)
 
 
 def fuse_attention(gm: AnyGraph) -> fx.GraphModule:

@@ -1,20 +1,21 @@
 """Walks back from a product with the values, through softmax, to that of queries and keys."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from torch import fx
 
 from fxlathe.passes.attention.nodes import DROPOUT, is_copy, is_reshape, scaling, shape, value
 from fxlathe.passes.driver import Declined
-from fxlathe.passes.effects import name_of, op_of
+from fxlathe.passes.effects import is_plain_call, name_of, op_of
 from fxlathe.passes.products import Contraction, rank_of, read_product
 from fxlathe.passes.values import argument, tensor_of
 
 PRODUCTS = ("matmul", "linalg_matmul", "mm", "bmm", "einsum")
 _SOFTMAXES = frozenset({"softmax", "_softmax", "_safe_softmax", "special_softmax"})
 _PICKS = (("detach",), ("getitem", 0))
+_OF_WEIGHTS = ("softmax", "drop")
 _LONGEST_CHAIN = 32
 _MOST_UNKNOWN = 3  # Ops. With more, a chain is not reported as an attention.
 
@@ -23,13 +24,13 @@ class Link(NamedTuple):
     """What `node` does to the scores or weights in `source`."""
 
     kind: str
-    """product, copy, reshape, mul, div, tanh, add, fill, shift, softmax or unknown."""
+    """product, copy, reshape, mul, div, tanh, add, fill, sink, shift, softmax, drop or unknown."""
     node: fx.Node
     source: Any
     operand: Any = None
-    """The product, a factor, an addend, a mask, or the nodes that find a row's maximum."""
+    """The product, a factor, an addend, a mask, a sink, or the nodes that find a row's maximum."""
     amount: Any = 1.0
-    """The addend's factor, or the value that fills."""
+    """The addend's factor, the value that fills, or the sink's place in a row: 0 or -1."""
     true_hides: bool = True
 
 
@@ -51,11 +52,19 @@ def _row_maximum(node: Any, scores: Any) -> list[fx.Node]:
     while isinstance(node, fx.Node) and (name_of(node), *node.args[1:]) in _PICKS:
         nodes.append(node)
         node = node.args[0]
-    is_maximum = op_of(node) == "amax" or (op_of(node) == "max" and nodes and len(node.args) > 1)
-    if not is_maximum or node.args[0] is not scores or not argument(node, "keepdim"):
+    # `max` gives a named tuple, and so stays a Python call in Dynamo's graphs.
+    name = name_of(node) if isinstance(node, fx.Node) and is_plain_call(node) else ""
+    if name != "amax" and not (name == "max" and nodes):
+        return []
+    given = dict(zip(("self", "dim", "keepdim"), node.args, strict=False)) | node.kwargs
+    if given.get("self") is not scores or not given.get("keepdim"):
         return []
     last = value(scores).dim() - 1
-    return [*nodes, node] if argument(node, "dim") in (-1, last, [-1], [last]) else []
+    return [*nodes, node] if given.get("dim") in (-1, last, [-1], [last]) else []
+
+
+def _on_last_axis(node: fx.Node) -> bool:
+    return argument(node, "dim") in (-1, value(node).dim() - 1)
 
 
 def _readings(node: Any) -> Iterator[Link]:
@@ -74,6 +83,14 @@ def _readings(node: Any) -> Iterator[Link]:
         yield Link("add", node, first, second, alpha if op == "add" else -alpha)
         if op == "add" and alpha == 1:
             yield Link("add", node, second, first)
+    elif op in ("cat", "concat", "concatenate") and len(first) == 2 and _on_last_axis(node):
+        sinks = [place for place in (-1, 0) if shape(first[place])[-1:] == (1,)]
+        yield from (Link("sink", node, first[~place], first[place], place) for place in sinks)
+        yield Link("unknown", node, first[0])
+    elif op == "slice" and _on_last_axis(node) and shape(node)[-1] + 1 == shape(first)[-1]:
+        last = argument(node, "start") in (0, None) and argument(node, "step") == 1
+        kind = "drop" if last or argument(node, "start") == 1 else "unknown"
+        yield Link(kind, node, first, amount=-1 if last else 0)
     elif op == "masked_fill":
         yield Link("fill", node, first, second, third)
     elif op == "where" and len(node.args) == 3:
@@ -97,7 +114,7 @@ def path_to(end: fx.Node, are_weights: bool, most_unknown: int = 0) -> list[Link
         for link in _readings(node):
             if link.kind == "softmax" and not weights:
                 break
-            if weights and link.kind not in ("copy", "reshape", "softmax"):
+            if link.kind not in ("copy", "reshape") and weights != (link.kind in _OF_WEIGHTS):
                 link = link._replace(kind="unknown")
             left = unknown - (link.kind == "unknown")
             if before := walk(link.source, weights and link.kind != "softmax", left, length - 1):
@@ -107,11 +124,11 @@ def path_to(end: fx.Node, are_weights: bool, most_unknown: int = 0) -> list[Link
     return walk(end, are_weights, most_unknown, _LONGEST_CHAIN)
 
 
-def chain_to(weights: fx.Node, user: fx.Node) -> list[Link]:
+def chain_to(weights: fx.Node, users: Collection[fx.Node]) -> list[Link]:
     """All links from a product to `weights`, with one softmax. Empty if this is no attention."""
     paths = (path_to(weights, True, unknown) for unknown in range(_MOST_UNKNOWN + 1))
     links = next(filter(None, paths), [])
-    inside = {user, *(link.node for link in links)}
+    inside = {*users, *(link.node for link in links)}
     inside.update(node for link in links if link.kind == "shift" for node in link.operand)
     what = "scores"
     for link in links:

@@ -11,8 +11,16 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxlathe.passes.attention.chain import PRODUCTS, Link, as_product, chain_to
-from fxlathe.passes.attention.nodes import Builder, number, same, shape, value
+from fxlathe.passes.attention.chain import PRODUCTS, Link, as_product, chain_to, path_to
+from fxlathe.passes.attention.nodes import (
+    Builder,
+    is_copy,
+    number,
+    same,
+    shape,
+    value,
+    without_copies,
+)
 from fxlathe.passes.attention.operands import fused
 from fxlathe.passes.attention.scores import Fill, Scores
 from fxlathe.passes.driver import Declined, rule
@@ -31,9 +39,50 @@ def fuse_product(root: fx.Node) -> fx.Node | None:
     """The fused attention that ends in this product, or None if none does."""
     product = as_product(root)
     for mixing in (product, product.swapped()) if product else ():
-        if links := chain_to(mixing.x, root):
+        if links := chain_to(mixing.x, [root]):
             return _Fusion(root, links).replacement(mixing)
     return None
+
+
+@rule(aten.mul.Tensor, name="fuse_attention")
+def fuse_gated_product(root: fx.Node) -> fx.Node | None:
+    """An attention times `sigmoid(logsumexp(scores) - sinks)`, which is one with those sinks."""
+    result: Any
+    for result, gate in (root.args, root.args[::-1]):
+        alone = op_of(result) == "matmul" and len(result.users) == 1
+        if not (alone and (mixing := as_product(result)) and (steps := _gate_steps(gate))):
+            continue
+        *_, difference, total = steps
+        links = path_to(mixing.x, are_weights=True)
+        sources = [total.args[0], *(link.source for link in links if link.kind == "softmax")]
+        scores = {without_copies(source, casts=True) for source in sources}
+        plain = not {link.kind for link in links} & {"reshape", "sink"}
+        if links and len(scores) == 1 and plain and shape(result) == shape(root):
+            fusion = _Fusion(result, chain_to(mixing.x, [result, total]))
+            sinks = difference.args[1]
+            if not argument(total, "keepdim"):
+                sinks = fusion.build.call(aten.unsqueeze.default, sinks, -1)
+            if fusion.axes == (-2, -1):
+                return fusion.build.cast(fusion.replacement(mixing, sinks), value(root).dtype)
+    return None
+
+
+def _gate_steps(gate: Any) -> list[fx.Node]:
+    """The nodes of `sigmoid(logsumexp(rows) - tensor)`, last first, if it has one value a row."""
+    steps, node = [], gate
+    while op_of(node) in ("sigmoid", "sub", "logsumexp", "unsqueeze") or is_copy(node):
+        if not is_copy(node) and op_of(node) != "unsqueeze":
+            steps.append(node)
+        if len(node.users) != 1 or op_of(node) == "logsumexp":
+            break
+        node = node.args[0]
+    if [*map(op_of, steps)] != ["sigmoid", "sub", "logsumexp"] or len(node.users) != 1:
+        return []
+    rows, difference = shape(node.args[0])[:-1], steps[1]
+    fits = argument(node, "dim") in ([-1], [len(rows)]) and shape(gate) == (*rows, 1)
+    fits &= shape(difference) == shape(difference.args[0]) == shape(node)
+    subtracts = argument(difference, "alpha") == 1 and tensor_of(difference.args[1]) is not None
+    return steps if fits and subtracts else []
 
 
 class _Fusion:
@@ -56,7 +105,7 @@ class _Fusion:
         if key in self.scoring.x_axes or (self.reshapes and self.axes != (-2, -1)):
             raise Declined(_ODD_AXES)
 
-    def replacement(self, mixing: Contraction) -> fx.Node:
+    def replacement(self, mixing: Contraction, sinks: Any = None) -> fx.Node:
         scoring, build, product = self.scoring, self.build, self.links[0].node
         first, last = self._in_order(scoring.out_axes), self._in_order(mixing.x_axes)
         depth = [label for label in scoring.x_axes if label not in scoring.out_axes]
@@ -74,7 +123,10 @@ class _Fusion:
         scores = Scores(build, self._reframed(q, product))
         k, v = self._reframed_cache(k, product), self._reframed_cache(v, mixing.x)
         self._follow_links(scores)
-        result = fused(build, scores.q, k, v, self.frame[:-1], **scores.options())
+        sinks = sinks or self._sinks()
+        if sinks and not value(sinks).is_floating_point():
+            raise Declined("its sinks are not floating-point")
+        result = fused(build, scores.q, k, v, self.frame[:-1], sinks=sinks, **scores.options())
         labels = [label for label in (*last[:-1], *width) if label in size]
         result = build.reshape(result, [size[label] for label in labels])
         return build.arrange(result, labels, mixing.out_axes)
@@ -88,12 +140,13 @@ class _Fusion:
         """`last` is the frame of the product with the values."""
         links = self.links
         if not self.reshapes:
-            keys = shape(self.softmax)[self.axes[1]]
+            keys = shape(links[-1].node)[self.axes[1]]
             if not same(shape(q)[-2:-1], last[-1:]) or keys != shape(k)[-2]:
                 raise Declined("a mask or bias has more queries or keys than the scores")
             return last
         if not same(shape(links[-1].node)[:-1], last) or any(
-            link.kind != "reshape" and shape(link.node) != shape(link.source) for link in links
+            link.kind not in ("reshape", "sink", "drop") and shape(link.node) != shape(link.source)
+            for link in links
         ):
             raise Declined("the scores are both reshaped and broadcast")
         # A mask would have to be copied to fit another frame, and the most axes keep heads apart.
@@ -138,6 +191,21 @@ class _Fusion:
             node = self.build.arrange(node, own, self._in_order(labels))
         return self._reframed(node, scores)
 
+    def _sinks(self) -> fx.Node | None:
+        """The scores that join each row for the softmax alone."""
+        links = [link for link in self.links if link.kind not in ("copy", "reshape", "shift")]
+        if not (found := [link for link in links if link.kind in ("sink", "drop")]):
+            return None
+        around = [link.kind for link in links[-3:]] == ["sink", "softmax", "drop"]
+        if (
+            not around
+            or len(found) != 2
+            or found[0].amount != found[1].amount
+            or self.axes[1] != -1
+        ):
+            raise Declined("what joins the scores is not dropped right after the softmax")
+        return self._beside(found[0].operand, found[0].node)
+
     def _follow_links(self, scores: Scores) -> None:
         scores.multiply("mul", float(self.scoring.alpha))
         # With beta = 0, baddbmm ignores its first argument, NaNs included.
@@ -157,7 +225,7 @@ class _Fusion:
                 scores.overwrite(Fill(mask, true_hides, self.build.fill_value(amount)))
             elif kind == "shift":
                 later = {link.kind for link in self.links[index + 1 :]}
-                if self.axes[1] != -1 or later & {"tanh", "add", "fill", "shift"}:
+                if self.axes[1] != -1 or later & {"tanh", "add", "fill", "sink", "shift"}:
                     raise Declined("a maximum is subtracted before the scores are final")
 
     def _add(self, scores: Scores, addend: Any, factor: float, node: fx.Node) -> None:

@@ -66,6 +66,12 @@ def is_copy(node: fx.Node) -> bool:
     return kept and shape_of(before) == shape_of(after)
 
 
+def without_copies(node: Any, *, casts: bool = False) -> Any:
+    while is_copy(node) and (casts or value(node).dtype == value(node.args[0]).dtype):
+        node = node.args[0]
+    return node
+
+
 def number(node: Any) -> Number | None:
     """The constant that an argument is, even as a tensor, or its node if it is a Python number."""
     if isinstance(node, (int, float)):

@@ -10,7 +10,15 @@ from torch import fx
 
 from fxlathe.kernels.attention import attention
 from fxlathe.kernels.torch_private import schema_of
-from fxlathe.passes.attention.nodes import Builder, is_copy, is_reshape, multiple, shape, value
+from fxlathe.passes.attention.nodes import (
+    Builder,
+    is_copy,
+    is_reshape,
+    multiple,
+    shape,
+    value,
+    without_copies,
+)
 from fxlathe.passes.driver import Declined
 from fxlathe.passes.effects import op_of
 from fxlathe.passes.values import argument, expression, tensor_of
@@ -22,12 +30,6 @@ _BROADCASTS = frozenset({"expand", "expand_as", "broadcast_to", "repeat"})
 _OPTIONS = {formal.name: formal.default_value for formal in schema_of(attention).arguments[3:]}
 
 
-def _without_copies(node: Any) -> Any:
-    while is_copy(node) and value(node).dtype == value(node.args[0]).dtype:
-        node = node.args[0]
-    return node
-
-
 def _unrepeated(node: fx.Node, axis: int) -> fx.Node | None:
     """The tensor of which `node` repeats each slice along `axis` several times in a row."""
     sizes = shape(node)
@@ -37,9 +39,9 @@ def _unrepeated(node: fx.Node, axis: int) -> fx.Node | None:
         return source if along is not None and along % len(sizes) == axis else None
     if op_of(node) in _BROADCASTS:
         return source if shape(source) == (*sizes[:axis], 1, *sizes[axis + 1 :]) else None
-    if not is_reshape(node) or op_of(wide := _without_copies(source)) not in _BROADCASTS:
+    if not is_reshape(node) or op_of(wide := without_copies(source)) not in _BROADCASTS:
         return None
-    single = _without_copies(wide.args[0])
+    single = without_copies(wide.args[0])
     if not is_reshape(single) or len(shape(single)) != len(sizes) + 1:
         return None
     source, heads = single.args[0], shape(single)[axis]
@@ -119,7 +121,7 @@ def fused(
     q = _in_four_axes(build, q, leading, True)
     k, v, k_factor = _keys_and_values(build, k, v, leading)
     options["scale"] = build.compute(operator.mul, options["scale"], q_factor * k_factor)
-    for name in ("mask", "bias"):
+    for name in ("mask", "bias", "sinks"):
         if options.get(name) is not None and len(leading) > 2:
             options[name] = _in_four_axes(build, options[name], leading, False)
     arguments = [options.get(name, default) for name, default in _OPTIONS.items()]

@@ -29,7 +29,7 @@ def _appending(node: fx.Node) -> fx.Node:
 def fuse_cache(node: fx.Node) -> fx.Node:
     """Keys and values have to be read alike, and by a kernel: torch would need the copies."""
     for user in list(node.users):
-        others = (argument(user, name) for name in ("q", "mask", "bias"))
+        others = (argument(user, name) for name in ("q", "mask", "bias", "sinks"))
         require(user.target is attention and node not in others, "not only attention reads it")
         k, v = argument(user, "k"), argument(user, "v")
         caches = {k.target, v.target} <= {extend_cache, append_to_cache}

@@ -67,6 +67,9 @@ def test_random_problems_match_float64(isa, seed):
             options["diagonal"] = rng.choice([0, keys - queries, -2])
         if rng.random() < 0.2:
             options["softcap"] = rng.choice([0.5, 50.0])
+        if rng.random() < 0.3:
+            sinks = torch.randn(*shape[rng.randint(0, 3) : 3], 1) * rng.choice([3, 100])
+            options["sinks"] = sinks.to(rng.choice(FLOATS))
         cache = rng.choice(FLOATS)
         check(q.to(rng.choice([torch.float32, cache])), k.to(cache), v.to(cache), **options)
 

@@ -263,9 +263,9 @@ fuse_cache at extend_cache_2: int8 takes both keys and values, each as what it i
 fuse_cache at extend_cache_3: int8 takes both keys and values, each as what it is
 fuse_cache at extend_cache_4: the last dimension of an operand is not dense
 fuse_cache at extend_cache_5: the last dimension of an operand is not dense
-fuse_cache at extend_cache_6: a mask does not have dense rows with a value for each key
-fuse_cache at extend_cache_7: a mask does not have dense rows with a value for each key
-plan at attention_3: a mask does not have dense rows with a value for each key
+fuse_cache at extend_cache_6: a mask does not have a value for each key
+fuse_cache at extend_cache_7: a mask does not have a value for each key
+plan at attention_3: a mask does not have a value for each key
 plan at contiguous: the last dimension of an operand is not dense
 """,
     )

@@ -14,7 +14,17 @@ MASK_STYLES = ("bool", "-inf", "finfo.min")
 
 
 def reference(
-    q, k, v, scale, mask=None, bias=None, diagonal=None, softcap=0.0, fill=None, true_hides=False
+    q,
+    k,
+    v,
+    scale,
+    mask=None,
+    bias=None,
+    diagonal=None,
+    softcap=0.0,
+    fill=None,
+    true_hides=False,
+    sinks=None,
 ):
     repeats = q.shape[1] // k.shape[1]
     k, v = (x.double().repeat_interleave(repeats, 1) for x in (k, v))
@@ -32,7 +42,10 @@ def reference(
         late = torch.arange(keys) > torch.arange(queries)[:, None] + diagonal
         scores = scores.masked_fill(late, -math.inf)
     empty = scores.amax(-1, keepdim=True) == -math.inf
-    return scores.softmax(-1).masked_fill(empty, 0) @ v
+    weights = scores.softmax(-1)
+    if sinks is not None:
+        weights = weights * (scores.logsumexp(-1, keepdim=True) - sinks.double()).sigmoid()
+    return weights.masked_fill(empty, 0) @ v
 
 
 def styled(shown, style, dtype=torch.float32):

@@ -97,7 +97,8 @@ class Worker {
 
   void finish(const Unit& unit, const Partial& whole) const {
     for (int64_t r = 0; r < count_; ++r)
-      if (!write_result(a_, rows_[r], whole.sums + r * a_.value_floats(), whole.totals[r]) ||
+      if (!write_result(a_, rows_[r], whole.sums + r * a_.value_floats(), whole.tops[r],
+                        whole.totals[r]) ||
           mask_.may_need_hidden(spans_[r], whole.tops[r]))
         attend_exactly(unit, mask_, rows_[r], spans_[r], entries_);
   }

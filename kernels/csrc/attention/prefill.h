@@ -244,7 +244,10 @@ class Worker {
     if (!tile.started) std::fill_n(tile.sums, width * kTileRows, 0.f);
     for (int64_t r = 0; r < tile.count; r += kLanes) {
       const int64_t count = std::min<int64_t>(kLanes, tile.count - r);
-      const F32 totals = load<F32>(tile.totals + r), factors = totals == 0.f ? F32{} : 1.f / totals;
+      F32 totals = load<F32>(tile.totals + r);
+      for (int64_t lane = 0; a_.sinks.data && lane < count; ++lane)
+        totals[lane] += sink_weight(a_, tile.rows[r + lane], tile.tops[r + lane]);
+      const F32 factors = totals == 0.f ? F32{} : 1.f / totals;
       F32 zero_if_finite = {};
       for (int64_t i = 0; i < width; i += kLanes) {
         F32 square[kLanes];

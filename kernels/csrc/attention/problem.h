@@ -21,14 +21,14 @@ using Operand = Strided<const void, Stored>;
 struct Args {
   Strided<void> out;
   Strided<const void> q;
-  Operand k, v, mask, bias;                // The last two may be null.
+  Operand k, v, mask, bias, sinks;          // The last three may be null.
   Strided<const float> k_scales, v_scales;  // One per position of an int8 cache, else null.
   int64_t batch, heads, kv_heads, queries, keys, key_dim, value_dim;
   int64_t diagonal;    // Query i sees no key after i + diagonal.
   int64_t true_hides;  // Of a bool mask.
   double scale, softcap, fill;
-  FXLATHE_FIELDS(out, q, k, v, mask, bias, k_scales, v_scales, batch, heads, kv_heads, queries, keys,
-                 key_dim, value_dim, diagonal, true_hides, scale, softcap, fill)
+  FXLATHE_FIELDS(out, q, k, v, mask, bias, sinks, k_scales, v_scales, batch, heads, kv_heads, queries,
+                 keys, key_dim, value_dim, diagonal, true_hides, scale, softcap, fill)
 
   int64_t group() const { return heads / kv_heads; }
   int64_t rows() const { return group() * queries; }

@@ -18,8 +18,16 @@ inline void read_queries(const Args& a, const Row* rows, int64_t count, float* t
   for (int64_t r = 0; block > 1 && r < count; ++r) walsh(to + r * padded, padded, block);
 }
 
+// What a row's sink adds to the total of its weights, which are relative to the score `top`.
+inline float sink_weight(const Args& a, Row row, float top) {
+  if (!a.sinks.data) return 0;
+  const F32 lead = load_as(a.sinks.type, a.sinks.data, start_of(a.sinks, row), 1) - top;
+  return lead[0] > kNegligible ? -kNever : exp(lead)[0];
+}
+
 // Writes sums / total, or zeros for a row without keys. False if any result is not finite.
-inline bool write_result(const Args& a, Row row, const float* sums, float total) {
+inline bool write_result(const Args& a, Row row, const float* sums, float top, float total) {
+  total += sink_weight(a, row, top);
   const float factor = total == 0 ? 0 : 1 / total;
   const int64_t width = a.value_dim;
   F32 zero_if_finite = {};
@@ -78,7 +86,7 @@ inline void attend_exactly(const Unit& unit, const Mask& mask, Row row, Span spa
     for (int64_t i = 0; i < a.value_dim; i += kLanes)
       store(sums + i, mul_add(part(i), share, load<F32>(sums + i) * decay));
   }
-  if (!mask.may_need_hidden(span, top)) write_result(a, row, sums, total);
+  if (!mask.may_need_hidden(span, top)) write_result(a, row, sums, top, total);
   else attend_exactly(unit, mask, row, {0, int32_t(a.keys), Span::kAll}, query);
 }
 

@@ -90,6 +90,22 @@ def one_query(q, k, v, hide, bias):
     return torch.einsum("bhk,bhkd->bhd", scores.softmax(-1), v)
 
 
+def sink_last(q, k, v, hide, bias):
+    scores = (q @ k.mT).masked_fill(hide, LOWEST)
+    scores = torch.cat([scores, bias[:, :1, :1].expand(*q.shape[:3], 1)], -1)
+    return (scores - scores.max(-1, keepdim=True).values).softmax(-1)[..., :-1] @ v
+
+
+def sink_first(q, k, v, hide, bias, kept=slice(1, None)):
+    return torch.cat([q[..., :1], q @ k.mT], 3).softmax(-1)[..., kept] @ v
+
+
+def sink_as_a_gate(q, k, v, hide, bias, gated=lambda scores: scores):
+    scores = q @ k.mT + bias
+    gate = (gated(scores).logsumexp(-1) - bias[:, :1, 0]).sigmoid()
+    return scores.softmax(-1) @ v * gate[..., None]
+
+
 def plain(q, k, v):
     return (q @ k.mT).softmax(-1) @ v
 
@@ -137,6 +153,9 @@ SPELLINGS = {
         with_baddbmm,
         heads_inside,
         one_query,
+        sink_last,
+        sink_first,
+        sink_as_a_gate,
     )
 }
 
@@ -185,6 +204,7 @@ WITH_SIZES = [
     *("scale as a tensor", "fill from a tensor", "where, hiding", "mask like scores"),
     *("mask as scores", "in_place", "three_axes_around_a_mask", "heads_inside", "one_query"),
     *("expand first", "interleave", "one for all", "group axis", "stacked queries", "tiled"),
+    "sink_last",
 ]
 
 
@@ -277,6 +297,8 @@ def overwrites_what_keys_were_copied_from(q, k, v, hide, bias):
         (of_scores(lambda s, hide, bias: s + s), "combined with themselves"),
         (of_scores(lambda s, hide, bias: s.where(hide, bias)), "not by one number"),
         (of_scores(lambda s, hide, bias: s.masked_fill(hide, -5) + bias), "a finite value"),
+        (lambda *given: sink_first(*given, slice(-1)), "not dropped right after the softmax"),
+        (lambda *given: sink_as_a_gate(*given, torch.neg), "they are read by neg"),
         (overwrites_keys, "may be written to between"),
         (overwrites_what_keys_were_copied_from, "may be written to between"),
     ],
