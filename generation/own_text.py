@@ -13,7 +13,7 @@ from fxlathe.compression.twin import twin_of
 from fxlathe.generation.loop import decode
 from fxlathe.generation.planning import engine_of
 from fxlathe.generation.request import Request
-from fxlathe.generation.sampling import Settings
+from fxlathe.generation.settings import Settings
 
 # Many short passages cover more topics than a few long ones, and decode faster. They are joined
 # for calibration, so that it sees late positions too.
@@ -36,9 +36,9 @@ def sample_text(model: Any, weights: list[Weight], tokens: int) -> list[Batch]:
     # Decoding is bound by memory, and int8 text is as good as the dense model's.
     twin, layers = twin_of(model).eval(), [weight for weight in weights if weight.multiplied]
     install_all(twin, {w.name: pack_weight(w, w.layout("int8")) for w in layers})
-    engine, settings = engine_of(twin), Settings(length - 1, do_sample=True, top_k=0)
+    engine = engine_of(twin)
     requests = [
-        Request({"input_ids": ids}, settings, seed=seed)
+        Request({"input_ids": ids}, Settings(length - 1, do_sample=True, top_k=0, seed=seed))
         for seed, ids in enumerate(starts.tensor_split(rounds))
     ]
     with progress(None, "sampling text", "token", passages * (length - 1)) as bar:

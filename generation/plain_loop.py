@@ -22,7 +22,7 @@ _locks: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
 
 def run(model: Any, request: Request, emit: Callable[[Tensor], None] = lambda _: None) -> None:
     """Finishes a request. Tokens that it has already are forced, to give the model's own state."""
-    from transformers import LogitsProcessorList
+    from transformers import LogitsProcessorList, StoppingCriteriaList
 
     device, length = request.prompt.device, request.prompt.shape[1]
 
@@ -44,12 +44,16 @@ def run(model: Any, request: Request, emit: Callable[[Tensor], None] = lambda _:
         tokens = tokens.clamp(0, logits.shape[1] - 1)
         return torch.full_like(logits, -math.inf).scatter_(1, tokens, 0)
 
+    def is_done(ids: Tensor, scores: Any) -> bool:
+        return not request.left and length == request.ids.shape[1]
+
     try:
         with _locks.setdefault(model, threading.RLock()):
             result = model.generate(
                 input_ids=request.prompt,
                 attention_mask=request.prompt.new_tensor(request.mask[:, :length]),
                 logits_processor=LogitsProcessorList([choose]),
+                stopping_criteria=StoppingCriteriaList([is_done]),
                 **request.settings.for_transformers(),
                 **request.extras,
             )

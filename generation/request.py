@@ -1,128 +1,122 @@
-"""One call of `generate` or `stream`: its checked inputs, and the text as it grows."""
+"""One call of `generate` or `stream`: the text as it grows."""
 
-import inspect
-from collections.abc import Mapping, Sequence
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from fxlathe.generation.sampling import Sampler, Settings, checked_seed
+from fxlathe.generation.inputs import prompt_of
+from fxlathe.generation.outputs import Choice, output_of, with_logprobs
+from fxlathe.generation.sampling import Sampler
 from fxlathe.generation.sequence import Array
-
-# What a tokenizer may add about the text. It is an input only for a model that names it.
-_ABOUT_THE_TEXT = {"token_type_ids", "special_tokens_mask", "offset_mapping", "length"}
-
-
-def generation_config(model: Any) -> dict[str, Any]:
-    config = getattr(model, "generation_config", None)
-    if config is None or model.config.is_encoder_decoder or not model.can_generate():
-        raise ValueError(
-            f"{type(model).__name__} is not a Hugging Face causal language model. Load it with "
-            "AutoModelForCausalLM, or for an encoder-decoder use model.generate."
-        )
-    return dict(vars(config))
+from fxlathe.generation.settings import CALLBACKS, Settings
+from fxlathe.generation.stopping import Ending
 
 
-def split_inputs(
-    model: nn.Module, given: Any, keywords: Mapping[str, Any]
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """All that is for the model, such as a processor's pixels, and the keywords that are not."""
-    # A wrapper's own forward names little, so it is the model inside that counts.
-    inner = getattr(model, "get_base_model", lambda: model)()
-    takes = inspect.signature(type(inner).forward).parameters.keys()
-    inputs = dict(given) if isinstance(given, Mapping) else {"input_ids": given}
-    settings: dict[str, Any] = {}
-    for name, value in keywords.items():
-        is_setting = hasattr(Settings, name) or hasattr(model.generation_config, name)
-        is_input = name in takes or name in _ABOUT_THE_TEXT or isinstance(value, Tensor)
-        if value is not None:
-            (inputs if is_input and not is_setting else settings)[name] = value
-    kinds = inputs.get("mm_token_type_ids")
-    unread = _ABOUT_THE_TEXT - takes
-    if isinstance(kinds, Tensor) and not kinds.any():  # It says that all is text.
-        unread.add("mm_token_type_ids")
-    return {n: x for n, x in inputs.items() if x is not None and n not in unread}, settings
+def alike_on_all_ranks(settings: Settings, mesh: Any) -> Settings:
+    if mesh is None:
+        return settings
+    from fxlathe.generation.ranks import common_seed  # Slow to import.
+
+    if settings.max_time is not None:
+        raise ValueError("max_time would stop the ranks of a mesh at different tokens. Omit it.")
+    each = tuple(alike_on_all_ranks(row, mesh) for row in settings.per_prompt)
+    return dataclasses.replace(settings, seed=common_seed(mesh, settings.seed), per_prompt=each)
 
 
-def _matrix(name: str, given: Any) -> Tensor:
-    if isinstance(given, str):
-        raise TypeError(f"{name} is text. Pass tokenizer(text, return_tensors='pt').")
-    try:
-        matrix: Tensor = torch.atleast_2d(torch.as_tensor(given))
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(
-            f"{name} must be a tensor, or rows of numbers of one length ({error}). "
-            "Pass tokenizer(texts, padding=True, return_tensors='pt')."
-        ) from error
-    if matrix.is_meta:
-        raise ValueError(f"{name} is on the meta device, so it holds no tokens.")
-    return matrix
-
-
-def _prompt(inputs: Mapping[str, Any], settings: Settings) -> tuple[Tensor, Tensor]:
-    if "input_ids" not in inputs:
-        raise ValueError("the inputs have no input_ids. Pass a prompt, or use model.generate.")
-    ids = _matrix("input_ids", inputs["input_ids"])
-    if ids.dim() != 2 or ids.numel() == 0 or ids.is_floating_point() or ids.is_complex():
-        raise ValueError(
-            "input_ids must be integers of shape [batch, length], with at least one token, "
-            f"not {ids.dtype} of shape {tuple(ids.shape)}."
-        )
-    ids = ids.long().clone()
-    if "attention_mask" not in inputs:
-        # As in transformers, a pad token is padding unless it also ends a text.
-        padded = settings.pad_token_id is not None and settings.pad not in settings.stops
-        return ids, ids.ne(settings.pad).long() if padded else torch.ones_like(ids)
-    mask = _matrix("attention_mask", inputs["attention_mask"])
-    if mask.shape != ids.shape:
-        raise ValueError(
-            f"attention_mask has shape {tuple(mask.shape)}, and input_ids {tuple(ids.shape)}."
-        )
-    if not mask[:, -1].all():
-        raise ValueError("a prompt ends in padding. Set tokenizer.padding_side = 'left'.")
-    return ids, mask.to(ids.device).ne(0).long()
+def _calls_back(settings: Settings) -> bool:
+    names = (*CALLBACKS, "prefix_allowed_tokens_fn")
+    return settings.streamer is not None or any(getattr(settings, name) for name in names)
 
 
 class Request:
     """It keeps its books in NumPy: with cold caches, a few torch ops cost a small model a tenth."""
 
     def __init__(
-        self,
-        inputs: Mapping[str, Any],
-        settings: Settings,
-        processors: Any = None,
-        seed: Any = None,
-        mesh: Any = None,
+        self, inputs: Mapping[str, Any], settings: Settings, mesh: Any = None, ready: bool = False
     ) -> None:
-        self.prompt, mask = _prompt(inputs, settings)
-        self.settings, self.mesh = settings, mesh
+        """Inputs are `ready` if transformers has prepared them, and repeated their rows."""
+        each = settings.per_prompt or (settings,)
+        self.copies = 1 if ready else settings.num_return_sequences
+        """How many rows in turn have each prompt."""
+        if self.copies > 1 and not any(row.samples for row in each):
+            raise ValueError(
+                f"num_return_sequences={self.copies} would repeat one greedy text. "
+                "Pass do_sample=True, or num_beams."
+            )
+        ids, mask = (
+            (inputs["input_ids"], inputs["attention_mask"])
+            if ready
+            else prompt_of(inputs, settings)
+        )
+        if self.copies > 1:
+            ids, mask = (x.repeat_interleave(self.copies, 0) for x in (ids, mask))
+        self.prompt: Tensor = ids
+        self.settings, self.mesh = alike_on_all_ranks(settings, mesh), mesh
         self.extras = {n: x for n, x in inputs.items() if n not in ("input_ids", "attention_mask")}
-        processors = () if processors is None else processors
-        processors = processors if isinstance(processors, Sequence) else [processors]
-        if not all(map(callable, processors)):
-            raise TypeError("logits_processor must be a function of (ids, logits), or a list.")
-        self.has_processors, seed = bool(processors), checked_seed(seed)
-        if mesh is not None:
-            from fxlathe.generation.ranks import common_seed  # Slow to import.
-
-            seed = common_seed(mesh, seed)
-        self.sampler = Sampler(settings, mask, processors, seed)
+        self.has_processors = settings.return_dict_in_generate or any(
+            map(_calls_back, (settings, *each))
+        )
+        """Whether `advance` has to run on the caller's thread."""
+        self.sampler = Sampler(self.settings, self.prompt, mask)
+        self._ending = Ending(settings, mask)
         self.ids: Array = self.prompt.cpu().numpy()
         self.mask: Array = mask.cpu().numpy()
-        self.left = int(settings.max_new_tokens)
+        self.left = self._ending.most
         """How many more tokens it wants."""
-        self._stops, self._pad, self._finished = set(settings.stops), settings.pad, set[int]()
+        self.choices: list[Choice] = []
+        """Of each step, if the settings ask for more than the tokens."""
+        self._scores: tuple[Tensor, ...] | None = None
+        self._pad, self._detailed = settings.pad, settings.return_dict_in_generate
+        self._padded = self._ending.finished if self._ending.is_padded else set()
         self._ones = np.ones((len(self.ids), 1), np.int64)
+
+    @contextlib.contextmanager
+    def streaming(self) -> Iterator[None]:
+        """Starts the streamer and ends it, after an error too, so that no reader waits for ever."""
+        streamer = self.settings.streamer
+        try:
+            if streamer is not None:
+                streamer.put(self.prompt.to("cpu", copy=True))
+            yield
+        finally:
+            if streamer is not None:
+                streamer.end()
 
     def advance(self, logits: Tensor) -> Tensor:
         """Chooses each row's next token, and adds it to the text."""
-        drawn = self.sampler(self.ids, logits)
-        chosen = [self._pad if row in self._finished else t for row, t in enumerate(drawn)]
-        tokens = np.array(chosen, np.int64)
-        self.ids = np.concatenate([self.ids, tokens[:, None]], 1)
+        settings, padded = self.settings, self._padded
+        raw = logits.clone() if self._detailed else None
+        chosen, scores = self.sampler(self.ids, logits, padded)
+        if padded:
+            chosen = [self._pad if row in padded else token for row, token in enumerate(chosen)]
+        column = np.array(chosen, np.int64)
+        self.ids = np.concatenate([self.ids, column[:, None]], 1)
         self.mask = np.concatenate([self.mask, self._ones], 1)
-        self._finished.update(row for row, token in enumerate(chosen) if token in self._stops)
-        self.left = 0 if len(self._finished) == len(chosen) else self.left - 1
-        return torch.from_numpy(tokens) if self.prompt.is_cpu else self.prompt.new_tensor(chosen)
+        tokens = torch.from_numpy(column) if self.prompt.is_cpu else self.prompt.new_tensor(chosen)
+        if raw is not None:
+            self._record(Choice(tokens, scores, raw if settings.output_logits else None), raw)
+        self._ending.note(self.ids, chosen, self._scores)
+        self.left = 0 if len(self._ending.finished) == len(chosen) else self.left - 1
+        if settings.streamer is not None:
+            settings.streamer.put(torch.tensor(chosen))
+        return tokens
+
+    def _record(self, choice: Choice, logits: Tensor) -> None:
+        if self.settings.with_logprobs:
+            ended = choice.tokens.new_tensor([row in self._padded for row in range(len(logits))])
+            choice = with_logprobs(choice, logits, ended.bool(), self.settings.top_logprobs)
+        if choice.scores is not None:
+            self._scores = (*(self._scores or ()), choice.scores)
+        self.choices.append(choice)
+
+    def output(self, encoder_decoder: bool = False) -> Any:
+        """What transformers' loop would return."""
+        ids = torch.from_numpy(self.ids).to(self.prompt.device)
+        if not self.settings.return_dict_in_generate:
+            return ids
+        return output_of(self.settings, ids, self.choices, encoder_decoder)

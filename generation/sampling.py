@@ -1,191 +1,50 @@
-"""The settings of one generation, and the choice of each token."""
+"""The choice of each token."""
 
-import dataclasses
 import math
-import numbers
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Container, Sequence
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from fxlathe.generation.processors import before_the_draw, warpers
 from fxlathe.generation.sequence import Array
+from fxlathe.generation.settings import Processor, Settings
 
-Processor = Callable[[Tensor, Tensor], Tensor]
-
-# The settings of transformers that change the tokens, and that the loop does not follow.
-_UNFOLLOWED = """
-    bad_words_ids begin_suppress_tokens constraints dola_layers encoder_no_repeat_ngram_size
-    exponential_decay_length_penalty force_words_ids forced_bos_token_id forced_eos_token_id
-    max_time min_length penalty_alpha remove_invalid_values sequence_bias stop_strings
-    token_healing watermarking_config
-"""
-_WHEN_SAMPLING = {"epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": 0, "typical_p": 1}
-_OFF = dict.fromkeys(_UNFOLLOWED.split(), 0) | _WHEN_SAMPLING
-_OFF |= {"num_beams": 1, "num_return_sequences": 1}
-_OFF |= {"encoder_repetition_penalty": 1, "guidance_scale": 1}
-"""The value that turns each of them off."""
-# Those that a call may pass to no effect. A config may hold any others too.
-_IRRELEVANT = frozenset(
-    {"bos_token_id", "decoder_start_token_id", "num_beam_groups", "diversity_penalty"}
-    | {"cache_implementation", "cache_config", "compile_config", "disable_compile", "max_cache_len"}
-    | {"early_stopping", "length_penalty", "renormalize_logits", "prefill_chunk_size"}
-)
 _LOGITS = "the model's logits are not finite, so they give no token. Look for NaN or infinity in "
 _LOGITS += "its weights and inputs, and load a float16 model in bfloat16 or float32."
 _SCORES = "the settings and logits processors left no token with a finite score. Relax them."
 
-
-def _is_whole(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
-
-
-def _token_ids(name: str, value: Any) -> list[int]:
-    value = value.tolist() if isinstance(value, Tensor | np.ndarray) else value
-    tokens = list(value) if isinstance(value, list | tuple | set | range) else [value]
-    if not all(map(_is_whole, tokens)):
-        raise TypeError(f"{name} takes token ids, which are whole numbers, not {value!r}.")
-    return list(map(int, tokens))
+Drawn = tuple[list[int], Tensor | None]
+"""Each row's token, and the scores that they were drawn by, if the settings ask for those."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    """Named as in transformers, and with its defaults, except for the length."""
+class Part(NamedTuple):
+    """Rows that have the same settings. A prompt with its own is seen without its padding."""
 
-    max_new_tokens: int = 64
-    min_new_tokens: int = 0
-    do_sample: bool = False
-    temperature: float = 1.0
-    top_k: int = 50
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    no_repeat_ngram_size: int = 0
-    suppress_tokens: Sequence[int] = ()
-    eos_token_id: int | Sequence[int] = ()
-    pad_token_id: int | None = None
-    use_cache: bool = True
-
-    def __post_init__(self) -> None:
-        for name in ("max_new_tokens", "min_new_tokens", "top_k", "no_repeat_ngram_size"):
-            value = getattr(self, name)
-            if not _is_whole(value) or value < 0:
-                raise ValueError(f"{name} must be a whole number of at least 0, not {value!r}.")
-        for name, top in (("top_p", 1), ("min_p", 1), ("temperature", math.inf)):
-            value = getattr(self, name)
-            if not (isinstance(value, numbers.Real) and 0 <= float(value) <= min(top, 1e38)):
-                raise ValueError(f"{name} must be from 0 to {top}, not {value!r}.")
-        penalty: Any = self.repetition_penalty
-        if not (isinstance(penalty, numbers.Real) and 0 < float(penalty) < math.inf):
-            raise ValueError(f"repetition_penalty must be a number above 0, not {penalty!r}.")
-        for name in ("do_sample", "use_cache"):
-            if (value := getattr(self, name)) not in (True, False):
-                raise TypeError(f"{name} must be True or False, not {value!r}.")
-        for name in ("suppress_tokens", "eos_token_id"):
-            _token_ids(name, getattr(self, name))
-        if (
-            self.pad_token_id is not None
-            and len(_token_ids("pad_token_id", self.pad_token_id)) != 1
-        ):
-            raise TypeError(f"pad_token_id must be one token id, not {self.pad_token_id!r}.")
-
-    @classmethod
-    def of(cls, config: Mapping[str, Any], given: Mapping[str, Any]) -> "Settings":
-        """A model's generation config, overridden by the arguments that are not None."""
-        known = [field.name for field in dataclasses.fields(cls)]
-        given = {name: value for name, value in given.items() if value is not None}
-        merged = {name: value for name, value in config.items() if value is not None} | given
-        if "do_sample" not in given and given.keys() & {"temperature", "top_k", "top_p", "min_p"}:
-            merged["do_sample"] = True
-        settings = cls(**{name: merged[name] for name in known if name in merged})
-        if given.get("max_length"):
-            raise ValueError("max_length counts the prompt too. Pass max_new_tokens instead.")
-        for name in given.keys() - {*known, *_OFF, *_IRRELEVANT, *config}:
-            raise TypeError(f"unknown setting {name!r}. The settings are {', '.join(known)}.")
-        for name in merged.keys() & _OFF | given.keys() - {*known, *_IRRELEVANT}:
-            value, off = merged[name], _OFF.get(name, 0)
-            if name in _WHEN_SAMPLING and not settings.samples:
-                continue
-            # In a config, 0 is a token like any other. In a call, it turns the setting off.
-            if value not in (off, [], {}) or (name.endswith("_token_id") and name not in given):
-                source = "the call" if name in given else "the model's generation config"
-                raise ValueError(
-                    f"{source} sets {name}={value!r}, which fxlathe cannot follow. "
-                    f"Pass {name}={off}, or use model.generate."
-                )
-        return settings
+    settings: Settings
+    rows: slice
+    start: int
 
     @property
-    def samples(self) -> bool:
-        return self.do_sample and self.temperature != 0
-
-    @property
-    def stops(self) -> list[int]:
-        return _token_ids("eos_token_id", self.eos_token_id)
-
-    @property
-    def pad(self) -> int:
-        pad = self.pad_token_id
-        return next(iter(self.stops if pad is None else _token_ids("pad_token_id", pad)), 0)
-
-    def for_transformers(self) -> dict[str, Any]:
-        """Arguments for a `model.generate` that leaves the choice of tokens to a `Sampler`."""
-        unset = [*_OFF, "max_length", "min_new_tokens", "no_repeat_ngram_size", "suppress_tokens"]
-        unset += ["repetition_penalty", "temperature", "top_k", "top_p", "min_p"]
-        unset += ["prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp", "speculation_type"]
-        unset += ["output_scores", "output_logits", "output_attentions", "output_hidden_states"]
-        return dict.fromkeys(unset) | {
-            "num_beams": 1,
-            "num_return_sequences": 1,
-            "return_dict_in_generate": False,
-            "do_sample": False,
-            "max_new_tokens": int(self.max_new_tokens),
-            "eos_token_id": self.stops or None,
-            "pad_token_id": self.pad,
-            "use_cache": self.use_cache,
-        }
+    def text(self) -> tuple[slice, slice]:
+        return self.rows, slice(self.start, None)
 
 
-def checked_seed(seed: Any) -> int | None:
-    if seed is not None and not (_is_whole(seed) and -(2**63) <= seed < 2**64):
-        raise TypeError(f"seed must be a whole number of at most 64 bits, not {seed!r}.")
-    return None if seed is None else int(seed)
-
-
-def _penalise_repeats(penalty: float, prompt_mask: Tensor) -> Processor:
-    # Padding is replaced by a real token of its row, so that it is not penalised.
-    width, real = prompt_mask.shape[1], prompt_mask.bool()
-
-    def process(ids: Tensor, logits: Tensor) -> Tensor:
-        seen = torch.cat([ids[:, :width].where(real, ids[:, width - 1, None]), ids[:, width:]], 1)
-        scores = logits.gather(1, seen)
-        return logits.scatter_(1, seen, torch.where(scores < 0, scores * penalty, scores / penalty))
-
-    return process
-
-
-def _forbid_repeated_ngrams(size: int, prompt_mask: Tensor) -> Processor:
-    from transformers import NoRepeatNGramLogitsProcessor
-
-    forbid: Any = NoRepeatNGramLogitsProcessor(int(size))
-    width, real = prompt_mask.shape[1], prompt_mask.bool()
-
-    def process(ids: Tensor, logits: Tensor) -> Tensor:
-        # A row at a time, each without its padding.
-        rows = (torch.cat([x[:width][keep], x[width:]]) for x, keep in zip(ids, real, strict=True))
-        return torch.cat([forbid(row[None], logits[i, None]) for i, row in enumerate(rows)])
-
-    return process
-
-
-def _forbid(tokens: Sequence[int], until: float) -> Processor:
-    def process(ids: Tensor, logits: Tensor) -> Tensor:
-        if ids.shape[1] < until:
-            logits[:, [token for token in tokens if 0 <= token < logits.shape[1]]] = -math.inf
-        return logits
-
-    return process
+def parts_of(settings: Settings, mask: Tensor) -> list[Part]:
+    if not settings.per_prompt:
+        return [Part(settings, slice(0, len(mask)), 0)]
+    copies = settings.num_return_sequences
+    if len(settings.per_prompt) * copies != len(mask):
+        raise ValueError(
+            f"there are settings for {len(settings.per_prompt)} prompts, but {len(mask) // copies} "
+            "prompts. Give one value for all, or a list with one for each."
+        )
+    starts = mask[::copies].cumsum(1).eq(0).sum(1).tolist()
+    return [
+        Part(each, slice(at * copies, (at + 1) * copies), starts[at])
+        for at, each in enumerate(settings.per_prompt)
+    ]
 
 
 def _finite_best(logits: Tensor, message: str) -> list[int]:
@@ -197,55 +56,113 @@ def _finite_best(logits: Tensor, message: str) -> list[int]:
     return best
 
 
-class Sampler:
-    """Called with all ids so far and the logits, which it may overwrite, it gives the next ids."""
+def _apply(processors: Sequence[Processor], ids: Array, scores: Tensor) -> Tensor:
+    for process in processors:
+        result = process(torch.from_numpy(ids).to(scores.device), scores)
+        if not isinstance(result, Tensor) or result.shape != scores.shape:
+            raise TypeError("a logits_processor must return a tensor shaped like the logits.")
+        scores = result.detach().float()
+    return scores
 
-    def __init__(
-        self, settings: Settings, mask: Tensor, extra: Sequence[Processor], seed: int | None
-    ) -> None:
-        self._settings, self._processors, self._device = settings, [], mask.device
-        self._generator = None if seed is None else torch.Generator(mask.device).manual_seed(seed)
-        if settings.repetition_penalty != 1:
-            self._processors.append(_penalise_repeats(settings.repetition_penalty, mask))
-        if settings.no_repeat_ngram_size:
-            self._processors.append(_forbid_repeated_ngrams(settings.no_repeat_ngram_size, mask))
-        if settings.min_new_tokens:
-            self._processors.append(
-                _forbid(settings.stops, mask.shape[1] + settings.min_new_tokens)
-            )
-        if suppressed := _token_ids("suppress_tokens", settings.suppress_tokens):
-            self._processors.append(_forbid(suppressed, math.inf))
-        self._processors += extra
 
-    def detach_from_torchs_generator(self) -> None:
-        """For draws on another thread, which would race with the caller's own."""
+class _Drawer:
+    """Chooses the tokens of one part."""
+
+    def __init__(self, part: Part, prompt: Tensor, mask: Tensor, outer: Sequence[Processor]):
+        settings, device, text = part.settings, prompt.device, part.text
+        first = part.rows.start // settings.num_return_sequences
+        self.part, self._settings, self._device = part, settings, device
+        self.processors = before_the_draw(settings, prompt[text], mask[text], first, outer)
+        self._warpers, self._generator = warpers(settings, device), None
+        self._keeps_scores = settings.output_scores and settings.return_dict_in_generate
+        if settings.seed is not None:
+            self._generator = torch.Generator(device).manual_seed(settings.seed)
+
+    def detach(self) -> None:
         if self._generator is None and self._settings.samples:
             seed = int(torch.randint(2**62, ()))
             self._generator = torch.Generator(self._device).manual_seed(seed)
 
-    def __call__(self, ids: Array, logits: Tensor) -> list[int]:
-        best = _finite_best(logits, _LOGITS)
-        for process in self._processors:
-            scores = process(torch.from_numpy(ids).to(logits.device), logits)
-            if not isinstance(scores, Tensor) or scores.shape != logits.shape:
-                raise TypeError("a logits_processor must return a tensor shaped like the logits.")
-            logits = scores.detach().float()
-        if self._processors:
-            best = _finite_best(logits, _SCORES)
-        settings = self._settings
-        if not settings.samples:
-            return best
-        tokens = None
+    def check(self, logits: Tensor) -> list[int] | None:
+        return None if self._settings.remove_invalid_values else _finite_best(logits, _LOGITS)
+
+    def draw(self, ids: Array, scores: Tensor, best: list[int] | None = None) -> Drawn:
+        """`best` has each row's highest score, if that is known."""
+        if self._warpers is not None:
+            _finite_best(scores, _SCORES)
+            scores, best = _apply(self._warpers, ids, scores), None
+        tokens = best or _finite_best(scores, _SCORES)
+        if self._settings.samples and self._warpers is None:
+            tokens, scores = self._sample(scores)
+        elif self._settings.samples:
+            drawn = torch.multinomial(scores.softmax(1), 1, generator=self._generator)
+            tokens = drawn.squeeze(1).tolist()
+        if not self._keeps_scores:
+            return tokens, None
+        return tokens, scores.log_softmax(
+            1
+        ) if self._settings.renormalize_logits else scores.clone()
+
+    def _sample(self, scores: Tensor) -> tuple[list[int], Tensor]:
+        """Temperature, top-k, top-p and min-p. Only the candidates are sorted and drawn from."""
+        settings, top, tokens = self._settings, scores, None
         if settings.top_k or settings.top_p < 1:
-            logits, tokens = _highest(logits, int(settings.top_k or logits.shape[1]))
+            top, tokens = _highest(scores, settings.top_k or scores.shape[1])
         # From the highest, so that a tiny temperature cannot overflow.
-        chances = ((logits - logits.amax(1, keepdim=True)) / settings.temperature).softmax(1)
+        chances = ((top - top.amax(1, keepdim=True)) / settings.temperature).softmax(1)
         if settings.top_p < 1:
             chances[:, 1:].masked_fill_(chances.cumsum(1)[:, :-1] >= settings.top_p, 0)
         if settings.min_p:
             chances.masked_fill_(chances < settings.min_p * chances.amax(1, keepdim=True), 0)
         drawn = torch.multinomial(chances, 1, generator=self._generator)
-        return (drawn if tokens is None else tokens.gather(1, drawn)).squeeze(1).tolist()
+        if self._keeps_scores:
+            top = top / settings.temperature
+            if settings.top_p < 1 or settings.min_p:
+                top.masked_fill_(chances == 0, -math.inf)
+            none = torch.full_like(scores, -math.inf)
+            scores = top if tokens is None else none.scatter_(1, tokens, top)
+        return (drawn if tokens is None else tokens.gather(1, drawn)).squeeze(1).tolist(), scores
+
+
+class Sampler:
+    """Called with all ids so far and the logits, which it may overwrite, it gives the next ids."""
+
+    def __init__(self, settings: Settings, prompt: Tensor, mask: Tensor) -> None:
+        self._is_one = not settings.per_prompt
+        self._outer = () if self._is_one else settings.logits_processor
+        self._drawers = [_Drawer(p, prompt, mask, self._outer) for p in parts_of(settings, mask)]
+        self._keeps_scores = settings.output_scores and settings.return_dict_in_generate
+
+    def detach_from_torchs_generator(self) -> None:
+        """For draws on another thread, which would race with the caller's own."""
+        for drawer in self._drawers:
+            drawer.detach()
+
+    def __call__(self, ids: Array, logits: Tensor, finished: Container[int] = ()) -> Drawn:
+        if not self._is_one:
+            return self._by_prompt(ids, logits, finished)
+        drawer = self._drawers[0]
+        best = drawer.check(logits)
+        if drawer.processors:
+            logits, best = _apply(drawer.processors, ids, logits), None
+        return drawer.draw(ids, logits, best)
+
+    def _by_prompt(self, ids: Array, logits: Tensor, finished: Container[int]) -> Drawn:
+        """A prompt that has finished is left out: alone, its processors would not run again."""
+        rows, tokens = range(len(ids)), [0] * len(ids)
+        busy = [x for x in self._drawers if not all(row in finished for row in rows[x.part.rows])]
+        for drawer in busy:
+            drawer.check(own := logits[drawer.part.rows])
+            if drawer.processors:
+                own.copy_(_apply(drawer.processors, ids[drawer.part.text], own))
+        scores = _apply(self._outer, ids, logits)
+        scores = scores.clone() if self._keeps_scores else scores
+        for drawer in busy:
+            part = drawer.part
+            tokens[part.rows], kept = drawer.draw(ids[part.text], scores[part.rows])
+            if kept is not None:
+                scores[part.rows] = kept
+        return tokens, scores if self._keeps_scores else None
 
 
 def _highest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:

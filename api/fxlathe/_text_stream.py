@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fxlathe._generate import stream
 from fxlathe.backends.dynamo.capture import checked_root
-from fxlathe.generation.request import generation_config
-from fxlathe.generation.sampling import Settings
+from fxlathe.generation.inputs import generation_config
+from fxlathe.generation.settings import LOGPROBS, OUTPUTS, Settings, all_given
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
@@ -25,13 +25,23 @@ def stream_text(
     """
     inputs = tokenizer(prompt, return_tensors="pt") if isinstance(prompt, str) else prompt
     if rest.get("eos_token_id") is None:
-        config = generation_config(checked_root(model, "stream_text"))
+        config = all_given(generation_config(checked_root(model, "stream_text")), rest)
         rest["eos_token_id"] = end_tokens(config, tokenizer)
-    tokens = stream(model, inputs, max_new_tokens, **rest)
+    for name in (*OUTPUTS, *LOGPROBS):
+        if rest.get(name):
+            raise ValueError(f"stream_text yields only text. For {name}, use stream.")
+    rest["return_dict_in_generate"] = False
+    tokens = stream(model, inputs, max_new_tokens, tokenizer=tokenizer, **rest)
     ids = torch.as_tensor(inputs["input_ids"] if isinstance(inputs, Mapping) else inputs)
     if ids.dim() > 1 and len(ids) > 1:
         raise ValueError(f"stream_text takes one prompt, not {len(ids)}. For a batch, use stream.")
-    return pieces_of_text(tokenizer, map(int, tokens), ids.flatten().tolist())
+    return pieces_of_text(tokenizer, map(_only, tokens), ids.flatten().tolist())
+
+
+def _only(tokens: Tensor) -> int:
+    if len(tokens) > 1:
+        raise ValueError(f"stream_text yields one text, not {len(tokens)}. For more, use stream.")
+    return int(tokens)
 
 
 def end_tokens(config: Mapping[str, Any], tokenizer: Any) -> list[int]:

@@ -187,12 +187,12 @@ def test_streams_interleave_and_leave_torchs_modes_alone(llama):
     assert [int(one) for one, _ in pairs] == [int(two[1]) for _, two in pairs]
 
 
-def test_bad_calls_name_the_cause(llama, monkeypatch):
+def test_bad_calls_name_the_cause(llama):
     for arguments, error, words in [
         ({"attention_mask": MASK.flip(1)}, ValueError, "padding_side"),
         ({"num_beams": 3}, ValueError, "num_beams=3"),
         ({"temprature": 1}, TypeError, "temperature"),
-        ({"max_length": 20}, ValueError, "max_new_tokens"),
+        ({"max_length": 7}, ValueError, "max_new_tokens"),
         ({"top_p": 2}, ValueError, "top_p"),
         ({"kv_dtype": "int4"}, ValueError, "int8"),
         ({"cache": {}}, TypeError, "KVCache"),
@@ -203,12 +203,6 @@ def test_bad_calls_name_the_cause(llama, monkeypatch):
         fxlathe.generate(llama, [64], kv_dtype="f32")
     with pytest.raises(ValueError, match="not a Hugging Face causal"):
         fxlathe.generate(torch.nn.Linear(2, 2), IDS)
-    for name, value in ("bad_words_ids", [[3]]), ("forced_bos_token_id", 0):
-        with monkeypatch.context() as patch:
-            patch.setattr(llama.generation_config, name, value)
-            with pytest.raises(ValueError, match=f"generation config sets {name}.*Pass {name}=0"):
-                fxlathe.generate(llama, IDS)
-            fxlathe.stream(llama, IDS, kv_dtype="f32", use_cache=True, **{name: 0})
 
 
 @pytest.mark.parametrize("case", ["hook", "global hook", "mamba", "dynamic rope"])

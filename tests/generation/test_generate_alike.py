@@ -18,7 +18,8 @@ import fxlathe
 from fxlathe.generation import fingerprint, loop, plan_cache, rehearsal, sources, stored, tracing
 from fxlathe.generation.errors import UntraceableError
 from fxlathe.generation.planning import engine_of
-from fxlathe.generation.sampling import Sampler, Settings
+from fxlathe.generation.sampling import Sampler
+from fxlathe.generation.settings import Settings
 from support.causal import causal
 from support.zoo import generation
 
@@ -317,14 +318,16 @@ def test_logits_that_are_not_finite_are_an_error(llama, hooked):
 
 def test_padding_is_no_ngram():
     ids, mask = torch.tensor([[0, 0, 2, 0], [0, 2, 1, 0]]), torch.tensor([[0, 0, 1, 1], [1] * 4])
-    sampler = Sampler(Settings(no_repeat_ngram_size=2), mask, (), None)
-    assert sampler(ids.numpy(), torch.tensor([[1.0, 0, 2, 0]] * 2)) == [2, 0]
+    sampler = Sampler(Settings(no_repeat_ngram_size=2), ids, mask)
+    assert sampler(ids.numpy(), torch.tensor([[1.0, 0, 2, 0]] * 2))[0] == [2, 0]
 
 
 def test_top_k_keeps_ties_as_transformers_does():
     logits = torch.tensor([[1.0, 2, 1, 0, 1], [1, 2, 1.5, 0, 1]]).repeat(300, 1)
     ids = torch.ones(600, 1, dtype=torch.long)
-    drawn = Sampler(Settings(do_sample=True, top_k=2), ids, (), 0)(ids.numpy(), logits.clone())
+    drawn, _ = Sampler(Settings(do_sample=True, top_k=2, seed=0), ids, ids)(
+        ids.numpy(), logits.clone()
+    )
     kept = transformers.TopKLogitsWarper(2)(ids, logits).isfinite()
     for row in (0, 1):
         assert set(drawn[row::2]) == set(kept[row].nonzero().flatten().tolist())
@@ -349,8 +352,6 @@ def test_a_config_may_hold_what_changes_no_token(llama):
     assert ours(model) == expected
     model.register_forward_hook(_nothing)
     assert ours(model) == expected
-    with pytest.raises(ValueError, match="typical_p"):
-        ours(model, do_sample=True)
 
 
 def test_a_generate_that_edits_its_result_is_refused(llama):

@@ -19,11 +19,12 @@ from fxlathe.checkpoints.reading import Checkpoint
 from fxlathe.compression.modules import packed_weights
 from fxlathe.generation import stored
 from fxlathe.generation.engine import Engine
+from fxlathe.generation.inputs import generation_config
 from fxlathe.generation.loop import decode
 from fxlathe.generation.planning import engine_of
-from fxlathe.generation.request import Request, generation_config
-from fxlathe.generation.sampling import Settings
+from fxlathe.generation.request import Request
 from fxlathe.generation.sequence import KVCache
+from fxlathe.generation.settings import Settings
 from fxlathe.kernels.torch_private import address_of
 
 
@@ -38,11 +39,9 @@ class Opened(NamedTuple):
     """Of all the model's tensors."""
     mesh: Any = None
 
-    def stream(
-        self, ids: Tensor, cache: KVCache | None = None, seed: int | None = None, **given: Any
-    ) -> Iterator[Tensor]:
+    def stream(self, ids: Tensor, cache: KVCache | None = None, **given: Any) -> Iterator[Tensor]:
         inputs = {"input_ids": ids, "attention_mask": ids.new_ones(ids.shape)}
-        request = Request(inputs, Settings.of(self.config, given), None, seed, self.mesh)
+        request = Request(inputs, Settings.of(self.config, given), self.mesh)
         return decode(self.engine, self.model, request, cache)
 
 

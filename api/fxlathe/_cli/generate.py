@@ -12,8 +12,8 @@ from fxlathe._cli import ranks
 from fxlathe._cli.decoding import open_model
 from fxlathe._text_stream import end_tokens, pieces_of_text
 from fxlathe.checkpoints.opening import load_tokenizer
-from fxlathe.generation.sampling import Settings
 from fxlathe.generation.sequence import KVCache
+from fxlathe.generation.settings import Settings
 
 _SETTINGS = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "seed")
 
@@ -73,11 +73,11 @@ def run(arguments: Namespace) -> None:
 
 def _converse(arguments: Namespace, mesh: Any) -> None:
     settings = {name: getattr(arguments, name) for name in _SETTINGS}
-    Settings.of({}, {**settings, "seed": None})  # Refuse a bad value before the slow part.
+    Settings.of({}, settings)  # Refuse a bad value before the slow part.
     read_tokenizer = functools.cache(lambda: load_tokenizer(arguments.model))
     model = open_model(arguments, mesh, read_tokenizer)
     tokenizer, cache = read_tokenizer(), KVCache()
-    settings["eos_token_id"] = end_tokens(model.config, tokenizer)
+    settings |= {"eos_token_id": end_tokens(model.config, tokenizer), "tokenizer": tokenizer}
     raw = arguments.raw or not tokenizer.chat_template
     if raw and not arguments.raw:
         print("This model has no chat template, so it goes on from the text.", file=sys.stderr)
