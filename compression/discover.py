@@ -11,6 +11,7 @@ from fxlathe.compression.plain_linear import plain_linear_form
 from fxlathe.compression.proxy import WeightProxy
 from fxlathe.compression.sources import Source, View, Weight
 from fxlathe.kernels.torch_private import dynamo_is_loaded, parameters_of
+from fxlathe.passes.convolutions import why_dense
 
 _LAYERS = {
     nn.Linear: ["weight"],
@@ -52,7 +53,7 @@ def find_weights(model: nn.Module, examples: Iterable[Batch] = ()) -> list[Weigh
     for name, module, local, parameter in owned_parameters(model):
         if isinstance(parameter, nn.UninitializedParameter):
             raise ValueError(f"{name} belongs to a lazy module. Run the model once first.")
-        if not parameter.is_floating_point() or parameter.dim() not in (2, 3):
+        if not parameter.is_floating_point() or parameter.dim() < 2:
             continue
         weight = weights.setdefault(id(parameter), Weight([], parameter))
         weight.names.append(name)
@@ -62,6 +63,9 @@ def find_weights(model: nn.Module, examples: Iterable[Batch] = ()) -> list[Weigh
             weight.looked_up, weight.form = True, View()
         elif any(isinstance(module, kind) and local in names for kind, names in _LAYERS.items()):
             weight.note_product(View())
+        elif isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d) and local == "weight":
+            if not why_dense(parameter.shape, module.stride, module.groups):
+                weight.note_product(View(width=parameter[0].numel()))
         elif (form := plain_linear_form(module)) is not None:
             weight.note_product(View(transposed=form.transposed))
     free = [weight for key, weight in weights.items() if key not in pinned]

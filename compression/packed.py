@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 
 import torch
@@ -25,7 +26,7 @@ class PackedWeight(Source):
     transposed: bool = False
     """Whether the parameter is `[inputs, outputs]`, as in GPT-2's Conv1D."""
     axes: Axes = None
-    """The parameter's shape, if it has three axes and is packed as one matrix."""
+    """The parameter's shape, if it has three or more axes and is packed as one matrix."""
 
     def __post_init__(self) -> None:
         data, nbytes = self.data, self.layout.nbytes
@@ -51,10 +52,9 @@ class PackedWeight(Source):
         return View(transposed=self.transposed, width=self.shape[-1] if self.axes else None)
 
     def fits(self, shape: Sequence[int]) -> bool:
-        """Whether it can replace such a parameter. One matrix may stand for three axes."""
-        if len(shape) == 3 and self.data.dim() == 1:
-            first, middle, last = shape
-            return self.shape in ((first, middle * last), (first * middle, last))
+        """Whether it can replace such a parameter. One matrix may stand for more axes."""
+        if len(shape) > 2 and self.data.dim() == 1:
+            return self.shape in ((math.prod(shape[:at]), math.prod(shape[at:])) for at in (1, -1))
         return self.shape == tuple(shape)
 
     def linear(self, x: Tensor, view: View, bias: Tensor | None) -> Tensor:

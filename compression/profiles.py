@@ -58,7 +58,7 @@ def matrices_of(model: nn.Module) -> list[Tensor]:
     odd = any(t.is_meta or nn.parameter.is_lazy(t) or not has_plain_storage(t) for t in tensors)
     if odd or not token_readers(model):
         return []
-    return [p for p in model.parameters() if p.is_floating_point() and p.dim() in (2, 3)]
+    return [p for p in model.parameters() if p.is_floating_point() and p.dim() > 1]
 
 
 def measure_profiles(model: nn.Module) -> dict[int, Profile]:

@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from fxlathe.compression.readonly import SET_DATA, ReadOnly
 from fxlathe.compression.sources import Source, View
 from fxlathe.kernels import torch_private
+from fxlathe.kernels.windows import windows
+from fxlathe.passes.convolutions import CONVOLUTIONS, read_convolution
 from fxlathe.passes.products import Contraction, is_product, read_product
 
 aten = torch.ops.aten
@@ -29,6 +31,11 @@ _OPS: dict[Any, Any] = {
 }
 _OPS |= {Tensor.__matmul__: aten.matmul.default, torch_private.grouped_mm: aten._grouped_mm.default}
 _OPS |= {F.linear: aten.linear.default}
+_CONVOLUTIONS: dict[Any, Any] = {
+    F.conv1d: aten.conv1d,
+    F.conv2d: aten.conv2d,
+    F.conv3d: aten.conv3d,
+}
 
 
 class WeightProxy(ReadOnly):
@@ -82,6 +89,8 @@ class WeightProxy(ReadOnly):
         size, count = rows * cols, self.whole.numel()
         if part.dim() < 2 or not part.numel():
             return None
+        if len(stack) > 1:
+            return self._locate_in_filters(part)
         leading = zip(part.shape[:-2], part.stride(), strict=False)
         if any(length > 1 and stride % size for length, stride in leading):
             return None
@@ -102,6 +111,17 @@ class WeightProxy(ReadOnly):
             if stack and self.picks is None and height * width == count and width in (cols, size):
                 return View(transposed=transposed, width=width)
         return None
+
+    def _locate_in_filters(self, part: Tensor) -> View | None:
+        """A weight of more than three axes is read whole, or as one matrix of its first axis."""
+        matrix = self.whole.flatten(1)
+        width = matrix.shape[1]
+        known = (
+            (self.whole, View()),
+            (matrix, View(width=width)),
+            (matrix.T, View(None, None, True, width)),
+        )
+        return next((view for like, view in known if _same_place(part, like)), None)
 
     @classmethod
     def __torch_function__(
@@ -125,6 +145,8 @@ class WeightProxy(ReadOnly):
             result = _product(aten.tensordot.default, args, kwargs)
         elif func in _OPS:
             result = _product(_OPS[func], args, kwargs)
+        elif func in _CONVOLUTIONS:
+            result = _convolution(_CONVOLUTIONS[func].default, args, kwargs)
         return super().__torch_function__(func, types, args, kwargs) if result is None else result
 
     @classmethod
@@ -136,9 +158,15 @@ class WeightProxy(ReadOnly):
             result = _viewed(func, *args, **kwargs)
         elif is_product(func):
             result = _product(func, args, kwargs)
+        elif func in CONVOLUTIONS:
+            result = _convolution(func, args, kwargs)
         elif func in _OTHERS:
             result = _OTHERS[func](*args, **kwargs)
         return super().__torch_dispatch__(func, types, args, kwargs) if result is None else result
+
+
+def _same_place(one: Tensor, other: Tensor) -> bool:
+    return (one.shape, one.stride()) == (other.shape, other.stride())
 
 
 def _is_cast(weight: object, value: object) -> bool:
@@ -180,7 +208,7 @@ def _index(weight: Tensor, indices: list[Tensor | None]) -> Tensor | None:
         return None
     if weight.dim() == 2:
         return _lookup(weight, torch.where(ids < 0, ids + len(weight), ids))
-    if weight.whole.dim() == 2 or weight.view_of.width:
+    if weight.whole.dim() != 3 or weight.view_of.width:
         return None
     picks, size, part = weight.experts()[ids].contiguous(), weight.whole.stride(0), weight.part
     shape = (*picks.shape, *part.shape[-2:])
@@ -212,6 +240,8 @@ def _product(op: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     else:
         product = product.swapped()
     weight, x = product.weight, product.x
+    if weight.dim() == weight.whole.dim() > 3:
+        return None
     x = x.values() if isinstance(x, WeightProxy) else x
     axes, others = product.x_axes, (*product.weight_axes, *product.out_axes)
     if pooled := [axis for axis in axes if axis not in others and axes.count(axis) == 1]:
@@ -225,6 +255,27 @@ def _product(op: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     if y is None and is_stack:
         return _with_stack(product, weight).contiguous()
     return y if y is None or op is aten.einsum.default else y.contiguous()
+
+
+def _convolution(op: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    found = read_convolution(op, args, kwargs)
+    if found is None or found.why_dense() or not isinstance(weight := found.weight, WeightProxy):
+        return None
+    x, bias = (t.values() if isinstance(t, WeightProxy) else t for t in (found.x, found.bias))
+    whole = weight.whole
+    if weight.picks is not None or not _same_place(weight.part, whole) or x.dtype != weight.dtype:
+        return None
+    view = View(width=whole.numel() // len(whole))
+    found = dataclasses.replace(found, x=x)
+    y = found.with_linear(lambda rows: weight.source.linear(rows, view, bias))
+    # As torch lays it out, since the caller may take a view.
+    if x.dim() == weight.dim() > 3 and x.stride(1) == 1 and not x.is_contiguous():
+        return y
+    if x.dim() != weight.dim() or y.is_contiguous():
+        return y.contiguous()
+    # Windows of one tap are a transposition, and quicker than torch's.
+    rows: Tensor = windows(y.flatten(2).mT, [1], [1], [1], [0, 0])
+    return rows.view(y.shape)
 
 
 def _with_matrix(product: Contraction, weight: WeightProxy, bias: Tensor | None) -> Tensor | None:

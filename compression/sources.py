@@ -18,7 +18,7 @@ class View:
     rows: range | None = None
     transposed: bool = False
     width: int | None = None
-    """The columns of a weight with three axes that is read as one matrix."""
+    """The columns of a weight with three or more axes that is read as one matrix."""
 
     def of(self, weight: Tensor) -> Tensor:
         if self.width is not None:
@@ -81,6 +81,11 @@ class Weight(Source):
         is_stack = self.parameter.dim() == 3 and not self.form.width
         return [*range(len(self.parameter))] if is_stack else [None]
 
+    @property
+    def as_stored(self) -> View:
+        """The form that moves no element. Beyond three axes there is no stack, but one matrix."""
+        return View(width=self.parameter[0].numel()) if self.parameter.dim() > 3 else View()
+
     def values(self, view: View | None = None) -> Tensor:
         """A part of it; by default all, as it is packed."""
         return (view or self.form).of(self.parameter.detach())
@@ -96,7 +101,8 @@ class Weight(Source):
     def note_product(self, view: View) -> None:
         # Used in several ways, it is packed as it is stored, which is how lookups read it too.
         form = View(transposed=view.transposed, width=view.width)
-        self.form = View() if self.looked_up or (self.multiplied and form != self.form) else form
+        mixed = self.looked_up or (self.multiplied and form != self.form)
+        self.form = self.as_stored if mixed else form
         self.multiplied = True
 
     def linear(self, x: Tensor, view: View, bias: Tensor | None) -> Tensor:
@@ -104,7 +110,7 @@ class Weight(Source):
         return super().linear(x, view, bias)
 
     def lookup(self, ids: Tensor, view: View, dtype: torch.dtype) -> Tensor:
-        self.looked_up, self.form = True, View()
+        self.looked_up, self.form = True, self.as_stored
         return F.embedding(ids, self.values(view)).to(dtype)
 
     def dense(self, view: View, dtype: torch.dtype) -> Tensor:

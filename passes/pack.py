@@ -4,6 +4,7 @@
 `pack` is a node like any other, which the backend evaluates once.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -15,16 +16,27 @@ from fxlathe.formats.layout import Layout
 from fxlathe.formats.linear import packed_embedding, packed_linear, unpack
 from fxlathe.formats.pack import pack
 from fxlathe.kernels.torch_private import shares_memory
+from fxlathe.passes.convolutions import CONVOLUTIONS, read_convolution
 from fxlathe.passes.driver import Declined, rewrite, rule
 from fxlathe.passes.effects import name_of
 from fxlathe.passes.experts import as_stack_product, products_in
 from fxlathe.passes.linears import NOT_A_LAYER, as_linear
 from fxlathe.passes.products import call, sizes_of
-from fxlathe.passes.values import argument, callable_of, tensor_of
-from fxlathe.passes.weights import FLOATS, VIEWS, before_casts, parameters_of, untransposed
+from fxlathe.passes.spellings import in_type_of
+from fxlathe.passes.strides import defer_copies
+from fxlathe.passes.values import Values, argument, callable_of, tensor_of
+from fxlathe.passes.weights import (
+    FLOATS,
+    VIEWS,
+    before_casts,
+    is_weight,
+    parameters_of,
+    untransposed,
+)
 
 aten = torch.ops.aten
 
+_RESHAPES = {"reshape", "view", "unsqueeze"}
 _VIEWS = VIEWS | {"reshape", "view"}
 _WRITTEN = Declined("the model writes to the weight as it runs")
 
@@ -61,8 +73,14 @@ def pack_weights(gm: fx.GraphModule, choose: ChooseFormat, *, rotate: bool = Tru
             return data
         return _on_packed(node, data, data.args[1], range(linear.out_features))
 
+    def pack_filters(weight: fx.Node) -> tuple[Any, Any] | Declined | None:
+        matrix = call(aten.reshape.default, before_casts(weight), [sizes_of(weight)[0], -1])
+        data = packed(Values.of(gm.graph).describe(matrix))
+        return (data, data.args[1]) if isinstance(data, fx.Node) else data
+
     for each in (pack_stack, pack_linear, packed_lookup):
         rewrite(gm, [each], recompile=False)
+    _move_convolutions(gm, pack_filters)
 
 
 def read_packed(gm: fx.GraphModule) -> None:
@@ -71,6 +89,40 @@ def read_packed(gm: fx.GraphModule) -> None:
     if gm.graph.find_nodes(op="call_function", target=unpack_stack, sort=False):
         rules += [unpack_one_matrix, rule(*products_in(gm.graph))(product_of_unpacked)]
     rewrite(gm, rules, recompile=False)
+    _move_convolutions(gm, _unpacked_filters)
+
+
+def _move_convolutions(
+    gm: fx.GraphModule, source: Callable[[fx.Node], tuple[Any, Any] | Declined | None]
+) -> None:
+    """`source` gives the packed data and the layout that stand for a convolution's weight."""
+
+    @rule(*CONVOLUTIONS, name="pack")
+    def pack_convolution(node: fx.Node) -> fx.Node | Declined | None:
+        found = read_convolution(node.target, node.args, node.kwargs)
+        if found is None or not is_weight(found.weight):
+            return None
+        if reason := found.why_dense():
+            return Declined(reason)
+        if not isinstance(packed := source(found.weight), tuple):
+            return packed
+        data, layout = packed
+        x = in_type_of(node, found.x)
+        return dataclasses.replace(found, x=x).with_linear(
+            lambda rows: call(packed_linear, rows, data, found.bias, layout)
+        )
+
+    if rewrite(gm, [pack_convolution], recompile=False):
+        defer_copies(gm.graph)
+
+
+def _unpacked_filters(weight: fx.Node) -> tuple[Any, Any] | None:
+    source = before_casts(weight)
+    while source.op == "call_function" and name_of(source) in _RESHAPES:
+        source = source.args[0]
+    if source.target is not unpack or sizes_of(source)[0] != sizes_of(weight)[0]:
+        return None
+    return argument(source, "data"), argument(source, "layout")
 
 
 def _on_packed(node: fx.Node, data: Any, layout: Any, rows: range) -> fx.Node:

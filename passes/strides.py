@@ -4,12 +4,15 @@ Tracing drops a `contiguous()` that had nothing to do, so a later `view` may wor
 strides that were traced.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from fxlathe.passes.effects import is_random, name_of
+from fxlathe.passes.graphs import inherited_meta
 from fxlathe.passes.values import UnknownValueError, Values, shape_of, strides_of, tensor_of
 
 aten = torch.ops.aten
@@ -19,6 +22,9 @@ _ANY_STRIDES = frozenset(
     | {aten.contiguous.default, aten.clone.default, aten.reshape.default, aten.flatten.using_ints}
     | {aten.linear.default, aten.matmul.default, aten.mm.default, aten.bmm.default}
 )
+_FOLLOWS_STRIDES = {"layer_norm", "batch_norm", "conv2d", "cat", "gelu", "silu", "slice", "select"}
+_FOLLOWS_STRIDES |= {"max_pool2d", "adaptive_avg_pool2d", "mean", "unsqueeze", "to", "windows"}
+_RESTORES = "restores_strides"
 
 
 def _users_adapt(values: Values, node: fx.Node, value: Tensor, changed: dict[fx.Node, Any]) -> bool:
@@ -57,10 +63,16 @@ def keep_strides(values: Values, old: fx.Node, new: fx.Node) -> fx.Node:
         node.meta["val"] = value
     if adapted:
         return new
+    return _laid_out(values, new, before)
+
+
+def _laid_out(values: Values, x: fx.Node, like: Tensor) -> fx.Node:
     # Whatever view a tensor with gaps allows, a dense one with its axes in that order allows too.
     with values.running():
-        order = list(before.dim_order())
-    return in_axis_order(lambda op, *args: old.graph.call_function(op, args), new, order)
+        order = list(like.dim_order())
+    copy = in_axis_order(lambda op, *args: x.graph.call_function(op, args), x, order)
+    copy.meta[_RESTORES] = True
+    return copy
 
 
 def in_axis_order(call: Callable[..., fx.Node], x: fx.Node, order: list[int]) -> fx.Node:
@@ -75,3 +87,51 @@ def pass_on_strides(values: Values, old: fx.Node, new: fx.Node) -> None:
     """Updates the values downstream of `old`, just before `keep_strides`' result replaces it."""
     if _strides_differ(old, new):
         _users_adapt(values, old, new.meta["val"], {})
+
+
+def defer_copies(graph: fx.Graph) -> None:
+    """Moves each copy that `keep_strides` made on to the first nodes that need it, if any do.
+
+    A packed convolution's channels are dense, which is how the layers after it would have them.
+    """
+    values, traced = Values.of(graph), dict[fx.Node, Tensor]()
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in list(graph.nodes):
+        sources = [source for source in node.all_input_nodes if source in traced]
+        restores = node.meta.get(_RESTORES) and node.target is aten.contiguous.default
+        if (
+            restores
+            and len((source := node.all_input_nodes[0]).users) == 1
+            and not node.meta.get("written")
+        ):
+            traced[source] = node.meta["val"]
+            node.replace_all_uses_with(source)
+            graph.erase_node(node)
+        elif sources and node.target is not aten.sym_size.int:
+            old = tensor_of(node)
+            if (new := _followed(values, node)) is not None and old is not None:
+                node.meta["val"] = new
+                if strides_of(new) != strides_of(old):
+                    traced[node] = old
+                continue
+            for source in sources:
+                if source not in copies:
+                    anchor = node.prev
+                    with graph.inserting_before(node):
+                        copies[source] = _laid_out(values, source, traced[source])
+                    while (anchor := anchor.next) is not node:
+                        values.describe(anchor).meta.update(inherited_meta(source) | anchor.meta)
+                node.replace_input_with(source, copies[source])
+
+
+def _followed(values: Values, node: fx.Node) -> Tensor | None:
+    """The value of a node on its inputs' new strides, if it computes the same on any."""
+    op, old = node.target, tensor_of(node)
+    if old is None or not hasattr(op, "tags") or node.meta.get("written") or is_random(node):
+        return None
+    if op in _ANY_STRIDES or torch.Tag.pointwise in op.tags or name_of(node) in _FOLLOWS_STRIDES:
+        # Under autocast the types may differ, and the op may then not run without it.
+        with contextlib.suppress(UnknownValueError, RuntimeError):
+            new: Tensor = values.infer(node)
+            return new if new.dtype == old.dtype else None
+    return None

@@ -21,6 +21,7 @@ from fxlathe.kernels.attention import attention
 from fxlathe.kernels.cache import extend_cache
 from fxlathe.kernels.hadamard import hadamard
 from fxlathe.kernels.torch_private import schema_of, tree_leaves
+from fxlathe.kernels.windows import windows
 from fxlathe.passes.effects import is_random, name_of
 from fxlathe.passes.values import argument, shape_of, tensor_of
 from fxlathe.sharding_prop.rule import RULES, LocalCall, Rule, operands_of
@@ -332,6 +333,7 @@ RULES[packed_linear] = partial(_packed, equation="...k,nk,...n->...n", summed="k
 RULES[packed_embedding] = lambda node: _packed(node, "...,nk->...k", _local_lookup, summed="n")
 RULES[unpack] = partial(_packed, equation="nk->nk")
 RULES[hadamard] = _hadamard
+RULES[windows] = _by_sample
 RULES[attention] = partial(
     _attention, equation="b(hg)qd,bhsd,bhse,b(hg)qs,b(hg)qs,bhs,bhs,b(hg)q1->b(hg)qe"
 )

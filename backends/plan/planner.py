@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, fx
 
 import fxlathe.backends.plan.attention
-import fxlathe.backends.plan.layers  # noqa: F401  (They declare the steps.)
+import fxlathe.backends.plan.layers
+import fxlathe.backends.plan.windows  # noqa: F401
 from fxlathe.backends.plan import steps
 from fxlathe.backends.plan.builder import Builder, holders_in
 from fxlathe.backends.plan.segment import Segment

@@ -70,7 +70,7 @@ def test_shares_equal_a_count_from_the_shapes():
     assert data["flop_share"] == linear / (convolution + 2 * linear)
     assert data["weight_byte_share"] == 32 * 64 / (2 * 32 * 64 + 2 * 3 * 5)
     assert [layer["kind"] for layer in data["layers"]] == ["unmatched", "ffn up", "ffn down"]
-    assert "conv1d" in data["layers"][0]["reason"]
+    assert "too narrow" in data["layers"][0]["reason"]
 
 
 def test_layers_behind_a_graph_break_keep_their_own_names_and_formats():

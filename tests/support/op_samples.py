@@ -65,6 +65,7 @@ SAMPLES = {
     "attention": _attention,
     "extend_cache": _extend_cache,
     "hadamard": lambda _: [(_trainable(3, 12), 8, True, False)],
+    "windows": lambda _: [(_trainable(2, 3, 19), [3], [2], [1], [1, 2])],
     "pack": lambda _: [(torch.randn(ROWS, COLS), layout) for _, layout in _weights(_KINDS)],
     "unpack": lambda _: [(*weight, torch.bfloat16) for weight in _weights(_KINDS)],
     "cut_packed": lambda _: [

@@ -8,6 +8,7 @@ from fxlathe.formats.pack import pack
 from fxlathe.kernels.attention import attention, to_int8
 from fxlathe.kernels.cache import extend_cache
 from fxlathe.kernels.hadamard import hadamard
+from fxlathe.kernels.windows import windows
 
 aten = torch.ops.aten
 _generator = torch.Generator().manual_seed(0)
@@ -175,6 +176,7 @@ OTHERS = {
     "batch_norm": (lambda x, mean, var: F.batch_norm(x, mean, var), r(3, 2), r(2), r(2).exp()),
     "conv1d": (aten.conv1d.default, r(3, 2, 5), r(2, 2, 3), r(2)),
     "conv2d": (aten.conv2d.default, r(3, 2, 3, 3), r(2, 2, 2, 2)),
+    "windows": (call(windows, [3], [2], [1], [1, 1]), r(3, 2, 5)),
     "sdpa": (
         F.scaled_dot_product_attention,
         r(2, 3, 5, 4),

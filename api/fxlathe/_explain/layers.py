@@ -15,6 +15,7 @@ from fxlathe.formats.linear import packed_embedding
 from fxlathe.formats.table import FORMATS
 from fxlathe.kernels.attention import attention
 from fxlathe.kernels.hadamard import hadamard
+from fxlathe.kernels.windows import windows
 from fxlathe.passes.effects import aliased_by, name_of
 from fxlathe.passes.experts import find_stack_products
 from fxlathe.passes.ffns import find_ffns
@@ -199,7 +200,9 @@ def _describe(layer: Layer, uses: Sequence[_Use], role: str) -> None:
         layer.kernel = "unpack_rows" if kind == "embedding" else layouts[0].spec.kernel
     elif kind == "experts" and layer.format in FORMATS:
         layer.reason = "each call unpacks it: the product sums over its outputs"
-    if kind == "linear":
+    if uses[0].node.all_input_nodes[0].target is windows:
+        layer.kind = "convolution"
+    elif kind == "linear":
         layer.kind = "tied head" if uses[-1].kind == "embedding" else role
         for node in path_to_input(uses[0].node.all_input_nodes[0]):
             if node.target is hadamard and node.meta.get(CUT):
