@@ -10,7 +10,7 @@ from torch import Tensor, fx, nn
 from fxlathe.compression.discover import find_weights, owned_parameters
 from fxlathe.compression.modules import packed_weights
 from fxlathe.compression.options import Options
-from fxlathe.compression.selection import vocabularies
+from fxlathe.compression.selection import reads_pixels, vocabularies
 from fxlathe.kernels import torch_private
 from fxlathe.passes.driver import Declined
 from fxlathe.passes.pack import ChooseFormat
@@ -46,6 +46,8 @@ class Roots:
         """The format that `compress` would give. `source` names a parameter that no root has."""
         names = self.names.get(id(parameter), [source])
         layer, vocabulary = options.format_for(names), options.format_for(names, vocabulary=True)
+        if layer and reads_pixels(parameter) and options.override_for(names) is None:
+            return "bf16"
         is_wider = vocabulary != layer and (looked_up or id(parameter) in self._vocabularies)
         return vocabulary if is_wider else layer
 

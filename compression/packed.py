@@ -54,7 +54,9 @@ class PackedWeight(Source):
     def fits(self, shape: Sequence[int]) -> bool:
         """Whether it can replace such a parameter. One matrix may stand for more axes."""
         if len(shape) > 2 and self.data.dim() == 1:
-            return self.shape in ((math.prod(shape[:at]), math.prod(shape[at:])) for at in (1, -1))
+            return any(
+                self.shape == (math.prod(shape[:at]), math.prod(shape[at:])) for at in (1, -1)
+            )
         return self.shape == tuple(shape)
 
     def linear(self, x: Tensor, view: View, bias: Tensor | None) -> Tensor:

@@ -1,10 +1,13 @@
 """Which format each weight gets, from the options and from its part in the model."""
 
+from torch import Tensor
+
 from fxlathe.compression.options import Options
 from fxlathe.compression.sources import Weight
 from fxlathe.formats.layout import Layout
 
 _SIDE_TABLES_SHARE = 0.03
+_COLOURS = 4
 
 
 def vocabularies(weights: list[Weight]) -> list[Weight]:
@@ -21,10 +24,18 @@ def choose_layouts(weights: list[Weight], options: Options) -> dict[Weight, Layo
     """The layouts that `weights=` and `overrides=` ask for."""
     wide = vocabularies(weights)
     formats = {w: options.format_for(w.names, vocabulary=w in wide) for w in weights}
-    for table in _side_tables(weights):
-        if formats[table] and options.override_for(table.names) is None:
-            formats[table] = "bf16"
+    for frail in (*_side_tables(weights), *(w for w in weights if reads_pixels(w.parameter))):
+        if formats[frail] and options.override_for(frail.names) is None:
+            formats[frail] = "bf16"
     return {w: w.layout(format, options.rotate) for w, format in formats.items() if format}
+
+
+def reads_pixels(parameter: Tensor) -> bool:
+    """Whether it is a patch embedding, which in int8 would add as much error as all other layers.
+
+    Its filters cancel most of a patch, and rounding errors do not cancel with it.
+    """
+    return parameter.dim() > 3 and parameter.shape[1] <= _COLOURS
 
 
 def _side_tables(weights: list[Weight]) -> list[Weight]:

@@ -53,7 +53,7 @@ class Convolution:
 
     def with_linear(self, linear: Callable[[Any], Operand]) -> Operand:
         """The result, given the layer of the weight's flattened rows. Its channels are dense."""
-        taps = list(sizes_of(self.weight)[2:])
+        taps: list[int] = list(sizes_of(self.weight)[2:])
         alone = len(sizes_of(self.x)) == len(taps) + 1
         x = call(aten.unsqueeze.default, self.x, 0) if alone else self.x
         y = linear(call(windows, x, taps, self.stride, self.dilation, self.padding))
@@ -63,7 +63,9 @@ class Convolution:
 
 def read_convolution(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Convolution | None:
     """A call of one of `CONVOLUTIONS`, unless it is transposed, faulty or of unknown sizes."""
-    given = {formal.name: formal.default_value for formal in schema_of(op).arguments}
+    given: dict[str, Any] = {
+        formal.name: formal.default_value for formal in schema_of(op).arguments
+    }
     given |= dict(zip(given, args, strict=False)) | dict(kwargs)
     x, weight = given["input"], given["weight"]
     if given.get("transposed") or sizes_of(x) is None or len(sizes_of(weight) or ()) < 3:
@@ -73,8 +75,8 @@ def read_convolution(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
         return None
 
     def each(sizes: Any) -> list[int]:
-        sizes = list(sizes) if isinstance(sizes, list | tuple) else [sizes]
-        return sizes * len(taps) if len(sizes) == 1 else sizes
+        listed = list(sizes) if isinstance(sizes, list | tuple) else [sizes]
+        return listed * len(taps) if len(listed) == 1 else listed
 
     stride, dilation, padding = each(given["stride"]), each(given["dilation"]), given["padding"]
     numbers = (channels, *taps, *stride, *dilation, given["groups"])

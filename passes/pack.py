@@ -20,6 +20,7 @@ from fxlathe.passes.convolutions import CONVOLUTIONS, read_convolution
 from fxlathe.passes.driver import Declined, rewrite, rule
 from fxlathe.passes.effects import name_of
 from fxlathe.passes.experts import as_stack_product, products_in
+from fxlathe.passes.fusion.rowwise import ACTIVATION_OPS
 from fxlathe.passes.linears import NOT_A_LAYER, as_linear
 from fxlathe.passes.products import call, sizes_of
 from fxlathe.passes.spellings import in_type_of
@@ -107,13 +108,23 @@ def _move_convolutions(
         if not isinstance(packed := source(found.weight), tuple):
             return packed
         data, layout = packed
-        x = in_type_of(node, found.x)
-        return dataclasses.replace(found, x=x).with_linear(
-            lambda rows: call(packed_linear, rows, data, found.bias, layout)
-        )
+        found = dataclasses.replace(found, x=in_type_of(node, found.x))
+        y: fx.Node = found.with_linear(lambda x: call(packed_linear, x, data, found.bias, layout))
+        return y
 
     if rewrite(gm, [pack_convolution], recompile=False):
         defer_copies(gm.graph)
+        rewrite(gm, [activate_before_permuting], recompile=False)
+
+
+@rule(*ACTIVATION_OPS)
+def activate_before_permuting(node: fx.Node) -> fx.Node | None:
+    """Puts a convolution's activation next to its product, which can then take it in."""
+    moved: Any = node.args[0]
+    if moved.target is not aten.permute.default or len(moved.users) > 1:
+        return None
+    y = node.graph.call_function(callable_of(node), (moved.args[0], *node.args[1:]), node.kwargs)
+    return call(aten.permute.default, y, moved.args[1])
 
 
 def _unpacked_filters(weight: fx.Node) -> tuple[Any, Any] | None:

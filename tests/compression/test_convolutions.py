@@ -42,7 +42,7 @@ class Tower(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.patches = nn.Conv2d(8, 256, 8, 8)
+        self.patches = nn.Conv2d(4, 256, 8, 8)
         self.mix = nn.Conv2d(256, 256, 1)
         self.overlapping = nn.Conv2d(256, 128, 3, padding=1)
         self.depthwise = nn.Conv1d(128, 128, 5, groups=128)
@@ -60,7 +60,7 @@ PACKED = {"patches.weight", "mix.weight", "stem.weight", "last"}
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:fxlathe left most")
 def test_compress_and_the_backend_pack_the_same_convolutions(spy, tmp_path):  # noqa: F811
-    model, x = Tower().eval(), torch.randn(2, 8, 32, 40)
+    model, x = Tower().eval(), torch.randn(2, 4, 32, 40)
     options = {"weights": "int8", "overrides": {"mix.weight": "bf16"}}
     small = compressed(model, example_inputs=x, **options)
     assert packed_weights(small).keys() == PACKED
@@ -68,7 +68,7 @@ def test_compress_and_the_backend_pack_the_same_convolutions(spy, tmp_path):  # 
     with torch.device("meta"):
         loaded = fxlathe.load(tmp_path / "small", Tower())
     eager = small(x)
-    assert spy.kernels["int_linear"] == 3
+    assert spy.kernels["int_linear"] == spy.kernels["float_linear"] == 2
     assert torch.equal(loaded(x)[0], eager[0])
     for compiled in (fxlathe.compile(copy.deepcopy(model), **options), fxlathe.compile(loaded)):
         for actual, same, dense in zip(
@@ -79,6 +79,7 @@ def test_compress_and_the_backend_pack_the_same_convolutions(spy, tmp_path):  # 
             assert 1e-4 < error(actual, dense) < 0.02
     layers = {layer["name"]: layer for layer in fxlathe.explain(small, x).to_dict()["layers"]}
     assert {name for name in layers if layers[name]["kind"] == "convolution"} == PACKED
+    assert layers["patches.weight"]["format"] == "bf16"
     assert "depthwise" in layers["depthwise.weight"]["reason"]
     assert "overlap" in layers["overlapping.weight"]["reason"]
 
