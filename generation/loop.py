@@ -14,10 +14,11 @@ from fxlathe.generation.planning import engine_of
 from fxlathe.generation.request import Request
 from fxlathe.generation.runner import Feed, Runner
 from fxlathe.generation.sequence import KVCache, Sequence
+from fxlathe.generation.step_plan import CHUNK
 from fxlathe.kernels.torch_private import original_module
 
-CHUNK = 1024
-"""The most tokens of a prompt, over its rows, to read in one step."""
+_REWRITTEN = 8
+"""How many of a prompt's last tokens a chat template may write otherwise in the next turn."""
 
 
 def decode(
@@ -32,10 +33,10 @@ def decode(
     `engine` may be why there is none. `model` is called only if the engine does not last. Every
     token is yielded only if it `streams`.
     """
-    cache = KVCache() if cache is None else cache
+    kept, cache = cache is not None, KVCache() if cache is None else cache
     while request.left and not isinstance(engine, str):
         try:
-            engine = yield from _on_engine(engine, request, cache, streams)
+            engine = yield from _on_engine(engine, request, cache, kept, streams)
         except CacheOverflowError:
             engine = engine_of(model(), torch.float32)
     if not request.left:
@@ -71,10 +72,12 @@ def _resume(runner: Runner, cache: KVCache, request: Request) -> Sequence:
 
 
 def _on_engine(
-    engine: Engine, request: Request, cache: KVCache, streams: bool
+    engine: Engine, request: Request, cache: KVCache, kept: bool, streams: bool
 ) -> Generator[Tensor, None, str]:
-    """Returns why it stopped, if the request is not finished."""
+    """Returns why it stopped, if the request is not finished. The user holds a `kept` cache."""
     plan = engine.runner.plan
+    if plan.one_token:
+        return plan.one_token
     if plan.whole and not request.settings.use_cache:
         return "use_cache is off, which changes this model's tokens"
     sequence = _resume(engine.runner, cache, request)
@@ -87,6 +90,10 @@ def _on_engine(
         if cache._sequence is not sequence:
             raise RuntimeError("another call has taken over this stream's cache. Use one each.")
         stop = min(start + (1 if plan.whole and start else chunk), length)
+        if kept and start < request.prompt.shape[1] and plan.form.forgets and not plan.whole:
+            sequence.snapshot()
+            if start + _REWRITTEN < length - _REWRITTEN < stop:
+                stop = length - _REWRITTEN
         return Feed(sequence, start, request.ids[:, :stop], request.mask[:, :stop])
 
     def advance(logits: Tensor) -> Tensor | None:

@@ -13,7 +13,7 @@ from fxlathe.backends.mesh.checks import agree, broadcast, check_alike, differin
 from fxlathe.backends.mesh.shard import rank_in
 from fxlathe.compression.options import Options
 from fxlathe.generation.runner import Feed, Runner
-from fxlathe.generation.sequence import Slots
+from fxlathe.generation.state import Slots
 from fxlathe.generation.step_plan import TEXT_INPUTS, StepPlan
 from fxlathe.passes.graphs import attribute
 from fxlathe.sharding_prop.collectives import DIRECT

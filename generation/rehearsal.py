@@ -5,6 +5,7 @@ overrides and wraps, makes just that call.
 """
 
 import bisect
+import copy
 import dataclasses
 import functools
 from typing import Any
@@ -18,17 +19,14 @@ from transformers import (
     MaxLengthCriteria,
     StoppingCriteriaList,
 )
-from transformers.cache_utils import DummyLayer, DynamicLayer, DynamicSlidingWindowLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from fxlathe.compression.twin import twin_of
 from fxlathe.generation.errors import UntraceableError
 from fxlathe.generation.probe import check_hooks
+from fxlathe.generation.stand_ins import OTHER_STATE
 from fxlathe.kernels.torch_private import COMPILED_CALL
 
-OTHER_STATE = "its state is not one key and value cache per layer"
-
-_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer, DummyLayer)
 _CHOICES = ("_get_logits_processor", "_get_stopping_criteria")
 _STEPS, _PROMPT, _LONGEST = 3, 4, 2**18
 
@@ -47,8 +45,8 @@ class Call:
     """Of the module that it calls: a wrapper hands `generate` on to the model inside."""
     feeds: frozenset[str]
     constants: dict[str, Any]
-    window: int | None
-    """The fewest positions to which its cache limits a layer."""
+    empty: Any = dataclasses.field(compare=False)
+    """Its cache before the first step."""
 
     def __call__(
         self, model: nn.Module, ids: Tensor, positions: Tensor, mask: Tensor, cache: Any
@@ -96,10 +94,8 @@ class _Rehearsal:
         if not self.calls:
             check_hooks(self.model)
             self.as_called, self._cache = twin_of(self.model), cache
-        layers: Any = (
-            cache.layers if type(cache) is DynamicCache and cache is self._cache else [None]
-        )
-        if any(type(layer) not in _LAYERS for layer in layers):
+            self._empty = copy.deepcopy(cache)
+        if not isinstance(cache, DynamicCache) or cache is not self._cache:
             raise UntraceableError(OTHER_STATE)
         start, stop = self._read, self._length + len(self.calls)
         mask = self._mask[:, :stop]
@@ -109,12 +105,13 @@ class _Rehearsal:
             if not _is_constant(value) and not (name in feeds and _same(value, feeds[name])):
                 raise UntraceableError(f"its generate prepares its own {name}")
         constants = {name: value for name, value in given.items() if _is_constant(value)}
-        windows = [layer.sliding_window for layer in layers if getattr(layer, "is_sliding", False)]
         named = frozenset(given.keys() - constants.keys())
-        self.calls.append(Call(path, named, constants, min(windows, default=None)))
+        if self.calls and all(cache.is_linear) and cache.layers:
+            # Without attention, a mask matters only to the padding, which the prompt holds.
+            named |= self.calls[0].feeds & {"attention_mask"}
+        self.calls.append(Call(path, named, constants, self._empty))
 
-        entries, self._read = torch.zeros(2, 1, stop - start, 1), stop
-        cache.update(entries, entries, 0)
+        self._read, vars(cache)["get_seq_length"] = stop, lambda *_, **__: stop
         logits = nn.functional.one_hot(self._ids[:, stop, None], 8).float()
         return CausalLMOutputWithPast(logits=logits, cache=cache)
 

@@ -7,7 +7,7 @@ padded to another's length, and each gets to the bit the logits that it gets alo
 
 import dataclasses
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,9 +15,11 @@ import torch
 from torch import Tensor, nn
 
 from fxlathe.backends.plan.segment import Run, Segment
+from fxlathe.generation.adoption import adopted
 from fxlathe.generation.errors import CacheOverflowError, TooLongError
-from fxlathe.generation.sequence import Array, Sequence, State
-from fxlathe.generation.step_plan import TEXT_INPUTS, StepPlan
+from fxlathe.generation.sequence import Array, Sequence
+from fxlathe.generation.state import State
+from fxlathe.generation.step_plan import CHUNK, TEXT_INPUTS, StepPlan
 from fxlathe.kernels.torch_private import address_of
 from fxlathe.passes.program import OpCall
 
@@ -48,6 +50,7 @@ class Runner:
         self.plan, self.owner = plan, owner
         self._weights, self._sample = plan.weights(tensors, *models), next(iter(tensors.values()))
         self._frames: weakref.WeakKeyDictionary[State, _Frame] = weakref.WeakKeyDictionary()
+        self._slides = any(plan.windows)
         self._fixed = range(TEXT_INPUTS, len(plan.program.inputs))
         calls = tuple(map(self._without_fixed, plan.program.calls))
         self._program = dataclasses.replace(plan.program, calls=calls)
@@ -59,19 +62,31 @@ class Runner:
 
     def new_sequence(self, rows: int) -> Sequence:
         empty = np.empty((rows, 0), np.int64)
-        state = State(self.plan.slots, self.plan.kv_dtype, rows, 0)
-        return Sequence(empty, empty, state, self.owner)
+        return Sequence(empty, empty, State.empty(self.plan.form, rows), self.owner)
+
+    def adopt(
+        self, cache: Any, ids: Array, mask: Array, model: Any = None, given: Iterable[Tensor] = ()
+    ) -> Sequence:
+        """A sequence with a copy of the state that `model` has, after `ids`, in its own cache."""
+        state = adopted(self.plan.form, cache, model, *ids.shape)
+        state.given.extend(given)
+        sequence = Sequence(ids, mask, state, self.owner, floor=ids.shape[1])
+        sequence.snapshot()
+        return sequence
 
     def step(self, feeds: list[Feed]) -> list[Tensor]:
         """For each feed, float32 logits of [rows, vocabulary]. After an error none has advanced."""
         if torch.is_autocast_enabled("cpu"):
             with torch.autocast("cpu", enabled=False):  # The plan holds every cast that it needs.
                 return Runner.step(self, feeds)
-        logits = self._run(list(map(self._frame, feeds)))
+        frames = list(map(self._frame, feeds))
+        for feed in feeds if self.plan.carried else ():
+            feed.sequence.spoiled = True
+        logits = self._run(frames)
         if any(map(self._overflowed, feeds, logits)):
             raise CacheOverflowError
         for sequence, _, ids, mask in feeds:
-            sequence.ids, sequence.mask = ids, mask
+            sequence.ids, sequence.mask, sequence.spoiled = ids, mask, False
         return logits
 
     def _overflowed(self, feed: Feed, logits: Tensor) -> bool:
@@ -81,14 +96,32 @@ class Runner:
         sequence, start, ids, mask = feed
         if self.plan.limit is not None and ids.shape[1] > self.plan.limit:
             raise TooLongError(self.plan.limit, ids.shape[1])
+        if self.plan.one_token and ids.shape[1] != start + 1:
+            raise ValueError(f"this plan takes one token a step, because {self.plan.one_token}.")
+        if sequence.spoiled or start != len(sequence):
+            self._return_to(feed)
         sequence.reserve(ids.shape[1])
+        if self._slides:
+            sequence.slide(ids.shape[1])
         # A frame holds addresses, and `model.share_memory()` moves every tensor.
         frame, address = self._frames.get(sequence.state), address_of(self._sample)
         if frame is None or frame.address != address:
             frame = self._frames[sequence.state] = self._bind(sequence.state, address)
         text = ids[:, start:], _positions(mask, start), mask
-        frame.values[:TEXT_INPUTS] = map(torch.from_numpy, map(np.ascontiguousarray, text))
+        *tokens, whole = map(torch.from_numpy, map(np.ascontiguousarray, text))
+        first = sequence.state.recent.first
+        frame.values[:TEXT_INPUTS] = *tokens, whole, whole[:, first:] if first else whole
         return frame
+
+    def _return_to(self, feed: Feed) -> None:
+        """Reads again what lies between the last snapshot and the feed's start."""
+        sequence, start, ids, mask = feed
+        sequence.rewind(start)
+        if len(sequence) < sequence.floor:
+            raise ValueError(f"this sequence cannot go back before position {sequence.floor}.")
+        while (at := len(sequence)) < start:
+            stop = min(at + (1 if self.plan.one_token else max(CHUNK // len(ids), 1)), start)
+            Runner.step(self, [Feed(sequence, at, ids[:, :stop], mask[:, :stop])])
 
     def _bind(self, state: State, address: int) -> _Frame:
         values: list[Any] = [None] * TEXT_INPUTS + state.tensors + self._weights

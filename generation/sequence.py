@@ -1,59 +1,28 @@
 """A sequence owns the tokens that a model has read, and the state that they left."""
 
-import collections
 import dataclasses
-import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fxlathe.generation.state import Entries, State, copies
+
 Array = np.ndarray[Any, np.dtype[np.int64]]
 
-Slots = list[list[list[int]]]
-"""For each layer, the heads and the width of its keys and of its values."""
+_BLOCK = 64  # Attention sums keys in blocks of this many, so a window drops whole ones.
+_MOST_SNAPSHOTS, _MOST_SNAPSHOT_BYTES = 32, 1 << 30
 
 
-class State:
-    """Room for the keys and values of `capacity` positions. It is not cleared."""
+class _Snapshot(NamedTuple):
+    """What a state forgets, as it was at a position. Nothing writes to it."""
 
-    def __init__(self, slots: Slots, dtype: torch.dtype, rows: int, capacity: int) -> None:
-        self._form, self.capacity = (slots, dtype, rows), capacity
-        shapes = collections.Counter((heads, width) for layer in slots for heads, width in layer)
-        with torch.inference_mode(False):  # A later call may write to it in any mode.
-            # Caches of one shape share a block, so that one look for an overflow covers them all.
-            blocks = [
-                torch.empty(count, rows, heads, capacity, width, dtype=dtype, device="cpu")
-                for (heads, width), count in shapes.items()
-            ]
-            free = dict(zip(shapes, map(iter, blocks), strict=True))
-            self.layers = [[_with_scales(next(free[h, w])) for h, w in layer] for layer in slots]
-            """For each layer and side a list: the cache, then its scales if it is int8."""
-        self.tensors = [tensor for layer in self.layers for side in layer for tensor in side]
-        self._blocks = blocks
-
-    @functools.cached_property
-    def _halves(self) -> list[Any]:
-        """Made late, because a rank traces its step on fake tensors, which have no bits."""
-        return [x.numpy().view(np.uint16) for x in self._blocks if x.dtype == torch.float16]
-
-    def resized(self, keep: int, capacity: int) -> "State":
-        """A copy of the first `keep` positions."""
-        state = State(*self._form, capacity)
-        for new, old in zip(state.tensors, self.tensors, strict=True) if keep else ():
-            new[:, :, :keep] = old[:, :, :keep]
-        return state
-
-    def overflowed(self, start: int, stop: int) -> bool:
-        """Whether float16 made one of these positions infinite. The logits may not show it."""
-        entries = (block[:, :, :, start:stop] for block in self._halves)
-        return any(((bits & 0x7FFF) == 0x7C00).any() for bits in entries)
-
-
-def _with_scales(cache: Tensor) -> list[Tensor]:
-    scaled = cache.dtype == torch.int8
-    return [cache, cache.new_empty(cache.shape[:3], dtype=torch.float32)] if scaled else [cache]
+    position: int
+    recent: Entries
+    carried: list[Tensor]
+    rows: Tensor
+    """Which of its rows the sequence has now."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -65,18 +34,97 @@ class Sequence:
     state: State
     owner: Any
     """Equal for two runners if one can go on from the other's state."""
+    floor: int = 0
+    """How many positions were read elsewhere, and so cannot be read again from their ids."""
+    spoiled: bool = False
+    """Whether a step that did not finish may have changed the recurrent state."""
+    snapshots: tuple[_Snapshot, ...] = ()
 
     def __len__(self) -> int:
         return int(self.ids.shape[1])
 
     def reserve(self, length: int, spare: int = 256) -> None:
         """Makes room for `length` positions. If it has to grow, then by at least `spare` more."""
-        if self.state.capacity < length:
-            self.state = self.state.resized(len(self), length + max(length // 4, spare))
+        if self.state.whole.capacity < length:
+            whole = self.state.whole.copy(0, len(self), length + max(length // 4, spare))
+            self.state = dataclasses.replace(self.state, whole=whole)
+
+    def slide(self, length: int) -> None:
+        """Makes room in the windows for a step up to `length`, and drops what it will not see."""
+        recent, first = self.state.recent, self._first_seen(len(self))
+        spare = max(max(self.state.form.windows) // 4, 2 * _BLOCK)
+        if not length - recent.first <= recent.capacity <= length - first + spare + _BLOCK:
+            recent = recent.copy(first, len(self), length - first + spare)
+            self.state = dataclasses.replace(self.state, recent=recent)
+
+    def _first_seen(self, position: int) -> int:
+        """The first position that the windows need for a step from this one."""
+        first = (position + 1 - max(self.state.form.windows, default=0)) // _BLOCK * _BLOCK
+        return min(max(first, self.state.recent.first), position)
+
+    def snapshot(self) -> None:
+        """Lets the sequence come back to where it is."""
+        end, state = len(self), self.state
+        if self.spoiled or not end or not state.form.forgets:
+            return
+        first, kept = self._first_seen(end), [s for s in self.snapshots if s.position < end]
+        recent, rows = state.recent.copy(first, end, end - first), torch.arange(len(self.ids))
+        kept.append(_Snapshot(end, recent, copies(state.carried), rows))
+        size = sum(tensor.nbytes for tensor in (*recent.tensors, *state.carried))
+        while len(kept) > min(max(_MOST_SNAPSHOT_BYTES // size, 2), _MOST_SNAPSHOTS):
+            # The gaps grow with the distance from the end. The first stays: it may be the floor.
+            at = [each.position for each in kept]
+            del kept[min(range(1, len(at) - 1), key=lambda i: _crowding(at, i))]
+        self.snapshots = tuple(kept)
+
+    def rewind(self, length: int) -> None:
+        """Goes back to `length` positions, or if the state has lost them, as near as it can."""
+        state, window = self.state, max(self.state.form.windows, default=0)
+        self.snapshots = tuple(each for each in self.snapshots if each.position <= length)
+        lost = window and max(length + 1 - window, 0) < state.recent.first
+        if lost or self.spoiled or (state.carried and length < len(self)):
+            if self.snapshots:
+                length, held, carried, rows = self.snapshots[-1]
+                recent, carried = (
+                    held.copy(held.first, length, held.capacity, rows),
+                    copies(carried, rows),
+                )
+            else:
+                empty = State.empty(state.form, len(self.ids))
+                length, recent, carried = 0, empty.recent, empty.carried
+            self.state = dataclasses.replace(state, recent=recent, carried=carried)
+        self.ids, self.mask, self.spoiled = self.ids[:, :length], self.mask[:, :length], False
 
     def cut_back(self, length: int) -> "Sequence":
-        """The first `length` positions, which take the state over."""
-        return dataclasses.replace(self, ids=self.ids[:, :length], mask=self.mask[:, :length])
+        """The first `length` positions or fewer, which take the state over."""
+        sequence = dataclasses.replace(self)
+        sequence.rewind(length)
+        return sequence
+
+    def select(self, rows: Any) -> "Sequence":
+        """A copy with these rows, in any order and any number of times. It shares what is given."""
+        rows, state, end = torch.as_tensor(rows), self.state, len(self)
+        whole = state.whole.copy(0, end, state.whole.capacity, rows)
+        recent = state.recent.copy(state.recent.first, end, state.recent.capacity, rows)
+        state = State(state.form, whole, recent, copies(state.carried, rows), state.given)
+        sequence = dataclasses.replace(self, state=state)
+        sequence._select_text(rows)
+        return sequence
+
+    def reorder(self, rows: Any) -> None:
+        """Gives each row the text and state of the one in `rows`, in place, for a beam search."""
+        rows = torch.as_tensor(rows)
+        changed = (rows != torch.arange(len(rows))).nonzero()[:, 0]
+        sources, state = rows[changed], self.state
+        for entries in (state.whole, state.recent):
+            entries.move_rows(sources, changed, len(self))
+        for tensor in state.carried:
+            tensor[changed] = tensor[sources]
+        self._select_text(rows)
+
+    def _select_text(self, rows: Tensor) -> None:
+        self.ids, self.mask = self.ids[rows.numpy()], self.mask[rows.numpy()]
+        self.snapshots = tuple(each._replace(rows=each.rows[rows]) for each in self.snapshots)
 
     def shared_with(self, ids: Array, mask: Array) -> int:
         """How many of the first positions need no second reading. The last always does."""
@@ -85,6 +133,10 @@ class Sequence:
         count = min(len(self), ids.shape[1] - 1)
         same = (ids[:, :count] == self.ids[:, :count]) & (mask[:, :count] == self.mask[:, :count])
         return int(same.all(0).cumprod(0).sum())
+
+
+def _crowding(positions: list[int], index: int) -> float:
+    return (positions[index + 1] - positions[index - 1]) / (positions[-1] - positions[index])
 
 
 class KVCache:
@@ -96,20 +148,22 @@ class KVCache:
 
     def __init__(self) -> None:
         self._sequence: Sequence | None = None
+        self._encoded: dict[str, Any] = {}
+        """What the model's encoders gave, by their paths."""
 
     def __copy__(self) -> "KVCache":
-        """A branch of the conversation, with keys and values of its own."""
+        """A branch of the conversation, with a state of its own."""
         branch, held = KVCache(), self._sequence
+        branch._encoded = dict(self._encoded)
         if held is not None:
-            state = held.state.resized(len(held), held.state.capacity)
-            branch._sequence = dataclasses.replace(held, state=state)
+            branch._sequence = held.select(range(len(held.ids)))
         return branch
 
     def __deepcopy__(self, memo: Any) -> "KVCache":
         return self.__copy__()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickles as an empty one: keys and values hold only for the weights that made them."""
+        """Pickles as an empty one: a state holds only for the weights that made it."""
         return KVCache, ()
 
     def __len__(self) -> int:

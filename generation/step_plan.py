@@ -8,12 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from fxlathe.backends import store
-from fxlathe.generation.sequence import Slots
 from fxlathe.generation.sources import Sources
+from fxlathe.generation.state import Form, Slots
 from fxlathe.passes.program import Program
 
-TEXT_INPUTS = 3
-"""A step's first inputs: the new tokens, their positions, and the mask of all tokens so far."""
+TEXT_INPUTS = 4
+"""A step's first inputs: the new tokens, their positions, the mask of all tokens so far, and the
+part of it that the windows hold, of which only the size is read."""
+
+CHUNK = 1024
+"""The most tokens of a prompt, over its rows, to read in one step."""
 
 ROOT = "model."
 """What the names of the model's tensors start with in a step's graph."""
@@ -31,6 +35,10 @@ class StepPlan:
     """What a checkpoint may lack: tensors made while tracing, and buffers that are not saved."""
     slots: Slots
     kv_dtype: torch.dtype
+    windows: list[int]
+    carried: list[Any]
+    one_token: str | None
+    """Why a step takes only one token, which is not padding. The model then reads its prompts."""
     limit: int | None
     """The longest text that the trace holds for."""
     context: int | None
@@ -42,6 +50,10 @@ class StepPlan:
     sources: Sources
     ranks: dict[str, Any] | None = None
     """On a mesh, this rank's process `groups` and the `digest` of the sharding."""
+
+    @property
+    def form(self) -> Form:
+        return Form(self.slots, self.kv_dtype, self.windows, self.carried)
 
     def weights(self, named: Mapping[str, Tensor], *models: nn.Module) -> list[Tensor]:
         """The values of `recipes` and `tensors`, from a model's tensors by name."""

@@ -1,12 +1,11 @@
 """Traces one step of a Hugging Face causal model, for any batch, any tokens and any past."""
 
-import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 from transformers import masking_utils
-from transformers.cache_utils import Cache, DynamicLayer
 
 from fxlathe.backends import pipeline
 from fxlathe.backends.parameters import Roots, Treatment, why_live
@@ -17,11 +16,13 @@ from fxlathe.compression.options import Options
 from fxlathe.generation import probe
 from fxlathe.generation.errors import UntraceableError
 from fxlathe.generation.fingerprint import tensors_of
-from fxlathe.generation.rehearsal import OTHER_STATE, Call, rehearse
-from fxlathe.generation.sequence import Slots, State
+from fxlathe.generation.recurrence import Recurrence, find_recurrence
+from fxlathe.generation.rehearsal import Call, rehearse
 from fxlathe.generation.sources import Recorder
+from fxlathe.generation.stand_ins import layers_of, stand_in
+from fxlathe.generation.state import Form, State
 from fxlathe.generation.step_plan import ROOT, StepPlan
-from fxlathe.kernels.cache import extend_cache
+from fxlathe.kernels.carry import carry_in
 from fxlathe.kernels.torch_private import as_if_compiling, compile_lock, shapes_only, tree_map_only
 from fxlathe.passes.effects import SHAPE_CHECK
 from fxlathe.passes.graphs import attribute
@@ -30,60 +31,53 @@ from fxlathe.passes.program import Program
 _WINDOWED_MASKS = (masking_utils.sliding_window_overlay, masking_utils.chunked_overlay)
 
 
-class _Layer(DynamicLayer):
-    """Stands for a layer's cache. It never slides: the model's own mask keeps the window."""
-
-    def __init__(self, tensors: list[list[Tensor]], past: Any) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.tensors, self.length = tensors, past
-
-    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
-        self.length = self.length + key_states.shape[2]
-        return self._extend(0, key_states), self._extend(1, value_states)
-
-    def _extend(self, side: int, new: Tensor) -> Any:
-        cache, *scales = self.tensors[side]
-        return extend_cache(cache, scales[0] if scales else None, new, self.length, side == 0)
-
-    def get_seq_length(self) -> Any:
-        return self.length
-
-
 class _StepModule(nn.Module):
-    def __init__(self, model: nn.Module, call: Call) -> None:
+    def __init__(self, model: nn.Module, call: Call, cache: Any, recurrence: Recurrence) -> None:
         super().__init__()
-        self.model, self.call = model, call
+        self.model, self.call, self.cache, self.recurrence = model, call, cache, recurrence
+        self.windows: list[int] = []
 
-    def forward(self, ids: Tensor, positions: Tensor, mask: Tensor, caches: Any) -> Tensor:
-        cache = _cache(caches, mask.shape[1] - ids.shape[1])
-        # As the result of an op, not a view, they leave the plan in float32 and need no slicing.
-        return self.call(self.model, ids, positions, mask, cache) * 1.0
-
-
-def _cache(caches: Any, past: Any) -> Cache:
-    return Cache(layers=[_Layer(tensors, past) for tensors in caches])
-
-
-def _caches(*form: Any) -> Any:
-    """Each in memory of its own, or the trace would take them for views of one another."""
-    return tree_map_only(Tensor, torch.clone, State(*form).layers)
-
-
-def _slots_of(step: _StepModule) -> Slots:
-    cache = Cache(layer_class_to_replicate=DynamicLayer)
-    step.call(step.model, *probe.inputs(1, 0, 1), cache)
-    states = [(layer.keys, layer.values) for layer in cache.layers]  # type: ignore[union-attr]
-    if not states or any(x is None or x.dim() != 4 for pair in states for x in pair):
-        raise UntraceableError(OTHER_STATE)
-    return [[[x.shape[1], x.shape[3]] for x in pair if x is not None] for pair in states]
+    def forward(
+        self, ids: Tensor, positions: Tensor, mask: Tensor, recent: Tensor, state: Any
+    ) -> Tensor:
+        layers, carried = state
+        # Each input comes with symbols of its own, until they are compared.
+        rows = [x.shape[0] for x in (mask, *carried)] if carried else []
+        assert all(count == ids.shape[0] for count in rows) and positions.shape == ids.shape
+        lengths = [(recent if window else mask).shape[1] for window in self.windows]
+        cache = stand_in(self.cache, ids.shape[1], mask.shape[1], layers, lengths)
+        with self.recurrence.carrying(self.model, cache, carried, *ids.shape):
+            # As an op's result, not a view, they leave the plan in float32 and need no slicing.
+            return self.call(self.model, ids, positions, mask, cache) * 1.0
 
 
-def _export(step: _StepModule, caches: Any, limit: int | None) -> fx.GraphModule:
-    batch, capacity = (torch.export.Dim(name, min=1) for name in ("batch", "capacity"))
-    tokens, length = (torch.export.Dim(name, min=1, max=limit) for name in ("tokens", "length"))
-    cache_sizes = [[[{0: batch, 2: capacity} for _ in side] for side in pair] for pair in caches]
-    sizes = ({0: batch, 1: tokens}, {0: batch, 1: tokens}, {0: batch, 1: length}, cache_sizes)
-    exported = torch.export.export(step, (*probe.inputs(2, 4, 3), caches), dynamic_shapes=sizes)
+def _example(form: Form, rows: int) -> Any:
+    """Each tensor in memory of its own, or the trace would take them for views of one another."""
+    state = State.empty(form, rows, 11, 13)
+    return tree_map_only(Tensor, torch.clone, (state.layers, state.carried))
+
+
+def _on_example(step: Callable[..., Tensor], form: Form) -> Callable[..., Tensor]:
+    state = _example(form, 1)
+    return lambda ids, positions, mask: step(ids, positions, mask, mask, state)
+
+
+def _export(step: _StepModule, form: Form, limit: int | None, one_token: bool) -> fx.GraphModule:
+    batch, *capacities = (torch.export.Dim(name, min=1) for name in ("batch", "whole", "recent"))
+    tokens, held = (torch.export.Dim(name, min=1, max=limit) for name in ("tokens", "held"))
+    # Masks ask if the text is longer than the windows' part, which to export is at least 2.
+    length = torch.export.Dim("length", min=3 if any(form.windows) else 1, max=limit)
+    layers, carried = state = _example(form, 2)
+    layer_sizes = [
+        [[{0: batch, 2: capacities[bool(window)]} for _ in side] for side in layer]
+        for layer, window in zip(layers, form.windows, strict=True)
+    ]
+    new = {0: batch} if one_token else {0: batch, 1: tokens}
+    state_sizes = layer_sizes, [{0: batch} for _ in carried]
+    sizes = (new, new, {0: batch, 1: length}, {0: batch, 1: held}, state_sizes)
+    text = probe.inputs(2, 4, 1 if one_token else 3)
+    inputs = (*text, text[2][:, 1:].clone(), state)
+    exported = torch.export.export(step, inputs, dynamic_shapes=sizes)
     gm: fx.GraphModule = exported.module()
     for node in gm.graph.find_nodes(op="call_module", target=SHAPE_CHECK):
         gm.graph.erase_node(node)  # It refuses sizes of 1, for which the graph holds too.
@@ -126,34 +120,52 @@ def _treatments(model: nn.Module, options: Options) -> dict[str, Treatment]:
     }
 
 
+def _export_within(
+    step: _StepModule, form: Form, context: int | None, one_token: bool
+) -> tuple[fx.GraphModule, int | None]:
+    """The graph, and the longest text that it holds for."""
+    try:
+        return _export(step, form, None, one_token), None
+    except Exception as error:
+        # A model that slices a table by position traces only up to that table's end.
+        if context is None or "Constraints violated" not in str(error):
+            raise
+    return _export(step, form, context, one_token), context
+
+
+def _cause(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+
+
 def _trace(
     model: nn.Module, kv_dtype: torch.dtype, sharded: bool, recorder: Recorder
 ) -> tuple[_StepModule, fx.GraphModule, dict[str, Any]]:
     with recorder.recording():
         twin, call, reach = rehearse(model)
-    step, writes = _StepModule(twin, call), probe.Writes(twin)
+    writes, context = probe.Writes(twin), context_of(twin)
     # A rank may not run the whole model: that would read all of a mapped checkpoint.
     mode = shapes_only() if sharded else as_if_compiling()
     with mode, writes, recorder.recording(), probe.looking_ahead(twin) as ahead:
-        slots, limit, context = _slots_of(step), None, context_of(twin)
-        cache = _cache(_caches(slots, kv_dtype, 1, 4), 0)
-        run = functools.partial(call, twin, cache=cache)
-        expected = probe.stateless_steps(run, [*twin.modules(), cache])
+        cache, recurrence = find_recurrence(twin, call, call.empty, runs=not sharded)
+        slots, windows = layers_of(cache)
+        if any(windows) and not any(map(recorder.ran, _WINDOWED_MASKS)):
+            window = min(filter(None, windows))  # Only its own cache keeps it.
+            reach, windows = min(reach or window, window - 1), [0] * len(windows)
+        form = Form(slots, kv_dtype, windows, recurrence.carried)
+        step, one_token = _StepModule(twin, call, cache, recurrence), recurrence.one_token
+        step.windows, prompt = windows, 1 if form.carried else 3
+        expected = probe.stateless_steps(_on_example(step, form), prompt, [*twin.modules()])
     try:
-        gm = _export(step, _caches(slots, kv_dtype, 2, 11), limit)
+        gm, limit = _export_within(step, form, context, bool(one_token))
     except Exception as error:
-        # A model that slices a table by position traces only up to that table's end.
-        limit = context
-        if limit is None or "Constraints violated" not in str(error):
+        if one_token or not form.carried:
             raise
-        gm = _export(step, _caches(slots, kv_dtype, 2, 11), limit)
+        one_token = f"it exports only for one token ({_cause(error)})"
+        gm, limit = _export_within(step, form, context, True)
     _name_reads(gm, model, twin)
     if not sharded:
-        caches = _caches(slots, kv_dtype, 1, 4)
-        probe.check_same(lambda *inputs: gm.forward(*inputs, caches), expected)
-    if call.window is not None and not any(map(recorder.ran, _WINDOWED_MASKS)):
-        reach = min(reach or call.window, call.window - 1)  # Only its own cache keeps the window.
-    facts = {"slots": slots, "limit": limit, "context": context, "kv_dtype": kv_dtype}
+        probe.check_same(_on_example(gm.forward, form), prompt, expected)
+    facts = form._asdict() | {"limit": limit, "context": context, "one_token": one_token}
     return step, gm, facts | {"reach": reach, "whole": writes.to_buffers or bool(ahead)}
 
 
@@ -167,10 +179,7 @@ def trace_step(
         except UntraceableError:
             raise
         except Exception as error:  # Model code and torch.export raise all kinds.
-            cause = str(error).strip().partition("\n")[0]
-            raise UntraceableError(
-                f"it does not export ({type(error).__name__}: {cause})"
-            ) from error
+            raise UntraceableError(f"it does not export ({_cause(error)})") from error
         if options.mesh is not None:
             from fxlathe.generation import ranks
 
@@ -178,6 +187,8 @@ def trace_step(
         lowered = pipeline.lower(gm, options, _treatments(step.model, options))
         if lowered.sharded is not None:
             facts |= ranks.facts_of(lowered.graph, lowered.sharded, options.mesh, facts["slots"])
+        if lowered.graph.graph.find_nodes(op="call_function", target=carry_in):
+            facts["one_token"] = facts["one_token"] or "its recurrence is not one that a scan runs"
         planned = plan(lowered.graph)
     inputs, reads = (planned.graph.find_nodes(op=op) for op in ("placeholder", "get_attr"))
     held = [(node.target, attribute(planned, node.target)) for node in reads]

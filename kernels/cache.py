@@ -32,17 +32,24 @@ def _check(cache: Tensor, scales: Tensor | None, new: Tensor, *, sizes: bool) ->
         )
 
 
-def _extend(cache: Tensor, scales: Tensor | None, new: Tensor, length: int, is_key: bool) -> Tensor:
+def store_entries(
+    cache: Tensor, scales: Tensor | None, new: Tensor, length: int, is_key: bool
+) -> None:
     _check(cache, scales, new, sizes=True)
     start, slots = length - new.shape[2], cache.shape[2]
     if not 0 <= start <= length <= slots:
         raise IndexError(f"a cache of {slots} slots cannot hold slots {start} to {length}.")
     if scales is None:
         cache[:, :, start:length] = new
-        held = cache[:, :, :length]
     else:
         cache[:, :, start:length], scales[:, :, start:length] = to_int8(new, rotate=is_key)
-        held = cache[:, :, :length] * scales[:, :, :length, None]
+
+
+def _extend(cache: Tensor, scales: Tensor | None, new: Tensor, length: int, is_key: bool) -> Tensor:
+    store_entries(cache, scales, new, length, is_key)
+    held = cache[:, :, :length]
+    if scales is not None:
+        held = held * scales[:, :, :length, None]
         held = rotated(held) if is_key else held
     return held.to(new.dtype, memory_format=torch.contiguous_format, copy=True)
 

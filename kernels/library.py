@@ -25,7 +25,11 @@ def define(
     def checked_fake(*args: Any, **kwargs: Any) -> Any:
         """One meta argument sends a call here, and a result elsewhere would be stray memory."""
         result = fake(*args, **kwargs)
-        if not result.is_meta and any(isinstance(x, torch.Tensor) and x.is_meta for x in args):
+        if (
+            result is not None
+            and not result.is_meta
+            and any(isinstance(x, torch.Tensor) and x.is_meta for x in args)
+        ):
             raise ValueError(
                 f"{name} was given tensors on {result.device} and on the meta device, which has no "
                 "values. Load the weights, or put all tensors on one device."

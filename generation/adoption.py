@@ -1,0 +1,37 @@
+"""Copies what a model has read by itself, into transformers' cache, to a `State`."""
+
+from typing import Any
+
+from fxlathe.generation.errors import CacheOverflowError, UntraceableError
+from fxlathe.generation.paths import value_at
+from fxlathe.generation.state import Form, State
+from fxlathe.kernels.cache import store_entries
+
+_SPARE = 256
+
+
+def adopted(form: Form, cache: Any, model: Any, rows: int, length: int) -> State:
+    """After `length` positions."""
+    counts = [min(length, window - 1) if window else length for window in form.windows]
+    held = max((n for n, window in zip(counts, form.windows, strict=True) if window), default=0)
+    state = State.empty(form, rows, length + _SPARE, held)
+    state.recent.first = length - held
+    for tensor in state.recent.tensors:
+        tensor.zero_()  # A shorter window fills only the end.
+    for at, sides in enumerate(state.layers):
+        for (into, *scales), name in zip(sides, ("keys", "values"), strict=False):
+            new = getattr(cache.layers[at], name, None)
+            _require_shape(new, (*into.shape[:2], counts[at], into.shape[3]))
+            stop = held if form.windows[at] else length
+            store_entries(into, next(iter(scales), None), new, stop, name == "keys")
+    for tensor, (path, *_) in zip(state.carried, form.carried, strict=True):
+        _require_shape(new := value_at({"cache": cache, "model": model}, path), tensor.shape)
+        tensor.copy_(new)
+    if state.overflowed(0, length):
+        raise CacheOverflowError
+    return state
+
+
+def _require_shape(tensor: Any, shape: Any) -> None:
+    if getattr(tensor, "shape", None) != shape:
+        raise UntraceableError("its cache holds other positions than those of its tokens")
