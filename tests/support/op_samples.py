@@ -64,6 +64,8 @@ _KINDS = ("int4", "sfp", "nuq")  # One for each kernel.
 SAMPLES = {
     "attention": _attention,
     "extend_cache": _extend_cache,
+    "carry_in": lambda _: [(torch.randn(2, 3), 1)],
+    "carry_out": lambda _: [(torch.randn(2, 3), torch.randn(2, 3), 1)],
     "hadamard": lambda _: [(_trainable(3, 12), 8, True, False)],
     "windows": lambda _: [(_trainable(2, 3, 19), [3], [2], [1], [1, 2])],
     "pack": lambda _: [(torch.randn(ROWS, COLS), layout) for _, layout in _weights(_KINDS)],
