@@ -24,6 +24,9 @@ def adopted(form: Form, cache: Any, model: Any, rows: int, length: int) -> State
             _require_shape(new, (*into.shape[:2], counts[at], into.shape[3]))
             stop = held if form.windows[at] else length
             store_entries(into, next(iter(scales), None), new, stop, name == "keys")
+        indices = cache.layers[at].compressed_states.values() if sides[2:] else ()
+        for [into], new in zip(sides[2:], indices, strict=True):
+            into[:, 0, : new.shape[1]] = new
     for tensor, (path, *_) in zip(state.carried, form.carried, strict=True):
         _require_shape(new := value_at({"cache": cache, "model": model}, path), tensor.shape)
         tensor.copy_(new)

@@ -129,7 +129,7 @@ def _held(model: nn.Module, cache: Any) -> dict[Path, Tensor]:
 
 
 def _is_entries(path: Path) -> bool:
-    return path[0] == "cache" and path[-1] in ("keys", "values")
+    return path[0] == "cache" and (path[-1] in ("keys", "values") or "compressed_states" in path)
 
 
 class _Touches(TorchDispatchMode):

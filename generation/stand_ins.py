@@ -10,6 +10,7 @@ from transformers.cache_utils import (
     Cache,
     CacheLayerMixin,
     DummyLayer,
+    DynamicCompressedLayer,
     DynamicLayer,
     DynamicSlidingWindowLayer,
     LinearAttentionCacheLayerMixin,
@@ -44,6 +45,18 @@ class _Layer:
         cache, *scales = self.sides[side]
         return extend_cache(cache, scales[0] if scales else None, new, self.held, side == 0)
 
+    def update_compressed_states(
+        self: Any, states: Tensor, mask: Tensor, tokens: Any, group_size: int, name: str, *rest: Any
+    ) -> Tensor:
+        """The layer's own method writes a sparse attention's index, into room that is there."""
+        room, *scales = self.sides[2 + list(self.compressed_states).index(name)]
+        if scales:
+            raise UntraceableError("an int8 cache has no place for its attention's index")
+        self.compressed_states[name] = room[:, 0, : (self.total + group_size - 1) // group_size]
+        update = DynamicCompressedLayer.update_compressed_states
+        held = update(self, states.to(room.dtype), mask, tokens, group_size, name, *rest)
+        return held.to(states.dtype)
+
     def get_seq_length(self) -> Any:
         return self.length
 
@@ -77,8 +90,11 @@ def layers_of(cache: Any) -> tuple[Slots, list[int]]:
         sides = [] if getattr(layer, "keys", None) is None else [layer.keys, layer.values]
         if sides and (type(layer).update not in _APPENDS or any(x.dim() != 4 for x in sides)):
             raise UntraceableError(OTHER_STATE)
-        slots.append([[x.shape[1], x.shape[3]] for x in sides])
         windows.append(layer.sliding_window if sides and layer.is_sliding else 0)
+        indices = [x[:, None] for x in getattr(layer, "compressed_states", {}).values()]
+        if indices and (windows[-1] or not sides):
+            raise UntraceableError(OTHER_STATE)
+        slots.append([[x.shape[1], x.shape[3]] for x in sides + indices])
     return slots, windows
 
 

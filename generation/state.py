@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 Slots = list[list[list[int]]]
-"""For each layer, the heads and the width of its keys and of its values. Empty if it has none."""
+"""For each layer, the heads and the width of its keys, its values and any index over them."""
 
 
 class Form(NamedTuple):
@@ -30,7 +30,7 @@ class Form(NamedTuple):
 
 
 class Entries:
-    """Room for some layers' keys and values, from position `first` on. It is not cleared."""
+    """Room for some layers' keys and values, from position `first` on."""
 
     def __init__(
         self, slots: Slots, dtype: torch.dtype, rows: int, first: int, capacity: int
@@ -38,10 +38,12 @@ class Entries:
         self._slots, self._dtype, self.rows = slots, dtype, rows
         self.first, self.capacity = first, capacity
         shapes = collections.Counter((heads, width) for layer in slots for heads, width in layer)
+        # An index is read past what a padded row has written.
+        make = torch.zeros if any(layer[2:] for layer in slots) else torch.empty
         with torch.inference_mode(False):  # A later call may write to it in any mode.
             # Caches of one shape share a block, so that one look for an overflow covers them all.
             self._blocks = [
-                torch.empty(count, rows, heads, capacity, width, dtype=dtype, device="cpu")
+                make(count, rows, heads, capacity, width, dtype=dtype, device="cpu")
                 for (heads, width), count in shapes.items()
             ]
             free = dict(zip(shapes, map(iter, self._blocks), strict=True))
