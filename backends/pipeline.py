@@ -22,6 +22,7 @@ from fxlathe.passes.linears import Linear, find_linears
 from fxlathe.passes.normalise import normalised
 from fxlathe.passes.pack import ChooseFormat, pack_weights, read_packed
 from fxlathe.passes.program import Program
+from fxlathe.passes.recurrence import close_loops
 from fxlathe.passes.split import split_rule
 from fxlathe.passes.weights import parameters_of
 
@@ -54,6 +55,7 @@ def lower(
     read_packed(gm)
     observe("normalised", gm)
     choose = format_chooser(gm.graph, treatments)
+    close_loops(gm)
     rewrite(gm, ATTENTION_RULES, recompile=False)
     _rotate(gm, options)
     sharded = None

@@ -22,6 +22,8 @@ _UNDECLARED_VIEWS = frozenset(
     | {"einsum", "broadcast_tensors", "meshgrid", "cartesian_prod", "sum_to_size", "to_dense"}
     | {"atleast_1d", "atleast_2d", "atleast_3d", "conj_physical", "data", "lift", "dequantize"}
 )
+# These write to a state, and return memory of their own.
+_NEW_RESULTS = frozenset({"delayed", "short_conv", "running", "scan"})
 _BATCH_NORMS = (aten.batch_norm.default, aten.native_batch_norm.default)
 _IN_PLACE_OPERATORS = frozenset(
     {operator.iadd, operator.isub, operator.imul, operator.itruediv, operator.ifloordiv}
@@ -82,7 +84,7 @@ def _nodes_in(arguments: Any) -> list[fx.Node]:
 def _roles(op: OpOverload) -> tuple[list[str], list[str]]:
     """The names of the arguments that an op's result may alias, and of those that it writes."""
     formals, name = schema_of(op).arguments, op.overloadpacket.__name__
-    aliased = [a.name for a in formals if a.alias_info is not None]
+    aliased = [a.name for a in formals if a.alias_info is not None and name not in _NEW_RESULTS]
     written = [a.name for a in formals if a.is_write]
     if name in _UNDECLARED_VIEWS or "dropout" in name:
         aliased = [next(a.name for a in formals if "Tensor" in str(a.type))]

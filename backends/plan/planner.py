@@ -16,6 +16,7 @@ from torch import Tensor, fx
 
 import fxlathe.backends.plan.attention
 import fxlathe.backends.plan.layers
+import fxlathe.backends.plan.recurrent
 import fxlathe.backends.plan.windows  # noqa: F401
 from fxlathe.backends.plan import steps
 from fxlathe.backends.plan.builder import Builder, holders_in

@@ -60,12 +60,30 @@ def _extend_cache(group):
     yield *to_int8(cache, rotate=True), new, 5, True
 
 
+def _scan(group):
+    """Two rows of three tokens, and four heads."""
+    state, per_head, per_row = (
+        torch.randn(2, 4, 5, 3),
+        torch.rand(6, 4, 1, 1),
+        torch.rand(6, 2, 5, 1),
+    )
+    operands = per_head, per_row, torch.randn(6, 4, 1, 3), per_row + 1
+    yield state, *operands, per_row - 1, per_head - 1, None, 3, False
+    yield state.mT.contiguous(), *operands, None, None, -torch.rand(4, 3, 5), 3, True
+
+
 _KINDS = ("int4", "sfp", "nuq")  # One for each kernel.
 SAMPLES = {
     "attention": _attention,
     "extend_cache": _extend_cache,
     "carry_in": lambda _: [(torch.randn(2, 3), 1)],
     "carry_out": lambda _: [(torch.randn(2, 3), torch.randn(2, 3), 1)],
+    "delayed": lambda _: [(torch.randn(2, 5, 3), torch.randn(6, 5), 3)],
+    "short_conv": lambda _: [
+        (torch.randn(2, 5, 4), torch.randn(6, 5), torch.randn(5, 3), torch.randn(5), 3, 2, "silu")
+    ],
+    "running": lambda _: [(torch.randn(2, 5), torch.randn(1, 5), torch.randn(6, 5), 3, False)],
+    "scan": _scan,
     "hadamard": lambda _: [(_trainable(3, 12), 8, True, False)],
     "windows": lambda _: [(_trainable(2, 3, 19), [3], [2], [1], [1, 2])],
     "pack": lambda _: [(torch.randn(ROWS, COLS), layout) for _, layout in _weights(_KINDS)],
