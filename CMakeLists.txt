@@ -40,9 +40,9 @@ if(FXLATHE_ISAS)
   set(isas ${FXLATHE_ISAS})
 endif()
 
-# A set that adds only dot products of bytes shares the other kernels with the set that it extends.
+# A set that adds only dot products of integers shares the other kernels with the set that it extends.
 set(base_avx512_vnni avx512)
-set(dot_kernels int_linear experts)
+set(dot_kernels attention int_linear experts)
 
 # Every other .cpp file is one kernel, named after the file and compiled once per instruction set.
 file(GLOB kernel_sources CONFIGURE_DEPENDS ${csrc}/*/*.cpp)

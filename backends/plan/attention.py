@@ -7,16 +7,23 @@ import dataclasses
 from typing import Any
 
 import torch
+from torch import fx
 
 from fxlathe.backends.plan.builder import Builder
 from fxlathe.backends.plan.elementwise import copied, elementwise, require_rows, strided
 from fxlathe.backends.plan.layers import cast, common_type
 from fxlathe.backends.plan.steps import Traits, step
 from fxlathe.backends.plan.views import View
+from fxlathe.formats.layout import Layout
+from fxlathe.formats.linear import packed_linear
 from fxlathe.kernels import native
 from fxlathe.kernels.attention import attention, kernel_arguments
+from fxlathe.passes.effects import op_of
 from fxlathe.passes.fusion.cache import append_to_cache
-from fxlathe.passes.fusion.nodes import require
+from fxlathe.passes.fusion.linears import linear, siblings
+from fxlathe.passes.fusion.nodes import SAME_ORDER, require
+
+aten = torch.ops.aten
 
 
 @step(append_to_cache)
@@ -45,6 +52,21 @@ def _append(
     return Traits(result=dataclasses.replace(cache.narrow(2, 0, length), scales=scales))
 
 
+def _only_rounded(node: fx.Node) -> bool:
+    """Whether all that reads a result is a layer in an integer format, which rounds it to int8."""
+
+    def rounds(user: fx.Node) -> bool:
+        if op_of(user) in {*SAME_ORDER, "transpose", "permute"}:
+            return _only_rounded(user)
+        layers = user.target in (packed_linear, linear, siblings) and user.args[0] is node
+        if not layers or node in user.kwargs.values():
+            return False
+        texts: Any = [user.args[3]] if user.target is packed_linear else user.args[3]
+        return all(Layout.parse(text).is_integer for text in texts)
+
+    return all(rounds(user) for user in node.users if user.target is not aten.sym_size.int)
+
+
 @step(attention)
 def _attention(plan: Builder, y: View, q: View, k: View, v: View, *rest: Any, **named: Any) -> None:
     names = ("scale", "mask", "bias", "diagonal", "softcap", "fill", "true_hides")
@@ -69,4 +91,5 @@ def _attention(plan: Builder, y: View, q: View, k: View, v: View, *rest: Any, **
     q, kv_type = cast(plan, q, y.dtype), common_type(k, v)
     options |= {"k_scales": k.scales, "v_scales": v.scales}
     k, v = cast(plan, k, kv_type), cast(plan, v, kv_type)
-    plan.call("attention", **kernel_arguments(y, q, k, v, **options))
+    arguments = kernel_arguments(y, q, k, v, **options)
+    plan.call("attention", **arguments | {"coarse": _only_rounded(plan.node)})

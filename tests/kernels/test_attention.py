@@ -5,7 +5,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fxlathe.kernels.attention import attention, to_int8
+from fxlathe.kernels import native
+from fxlathe.kernels.attention import attention, kernel_arguments, to_int8
 from fxlathe.kernels.hadamard import hadamard
 from fxlathe.kernels.library import DEFINITIONS
 from support.attention import MASK_STYLES, assert_matches, reference, styled
@@ -83,6 +84,34 @@ def test_any_number_of_threads_shares_the_work(isa, threads, queries, keys):
 
 def test_many_long_heads_are_claimed_by_threads(isa, threads):
     check(*inputs(1, 1100, batch=2, heads=16, kv_heads=16, width=4))
+
+
+def coarsely(q, k, v, **options):
+    out = torch.empty(*q.shape[:3], v.shape[3])
+    native.run("attention", **kernel_arguments(out, q, k, v, 0.25, **options) | {"coarse": True})
+    return out
+
+
+def test_coarse_attention_is_as_fine_as_float16(isa):
+    q, k, v = inputs(131, 211, heads=2, width=21, value_width=35)
+    q[:, :, :9], k[:, :, 7], k[..., 3] = 0, k[:, :, 7] * 20, k[..., 3] * 5
+    v[..., 0] = 3  # Under equal weights, the largest sum that there can be.
+    shown = torch.arange(211) >= torch.tensor([0, 20])[:, None, None, None]
+    options = {"mask": shown, "bias": torch.randn(131, 1) * torch.ones(211), "sinks": q[..., :1]}
+    expected = reference(q, k, v, 0.25, **options)
+    halves = reference(q.half(), k.half(), v.half(), 0.25, **options)
+    sizes = 2.0 ** torch.arange(-17, 18)
+    k, v = (x.masked_fill(~shown.mT, 1e9) for x in (k, v * sizes))
+    ours, theirs = coarsely(q, k, v, **options) / sizes - expected, halves - expected
+    assert ours.norm() < theirs.norm() and ours.abs().max() < theirs.abs().max()
+
+
+def test_coarse_attention_keeps_nan_and_leaves_holes_to_floats(isa):
+    q, k, v = inputs(128, 140, heads=2)
+    for options in ({"mask": torch.arange(140) % 50 != 9}, {"diagonal": 12}):
+        assert_matches(coarsely(q, k, v, **options), reference(q, k, v, 0.25, **options))
+    q[0, 0, 0, 3] = k[0, 1, 70, 2] = v[1, 0, 5, 1] = math.nan
+    assert torch.equal(coarsely(q, k, v).isnan(), reference(q, k, v, 0.25).isnan())
 
 
 @pytest.mark.heavy

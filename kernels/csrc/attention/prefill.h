@@ -2,6 +2,7 @@
 // across lanes, both products are the same loop, and keys and values are never transposed.
 #pragma once
 
+#include "pairs.h"
 #include "rows.h"
 
 namespace fxlathe::FXLATHE_ISA::attention::prefill {
@@ -15,32 +16,52 @@ constexpr int64_t kTileRows = kTileVectors * kLanes;
 // An item of work is up to this many tiles, which share each block of keys and values they read.
 constexpr int64_t kItemTiles = 256 / kTileRows;
 
-// c[n] = sum over i of a[n * a_outer + i * a_inner] * b[i], plus c[n] * decay if there is one.
-// The rows of b and c are a tile wide, and `outer` is rounded up to a whole step.
-template <int kVectors>
-void multiply(const float* a, int64_t a_outer, int64_t a_inner, const float* b, int64_t outer,
-              int64_t inner, const float* decay, float* c) {
-  constexpr int kStep = kVectors == 1 ? kLongestStep : 4;
-  for (int64_t n = 0; n < outer; n += kStep, a += kStep * a_outer, c += kStep * kTileRows) {
-    F32 sums[kStep][kVectors] = {};
+// Queries and keys, under which packing pairs would cost about what it saves.
+constexpr int64_t kFewestForPairs = 128;
+
+// Fetches the next block's keys and values, a position at a time between products. An encoder's lie
+// a whole projection apart, where the processor does not foresee them.
+struct Ahead {
+  Entries keys, values;
+  Range left;
+
+  FXLATHE_INLINE void fetch() {
+    if (left.begin >= left.end) return;
+    for (const Entries* each : {&keys, &values})
+      for (auto *at = each->address(left.begin), *end = at + each->width * size_of(each->type);
+           at < end; at += kCacheLine)
+        __builtin_prefetch(at, 0, 2);
+    ++left.begin;
+  }
+};
+
+// Calls `done(n, v, sum)` with vector v of the sum over i of a[n * a_outer + i * a_inner] * b[i].
+// The rows of b are a tile wide, and `outer` is rounded up to a whole step. V is F32, or I32 for
+// words that hold pairs.
+template <int kVectors, class V>
+FXLATHE_INLINE void multiply(const float* a, int64_t a_outer, int64_t a_inner, const float* b,
+                             int64_t outer, int64_t inner, Ahead& ahead, auto done) {
+  // Without VNNI, a product of pairs takes one more register.
+  constexpr bool kCramped = kRegisters < 32 && kVectors == 3 && std::is_same_v<V, I32>;
+  constexpr int kStep = kVectors == 1 ? kLongestStep : kCramped ? 2 : 4;
+  for (int64_t n = 0; n < outer; n += kStep, a += kStep * a_outer) {
+    ahead.fetch();
+    V sums[kStep][kVectors] = {};
     const float *from_a = a, *from_b = b;
     _Pragma("GCC unroll 2") for (int64_t i = 0; i < inner; ++i) {
-      F32 rows[kVectors];
-      FXLATHE_UNROLL for (int v = 0; v < kVectors; ++v) rows[v] = load<F32>(from_b + v * kLanes);
+      V rows[kVectors];
+      FXLATHE_UNROLL for (int v = 0; v < kVectors; ++v) rows[v] = load<V>(from_b + v * kLanes);
       FXLATHE_UNROLL for (int s = 0; s < kStep; ++s) {
-        const F32 factor = splat(from_a[s * a_outer]);
+        const V factor = splat(load<std::decay_t<decltype(V{}[0])>>(from_a + s * a_outer));
         FXLATHE_UNROLL for (int v = 0; v < kVectors; ++v)
-          sums[s][v] = mul_add(factor, rows[v], sums[s][v]);
+          if constexpr (std::is_same_v<V, F32>) sums[s][v] = mul_add(factor, rows[v], sums[s][v]);
+          else sums[s][v] = pairs::mul_add(factor, rows[v], sums[s][v]);
       }
       from_a += a_inner;
       from_b += kTileRows;
     }
     FXLATHE_UNROLL for (int s = 0; s < kStep; ++s)
-      FXLATHE_UNROLL for (int v = 0; v < kVectors; ++v) {
-        float* const at = c + s * kTileRows + v * kLanes;
-        store(at, decay ? mul_add(load<F32>(at), load<F32>(decay + v * kLanes), sums[s][v])
-                        : sums[s][v]);
-      }
+      FXLATHE_UNROLL for (int v = 0; v < kVectors; ++v) done(n + s, v, sums[s][v]);
   }
 }
 
@@ -67,7 +88,7 @@ struct Spans {
 
 // Rows that are computed together. Lanes past the last row repeat it.
 struct alignas(kCacheLine) Tile {
-  float tops[kTileRows], totals[kTileRows];
+  float tops[kTileRows], totals[kTileRows], scales[kTileRows];
   int32_t begins[kTileRows], ends[kTileRows];
   Row rows[kTileRows];
   Span spans[kTileRows];
@@ -95,15 +116,23 @@ class Worker {
           start(t, unit, {first_row(tiles.begin + t), first_row(tiles.begin + t + 1)});
       needed = {min(needed.begin, any.begin), max(needed.end, any.end)};
     }
+    const bool paired = takes_pairs(count, needed);
+    for (Tile* tile = tiles_; paired && tile < tiles_ + count; ++tile)
+      pairs::pack_columns(tile->queries, a_.key_dim, kTileRows, tile->count, pairs::kRowNorm,
+                          tile->scales);
+    Ahead ahead = {unit.keys(), unit.values()};
+    const bool dense = ahead.keys.stride == ahead.keys.width;
     for (int64_t first = needed.begin; first < needed.end; first += kBlock) {
       const int64_t end = min(first + kBlock, needed.end);
+      ahead.left = {end, dense ? end : min(end + kBlock, needed.end)};
       bool read = false;
       for (Tile* tile = tiles_; tile < tiles_ + count; ++tile) {
         const Range own = {max(first, tile->any.begin), min(end, tile->any.end)};
         if (!needs_any(*tile, own)) continue;
-        if (!std::exchange(read, true)) read_block(unit, first, end - first);
+        if (!std::exchange(read, true)) read_block(unit, first, end - first, paired);
         with_count<kTileVectors>(ceil_div(tile->count, kLanes), [&](auto vectors) {
-          step<vectors>(*tile, own, own.begin - first);
+          if (paired) step<vectors, pairs::kFaster>(*tile, own, 0, ahead);
+          else step<vectors, false>(*tile, own, own.begin - first, ahead);
         });
       }
     }
@@ -147,6 +176,16 @@ class Worker {
     return any;
   }
 
+  // Only where every row sees the same keys, as in an encoder: a hidden slot may hold anything, and
+  // would spoil the scales of its block.
+  bool takes_pairs(int64_t tiles, Range keys) const {
+    const bool pays = a_.queries >= kFewestForPairs && keys.end - keys.begin >= kFewestForPairs;
+    return pairs::kFaster && a_.coarse && pays &&
+           std::all_of(tiles_, tiles_ + tiles, [&](const Tile& tile) {
+             return !tile.masked && tile.all.begin == keys.begin && tile.all.end == keys.end;
+           });
+  }
+
   bool needs_any(const Tile& tile, Range keys) const {
     for (int64_t r = tile.count - 1; r >= 0 && keys.begin < keys.end; --r) {
       const int64_t begin = std::max<int64_t>(keys.begin, tile.begins[r]);
@@ -159,10 +198,14 @@ class Worker {
   }
 
   // Copying also helps f32: rows of a wide projection would all fall in a few sets of the cache.
-  void read_block(const Unit& unit, int64_t first, int64_t count) const {
+  void read_block(const Unit& unit, int64_t first, int64_t count, bool paired) const {
     unit.keys().read(first, count, keys_);
     std::fill_n(keys_ + count * a_.key_floats(), (kLongestStep - 1) * a_.key_floats(), 0.f);
     unit.values().read(first, count, values_);
+    if (!paired) return;
+    const int64_t width = a_.value_floats();
+    pairs::pack_rows(keys_, round_up(count, kLongestStep), a_.key_floats(), key_scales_);
+    pairs::pack_columns(values_, count, width, width, pairs::kColumnNorm, value_scales_);
   }
 
   // Calls `combine` on each vector of scores with the matching elements of a mask or a bias.
@@ -207,35 +250,64 @@ class Worker {
   }
 
   // One step of the online softmax, over keys that start `skipped` into the block that was read.
-  template <int kVectors>
-  void step(Tile& tile, Range keys, int64_t skipped) const {
+  template <int kVectors, bool kPairs>
+  __attribute__((noinline)) void step(Tile& tile, Range keys, int64_t skipped, Ahead& ahead) const {
+    using V = std::conditional_t<kPairs, I32, F32>;
+    constexpr int kEach = 1 + kPairs;
     const int64_t count = keys.end - keys.begin;
-    const int64_t key_floats = a_.key_floats(), value_floats = a_.value_floats();
-    float* const scores = scores_;
-    multiply<kVectors>(keys_ + skipped * key_floats, key_floats, 1, tile.queries, count,
-                       a_.key_dim, nullptr, scores);
+    const int64_t key_words = a_.key_floats() / kEach, value_floats = a_.value_floats();
+    float *const scores = scores_, *const sums = tile.sums;
+    const float *const key_scales = key_scales_, *const value_scales = value_scales_;
+    const auto at = [](float* rows, int64_t n, int v) { return rows + n * kTileRows + v * kLanes; };
+    multiply<kVectors, V>(
+        keys_ + skipped * key_words, key_words, 1, tile.queries, count, ceil_div(a_.key_dim, kEach),
+        ahead,
+        [&](int64_t j, int v, V sum) __attribute__((always_inline)) {
+          if constexpr (!kPairs) store(at(scores, j, v), sum);
+          else store(at(scores, j, v), to_float(sum) * key_scales[j] * load<F32>(at(tile.scales, 0, v)));
+        });
     adjust(tile, keys);
-    F32 tops[kVectors], totals[kVectors] = {};
-    FXLATHE_UNROLL for (int v = 0; v < kVectors; ++v) tops[v] = load<F32>(tile.tops + v * kLanes);
+    // Integer weights are relative to their own block's top, or a long tail would round to nothing.
+    F32 tops[kVectors], decays[kVectors], gains[kVectors];
+    FXLATHE_UNROLL for (int v = 0; v < kVectors; ++v)
+      tops[v] = kPairs ? splat(kLowest) : load<F32>(at(tile.tops, 0, v));
     for (int64_t j = 0; j < count; ++j)
       FXLATHE_UNROLL for (int v = 0; v < kVectors; ++v)
-        tops[v] = max(load<F32>(scores + j * kTileRows + v * kLanes), tops[v]);
-    alignas(kCacheLine) float decays[kTileRows];
+        tops[v] = max(load<F32>(at(scores, j, v)), tops[v]);
     FXLATHE_UNROLL for (int v = 0; v < kVectors; ++v) {
-      for (float* at = scores + v * kLanes; at < scores + count * kTileRows; at += kTileRows) {
-        const F32 share = weight(load<F32>(at) - tops[v]);
-        totals[v] += share;
-        store(at, share);
+      if (count % kEach) store(at(scores, count, v), splat(kNever));
+      F32 total = {};
+      for (int64_t j = 0; j < ceil_div(count, kEach); ++j) {
+        const F32 share = weight(load<F32>(at(scores, j * kEach, v)) - tops[v]);
+        if constexpr (kPairs) {
+          const F32 next = weight(load<F32>(at(scores, 2 * j + 1, v)) - tops[v]);
+          store(at(scores, j, v), pairs::paired(share, next, splat(pairs::kTopWeight)));
+          total += share + next;
+        } else {
+          store(at(scores, j, v), share);
+          total += share;
+        }
       }
-      const F32 decay = weight(load<F32>(tile.tops + v * kLanes) - tops[v]);
-      store(decays + v * kLanes, decay);
-      store(tile.tops + v * kLanes, tops[v]);
-      store(tile.totals + v * kLanes,
-            mul_add(load<F32>(tile.totals + v * kLanes), decay, totals[v]));
+      const F32 before = load<F32>(at(tile.tops, 0, v)), top = max(tops[v], before);
+      decays[v] = weight(before - top);
+      if constexpr (kPairs) {
+        const F32 gain = weight(tops[v] - top);
+        total *= gain;
+        gains[v] = gain * (1 / pairs::kTopWeight);
+      }
+      store(at(tile.tops, 0, v), top);
+      store(at(tile.totals, 0, v), mul_add(load<F32>(at(tile.totals, 0, v)), decays[v], total));
     }
-    multiply<kVectors>(values_ + skipped * value_floats, 1, value_floats, scores,
-                       value_floats, count, std::exchange(tile.started, true) ? decays : nullptr,
-                       tile.sums);
+    const bool started = std::exchange(tile.started, true);
+    multiply<kVectors, V>(
+        values_ + skipped * value_floats, 1, value_floats, scores, value_floats, ceil_div(count, kEach),
+        ahead, [&](int64_t i, int v, V sum) __attribute__((always_inline)) {
+          F32 added;
+          if constexpr (kPairs) added = to_float(sum) * value_scales[i] * gains[v];
+          else added = sum;
+          float* const to = at(sums, i, v);
+          store(to, started ? mul_add(load<F32>(to), decays[v], added) : added);
+        });
   }
 
   void finish(const Unit& unit, const Tile& tile) const {
@@ -283,6 +355,8 @@ class Worker {
   float* const keys_ = own_.take((kBlock + kLongestStep) * a_.key_floats());
   float* const values_ = own_.take(kBlock * a_.value_floats());
   float* const scores_ = own_.take(kBlock * kTileRows);
+  float* const key_scales_ = own_.take(kBlock);
+  float* const value_scales_ = own_.take(a_.value_floats());
   float* const staged_ = own_.take(kLanes * a_.widest());
 };
 

@@ -13,9 +13,10 @@ from fxlathe.formats.layout import Layout
 from fxlathe.formats.linear import packed_embedding, packed_linear
 from fxlathe.formats.pack import pack
 from fxlathe.formats.panels import assemble, disassemble
+from fxlathe.kernels import native
 from fxlathe.kernels.cache import extend_cache
 from fxlathe.passes.graphs import history
-from support.plans import Calls, kernels_of, lowered, rms, rotary, run_call_by_call
+from support.plans import Calls, kernels_of, lowered, rms, rotary, run_call_by_call, segments_of
 
 
 def planned(function, *inputs, dynamic=None):
@@ -268,3 +269,20 @@ def test_threads_share_one_plan():
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         for x, (y,) in zip(inputs, pool.map(gm.forward, inputs), strict=True):
             assert torch.equal(y, down(up(x).relu()))
+
+
+def test_attention_is_coarse_only_where_its_result_is_rounded_to_int8():
+    int8, bf16 = layer(32, 32, "int8"), layer(32, 32)
+
+    def function(x):
+        a, b, c = (
+            F.scaled_dot_product_attention(x, x, x, scale=n).transpose(1, 2) for n in (1, 2, 3)
+        )
+        return int8(a.flatten(2)), bf16(b.flatten(2)), int8(c.flatten(2)) + c.flatten(2)
+
+    at = native.signature("attention").names.index("coarse")
+    steps = (
+        each.data["steps"] for each in segments_of(planned(function, torch.randn(1, 2, 3, 16)))
+    )
+    calls = [slots for each in steps for kernel, _, slots in each if kernel == "attention"]
+    assert [slots[at][1] for slots in calls] == [1, 0, 0]
