@@ -62,7 +62,8 @@ def _resume(runner: Runner, cache: KVCache, request: Request) -> Sequence:
     """Takes the cache over, cut back to what it shares with this prompt."""
     held, cache._sequence = cache._sequence, None
     sequence = runner.new_sequence(len(request.ids))
-    fits = held is not None and held.owner == runner.owner and not runner.plan.whole
+    longest = max(len(held or ()), request.ids.shape[1])
+    fits = held is not None and held.owner == runner.owner and not runner.plan.is_whole(longest)
     if held and fits and (shared := held.shared_with(request.ids, request.mask)):
         sequence = held.cut_back(shared)
     del held  # Before the new state is made.
@@ -78,10 +79,10 @@ def _on_engine(
     plan = engine.runner.plan
     if plan.one_token:
         return plan.one_token
-    if plan.whole and not request.settings.use_cache:
+    if plan.is_whole(request.ids.shape[1] + request.left - 1) and not request.settings.use_cache:
         return "use_cache is off, which changes this model's tokens"
     sequence = _resume(engine.runner, cache, request)
-    chunk = request.prompt.shape[1] if plan.whole else max(CHUNK // len(request.ids), 1)
+    chunk, prompt = max(CHUNK // len(request.ids), 1), request.prompt.shape[1]
 
     def next_feed() -> Feed | None:
         start, length = len(sequence), request.ids.shape[1]
@@ -89,8 +90,13 @@ def _on_engine(
             return None
         if cache._sequence is not sequence:
             raise RuntimeError("another call has taken over this stream's cache. Use one each.")
-        stop = min(start + (1 if plan.whole and start else chunk), length)
-        if kept and start < request.prompt.shape[1] and plan.form.forgets and not plan.whole:
+        stop = min(start + chunk, length)
+        if plan.is_whole(length):  # In just the pieces that `model.generate` reads.
+            piece = plan.reread if plan.reread and prompt < plan.reread <= length else prompt
+            start, stop = (0, piece) if start < piece else (start, start + 1)
+            if start < len(sequence):
+                sequence.rewind(start)
+        elif kept and start < prompt and plan.form.forgets:
             sequence.snapshot()
             if start + _REWRITTEN < length - _REWRITTEN < stop:
                 stop = length - _REWRITTEN
@@ -110,7 +116,8 @@ def _on_engine(
         try:
             logits = engine.step(feed, None if attended else onward)
         except (IndexError, RuntimeError) as error:
-            too_long_past(plan.context, min(len(sequence) + chunk, request.ids.shape[1]), error)
+            reached = max(len(sequence) + chunk, feed.ids.shape[1])
+            too_long_past(plan.context, min(reached, request.ids.shape[1]), error)
         if logits is not None and (tokens := advance(logits)) is not None:
             yield tokens
     return f"model.generate treats a text of over {plan.reach} tokens differently"

@@ -5,6 +5,7 @@ overrides and wraps, makes just that call.
 """
 
 import bisect
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -47,6 +48,8 @@ class Call:
     constants: dict[str, Any]
     empty: Any = dataclasses.field(compare=False)
     """Its cache before the first step."""
+    reread: int | None = dataclasses.field(default=None, compare=False)
+    """The length at which it drops its cache and reads the text again."""
 
     def __call__(
         self, model: nn.Module, ids: Tensor, positions: Tensor, mask: Tensor, cache: Any
@@ -63,8 +66,10 @@ class Call:
 class _Rehearsal:
     """One `generate` on a padded batch. Raises `UntraceableError` unless a plan would do alike."""
 
-    def __init__(self, model: nn.Module, length: int) -> None:
+    def __init__(self, model: nn.Module, length: int, spare: Any = None) -> None:
+        """With a `spare` cache, `generate` may drop its own."""
         self.model, self.calls = twin_of(model), list[Call]()
+        self._spare, self.drops = spare, list[int]()
         self._ids = torch.arange(length + _STEPS).remainder(5).add(3).repeat(2, 1)
         self._mask = torch.ones_like(self._ids)
         self._mask[0, 0] = 0
@@ -91,6 +96,9 @@ class _Rehearsal:
     def _forward(self, path: str, module: Any, /, cache: Any = None, **given: Any) -> Any:
         if any(getattr(type(module), x) is not getattr(GenerationMixin, x) for x in _CHOICES):
             raise UntraceableError("its generate has rules of its own for the tokens")
+        if cache is None and self._spare is not None:
+            self._read, self._cache = 0, (cache := copy.deepcopy(self._spare))
+            self.drops.append(self._length + len(self.calls))
         if not self.calls:
             check_hooks(self.model)
             self.as_called, self._cache = twin_of(self.model), cache
@@ -141,7 +149,15 @@ def rehearse(model: nn.Module) -> tuple[nn.Module, Call, int | None]:
         except UntraceableError:
             return True
 
+    def only_drops(length: int, at: int) -> bool:
+        with contextlib.suppress(UntraceableError):
+            again = _Rehearsal(model, length, call.empty)
+            return again.run() == call and again.drops == [at]
+        return False
+
     first = None
     if differs(_LONGEST):
         first = bisect.bisect_left(range(_LONGEST), True, _PROMPT + _STEPS, key=differs)
+        if only_drops(first - 1, first) and only_drops(_LONGEST, _LONGEST):
+            call, first = dataclasses.replace(call, reread=first), None
     return rehearsal.as_called, call, first and first - 1

@@ -47,6 +47,10 @@ class StepPlan:
     """The longest text for which the plan does what `model.generate` does."""
     whole: bool
     """Whether a token's keys depend on the later ones that are read with it."""
+    steady: int | None
+    """The length of text past which they do, if they do not always."""
+    reread: int | None
+    """The length at which `model.generate` drops its cache and reads the text again."""
     sources: Sources
     ranks: dict[str, Any] | None = None
     """On a mesh, this rank's process `groups` and the `digest` of the sharding."""
@@ -54,6 +58,9 @@ class StepPlan:
     @property
     def form(self) -> Form:
         return Form(self.slots, self.kv_dtype, self.windows, self.carried)
+
+    def is_whole(self, length: int) -> bool:
+        return self.whole or (self.steady is not None and length > self.steady)
 
     def weights(self, named: Mapping[str, Tensor], *models: nn.Module) -> list[Tensor]:
         """The values of `recipes` and `tensors`, from a model's tensors by name."""

@@ -1,5 +1,6 @@
 """Traces one step of a Hugging Face causal model, for any batch, any tokens and any past."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ from fxlathe.backends.plan.planner import plan
 from fxlathe.compression.language_models import context_of
 from fxlathe.compression.modules import packed_weights
 from fxlathe.compression.options import Options
-from fxlathe.generation import probe
+from fxlathe.generation import branches, probe
 from fxlathe.generation.errors import UntraceableError
 from fxlathe.generation.fingerprint import tensors_of
 from fxlathe.generation.recurrence import Recurrence, find_recurrence
@@ -124,13 +125,16 @@ def _export_within(
     step: _StepModule, form: Form, context: int | None, one_token: bool
 ) -> tuple[fx.GraphModule, int | None]:
     """The graph, and the longest text that it holds for."""
-    try:
-        return _export(step, form, None, one_token), None
-    except Exception as error:
-        # A model that slices a table by position traces only up to that table's end.
-        if context is None or "Constraints violated" not in str(error):
-            raise
-    return _export(step, form, context, one_token), context
+    # A model that slices a table by position traces only up to that table's end. If it slices from
+    # the end, torch takes the whole table for a case of its own.
+    *limits, last = (None,) if context is None else (None, context, context - 1)
+    for limit in limits:
+        try:
+            return _export(step, form, limit, one_token), limit
+        except Exception as error:
+            if "Constraints violated" not in str(error):
+                raise
+    return _export(step, form, last, one_token), last
 
 
 def _cause(error: Exception) -> str:
@@ -142,6 +146,12 @@ def _trace(
 ) -> tuple[_StepModule, fx.GraphModule, dict[str, Any]]:
     with recorder.recording():
         twin, call, reach = rehearse(model)
+    steady = None
+    if not sharded:
+        with as_if_compiling(), recorder.recording():
+            steady = branches.straighten(
+                twin, lambda trial: call(trial, *probe.inputs(1, 0, 2), copy.deepcopy(call.empty))
+            )
     writes, context = probe.Writes(twin), context_of(twin)
     # A rank may not run the whole model: that would read all of a mapped checkpoint.
     mode = shapes_only() if sharded else as_if_compiling()
@@ -166,6 +176,9 @@ def _trace(
     if not sharded:
         probe.check_same(_on_example(gm.forward, form), prompt, expected)
     facts = form._asdict() | {"limit": limit, "context": context, "one_token": one_token}
+    if limit is not None and limit != context:  # The model's own loop takes the last position.
+        reach = min(reach or limit, limit)
+    facts |= {"steady": steady, "reread": call.reread}
     return step, gm, facts | {"reach": reach, "whole": writes.to_buffers or bool(ahead)}
 
 

@@ -205,11 +205,9 @@ def test_bad_calls_name_the_cause(llama):
         fxlathe.generate(torch.nn.Linear(2, 2), IDS)
 
 
-@pytest.mark.parametrize("case", ["hook", "global hook", "dynamic rope"])
+@pytest.mark.parametrize("case", ["hook", "global hook"])
 def test_the_plain_loop_is_announced_and_right(case, request):
-    rope = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}
-    settings = rope if case == "dynamic rope" else {}
-    model = causal(**settings)
+    model = causal()
     if case == "hook":
         model.model.norm.register_forward_hook(lambda module, inputs, y: -y)
     if case == "global hook":

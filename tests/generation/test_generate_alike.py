@@ -20,7 +20,7 @@ from fxlathe.generation.errors import UntraceableError
 from fxlathe.generation.planning import engine_of
 from fxlathe.generation.sampling import Sampler
 from fxlathe.generation.settings import Settings
-from support.causal import causal
+from support.causal import causal, logits_of
 from support.zoo import generation
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*coarse", "ignore:.*plain loop")
@@ -48,7 +48,7 @@ def stock(model, ids=PROMPT, count=8, **rest):
 
 
 SAMPLE = {
-    "Phi3ForCausalLM": ("plan, then plain", False),
+    "Phi3ForCausalLM": ("plan", False),
     "LlavaForConditionalGeneration": ("plan", True),
     "XLNetLMHeadModel": ("plain", False),
     "XLMWithLMHeadModel": ("plain", False),
@@ -87,15 +87,18 @@ def test_a_plain_lora_stays_on_the_plan():
     assert planned(model) == stock(model) != stock(causal())
 
 
-def test_a_step_that_reads_its_whole_text_gets_it_in_one_piece(monkeypatch):
-    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 6}
-    model = causal(rope_parameters=rope | {"short_factor": [1.0] * 8, "long_factor": [8.0] * 8})
+def test_dynamic_rope_in_turns_before_across_and_beyond_its_switch(monkeypatch):
+    rope = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 10.0}
+    model = causal(rope_parameters=rope, max_position_embeddings=9, num_hidden_layers=2)
+    fresh, cache, ids = copy.deepcopy(model), fxlathe.KVCache(), PROMPT[:1, :3]
+    stock(model, count=20)  # This leaves other frequencies in its buffer.
     monkeypatch.setattr(loop, "CHUNK", 2)
-    cache = fxlathe.KVCache()
-    with torch.inference_mode():  # Its step writes to this buffer, which then needs that mode.
-        model.model.rotary_emb.inv_freq = model.model.rotary_emb.inv_freq.clone()
-        found = [planned(model, ids, cache=cache) for ids in (PROMPT[:, :4], PROMPT)]
-        assert found == [stock(model, PROMPT[:, :4]), stock(model)]
+    for count in (3, 8, 4):
+        options = {"output_logits": True, "return_dict_in_generate": True, "pad_token_id": -1}
+        expected = copy.deepcopy(fresh).generate(ids, max_new_tokens=count, **options)
+        ids, logits = logits_of(model, ids, count, cache=cache, kv_dtype="f32")
+        torch.testing.assert_close(logits, torch.stack(expected.logits, 1), atol=1e-4, rtol=0)
+        assert len(cache) == ids.shape[1] - 1
 
 
 def test_a_window_that_only_the_models_cache_keeps():
