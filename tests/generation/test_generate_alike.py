@@ -52,7 +52,7 @@ SAMPLE = {
     "LlavaForConditionalGeneration": ("plan", True),
     "XLNetLMHeadModel": ("plain", False),
     "XLMWithLMHeadModel": ("plain", False),
-    "T5ForConditionalGeneration": ("refused", None),
+    "T5ForConditionalGeneration": ("refused", False),
 }
 
 
@@ -60,7 +60,7 @@ SAMPLE = {
 def test_a_sample_of_all_architectures(name):
     """`python benchmarks/generation.py` runs them all."""
     result = generation.compare(name)
-    assert (result["route"], result.get("picture")) == SAMPLE[name], result
+    assert (result["route"], "picture" in result) == SAMPLE[name], result
 
 
 _TASK = {"task_type": "CAUSAL_LM"}
