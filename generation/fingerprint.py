@@ -179,7 +179,9 @@ def parts_of(model: nn.Module) -> dict[int, int]:
     return {key: index for index, key in enumerate(parts)}
 
 
-def describe(model: nn.Module, seen: dict[int, int] | None = None) -> list[Any]:
+def describe(
+    model: nn.Module, seen: dict[int, int] | None = None, without: frozenset[str] = frozenset()
+) -> list[Any]:
     """Each module's class, settings and tensors' forms, and the configs."""
     modules, parts = list(model.named_modules(remove_duplicate=False)), seen or parts_of(model)
     configs = {id(c): c for _, m in modules if hasattr(c := vars(m).get("config"), "__dict__")}
@@ -189,9 +191,9 @@ def describe(model: nn.Module, seen: dict[int, int] | None = None) -> list[Any]:
         own = vars(owner)
         return [(key, setting(own[key], parts)) for key in sorted(own.keys() - without)]
 
-    classes = dict.fromkeys(type(module) for _, module in modules)
+    classes, unread = dict.fromkeys(type(module) for _, module in modules), _UNREAD | without
     return [
-        [(name, type(module).__qualname__, settings(module, _UNREAD)) for name, module in modules],
+        [(name, type(module).__qualname__, settings(module, unread)) for name, module in modules],
         [
             (name, parts[id(t)], type(t), t.shape, t.stride(), t.dtype, t.device)
             for name, t in tensors_of(model).items()

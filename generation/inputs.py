@@ -15,10 +15,10 @@ _ABOUT_THE_TEXT = {"token_type_ids", "special_tokens_mask", "offset_mapping", "l
 
 def generation_config(model: Any) -> dict[str, Any]:
     config = getattr(model, "generation_config", None)
-    if config is None or model.config.is_encoder_decoder or not model.can_generate():
+    if config is None or not hasattr(model, "generate"):
         raise ValueError(
-            f"{type(model).__name__} is not a Hugging Face causal language model. Load it with "
-            "AutoModelForCausalLM, or for an encoder-decoder use model.generate."
+            f"{type(model).__name__} is not a Hugging Face model that generates. Load it with "
+            "AutoModelForCausalLM, or another class that has generate."
         )
     return dict(vars(config))
 
@@ -30,7 +30,10 @@ def split_inputs(
     # A wrapper's own forward names little, so it is the model inside that counts.
     inner = getattr(model, "get_base_model", lambda: model)()
     takes = inspect.signature(type(inner).forward).parameters.keys()
-    inputs = dict(given) if isinstance(given, Mapping) else {"input_ids": given}
+    main = inner.main_input_name if isinstance(inner.main_input_name, str) else "input_ids"
+    if not (isinstance(given, Tensor) and given.is_floating_point()):
+        main = "input_ids"
+    inputs = dict(given) if isinstance(given, Mapping) else {main: given}
     settings: dict[str, Any] = {}
     for name, value in keywords.items():
         is_setting = hasattr(Settings, name) or hasattr(model.generation_config, name)
@@ -59,9 +62,15 @@ def _matrix(name: str, given: Any) -> Tensor:
     return matrix
 
 
+def as_tensors(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """For a model's own `generate`, which takes neither lists nor a single row."""
+    if not inputs:
+        raise ValueError("the inputs are empty. Pass a prompt, or a processor's output.")
+    text = ("input_ids", "attention_mask")
+    return {name: _matrix(name, x) if name in text else x for name, x in inputs.items()}
+
+
 def prompt_of(inputs: Mapping[str, Any], settings: Settings) -> tuple[Tensor, Tensor]:
-    if "input_ids" not in inputs:
-        raise ValueError("the inputs have no input_ids. Pass a prompt, or use model.generate.")
     ids = _matrix("input_ids", inputs["input_ids"])
     if ids.dim() != 2 or ids.numel() == 0 or ids.is_floating_point() or ids.is_complex():
         raise ValueError(

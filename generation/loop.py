@@ -1,13 +1,11 @@
 """The one loop of generation: feed a request's text to the engine, choose a token, and again."""
 
-import warnings
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
 
-from fxlathe.backends.dynamo.entry import compiled_options
-from fxlathe.generation import plain_loop
+from fxlathe.generation import hosting
 from fxlathe.generation.engine import Engine
 from fxlathe.generation.errors import CacheOverflowError, too_long_past
 from fxlathe.generation.planning import engine_of
@@ -15,7 +13,6 @@ from fxlathe.generation.request import Request
 from fxlathe.generation.runner import Feed, Runner
 from fxlathe.generation.sequence import KVCache, Sequence
 from fxlathe.generation.step_plan import CHUNK
-from fxlathe.kernels.torch_private import original_module
 
 _REWRITTEN = 8
 """How many of a prompt's last tokens a chat template may write otherwise in the next turn."""
@@ -27,35 +24,23 @@ def decode(
     request: Request,
     cache: KVCache | None = None,
     streams: bool = True,
+    kv_dtype: torch.dtype | None = None,
 ) -> Iterator[Tensor]:
-    """Runs a request on the engine for as long as that is right, and from there in the plain loop.
+    """Runs a request on the engine for as long as that is right, and from there in `hosting`.
 
     `engine` may be why there is none. `model` is called only if the engine does not last. Every
     token is yielded only if it `streams`.
     """
-    kept, cache = cache is not None, KVCache() if cache is None else cache
-    while request.left and not isinstance(engine, str):
+    held = KVCache() if cache is None else cache
+    while not isinstance(engine, str):
         try:
-            engine = yield from _on_engine(engine, request, cache, kept, streams)
+            yield from _on_engine(engine, request, held, held is cache, streams)
+            break
         except CacheOverflowError:
-            engine = engine_of(model(), torch.float32)
-    if not request.left:
-        return
-    root = original_module(model())
-    if root is not model() and compiled_options(model()).hadamard == "prerotated":
-        raise ValueError(
-            f"this needs the model's own generate, because {engine}. That skips torch.compile's "
-            "wrapper, and so the transform of hadamard='prerotated'. Use fxlathe.compile(model)."
-        )
-    warnings.warn(
-        f"fxlathe generates with a slower, plain loop, the model's own, because {engine}.",
-        stacklevel=2 if streams else 3,
-    )
-    cache._sequence = None
-    if streams:
-        yield from plain_loop.stream(root, request)
-    else:
-        plain_loop.run(root, request)
+            engine = engine_of(model(), kv_dtype := torch.float32)
+    del held
+    if request.left:
+        yield from hosting.finish(model(), request, cache, kv_dtype, streams)
 
 
 def _resume(runner: Runner, cache: KVCache, request: Request) -> Sequence:
@@ -74,13 +59,15 @@ def _resume(runner: Runner, cache: KVCache, request: Request) -> Sequence:
 
 def _on_engine(
     engine: Engine, request: Request, cache: KVCache, kept: bool, streams: bool
-) -> Generator[Tensor, None, str]:
-    """Returns why it stopped, if the request is not finished. The user holds a `kept` cache."""
+) -> Iterator[Tensor]:
+    """It may leave the request unfinished. The user holds a `kept` cache."""
     plan = engine.runner.plan
-    if plan.one_token:
-        return plan.one_token
-    if plan.is_whole(request.ids.shape[1] + request.left - 1) and not request.settings.use_cache:
-        return "use_cache is off, which changes this model's tokens"
+    # Where keys depend on later tokens, a text is another without a cache.
+    uncached = (
+        plan.is_whole(request.ids.shape[1] + request.left - 1) and not request.settings.use_cache
+    )
+    if not request.left or plan.one_token or uncached:
+        return
     sequence = _resume(engine.runner, cache, request)
     chunk, prompt = max(CHUNK // len(request.ids), 1), request.prompt.shape[1]
 
@@ -120,4 +107,3 @@ def _on_engine(
             too_long_past(plan.context, min(reached, request.ids.shape[1]), error)
         if logits is not None and (tokens := advance(logits)) is not None:
             yield tokens
-    return f"model.generate treats a text of over {plan.reach} tokens differently"

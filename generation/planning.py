@@ -5,7 +5,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,9 @@ from fxlathe.generation.runner import Runner
 from fxlathe.generation.step_plan import StepPlan
 from fxlathe.kernels import native
 from fxlathe.kernels.torch_private import original_module
+
+if TYPE_CHECKING:
+    from fxlathe.generation.learnt_call import LearntCall
 
 KV_DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "int8": torch.int8}
 
@@ -67,12 +70,22 @@ def engine_on(plan: StepPlan, tensors: Mapping[str, Tensor], owner: Any, *models
     return engine
 
 
-def engine_of(model: nn.Module, kv_dtype: Any = None) -> Engine | str:
-    """The model's engine, or else why it has none."""
-    root: Any = original_module(model)
+def kv_dtype_of(model: Any, given: Any) -> torch.dtype:
     # float16 is finer, but a bfloat16 model may need its own type's range.
-    default = torch.bfloat16 if root.dtype == torch.bfloat16 else torch.float16
-    kv_dtype, asked = checked_kv_dtype(kv_dtype) or default, next(_clock)
+    default = torch.bfloat16 if model.dtype == torch.bfloat16 else torch.float16
+    return checked_kv_dtype(given) or default
+
+
+def engine_for(model: nn.Module, kv_dtype: torch.dtype, call: "LearntCall") -> Engine:
+    """For the steps after a prompt that the model reads itself. May raise `UntraceableError`."""
+    with _lock:
+        return _engine(original_module(model), compiled_options(model), kv_dtype, call)
+
+
+def engine_of(model: nn.Module, kv_dtype: Any = None) -> Engine | str:
+    """The model's engine for text, or else why it has none."""
+    root = original_module(model)
+    kv_dtype, asked = kv_dtype_of(root, kv_dtype), next(_clock)
     with _lock:
         # Looking a model over takes as long as several steps. One look serves all who had asked.
         began, looked_for, found = _last_looks.get(model, (0, None, lambda: None))
@@ -87,7 +100,9 @@ def engine_of(model: nn.Module, kv_dtype: Any = None) -> Engine | str:
         return engine
 
 
-def _engine(model: nn.Module, options: Options, kv_dtype: torch.dtype) -> Engine:
+def _engine(
+    model: nn.Module, options: Options, kv_dtype: torch.dtype, call: "LearntCall | None" = None
+) -> Engine:
     tensors = fingerprint.tensors_of(model)
     offloaded = hasattr(model, "hf_device_map")  # Such weights are fetched as they are needed.
     if not offloaded and (empty := next((n for n, t in tensors.items() if t.is_meta), None)):
@@ -97,15 +112,19 @@ def _engine(model: nn.Module, options: Options, kv_dtype: torch.dtype) -> Engine
     if any(t.is_floating_point() and t.dtype not in native.DTYPES for t in tensors.values()):
         raise UntraceableError("it has tensors of a float type that the kernels do not take")
     check_hooks(model)
-    key, plan = _plan(model, options, kv_dtype)
+    key, plan = _plan(model, options, kv_dtype, call)
     # The same object for as long as the weights are alive and unchanged.
     weights = store.identities.get(None, list(tensors.values()), object)
     return engine_on(plan, tensors, (key, *plan.sources["digests"].items(), weights), model)
 
 
-def _plan(model: nn.Module, options: Options, kv_dtype: torch.dtype) -> tuple[str, StepPlan]:
+def _plan(
+    model: nn.Module, options: Options, kv_dtype: torch.dtype, call: "LearntCall | None"
+) -> tuple[str, StepPlan]:
     parts = fingerprint.parts_of(model)
-    key = plan_key(fingerprint.describe(model, parts), options, kv_dtype)
+    # What an earlier `model.generate` has left in a call's attributes is not read.
+    described = fingerprint.describe(model, parts, call.attributes if call else frozenset())
+    key = plan_key((described, call), options, kv_dtype)
     plan = plan_cache.find(key)
     if plan is not None and sources.unchanged(plan.sources, parts):
         return key, plan
@@ -115,7 +134,7 @@ def _plan(model: nn.Module, options: Options, kv_dtype: torch.dtype) -> tuple[st
     from fxlathe.generation import tracing  # Slow to import.
 
     try:
-        plan = tracing.trace_step(model, options, kv_dtype, recorder)
+        plan = tracing.trace_step(model, options, kv_dtype, recorder, call)
     except UntraceableError as error:
         _untraceable[key] = str(error), recorder.sources(model)
         raise

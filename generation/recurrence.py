@@ -164,18 +164,18 @@ def _prompt() -> tuple[Tensor, Tensor, Tensor]:
 
 
 def find_recurrence(
-    model: nn.Module, call: Callable[..., Any], empty: Any, runs: bool
+    model: nn.Module, call: Callable[..., Any], empty: Any, runs: bool, one_token: str | None
 ) -> tuple[Any, Recurrence]:
     """A cache that has read a few tokens, and the recurrence. A rank's model never `runs`."""
     cache, before = copy.deepcopy(empty), _held(model, None)
     call(model, *_prompt(), cache)
     held = {path: x for path, x in _held(model, cache).items() if x is not before.get(path)}
     if all(map(_is_entries, held)):
-        return cache, Recurrence()
+        return cache, Recurrence(one_token=one_token)
     shapes, touches = {path: x.shape for path, x in held.items()}, _Touches(held)
     with touches, _visiting(model, touches.enter, touches.leave):
         call(model, *probe.inputs(_ROWS, _TOKENS, 1), cache)
-    after, recurrence = _held(model, cache), Recurrence()
+    after, recurrence = _held(model, cache), Recurrence(one_token=one_token)
     paths = [
         p for p in held if not _is_entries(p) and (p[0] == "cache" or after.get(p) is not held[p])
     ]
@@ -192,7 +192,7 @@ def find_recurrence(
         recurrence.carried.append([path, list(shapes[path][1:]), after[path].dtype])
     if any(innermost & {*stack} for path, stack in touches.enclosing.items() if _is_entries(path)):
         recurrence.one_token = "one of its modules has both a recurrence and attention"
-    elif paths and not _reads_alike(model, call, empty, cache, recurrence):
+    elif paths and not one_token and not _reads_alike(model, call, empty, cache, recurrence):
         recurrence.one_token = "it reads a prompt otherwise than token by token"
     return cache, recurrence
 

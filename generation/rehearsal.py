@@ -50,12 +50,21 @@ class Call:
     """Its cache before the first step."""
     reread: int | None = dataclasses.field(default=None, compare=False)
     """The length at which it drops its cache and reads the text again."""
+    masks_past: bool = dataclasses.field(default=True, compare=False)
+    """If not, only a prompt gets a mask, which covers just its tokens."""
+    # Unlike a `LearntCall`, it takes any number of tokens, and no further tensors.
+    one_token, sizes = None, ()
+
+    def examples(self, rows: int) -> list[Tensor]:
+        return []
 
     def __call__(
-        self, model: nn.Module, ids: Tensor, positions: Tensor, mask: Tensor, cache: Any
+        self, model: nn.Module, ids: Tensor, positions: Tensor, mask: Tensor, cache: Any, *_: Any
     ) -> Tensor:
         """The last position's logits."""
         given = {name: x for name, x in _feeds(ids, positions, mask).items() if name in self.feeds}
+        if not self.masks_past:
+            given["attention_mask"] = mask[:, -ids.shape[1] :]
         output = model.get_submodule(self.path)(**given, **self.constants, cache=cache)
         if output.get("cache", cache) is not cache:
             raise UntraceableError(OTHER_STATE)
@@ -91,7 +100,7 @@ class _Rehearsal:
             raise UntraceableError("its generate does more than pick a token at each step")
         if any(call != self.calls[0] for call in self.calls):
             raise UntraceableError("its generate calls it differently from step to step")
-        return self.calls[0]
+        return self.calls[-1]
 
     def _forward(self, path: str, module: Any, /, cache: Any = None, **given: Any) -> Any:
         if any(getattr(type(module), x) is not getattr(GenerationMixin, x) for x in _CHOICES):
@@ -114,10 +123,11 @@ class _Rehearsal:
                 raise UntraceableError(f"its generate prepares its own {name}")
         constants = {name: value for name, value in given.items() if _is_constant(value)}
         named = frozenset(given.keys() - constants.keys())
+        dropped = frozenset[str]()
         if self.calls and all(cache.is_linear) and cache.layers:
             # Without attention, a mask matters only to the padding, which the prompt holds.
-            named |= self.calls[0].feeds & {"attention_mask"}
-        self.calls.append(Call(path, named, constants, self._empty))
+            dropped = (self.calls[0].feeds - named) & {"attention_mask"}
+        self.calls.append(Call(path, named | dropped, constants, self._empty, None, not dropped))
 
         self._read, vars(cache)["get_seq_length"] = stop, lambda *_, **__: stop
         logits = nn.functional.one_hot(self._ids[:, stop, None], 8).float()

@@ -1,4 +1,4 @@
-"""Traces one step of a Hugging Face causal model, for any batch, any tokens and any past."""
+"""Traces one step of a Hugging Face model, for any batch, any tokens and any past."""
 
 import copy
 from collections.abc import Callable
@@ -14,9 +14,11 @@ from fxlathe.backends.plan.planner import plan
 from fxlathe.compression.language_models import context_of
 from fxlathe.compression.modules import packed_weights
 from fxlathe.compression.options import Options
+from fxlathe.compression.twin import twin_of
 from fxlathe.generation import branches, probe
 from fxlathe.generation.errors import UntraceableError
 from fxlathe.generation.fingerprint import tensors_of
+from fxlathe.generation.learnt_call import LearntCall
 from fxlathe.generation.recurrence import Recurrence, find_recurrence
 from fxlathe.generation.rehearsal import Call, rehearse
 from fxlathe.generation.sources import Recorder
@@ -33,7 +35,9 @@ _WINDOWED_MASKS = (masking_utils.sliding_window_overlay, masking_utils.chunked_o
 
 
 class _StepModule(nn.Module):
-    def __init__(self, model: nn.Module, call: Call, cache: Any, recurrence: Recurrence) -> None:
+    def __init__(
+        self, model: nn.Module, call: Call | LearntCall, cache: Any, recurrence: Recurrence
+    ) -> None:
         super().__init__()
         self.model, self.call, self.cache, self.recurrence = model, call, cache, recurrence
         self.windows: list[int] = []
@@ -41,7 +45,7 @@ class _StepModule(nn.Module):
     def forward(
         self, ids: Tensor, positions: Tensor, mask: Tensor, recent: Tensor, state: Any
     ) -> Tensor:
-        layers, carried = state
+        layers, carried, given = state
         # Each input comes with symbols of its own, until they are compared.
         rows = [x.shape[0] for x in (mask, *carried)] if carried else []
         assert all(count == ids.shape[0] for count in rows) and positions.shape == ids.shape
@@ -49,18 +53,28 @@ class _StepModule(nn.Module):
         cache = stand_in(self.cache, ids.shape[1], mask.shape[1], layers, lengths)
         with self.recurrence.carrying(self.model, cache, carried, *ids.shape):
             # As an op's result, not a view, they leave the plan in float32 and need no slicing.
-            return self.call(self.model, ids, positions, mask, cache) * 1.0
+            return self.call(self.model, ids, positions, mask, cache, given) * 1.0
 
 
-def _example(form: Form, rows: int) -> Any:
+def _example(form: Form, call: Call | LearntCall, rows: int) -> Any:
     """Each tensor in memory of its own, or the trace would take them for views of one another."""
     state = State.empty(form, rows, 11, 13)
-    return tree_map_only(Tensor, torch.clone, (state.layers, state.carried))
+    return *tree_map_only(Tensor, torch.zeros_like, (state.layers, state.carried)), call.examples(
+        rows
+    )
 
 
-def _on_example(step: Callable[..., Tensor], form: Form) -> Callable[..., Tensor]:
-    state = _example(form, 1)
-    return lambda ids, positions, mask: step(ids, positions, mask, mask, state)
+def _on_example(
+    step: Callable[..., Tensor], form: Form, call: Call | LearntCall
+) -> Callable[..., Tensor]:
+    """A learnt call never starts a text, so its trace need not hold there."""
+    state, past = _example(form, call, 1), 2 if isinstance(call, LearntCall) else 0
+
+    def run(ids: Tensor, positions: Tensor, mask: Tensor) -> Tensor:
+        mask = nn.functional.pad(mask, (past, 0), value=1)
+        return step(ids, positions + past, mask, mask, state)
+
+    return run
 
 
 def _export(step: _StepModule, form: Form, limit: int | None, one_token: bool) -> fx.GraphModule:
@@ -68,13 +82,19 @@ def _export(step: _StepModule, form: Form, limit: int | None, one_token: bool) -
     tokens, held = (torch.export.Dim(name, min=1, max=limit) for name in ("tokens", "held"))
     # Masks ask if the text is longer than the windows' part, which to export is at least 2.
     length = torch.export.Dim("length", min=3 if any(form.windows) else 1, max=limit)
-    layers, carried = state = _example(form, 2)
+    layers, carried, _ = state = _example(form, step.call, 2)
     layer_sizes = [
         [[{0: batch, 2: capacities[bool(window)]} for _ in side] for side in layer]
         for layer, window in zip(layers, form.windows, strict=True)
     ]
     new = {0: batch} if one_token else {0: batch, 1: tokens}
-    state_sizes = layer_sizes, [{0: batch} for _ in carried]
+    names = {size for each in step.call.sizes for size in each if isinstance(size, str)}
+    dims = {name: torch.export.Dim(name, min=1) for name in names} | {"batch": batch}
+    given_sizes = [
+        {axis: dims[size] for axis, size in enumerate(each) if isinstance(size, str)}
+        for each in step.call.sizes
+    ]
+    state_sizes = layer_sizes, [{0: batch} for _ in carried], given_sizes
     sizes = (new, new, {0: batch, 1: length}, {0: batch, 1: held}, state_sizes)
     text = probe.inputs(2, 4, 1 if one_token else 3)
     inputs = (*text, text[2][:, 1:].clone(), state)
@@ -142,10 +162,14 @@ def _cause(error: Exception) -> str:
 
 
 def _trace(
-    model: nn.Module, kv_dtype: torch.dtype, sharded: bool, recorder: Recorder
+    model: nn.Module,
+    kv_dtype: torch.dtype,
+    sharded: bool,
+    recorder: Recorder,
+    learnt: LearntCall | None,
 ) -> tuple[_StepModule, fx.GraphModule, dict[str, Any]]:
     with recorder.recording():
-        twin, call, reach = rehearse(model)
+        twin, call, reach = (twin_of(model), learnt, None) if learnt else rehearse(model)
     steady = None
     if not sharded:
         with as_if_compiling(), recorder.recording():
@@ -156,25 +180,25 @@ def _trace(
     # A rank may not run the whole model: that would read all of a mapped checkpoint.
     mode = shapes_only() if sharded else as_if_compiling()
     with mode, writes, recorder.recording(), probe.looking_ahead(twin) as ahead:
-        cache, recurrence = find_recurrence(twin, call, call.empty, runs=not sharded)
+        cache, recurrence = find_recurrence(twin, call, call.empty, not sharded, call.one_token)
         slots, windows = layers_of(cache)
         if any(windows) and not any(map(recorder.ran, _WINDOWED_MASKS)):
             window = min(filter(None, windows))  # Only its own cache keeps it.
             reach, windows = min(reach or window, window - 1), [0] * len(windows)
         form = Form(slots, kv_dtype, windows, recurrence.carried)
         step, one_token = _StepModule(twin, call, cache, recurrence), recurrence.one_token
-        step.windows, prompt = windows, 1 if form.carried else 3
-        expected = probe.stateless_steps(_on_example(step, form), prompt, [*twin.modules()])
+        step.windows, prompt = windows, 1 if form.carried or one_token else 3
+        expected = probe.stateless_steps(_on_example(step, form, call), prompt, [*twin.modules()])
     try:
         gm, limit = _export_within(step, form, context, bool(one_token))
     except Exception as error:
-        if one_token or not form.carried:
+        if one_token or not (form.carried or learnt):
             raise
         one_token = f"it exports only for one token ({_cause(error)})"
         gm, limit = _export_within(step, form, context, True)
     _name_reads(gm, model, twin)
     if not sharded:
-        probe.check_same(_on_example(gm.forward, form), prompt, expected)
+        probe.check_same(_on_example(gm.forward, form, call), prompt, expected)
     facts = form._asdict() | {"limit": limit, "context": context, "one_token": one_token}
     if limit is not None and limit != context:  # The model's own loop takes the last position.
         reach = min(reach or limit, limit)
@@ -183,12 +207,19 @@ def _trace(
 
 
 def trace_step(
-    model: nn.Module, options: Options, kv_dtype: torch.dtype, recorder: Recorder
+    model: nn.Module,
+    options: Options,
+    kv_dtype: torch.dtype,
+    recorder: Recorder,
+    learnt: LearntCall | None = None,
 ) -> StepPlan:
+    """The step is the `learnt` call, or else what a rehearsal finds for text."""
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         try:
             with compile_lock():  # Dynamo fails on the `nn.Module` that an export has patched.
-                step, gm, facts = _trace(model, kv_dtype, options.mesh is not None, recorder)
+                step, gm, facts = _trace(
+                    model, kv_dtype, options.mesh is not None, recorder, learnt
+                )
         except UntraceableError:
             raise
         except Exception as error:  # Model code and torch.export raise all kinds.

@@ -19,9 +19,11 @@ from torch._subclasses.fake_impls import fast_detach as fast_detach
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.utils._pytree import tree_unflatten as tree_unflatten
 
 _C: Any = torch._C
 
@@ -239,6 +241,18 @@ def compiled_backend(module: nn.Module) -> tuple[Any, Any]:
     while hasattr(wrapper, "_torchdynamo_orig_backend"):
         wrapper = wrapper._torchdynamo_orig_backend
     return getattr(wrapper, "compiler_fn", None), getattr(wrapper, "kwargs", {}).get("options")
+
+
+def compiled_call_for(call: Any, twin: nn.Module) -> Any:
+    """A module's compiled `call`, for its twin. The two share their graphs."""
+    while inspect.isfunction(call) and not _is_compile_wrapper(call.__code__):
+        call = getattr(call, "__wrapped__", None)
+    if inspect.isfunction(call):
+        scope = inspect.getclosurevars(call).nonlocals
+        return scope["self"](
+            compiled_call_for(inspect.unwrap(scope["fn"], stop=inspect.ismethod), twin)
+        )
+    return call and call.__func__.__get__(twin)
 
 
 @contextlib.contextmanager

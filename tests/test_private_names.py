@@ -16,7 +16,12 @@ FOLDERS = ["api", "generation", "backends", "checkpoints", "compression", "shard
 FOLDERS += ["passes", "formats", "kernels"]
 
 NAMED_TUPLES = {"_asdict", "_field_defaults", "_fields", "_make", "_replace"}
-TRANSFORMERS = {"_attn_implementation", "_from_config"}
+TRANSFORMERS = {
+    "_attn_implementation",
+    "_from_config",
+    "_prefill",
+    "_update_model_kwargs_for_generation",
+}
 # A subclass has to spell these out. test_torch_private.py checks that torch still calls them.
 OVERRIDDEN = {"_apply", "_save_to_state_dict", "_load_from_state_dict"}
 # What `vars(module)` and `getattr` would be given as a string.

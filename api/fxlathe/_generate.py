@@ -3,14 +3,14 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from fxlathe.backends.dynamo.capture import checked_root
 from fxlathe.backends.dynamo.entry import compiled_options
-from fxlathe.generation.engine import Engine
+from fxlathe.generation import hosting
 from fxlathe.generation.inputs import generation_config, split_inputs
 from fxlathe.generation.loop import decode
 from fxlathe.generation.outputs import add_logprobs
@@ -21,14 +21,17 @@ from fxlathe.generation.settings import Settings
 
 
 def generate(
-    model: nn.Module, input_ids: Any, max_new_tokens: int | None = None, **rest: Any
+    model: nn.Module, input_ids: Any = None, max_new_tokens: int | None = None, **rest: Any
 ) -> Any:
-    """The prompts and the tokens that follow them, as [batch, length] ids. See `stream`.
+    """What `model.generate` returns: for text, prompts and new tokens as ids. See `stream`.
 
     With `return_dict_in_generate` or log-probabilities, they are the `sequences` of an output
     such as transformers returns.
     """
-    request, start = _prepare(model, input_ids, max_new_tokens, **rest)
+    call = _checked(model, input_ids, max_new_tokens=max_new_tokens, **rest)
+    if call.is_own:
+        return hosting.generate(*call)
+    request, start = _prepare(call)
     with request.streaming():
         for _ in start(streams=False):
             pass
@@ -37,7 +40,7 @@ def generate(
 
 def stream(
     model: nn.Module,
-    input_ids: Any,
+    input_ids: Any = None,
     max_new_tokens: int | None = None,
     *,
     attention_mask: Tensor | None = None,
@@ -64,7 +67,10 @@ def stream(
             goes here too.
     """
     settings |= {"attention_mask": attention_mask, "seed": seed}
-    request, start = _prepare(model, input_ids, max_new_tokens, cache, kv_dtype, **settings)
+    call = _checked(model, input_ids, cache, kv_dtype, max_new_tokens=max_new_tokens, **settings)
+    if call.is_own:
+        return hosting.stream(*call)
+    request, start = _prepare(call)
     is_plain = request.settings.streamer is None and not request.settings.return_dict_in_generate
     return start() if is_plain else _streamed(request, start())
 
@@ -75,27 +81,35 @@ def _streamed(request: Request, steps: Any) -> Iterator[Any]:
             yield request.choices[at] if request.choices else tokens
 
 
-def _prepare(
-    model: nn.Module,
-    given: Any,
-    max_new_tokens: int | None,
-    cache: Any = None,
-    kv_dtype: Any = None,
-    **keywords: Any,
-) -> tuple[Request, Callable[..., Iterator[Tensor]]]:
-    """Checks a call. Returns it, and the function that starts it."""
+class _Call(NamedTuple):
+    model: nn.Module
+    inputs: dict[str, Any]
+    chosen: dict[str, Any]
+    cache: KVCache | None
+    kv_dtype: torch.dtype | None
+
+    @property
+    def is_own(self) -> bool:
+        return hosting.is_own(self.model, self.inputs, self.chosen, self.kv_dtype)
+
+
+def _checked(
+    model: nn.Module, given: Any, cache: Any = None, kv_dtype: Any = None, **keywords: Any
+) -> _Call:
     root = checked_root(model, "generate")
-    config = generation_config(root)
-    inputs, chosen = split_inputs(root, given, keywords)
-    settings = Settings.of(config, {**chosen, "max_new_tokens": max_new_tokens})
+    generation_config(root)
     if cache is not None and not isinstance(cache, KVCache):
         raise TypeError(f"cache must be an fxlathe.KVCache(), not {type(cache).__name__}.")
-    mesh, kv_dtype = compiled_options(model).mesh, checked_kv_dtype(kv_dtype)
-    request = Request(inputs, settings, mesh)
-    if request.extras:
-        engine: Engine | str = f"a plan takes no {' or '.join(request.extras)}"
-    elif not request.mask[:, -1].all():
-        engine = "a prompt ends in the pad token, and has no attention_mask"
-    else:
-        engine = engine_of(model, kv_dtype)
-    return request, functools.partial(decode, engine, lambda: model, request, cache)
+    return _Call(model, *split_inputs(root, given, keywords), cache, checked_kv_dtype(kv_dtype))
+
+
+def _prepare(call: _Call) -> tuple[Request, Callable[..., Iterator[Tensor]]]:
+    """The request, and the function that starts it."""
+    model, inputs, chosen, cache, kv_dtype = call
+    settings = Settings.of(generation_config(checked_root(model, "generate")), chosen)
+    request = Request(inputs, settings, compiled_options(model).mesh)
+    is_text = not request.extras and request.mask[:, -1].all()
+    engine = engine_of(model, kv_dtype) if is_text else "only the model can read this prompt"
+    return request, functools.partial(
+        decode, engine, lambda: model, request, cache, kv_dtype=kv_dtype
+    )

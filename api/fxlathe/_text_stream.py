@@ -32,10 +32,11 @@ def stream_text(
             raise ValueError(f"stream_text yields only text. For {name}, use stream.")
     rest["return_dict_in_generate"] = False
     tokens = stream(model, inputs, max_new_tokens, tokenizer=tokenizer, **rest)
-    ids = torch.as_tensor(inputs["input_ids"] if isinstance(inputs, Mapping) else inputs)
+    ids = torch.as_tensor(inputs.get("input_ids", []) if isinstance(inputs, Mapping) else inputs)
     if ids.dim() > 1 and len(ids) > 1:
         raise ValueError(f"stream_text takes one prompt, not {len(ids)}. For a batch, use stream.")
-    return pieces_of_text(tokenizer, map(_only, tokens), ids.flatten().tolist())
+    follows = not checked_root(model, "stream_text").config.is_encoder_decoder
+    return pieces_of_text(tokenizer, map(_only, tokens), ids.flatten().tolist() if follows else [])
 
 
 def _only(tokens: Tensor) -> int:

@@ -201,7 +201,7 @@ def test_bad_calls_name_the_cause(llama):
             fxlathe.stream(llama, IDS, **arguments)
     with pytest.raises(IndexError, match="embedding of 64 rows"):
         fxlathe.generate(llama, [64], kv_dtype="f32")
-    with pytest.raises(ValueError, match="not a Hugging Face causal"):
+    with pytest.raises(ValueError, match="not a Hugging Face model"):
         fxlathe.generate(torch.nn.Linear(2, 2), IDS)
 
 

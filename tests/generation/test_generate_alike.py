@@ -52,7 +52,6 @@ SAMPLE = {
     "LlavaForConditionalGeneration": ("plan", True),
     "XLNetLMHeadModel": ("plain", False),
     "XLMWithLMHeadModel": ("plain", False),
-    "T5ForConditionalGeneration": ("refused", False),
 }
 
 
@@ -109,9 +108,8 @@ def test_a_window_that_only_the_models_cache_keeps():
 
 def test_further_inputs_reach_the_model_however_they_are_passed(llama):
     model, kinds = causal("gpt2"), torch.full_like(PROMPT, 9)
-    with pytest.warns(UserWarning, match="takes no token_type_ids"):
-        found = ours(model, {"input_ids": PROMPT, "token_type_ids": kinds})
-        assert found == ours(model, token_type_ids=kinds)
+    found = planned(model, {"input_ids": PROMPT, "token_type_ids": kinds})
+    assert found == planned(model, token_type_ids=kinds)
     with pytest.raises(ValueError, match="pixel_values"):
         ours(llama, pixel_values=torch.ones(1))
     assert found == stock(model, token_type_ids=kinds) != stock(model)
@@ -357,10 +355,9 @@ def test_a_config_may_hold_what_changes_no_token(llama):
     assert ours(model) == expected
 
 
-def test_a_generate_that_edits_its_result_is_refused(llama):
+def test_a_generate_that_edits_its_result_is_followed(llama):
     model = copy.deepcopy(llama)
     model.generate = types.MethodType(lambda m, **k: type(m).generate(m, **k)[:, 7:], model)
     with pytest.raises(UntraceableError, match="does more"):
         rehearsal.rehearse(model)
-    with pytest.raises(ValueError, match=r"Use model\.generate"), pytest.warns(match="plain loop"):
-        ours(model)
+    assert planned(model) == [stock(llama)[0][7:]]

@@ -1,5 +1,6 @@
 """Each of torch's private names means what fxlathe takes it to."""
 
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -74,6 +75,20 @@ def test_what_a_module_was_compiled_with():
     module.compile(backend=backend, options=options)
     assert private.compiled_backend(wrapped) == (backend, options)
     assert private.compiled_backend(module) == (backend, options)
+
+
+def test_a_twin_runs_the_graphs_of_a_compiled_call_on_its_own_weights():
+    graphs, x = [], torch.ones(2)
+    module, twin = (nn.Sequential(nn.Linear(2, 2)) for _ in range(2))
+    call = torch.compile(
+        types.MethodType(lambda self, x: self[0](x), module),
+        backend=lambda gm, _: graphs.append(gm) or gm,
+        isolate_recompiles=True,
+    )
+    assert not torch.equal(call(x), twin(x))
+    assert torch.equal(private.compiled_call_for(call, twin)(x), twin(x)) and len(graphs) == 1
+    leaves, spec = private.tree_flatten({"a": (x, 1)})
+    assert private.tree_unflatten(leaves[::-1], spec) == {"a": (1, x)}
 
 
 def test_views_and_writes():

@@ -1,0 +1,254 @@
+"""A step's call as `generate` has really made it, for inputs that no rehearsal could make up."""
+
+import contextlib
+import dataclasses
+import operator
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache, EncoderDecoderCache
+from transformers.cache_utils import DynamicLayer
+
+from fxlathe.generation.errors import CacheOverflowError, UntraceableError
+from fxlathe.generation.sequence import Array
+from fxlathe.generation.stand_ins import OTHER_STATE
+from fxlathe.kernels.torch_private import tree_flatten, tree_unflatten, version_of
+
+Attributes = dict[tuple[str, str], Any]
+"""What a call of `generate` has left on a model's modules, by their paths and its names."""
+
+_ASKS_FOR_MORE = ("output_attentions", "output_hidden_states", "output_router_logits")
+
+
+class _Given(NamedTuple):
+    """Stands for a tensor that the plan takes as an input."""
+
+    dtype: torch.dtype
+    sizes: tuple[int | str, ...]
+    """A name stands for any size. Sizes of one name are equal."""
+
+
+@dataclasses.dataclass(frozen=True)
+class LearntCall:
+    """Two are equal if one plan serves both."""
+
+    path: str
+    feeds: dict[str, str]
+    """The arguments that take the text, each with the part that it takes."""
+    spec: Any
+    leaves: tuple[Any, ...]
+    """Of all else: the other arguments, the attributes, and the keys of any cross-attention."""
+    given: list[Tensor] = dataclasses.field(compare=False, repr=False)
+    attributes: frozenset[str] = dataclasses.field(compare=False, repr=False)
+    empty: Any = dataclasses.field(default=None, compare=False, repr=False)
+    """Its cache before the first step."""
+    one_token: str | None = None
+    """Why its plan is for one token a step."""
+    reread = None
+    _written: set[Any] = dataclasses.field(default_factory=set, compare=False, repr=False)
+
+    def __call__(
+        self,
+        model: nn.Module,
+        ids: Tensor,
+        positions: Tensor,
+        mask: Tensor,
+        cache: Any,
+        given: list[Tensor] | None = None,
+    ) -> Tensor:
+        """The last position's logits."""
+        if self.one_token and ids.shape[1] > 1:
+            self(model, ids[:, :-1], positions[:, :-1], mask[:, :-1], cache, given)
+            ids, positions = ids[:, -1:], positions[:, -1:]
+        given = self.examples(len(ids)) if given is None else given
+        arguments, each_token, offsets, attributes, cross = self.parts(given)
+        versions = [*map(version_of, given)]
+        text = {"ids": ids, "positions": positions, "mask": mask}
+        if "slots" in self.feeds.values():
+            text["slots"] = torch.arange(mask.shape[1] - ids.shape[1], mask.shape[1])
+        arguments |= {name: text[part] for name, part in self.feeds.items()}
+        arguments |= {name: x.expand_as(ids) for name, x in each_token.items()}
+        arguments |= {name: positions + x for name, x in offsets.items()}
+        module: Any = model.get_submodule(self.path)
+        if cross is not None:
+            cache = _with_cross_attention(cache, *cross, module.dtype)
+        keys = _cross_keys(cache)
+        with self._lending(model, attributes):
+            output = module(**arguments, cache=cache)
+        kept = all(map(operator.is_, keys, _cross_keys(cache)))
+        if output.get("cache", cache) is not cache or not kept:
+            raise UntraceableError(OTHER_STATE)
+        if versions != [*map(version_of, given)]:
+            raise UntraceableError("it writes to its inputs")
+        if output.logits.dim() != 3 or output.logits.shape[0] != ids.shape[0]:
+            raise UntraceableError("it gives more than one token's logits for each row")
+        logits: Tensor = output.logits[:, -1].float()
+        return logits
+
+    @contextlib.contextmanager
+    def _lending(self, model: nn.Module, attributes: Attributes) -> Iterator[None]:
+        """An attribute that a step replaces is recurrent state, and is left to the model."""
+        homes = {x: vars(model.get_submodule(x[0])) for x in attributes.keys() - self._written}
+        before = {key: home.get(key[1]) for key, home in homes.items()}
+        for key, home in homes.items():
+            home[key[1]] = attributes[key]
+        try:
+            yield
+        finally:
+            for key, home in homes.items():
+                if home[key[1]] is attributes[key]:
+                    home[key[1]] = before[key]
+                else:
+                    self._written.add(key)
+
+    def parts(self, given: list[Tensor]) -> Any:
+        """Plain arguments, those for each token, offsets of positions, attributes, cross keys."""
+        tensors = iter(given)
+        leaves = [next(tensors) if type(leaf) is _Given else leaf for leaf in self.leaves]
+        return tree_unflatten(leaves, self.spec)
+
+    def examples(self, rows: int) -> list[Tensor]:
+        return [
+            x.index_select(sizes.index("batch"), torch.zeros(rows, dtype=torch.long))
+            if "batch" in sizes
+            else x.clone()
+            for x, sizes in zip(self.given, self.sizes, strict=True)
+        ]
+
+    @property
+    def sizes(self) -> list[tuple[int | str, ...]]:
+        return [leaf.sizes for leaf in self.leaves if type(leaf) is _Given]
+
+    def with_fixed_sizes(self) -> "LearntCall":
+        """For a step that does not export with any length of its other inputs."""
+        given = iter(self.given)
+
+        def fixed(leaf: _Given) -> _Given:
+            pairs = zip(leaf.sizes, next(given).shape, strict=True)
+            return leaf._replace(sizes=tuple(a if a == "batch" else b for a, b in pairs))
+
+        leaves = tuple(fixed(leaf) if type(leaf) is _Given else leaf for leaf in self.leaves)
+        return dataclasses.replace(self, leaves=leaves)
+
+
+def _cross_keys(cache: Any) -> list[Any]:
+    crosses = isinstance(cache, EncoderDecoderCache)
+    return [layer.keys for layer in cache.cross_attention_cache.layers] if crosses else []
+
+
+def _with_cross_attention(cache: Any, layers: Any, is_updated: Any, dtype: torch.dtype) -> Any:
+    both: Any = EncoderDecoderCache(cache, DynamicCache())
+    for sides in layers:
+        both.cross_attention_cache.layers.append(layer := DynamicLayer())  # type: ignore[no-untyped-call]
+        if sides:
+            layer.keys, layer.values = (side.to(dtype) for side in sides)
+            layer.is_initialized = True
+    both.is_updated = is_updated
+    return both
+
+
+def cross_attention_of(cache: Any, kv_dtype: torch.dtype) -> Any:
+    """Its keys and values as the plan reads them, or None if the cache has no place for any."""
+    if not isinstance(cache, EncoderDecoderCache):
+        return None
+    dtype = kv_dtype if kv_dtype.is_floating_point else torch.float16
+
+    def held(x: Tensor) -> Tensor:
+        if dtype == torch.float16 and max(map(abs, x.aminmax())) > torch.finfo(dtype).max:
+            raise CacheOverflowError
+        return x.to(dtype).contiguous()
+
+    layers: Any = cache.cross_attention_cache.layers
+    sides = [[] if x.keys is None else [held(x.keys), held(x.values)] for x in layers]
+    return sides, dict(cache.is_updated)
+
+
+class Text(NamedTuple):
+    """A call's arguments, with the text taken out."""
+
+    prefix: str
+    ids: Array
+    mask: Array | None
+    positions: Tensor | None
+    rest: dict[str, Any]
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any]) -> "Text":
+        """`arguments` lacks the cache."""
+        rest = {name: x for name, x in arguments.items() if not is_absent(x)}
+        prefix = "decoder_" if "decoder_input_ids" in rest else ""
+        names = ("input_ids", "attention_mask", "position_ids")
+        ids, mask, positions = (rest.pop(prefix + name, None) for name in names)
+        if not (isinstance(ids, Tensor) and ids.dim() == 2 and not ids.is_floating_point()):
+            raise UntraceableError("its generate does not feed it token ids")
+        if not ids.is_cpu:
+            raise UntraceableError("it is not on the CPU")
+        if mask is not None:
+            if not (isinstance(mask, Tensor) and mask.dim() == 2 and len(mask) == len(ids)):
+                raise UntraceableError(f"its generate prepares its own {prefix}attention_mask")
+            mask = mask.ne(0).long().numpy()
+        return cls(prefix, ids.long().numpy().copy(), mask, positions, rest)
+
+    def offsets(self, mask: Array) -> Tensor | None:
+        """How far its positions are from a count of the tokens, as [*axes, rows, tokens]."""
+        if self.positions is None:
+            return None
+        counted = np.maximum(mask.cumsum(1)[:, -self.ids.shape[1] :] - 1, 0)
+        if self.positions.shape[-2:] not in (counted.shape, (1, counted.shape[1])):
+            raise UntraceableError(f"its generate prepares its own {self.prefix}position_ids")
+        return self.positions - torch.from_numpy(counted)
+
+
+def is_absent(value: Any) -> bool:
+    return value is None or (isinstance(value, dict) and not value)
+
+
+def learn(path: str, text: Text, mask: Array, attributes: Attributes, cross: Any) -> LearntCall:
+    """From a call for one token, which is the last that `mask` covers."""
+    rest, feeds = dict(text.rest), {f"{text.prefix}input_ids": "ids"}
+    if asked := next((name for name in _ASKS_FOR_MORE if rest.get(name)), None):
+        raise UntraceableError(f"a plan gives only logits, and {asked} is set")
+    if text.mask is not None:
+        feeds[f"{text.prefix}attention_mask"] = "mask"
+    if isinstance(slots := rest.get("cache_position"), Tensor):
+        if slots.tolist() != [mask.shape[1] - 1]:
+            raise UntraceableError("its generate prepares its own cache_position")
+        feeds["cache_position"] = "slots"
+        del rest["cache_position"]
+    offsets, name = {}, f"{text.prefix}position_ids"
+    if (found := text.offsets(mask)) is not None:
+        if found.dim() == 2 and not found.any():
+            feeds[name] = "positions"
+        else:
+            offsets[name] = found
+    each_token = {
+        name: rest.pop(name)
+        for name, x in [*rest.items()]
+        if name.endswith("_ids") and isinstance(x, Tensor) and x.shape == text.ids.shape
+    }
+    leaves, spec = tree_flatten((rest, each_token, offsets, attributes, cross))
+    keys = {id(side) for sides in (cross[0] if cross else ()) for side in sides}
+    names, given = dict[int, str](), []
+
+    def described(leaf: Any) -> Any:
+        if leaf is None or isinstance(leaf, int | float | str):
+            return leaf
+        if not (isinstance(leaf, Tensor) and leaf.is_cpu):
+            raise UntraceableError(f"each step takes a {type(leaf).__name__}, which no plan does")
+        given.append(leaf.detach().contiguous())
+        sizes: list[int | str] = [*leaf.shape]
+        if leaf is found:
+            return _Given(leaf.dtype, (*sizes[:-2], "batch", 1))
+        if by_rows := sizes[:1] == [len(mask)]:
+            sizes[0] = "batch"
+        # The first of the others is a length, such as that of an encoder's input.
+        axis = 2 if id(leaf) in keys else int(by_rows)
+        if axis < leaf.dim() and (size := leaf.shape[axis]) > 1:
+            sizes[axis] = names.setdefault(size, f"size{len(names)}")
+        return _Given(leaf.dtype, tuple(sizes))
+
+    leaves = [*map(described, leaves)]
+    return LearntCall(path, feeds, spec, tuple(leaves), given, frozenset(n for _, n in attributes))
