@@ -1,5 +1,6 @@
 """Collects kernel calls on views, gives the temporaries their places, and writes the plan."""
 
+import dataclasses
 import functools
 import struct
 from collections.abc import Iterator, Sequence
@@ -8,7 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from fxlathe.backends.plan.views import Size, Temporary, View, same
+from fxlathe.backends.plan.assignments import Assignment
+from fxlathe.backends.plan.inlining import inlined, may_change
+from fxlathe.backends.plan.terms import Term, stored
+from fxlathe.backends.plan.views import Size, Temporary, View, same, temporary
 from fxlathe.kernels import native
 from fxlathe.passes.fusion.nodes import INPUTS, require
 from fxlathe.passes.values import expression, shape_of
@@ -16,6 +20,8 @@ from fxlathe.passes.values import expression, shape_of
 _OPERATIONS = {"Add": "add", "Mul": "multiply", "Pow": "multiply", "Max": "max", "Min": "min"}
 _OPERATIONS |= {"FloorDiv": "floor_divide", "CleanDiv": "floor_divide"}
 _OPERATIONS |= {"Mod": "modulo", "PythonMod": "modulo"}
+# Kernels that use no scratch, `for_each` or barrier, and join no calls. They wait only for data.
+_SHARE_NOTHING = {"pointwise", "rotary", "norm", "matmul", "store_int8"}
 _FAULT_WORD = View(object(), torch.int64, (), ())
 
 Holders = dict[Any, tuple[fx.Node, int | None]]
@@ -51,7 +57,7 @@ class Builder:
     """Whose step is adding calls."""
 
     def __init__(self, holders: Holders) -> None:
-        self.calls: list[KernelCall] = []
+        self.calls: list[Any] = []  # Each a `KernelCall`, or until `finish` an `Assignment`.
         self._holders = holders
         self._faults: list[str] = []
         self._symbols: list[tuple[fx.Node, int | None]] = []
@@ -67,10 +73,32 @@ class Builder:
         written = [word.buffer for kind, word in given if kind == "written" and word]
         self.calls.append(KernelCall(kernel, words, buffers, written))
 
+    def assign(self, y: View, value: Any, **how: Any) -> None:
+        """Writes a term, a view or a number, broadcast to `y`. See `Assignment` for `how`."""
+
+        def fitted(view: View) -> View:
+            for size, wanted in zip(view.shape[::-1], y.shape[::-1], strict=False):
+                if size != 1:
+                    self.check_equal([size], [wanted])
+            return view.expand(y.shape)
+
+        given = Assignment(y, stored(value, y.dtype), **how).with_views(fitted)
+        for view in given.reads:
+            if view.buffer is y.buffer and (view != given.y or not given.is_plain):
+                # Each tile is written before the next is read.
+                copy = temporary(y.shape, torch.int64 if given.value.integer else torch.float32)
+                self.assign(copy, given.value)
+                given = dataclasses.replace(
+                    given, value=Term("load", given.value.integer, (), copy)
+                )
+                break
+        given.arguments()
+        self.calls.append(given)
+
     def fault(self, message: str) -> dict[str, Any]:
         """The argument with which a kernel makes the call raise an IndexError."""
-        self._faults.append(message)
-        return {"word": _FAULT_WORD, "code": len(self._faults)}
+        self._faults += [message] * (message not in self._faults)
+        return {"word": _FAULT_WORD, "code": self._faults.index(message) + 1}
 
     def check_at_most(self, size: Size, limit: Size) -> None:
         """Makes each call compare two sizes before any kernel runs, unless they are the same."""
@@ -132,21 +160,21 @@ class Builder:
             return native.Plan.PLAIN, struct.unpack("q", struct.pack("d", word))[0]
         return native.Plan.NUMBER, self._number(word)
 
-    def _waits(self, bases: dict[Any, int], may_alias: set[fx.Node]) -> Iterator[bool]:
-        """For each call, whether it needs a barrier. Only `elementwise` shares no scratch."""
+    def _waits(self, bases: dict[Any, int]) -> Iterator[bool]:
+        """For each call, whether it needs a barrier."""
         group: list[KernelCall] = []
 
         def spoils(writer: KernelCall, other: KernelCall) -> bool:
             read = {buffer for buffer in other.buffers if buffer not in other.written}
             return any(
                 bases[written] in map(bases.get, other.buffers)
-                or (written in may_alias and read & may_alias)
+                or (may_change(written) and any(map(may_change, read)))
                 for written in writer.written
                 if written is not _FAULT_WORD.buffer
             )
 
         for call in self.calls:
-            waits = any(each.kernel != "elementwise" for each in (call, *group))
+            waits = sum(each.kernel not in _SHARE_NOTHING for each in (call, *group)) > 1
             waits = waits or any(spoils(call, each) or spoils(each, call) for each in group)
             group = [call] if waits else [*group, call]
             yield waits
@@ -159,18 +187,22 @@ class Builder:
 
     def finish(self, outputs: Sequence[fx.Node]) -> tuple[dict[str, Any], list[fx.Node]]:
         """The plan as plain data for a `Segment`, and the nodes to call that with."""
+        joined, self.calls = inlined(self.calls), []
+        for each in joined:
+            if isinstance(each, Assignment):
+                self.call("pointwise", **each.arguments(_FAULT_WORD))
+            else:
+                self.calls.append(each)
         used = dict.fromkeys(buffer for call in self.calls for buffer in call.buffers)
         inputs = [node for node in used if isinstance(node, fx.Node) and node not in outputs]
         written = {buffer for call in self.calls for buffer in call.written}
         bases: dict[Any, int] = {node: i for i, node in enumerate([*inputs, *outputs])}
         temporaries = self._place_temporaries(bases)
-        # An input that the graph writes to may be a view of any other such.
-        waits = self._waits(bases, {node for node in inputs if node.meta.get("written")})
         data = {
             "terms": self._terms,
             "steps": [
-                [call.kernel, wait, [self._slot(word, bases) for word in call.words]]
-                for call, wait in zip(self.calls, waits, strict=True)
+                [kernel, wait, kernel in _SHARE_NOTHING, [self._slot(w, bases) for w in words]]
+                for (kernel, words, *_), wait in zip(self.calls, self._waits(bases), strict=True)
             ],
             "temporaries": temporaries,
             "faults": self._faults,

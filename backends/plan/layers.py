@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from fxlathe.backends.plan.builder import Builder
-from fxlathe.backends.plan.elementwise import copied, elementwise, require_rows, strided
+from fxlathe.backends.plan.elementwise import copied, require_rows, strided
 from fxlathe.backends.plan.steps import step
 from fxlathe.backends.plan.views import View, as_rows, temporary
 from fxlathe.formats.experts import experts_arguments, packed_experts
@@ -85,7 +85,7 @@ def _linears(
     plan.call(layouts[0].spec.kernel, **arguments)
     for wanted, y in zip(results, ys, strict=True):
         if y is not wanted:
-            elementwise(plan, "copy", wanted, y)
+            plan.assign(wanted, y)
 
 
 @step(packed_embedding)

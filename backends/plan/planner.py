@@ -16,8 +16,11 @@ from torch import Tensor, fx
 
 import fxlathe.backends.plan.attention
 import fxlathe.backends.plan.layers
+import fxlathe.backends.plan.moves
+import fxlathe.backends.plan.pointwise
 import fxlathe.backends.plan.recurrent
-import fxlathe.backends.plan.windows  # noqa: F401
+import fxlathe.backends.plan.reductions
+import fxlathe.backends.plan.windows  # noqa: F401  (They declare the steps.)
 from fxlathe.backends.plan import steps
 from fxlathe.backends.plan.builder import Builder, holders_in
 from fxlathe.backends.plan.segment import Segment
@@ -46,8 +49,9 @@ def plan(gm: fx.GraphModule) -> fx.GraphModule:
 
 def _results(node: fx.Node) -> dict[fx.Node, Any]:
     """The nodes that hold the tensors of a step, each with its index among them."""
-    many = isinstance(node.meta["val"], list)
-    return {user: user.args[1] for user in node.users} if many else {node: 0}
+    if isinstance(node.meta.get("val"), Tensor):
+        return {node: 0}
+    return {user: user.args[1] for user in node.users if user.target is operator.getitem}
 
 
 class _Planner:
@@ -72,6 +76,11 @@ class _Planner:
                 self._outside(node)
             elif node in needed:
                 self._schedule(node)
+
+        # Whoever reads the result of a write in place reads the tensor that it wrote to.
+        for node in reversed(gm.graph.nodes):
+            if node in self._escaping and node in self._steps:
+                self._escaping |= self._reads(written_by(node))
 
         self._placed: dict[fx.Node, View] = {}
         for run in self._runs:
@@ -127,8 +136,9 @@ class _Planner:
             except Declined as declined:
                 history(self.planned).declines.append(decline_record("plan", node, declined.reason))
             if node not in self._steps or self._is_optional(node):
-                self._for_aten |= (reads := self._reads(node.all_input_nodes))
-                needed |= reads
+                needed |= (reads := self._reads(node.all_input_nodes))
+                passes_on = node.target is operator.getitem and node not in self._for_aten
+                self._for_aten |= set() if passes_on or node.op == "output" else reads
         return needed
 
     def _is_optional(self, node: fx.Node) -> bool:
@@ -140,7 +150,7 @@ class _Planner:
         if step := self._steps.get(node):
             bases = self._bases(step.operands)
             if bases & self._pending or not self._is_optional(node):
-                self._escaping |= (bases - self._pending) | self._reads(written_by(node))
+                self._escaping |= (bases | self._bases(written_by(node))) - self._pending
                 self._open.append(node)
                 self._pending.update(_results(node))
                 return
@@ -197,7 +207,7 @@ class _Planner:
             step, results = self._steps[node], _results(node)
             ys = [_temporary_for(value, step.rounds) for value in steps.values_of(node)]
             for result, index in results.items():
-                if not step.result and (result in self._escaping or result.meta.get("written")):
+                if not step.result and result in self._escaping:
                     outputs.append(result)
                     ys[index] = View.of(result.meta["val"], result)
             in_place = steps.emit(builder, node, ys, self._view).result

@@ -2,10 +2,12 @@
 
 A step is a function `(plan, result, *args, **kwargs)`, which gets the node's own arguments with a
 `View` for each tensor and an expression for each size. It states its needs with `require`, and
-adds kernel calls with `plan.call`. It runs first on trial, which shows whether the node has a
-kernel and what that reads, and then on the buffers that the planner has chosen.
+adds kernel calls with `plan.call` and `plan.assign`. It runs first on trial, which shows whether
+the node has a kernel and what that reads, and then on the buffers that the planner has chosen.
 """
 
+import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +16,8 @@ from torch import fx
 
 from fxlathe.backends.plan.builder import Builder
 from fxlathe.backends.plan.views import View
+from fxlathe.kernels.torch_private import schema_of
+from fxlathe.passes.driver import Declined
 from fxlathe.passes.fusion.nodes import require
 from fxlathe.passes.values import expression
 
@@ -24,13 +28,28 @@ class Traits(NamedTuple):
     """What a step may return, for the planner to know."""
 
     light: bool = False
-    """One cheap op: worth a kernel only if another kernel gives its input or takes its result."""
+    """One cheap op: not worth a kernel if torch both gives its input and takes its result."""
     rounds: bool = False
     """Whether a float result needs its own type even as a temporary, which is otherwise float32."""
     result: View | None = None
     """For an op that writes to its first argument, the view of that which stands for its result."""
     operands: Sequence[fx.Node] = ()
     """The inputs that its kernels touch, as the trial found."""
+
+
+LIGHT = Traits(light=True)
+# Attention tells from a mask's type which of its values hide a key.
+LIGHT_AND_ROUNDED = Traits(light=True, rounds=True)
+_signature = functools.cache(inspect.signature)
+
+
+def call_if_fits(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Declines an overload that has other arguments."""
+    try:
+        _signature(function).bind(*args, **kwargs)
+    except TypeError:
+        raise Declined("the kernel takes other arguments") from None
+    return function(*args, **kwargs)
 
 
 def step(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -48,7 +67,10 @@ def step_of(node: fx.Node) -> Any:
 
 
 def values_of(node: fx.Node) -> list[Any]:
-    return value if isinstance(value := node.meta.get("val"), list) else [value]
+    value = node.meta.get("val")
+    if isinstance(value, list | tuple):
+        return list(value)
+    return [value] if schema_of(node.target).returns else []
 
 
 def emit(plan: Builder, node: fx.Node, ys: list[View], view: Callable[[fx.Node], View]) -> Traits:
@@ -58,7 +80,8 @@ def emit(plan: Builder, node: fx.Node, ys: list[View], view: Callable[[fx.Node],
 
     plan.node = node
     args, kwargs = fx.map_arg((node.args, node.kwargs), operand)
-    return step_of(node)(plan, ys[0] if len(ys) == 1 else ys, *args, **kwargs) or Traits()
+    result = ys[0] if len(ys) == 1 else ys
+    return call_if_fits(step_of(node), plan, result, *args, **kwargs) or Traits()
 
 
 def trial(scratch: Builder, node: fx.Node) -> Traits:

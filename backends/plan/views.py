@@ -8,13 +8,14 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 
 from fxlathe.kernels.torch_private import FakeTensor
 from fxlathe.passes.effects import name_of, op_of
 from fxlathe.passes.fusion.nodes import COPIES, SAME_ORDER, keeps_bits, require, source_of
-from fxlathe.passes.values import argument, expression, shape_of, strides_of
+from fxlathe.passes.values import argument, expression, shape_of, strides_of, tensor_of
 
 Size = Any
 Axis = tuple[Size, Sequence[Size]]
@@ -22,10 +23,10 @@ Axis = tuple[Size, Sequence[Size]]
 
 MOST_DIMENSIONS = 4
 
-_TRANSPOSES = frozenset({"transpose", "permute", "t", "mT"})
+_TRANSPOSES = frozenset({"transpose", "permute", "t", "mT", "numpy_T", "swapaxes", "movedim"})
 _EXPANSIONS = frozenset({"expand", "expand_as"})
 _SPLITS = frozenset({"split", "split_with_sizes", "chunk", "unbind"})
-_VIEWS = SAME_ORDER | _TRANSPOSES | _EXPANSIONS | {"slice", "select"}
+_VIEWS = SAME_ORDER | _TRANSPOSES | _EXPANSIONS | {"slice", "select", "narrow"}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -33,6 +34,18 @@ def same(one: Size, other: Size) -> bool:
     """Whether two sizes are equal for all values of their symbols, as far as algebra shows."""
     difference = one - other
     return bool((difference if isinstance(difference, int) else difference.expand()) == 0)
+
+
+@functools.lru_cache(maxsize=4096)
+def _plain(stride: Size) -> Size:
+    """Without the `Min` and `Max` by which torch allows for empty tensors."""
+    if isinstance(stride, int):
+        return stride
+    plain = stride.replace(
+        lambda x: type(x).__name__ in ("Min", "Max"),
+        lambda x: getattr(sympy, type(x).__name__)(*x.args),
+    )
+    return int(plain) if plain.is_Integer else plain
 
 
 def coalesced(axes: Iterable[Axis]) -> list[Axis]:
@@ -69,7 +82,7 @@ class View:
         if not hasattr(value, "plan_layout"):  # Sizes are slow to read, and are read many times.
             plain = type(value) is FakeTensor and value.layout == torch.strided and value.is_cpu
             require(plain, "kernels take only sizes, constants and plain tensors on the CPU")
-            value.plan_layout = value.dtype, shape_of(value), strides_of(value)
+            value.plan_layout = value.dtype, shape_of(value), tuple(map(_plain, strides_of(value)))
         return cls(buffer, *value.plan_layout)
 
     def stride(self) -> tuple[Size, ...]:
@@ -97,13 +110,38 @@ class View:
     def dense(self, shape: Sequence[Size]) -> "View":
         return self.laid_out(shape, [math.prod(shape[d + 1 :]) for d in range(len(shape))])
 
-    def narrow(self, dim: int, start: Size, length: Size) -> "View":
-        shape = list(self.shape)
-        shape[dim] = length
-        return self.laid_out(shape, self.strides, start * self.strides[dim])
+    def narrow(self, dim: int, start: Size, length: Size, step: Size = 1) -> "View":
+        shape, strides = list(self.shape), list(self.strides)
+        shape[dim], strides[dim] = length, strides[dim] * step
+        return self.laid_out(shape, strides, start * self.strides[dim])
 
     def expand(self, shape: Sequence[Size]) -> "View":
-        return self.laid_out(shape, (0,) * (len(shape) - len(self.shape)) + self.strides)
+        return self.laid_out(shape, ((0,) * len(shape) + self.strides)[len(self.shape) :])
+
+    def moved(self, dim: int, to: int) -> "View":
+        order = list(range(len(self.shape)))
+        order.insert(to % len(order), order.pop(dim))
+        return self.laid_out([self.shape[d] for d in order], [self.strides[d] for d in order])
+
+    def unsqueezed(self, axis: int) -> "View":
+        shape, strides = ((*x[:axis], 1, *x[axis:]) for x in (self.shape, self.strides))
+        return self.laid_out(shape, strides)
+
+    def unflattened(self, axis: int, outer: Size, inner: Size) -> "View":
+        stride = self.strides[axis]
+        return self.laid_out(
+            (*self.shape[:axis], outer, inner, *self.shape[axis + 1 :]),
+            (*self.strides[:axis], stride * inner, *self.strides[axis:]),
+        )
+
+    def in_order_of(self, other: "View") -> "View":
+        """Without gaps, and with its axes in the order that they have in the other's memory."""
+        strides, stride = list(self.strides), 1
+        for axis in sorted(
+            range(len(strides)), key=lambda d: typical(other.strides[d]) or math.inf
+        ):
+            strides[axis], stride = stride, stride * self.shape[axis]
+        return self.laid_out(self.shape, strides)
 
 
 def temporary(shape: Sequence[Size], dtype: torch.dtype = torch.float32) -> View:
@@ -111,7 +149,7 @@ def temporary(shape: Sequence[Size], dtype: torch.dtype = torch.float32) -> View
 
 
 @functools.lru_cache(maxsize=4096)
-def _typical(size: Size) -> int:
+def typical(size: Size) -> int:
     return size if isinstance(size, int) else int(size.subs(dict.fromkeys(size.free_symbols, 99)))
 
 
@@ -127,7 +165,7 @@ def as_rows(views: Sequence[View], *, keep_width: bool) -> list[View]:
     unused = 1, (0,) * len(views)
     *leading, last = list(axes) or [unused]
     # In the order of the first input's memory, or where that is broadcast of the result's.
-    outer = coalesced(sorted(leading, key=lambda axis: -_typical(axis[1][:2][-1] or axis[1][0])))
+    outer = coalesced(sorted(leading, key=lambda axis: -typical(axis[1][:2][-1] or axis[1][0])))
     keep_width = keep_width or last[0] == 1 or len(outer) < 2  # One row would leave threads idle.
     rows = [*outer, last] if keep_width else coalesced([*outer, last])
     sizes, strides = zip(*[unused] * (MOST_DIMENSIONS - len(rows)), *rows, strict=True)
@@ -142,17 +180,30 @@ def _size(node: fx.Node, name: str) -> Size:
     return expression(given.meta["val"]) if isinstance(given, fx.Node) else given
 
 
+def _start(given: Size, size: Size, span: Size) -> Size:
+    """Where a slice starts whose last element lies `span` after its first."""
+    if isinstance(given, int) and (given >= 0 or isinstance(size, int)):
+        return given if given >= 0 else max(given + size, 0)
+    # Only a call can tell the sign. The limits keep it inside, whatever tracing assumed.
+    larger, smaller = (functools.partial(op, evaluate=False) for op in (sympy.Max, sympy.Min))
+    from_end = larger(smaller(-given, 1), 0)
+    return larger(smaller(given + from_end * size, size - 1 - span), 0)
+
+
 def _picked(node: fx.Node, source: View, shape: tuple[Size, ...]) -> View | None:
     """The elements of its source that a node has. None if its place there is not known."""
     name = name_of(node)
     if name == "slice":
         dim, start, end = argument(node, "dim"), _size(node, "start") or 0, _size(node, "end")
-        size = source.shape[dim]
-        if end is None or (isinstance(end, int) and end >= 2**62) or same(shape[dim], size):
-            start = size - shape[dim]  # Right even where the start was clamped.
-        elif not isinstance(start, int) or start < 0:
-            return None
-        return source.narrow(dim, start, shape[dim]) if _size(node, "step") == 1 else None
+        size, step = source.shape[dim], _size(node, "step")
+        to_the_end = end is None or (isinstance(end, int) and end >= 2**62)
+        if step == 1 and (to_the_end or same(shape[dim], size)):
+            return source.narrow(dim, size - shape[dim], shape[dim])  # Even if it was clamped.
+        return source.narrow(dim, _start(start, size, (shape[dim] - 1) * step), shape[dim], step)
+    if name == "narrow" and tensor_of(argument(node, "start")) is None:
+        dim = argument(node, "dim")
+        start = _start(_size(node, "start"), source.shape[dim], shape[dim] - 1)
+        return source.narrow(dim, start, shape[dim])
     if name == "select":
         dim, index = argument(node, "dim"), _size(node, "index")
         if isinstance(index, int):
@@ -164,7 +215,7 @@ def _picked(node: fx.Node, source: View, shape: tuple[Size, ...]) -> View | None
         if name_of(split) == "unbind":
             return source.narrow(dim, len(before), 1)
         return source.narrow(dim, sum(shape_of(piece)[dim] for piece in before), shape[dim])
-    return source.expand(shape) if name in _EXPANSIONS else source
+    return None if name == "narrow" else source.expand(shape) if name in _EXPANSIONS else source
 
 
 def is_copy(node: Any) -> bool:

@@ -154,7 +154,6 @@ fuse_rotary at add_9: it does not swap the two halves of the last dimension
 fuse_rotary at add_10: it does not swap the two halves of the last dimension
 fuse_rotary at add_11: it does not swap the two halves of the last dimension
 fuse_rotary at add_12: a table is not as wide as a head
-plan at cat_3: the last dimension of an operand is not dense
 plan at to: the kernel takes no torch.float64
 """,
     )
@@ -194,8 +193,6 @@ fuse_siblings at packed_linear_13: no group of up to 3 layers of its format has 
 fuse_siblings at packed_linear_14: no group of up to 3 layers of its format has room
 fuse_prologue at linear_default_2: the norm's result is also read by something other than linear layers
 fuse_prologue at packed_linear_7: the norm is over rows of another width
-plan at contiguous: the last dimension of an operand is not dense
-plan at add_3: the kernel takes no options
 """,  # noqa: E501
     )
 
@@ -213,7 +210,6 @@ def test_nothing_moves_across_a_write():
         """\
 fuse_residual at add_2: inputs_1 may be written to between the matched nodes
 fuse_prologue at packed_linear_3: inputs_0 may be written to between the matched nodes
-plan at add_: in place, only a counter has a kernel
 """,
     )
 
@@ -230,7 +226,10 @@ fuse_epilogue at relu: its sizes do not follow from those of the graph's inputs
 plan at relu: its sizes do not follow from those of the graph's inputs
 plan at packed_linear: its sizes do not follow from those of the graph's inputs
 plan at mul: its sizes do not follow from those of the graph's inputs
+plan at rsqrt: its sizes do not follow from those of the graph's inputs
 plan at add: its sizes do not follow from those of the graph's inputs
+plan at mean: its sizes do not follow from those of the graph's inputs
+plan at pow_1: its sizes do not follow from those of the graph's inputs
 plan at index: its sizes do not follow from those of the graph's inputs
 """,
     )
@@ -266,6 +265,6 @@ fuse_cache at extend_cache_5: the last dimension of an operand is not dense
 fuse_cache at extend_cache_6: a mask does not have a value for each key
 fuse_cache at extend_cache_7: a mask does not have a value for each key
 plan at attention_3: a mask does not have a value for each key
-plan at contiguous: the last dimension of an operand is not dense
+plan at contiguous: it may be a view of a tensor that is written to
 """,
     )

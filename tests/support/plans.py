@@ -87,7 +87,7 @@ class CallByCall:
                 return numbers[value] if base == native.Plan.NUMBER else value
             return None
 
-        for kernel, _, slots in self.data["steps"]:
+        for kernel, *_, slots in self.data["steps"]:
             pairs = zip(native.signature(kernel).kinds, slots, strict=True)
             native.launch(kernel, [word(kind, *slot) for kind, slot in pairs])
         return int(fault)

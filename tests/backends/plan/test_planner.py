@@ -86,7 +86,7 @@ def test_a_block_is_two_linear_kernels(check_on_isa, norm, activation):
         x = x + down(ACTIVATIONS[activation](gate(h)) * up(h))
         return ACTIVATIONS[activation](NORMS[norm](x, w, b))
 
-    kernels = ["float_linear float_linear norm elementwise"]
+    kernels = ["float_linear float_linear norm pointwise"]
     check_on_isa(norm, block, torch.randn(2, 7, 45) * 3 + 1, kernels=kernels)
 
 
@@ -128,9 +128,10 @@ def test_attention_reads_the_cache_in_place(check_on_isa, dtype, width):
     new = [torch.randn(2, 3, heads, width).transpose(1, 2) for heads in (4, 2, 2)]
     caches = [torch.randn(2, 2, 9, width).mul(2).to(dtype) for _ in range(2)]
     scales = [torch.rand(2, 2, 9) for _ in range(2 * (dtype == torch.int8))]
-    writes = "elementwise store_int8 store_int8" if scales else "elementwise elementwise"
+    writes = "rotary store_int8 store_int8" if scales else "rotary pointwise"
     inputs = (*new, *torch.randn(2, 3, width), *caches, *scales)
-    check_on_isa((dtype, width), step, *inputs, kernels=[f"{writes} elementwise attention"])
+    kernels = [f"{'pointwise ' * 5}{writes} rotary attention"]
+    check_on_isa((dtype, width), step, *inputs, kernels=kernels)
 
 
 def test_masks_and_tables_are_built_in_the_plan(check_on_isa):
@@ -155,13 +156,10 @@ def test_ops_that_the_kernels_leave_to_torch():
         h = linear(x)
         return (
             torch.div(h, 3, rounding_mode="floor"),
-            h / h[:, :1],
             h.double() + 1,
-            h.bfloat16() < 0.3,
-            h.long() & 5,
-            h.mT.relu(),
+            h.long() ** 5,
+            h.round(decimals=1),
             h == 1j,
-            h.view(2, 2, 2, 2, 16) * 2,
             linear(x.bfloat16().float()).half().float(),
         )
 
@@ -169,16 +167,12 @@ def test_ops_that_the_kernels_leave_to_torch():
     assert_expected_inline(
         "".join(f"{each}\n" for each in declines),
         """\
-plan declined mul: kernels take at most 4 dimensions
 plan declined eq: a constant is neither a float nor an int64
-plan declined relu: the last dimension of an operand is not dense
-plan declined and_1: the kernel has no bitwise operations
-plan declined to_2: the kernel takes no torch.int64
-plan declined lt: a comparison in a 16-bit type rounds its operands first
+plan declined round_1: the kernel takes other arguments
+plan declined pow_1: the kernel has no powers of integers
 plan declined add: the kernel takes no torch.float64
 plan declined to: the kernel takes no torch.float64
-plan declined div_1: an operand is broadcast
-plan declined div: the kernel takes no options
+plan declined div: only an integer's quotient by a number is rounded
 """,
     )
 
