@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import operator
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -75,11 +74,9 @@ class LearntCall:
         module: Any = model.get_submodule(self.path)
         if cross is not None:
             cache = _with_cross_attention(cache, *cross, module.dtype)
-        keys = _cross_keys(cache)
         with self._lending(model, attributes):
             output = module(**arguments, cache=cache)
-        kept = all(map(operator.is_, keys, _cross_keys(cache)))
-        if output.get("cache", cache) is not cache or not kept:
+        if output.get("cache", cache) is not cache:
             raise UntraceableError(OTHER_STATE)
         if versions != [*map(version_of, given)]:
             raise UntraceableError("it writes to its inputs")
@@ -134,18 +131,27 @@ class LearntCall:
         return dataclasses.replace(self, leaves=leaves)
 
 
-def _cross_keys(cache: Any) -> list[Any]:
-    crosses = isinstance(cache, EncoderDecoderCache)
-    return [layer.keys for layer in cache.cross_attention_cache.layers] if crosses else []
+class _CrossLayer(DynamicLayer):
+    """It is only read. A cast right where attention reads it costs a plan nothing."""
+
+    def __init__(self, sides: list[Tensor], dtype: torch.dtype) -> None:
+        self._sides, self._dtype, self.is_initialized = sides, dtype, bool(sides)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("keys", "values"):
+            raise AttributeError(name)
+        return self._sides[name == "values"].to(self._dtype) if self._sides else None
+
+    def update(self, *_: Any, **__: Any) -> Any:
+        raise UntraceableError("it adds to the keys of its cross-attention at each step")
+
+    def get_seq_length(self) -> Any:
+        return self._sides[0].shape[2] if self._sides else 0
 
 
 def _with_cross_attention(cache: Any, layers: Any, is_updated: Any, dtype: torch.dtype) -> Any:
     both: Any = EncoderDecoderCache(cache, DynamicCache())
-    for sides in layers:
-        both.cross_attention_cache.layers.append(layer := DynamicLayer())  # type: ignore[no-untyped-call]
-        if sides:
-            layer.keys, layer.values = (side.to(dtype) for side in sides)
-            layer.is_initialized = True
+    both.cross_attention_cache.layers = [_CrossLayer(sides, dtype) for sides in layers]
     both.is_updated = is_updated
     return both
 
@@ -179,6 +185,7 @@ class Text(NamedTuple):
     def of(cls, arguments: Mapping[str, Any]) -> "Text":
         """`arguments` lacks the cache."""
         rest = {name: x for name, x in arguments.items() if not is_absent(x)}
+        rest.pop("tokenizer", None)  # For stop strings. transformers' loops pass it on by the way.
         prefix = "decoder_" if "decoder_input_ids" in rest else ""
         names = ("input_ids", "attention_mask", "position_ids")
         ids, mask, positions = (rest.pop(prefix + name, None) for name in names)

@@ -49,6 +49,9 @@ class _StepModule(nn.Module):
         # Each input comes with symbols of its own, until they are compared.
         rows = [x.shape[0] for x in (mask, *carried)] if carried else []
         assert all(count == ids.shape[0] for count in rows) and positions.shape == ids.shape
+        named: dict[int | str, Any] = {"batch": ids.shape[0]}
+        for x, sizes in zip(given, self.call.sizes, strict=True):
+            assert all(named.setdefault(a, b) == b for a, b in zip(sizes, x.shape, strict=True))
         lengths = [(recent if window else mask).shape[1] for window in self.windows]
         cache = stand_in(self.cache, ids.shape[1], mask.shape[1], layers, lengths)
         with self.recurrence.carrying(self.model, cache, carried, *ids.shape):
