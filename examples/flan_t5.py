@@ -1,4 +1,4 @@
-"""An encoder-decoder in int8, through transformers' own `generate`."""
+"""An encoder-decoder in int8. Its encoder runs once, and its decoder on a native plan."""
 
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
@@ -13,15 +13,8 @@ prompts = [
 ]
 inputs = tokenizer(prompts, padding=True, return_tensors="pt")
 
-
-def answers():
-    ids = model.generate(**inputs, max_new_tokens=16)
-    return tokenizer.batch_decode(ids, skip_special_tokens=True)
-
-
-expected = answers()
-# To fuse its attention too, add `fxlathe.compile(model)`. `model.compile` would skip the encoder.
+expected = tokenizer.decode(model.generate(**inputs, max_new_tokens=16), skip_special_tokens=True)
 fxlathe.compress(model)
-actual = answers()
+actual = tokenizer.decode(fxlathe.generate(model, inputs, 16), skip_special_tokens=True)
 print(f"dense: {expected}\nint8:  {actual}")
 assert actual == expected

@@ -1,4 +1,4 @@
-"""Speech recognition in int8, with no tracing at all.
+"""Speech recognition in int8. The encoder and the decoder both run on native plans.
 
 Needs the program espeak-ng, which speaks the input.
 """
@@ -28,15 +28,10 @@ processor = AutoProcessor.from_pretrained(NAME)
 model = AutoModelForSpeechSeq2Seq.from_pretrained(NAME)
 sound = speak("What is the weather going to be like tomorrow?")
 inputs = processor(sound, sampling_rate=SAMPLE_RATE, return_tensors="pt")
+settings = {"language": "en", "max_new_tokens": 32}
 
-
-def transcript():
-    ids = model.generate(**inputs, language="en", max_new_tokens=32)
-    return processor.decode(ids[0], skip_special_tokens=True)
-
-
-expected = transcript()
+expected = processor.decode(model.generate(**inputs, **settings)[0], skip_special_tokens=True)
 fxlathe.compress(model)
-actual = transcript()
+actual = processor.decode(fxlathe.generate(model, inputs, **settings)[0], skip_special_tokens=True)
 print(f"dense:{expected}\nint8: {actual}")
 assert actual == expected

@@ -1,13 +1,13 @@
 #!/bin/bash
 # Installs peers, each into its own folder under build/peers, which only its worker imports from.
 #
-#   benchmarks/peers/setup.sh [llama.cpp] [openvino] [onnxruntime] [torchao]
+#   benchmarks/peers/setup.sh [llama.cpp] [openvino] [onnxruntime] [torchao] [faster-whisper]
 #
-# With no names it installs all four. llama.cpp is built for this CPU, in about ten minutes: its
+# With no names it installs all five. llama.cpp is built for this CPU, in about ten minutes: its
 # programs go to build/peers/llama.cpp/bin and its source to build/peers/llama.cpp/source.
 set -euo pipefail
 root=$(realpath -m "$(dirname "$0")/../../build/peers")
-[ $# -gt 0 ] || set -- llama.cpp openvino onnxruntime torchao
+[ $# -gt 0 ] || set -- llama.cpp openvino onnxruntime torchao faster-whisper
 
 # Without dependencies, so that every worker runs on the project's own torch and NumPy.
 install() { python -m pip install --quiet --upgrade --no-deps --no-compile --target "$root/$peer" "$@"; }
@@ -40,6 +40,7 @@ for peer in "$@"; do
         'nncf==3.4.*' pydot pyparsing tabulate ;;
     onnxruntime) install 'onnxruntime==1.32.*' flatbuffers ;;
     torchao) install 'torchao==0.18.*' ;;
+    faster-whisper) install 'faster-whisper==1.2.*' 'ctranslate2==4.8.*' ;;
     *) sed -n '2,7s/^# \?//p' "$0" >&2; exit 2 ;;
     esac
 done

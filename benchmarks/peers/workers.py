@@ -15,7 +15,7 @@ from typing import Any
 
 HERE = Path(__file__).resolve().parent
 INSTALLED = HERE.parents[1] / "build" / "peers"
-PEERS = ("llama.cpp", "openvino", "onnxruntime", "torchao")
+PEERS = ("llama.cpp", "openvino", "onnxruntime", "torchao", "faster-whisper")
 CACHE_VARIABLES = ("TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "FXLATHE_CACHE")
 SETTLE_SECONDS = 0.05  # Thread pools spin for a while after their last job.
 

@@ -8,16 +8,18 @@ _MODEL = "a Hugging Face hub name or folder, a checkpoint or an .sbs file"
 
 
 def _generate(parser: ArgumentParser) -> None:
-    """Answer a prompt, or chat.
+    """Answer a prompt, chat, describe a picture or transcribe speech.
 
     A dense model is compressed first. The answer goes to stdout, and its speed to stderr. Under
     torchrun, the processes share the model.
     """
     add_decoding(parser)
     parser.add_argument("--prompt", help="without it, each line of input is a turn of a chat")
+    _add_files(parser, "for the first turn")
+    parser.add_argument("--language", help="of the speech, such as en (default: the model's guess)")
     parser.add_argument("--system", help="the system message")
     parser.add_argument("--raw", action="store_true", help="go on from the text: no chat template")
-    parser.add_argument("--max-new-tokens", type=_count, default=512, metavar="N")
+    parser.add_argument("--max-new-tokens", type=_count, metavar="N", help="(default: 512)")
     parser.add_argument("--temperature", type=float, help="0 is greedy (default: the model's own)")
     parser.add_argument("--top-k", type=int, metavar="K")
     parser.add_argument("--top-p", type=float, metavar="P")
@@ -72,6 +74,7 @@ def _compress(parser: ArgumentParser) -> None:
     """
     _add_model(parser, "a Hugging Face hub name or folder")
     _add_calibration(parser, "self for a causal language model in an integer format, else none")
+    _add_files(parser, "to calibrate on")
     parser.add_argument("-o", "--output", metavar="FOLDER", required=True, help="the checkpoint")
 
 
@@ -131,6 +134,12 @@ def add_decoding(parser: ArgumentParser) -> None:
     _add_model(parser)
     types = ("f16", "bf16", "f32", "int8")
     parser.add_argument("--kv-dtype", choices=types, help="of the KV cache (default: 16 bits)")
+
+
+def _add_files(parser: ArgumentParser, purpose: str) -> None:
+    for flag, kind in (("--image", "a picture"), ("--audio", "a sound")):
+        help = f"{kind} {purpose}; may be repeated"
+        parser.add_argument(flag, metavar="FILE", action="append", default=[], help=help)
 
 
 def _add_calibration(parser: ArgumentParser, default: str) -> None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fxlathe._cli.arguments import calibration_from, options_from
+from fxlathe._cli.media import Media, check_takes_text
 from fxlathe._compress import compress
 from fxlathe.checkpoints import sentence_models
 from fxlathe.checkpoints.manifest import TENSORS
@@ -34,10 +35,19 @@ def run(arguments: Namespace) -> None:
         raise ValueError("these options compress nothing. Give --weights a format, such as int8.")
     check_replaceable(folder := Path(arguments.output))
     model, origin = load_dense(arguments.model)
-    sources = _default_calibration(model, options) if sources is None else sources
+    batches: list[Any] = []
+    if arguments.image or arguments.audio:
+        if sources == []:
+            raise ValueError("--calibration none cannot go with --image or --audio.")
+        batches += Media(arguments, str(origin)).batches(model)
+    elif sources is None:
+        sources = _default_calibration(model, options)
+    if sources:
+        check_takes_text(model, arguments.model)
+        batches += _batches(model, origin, sources)
     # transformers leaves the weights mapped from their files, so the system can drop their pages.
     dense = {name: parameter.detach() for name, parameter in model.named_parameters()}
-    compress(model, list(_batches(model, origin, sources)) if sources else None, **options)
+    compress(model, batches or None, **options)
     layers = [
         _layer_figures(name, dense.pop(name).reshape(packed.shape), packed)
         for name, packed in packed_weights(model).items()
@@ -66,7 +76,9 @@ def _default_calibration(model: Any, options: dict[str, Any]) -> list[str]:
         print("calibrating on the model's own text (--calibration none skips it)", file=sys.stderr)
         return ["self"]
     if options["bits"]:
-        raise ValueError("--bits measures each layer, so it needs --calibration FILE.")
+        raise ValueError(
+            "--bits measures each layer, so it needs --calibration FILE, --image or --audio."
+        )
     return []
 
 

@@ -21,7 +21,7 @@ from fxlathe.generation import stored
 from fxlathe.generation.engine import Engine
 from fxlathe.generation.inputs import generation_config
 from fxlathe.generation.loop import decode
-from fxlathe.generation.planning import engine_of
+from fxlathe.generation.planning import checked_kv_dtype, engine_of
 from fxlathe.generation.request import Request
 from fxlathe.generation.sequence import KVCache
 from fxlathe.generation.settings import Settings
@@ -29,20 +29,23 @@ from fxlathe.kernels.torch_private import address_of
 
 
 class Opened(NamedTuple):
-    engine: Engine | str
-    """The engine, or why there is none."""
+    engine: Engine | str | None
+    """The engine, or why there is none. None if an encoder runs first, in `fxlathe.generate`."""
     model: Callable[[], Any]
     """Builds the model, for a text that the plan cannot finish."""
     config: dict[str, Any]
     """The generation config."""
     nbytes: int
     """Of all the model's tensors."""
-    mesh: Any = None
+    mesh: Any
+    kv_dtype: Any
 
     def stream(self, ids: Tensor, cache: KVCache | None = None, **given: Any) -> Iterator[Tensor]:
+        if self.engine is None:
+            raise ValueError("this takes a causal language model, not an encoder-decoder.")
         inputs = {"input_ids": ids, "attention_mask": ids.new_ones(ids.shape)}
         request = Request(inputs, Settings.of(self.config, given), self.mesh)
-        return decode(self.engine, self.model, request, cache)
+        return decode(self.engine, self.model, request, cache, kv_dtype=self.kv_dtype)
 
 
 def _nbytes(tensors: Any) -> int:
@@ -74,13 +77,17 @@ def _build(arguments: Namespace, read: Checkpoint | None, asked: bool, mesh: Any
 
 
 def open_model(
-    arguments: Namespace, mesh: Any = None, meanwhile: Callable[[], object] = lambda: None
+    arguments: Namespace,
+    mesh: Any = None,
+    meanwhile: Callable[[], object] = lambda: None,
+    text_only: bool = True,
 ) -> Opened:
     """A checkpoint that has been run before needs neither a model class nor a trace.
 
     `meanwhile` runs before the slow part, while a checkpoint is read in the background.
     """
     options_from(arguments)  # Refuses bad flags before the slow part.
+    kv_dtype = checked_kv_dtype(arguments.kv_dtype)
     folder, checkpoint, key = Path(arguments.model), None, None
     asked = bool(arguments.weights or arguments.override or arguments.hadamard != "auto")
     if is_checkpoint(folder) and not asked:
@@ -89,15 +96,16 @@ def open_model(
     built = functools.cache(lambda: _build(arguments, checkpoint, asked, mesh))
     import_transformers()
     meanwhile()
-    if checkpoint is not None:
+    if checkpoint is not None and text_only:
         key = stored.checkpoint_key(checkpoint, arguments.kv_dtype, mesh)
         if (found := stored.stored_engine(checkpoint, key)) is not None:
             nbytes = _nbytes(checkpoint.tensors.values())
-            return Opened(found, built, _stored_config(folder), nbytes, mesh)
+            return Opened(found, built, _stored_config(folder), nbytes, mesh, kv_dtype)
     imported, model = set(sys.modules), built()
     print("Preparing the model, which takes longer the first time.", file=sys.stderr)
-    engine = engine_of(model, arguments.kv_dtype)
-    if key is not None and not isinstance(engine, str):
+    is_causal = text_only and not model.config.is_encoder_decoder
+    engine = engine_of(model, arguments.kv_dtype) if is_causal else None
+    if key is not None and isinstance(engine, Engine):
         stored.keep(key, engine.runner.plan, model, imported)
     nbytes = _nbytes([*model.parameters(), *model.buffers()])
-    return Opened(engine, built, generation_config(model), nbytes, mesh)
+    return Opened(engine, built, generation_config(model), nbytes, mesh, kv_dtype)

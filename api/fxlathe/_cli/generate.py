@@ -9,7 +9,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from fxlathe._cli import ranks
-from fxlathe._cli.decoding import open_model
+from fxlathe._cli.decoding import Opened, open_model
+from fxlathe._cli.media import Media, check_takes_text, default_new_tokens, in_type_of
+from fxlathe._generate import generate, stream
 from fxlathe._text_stream import end_tokens, pieces_of_text
 from fxlathe.checkpoints.opening import load_tokenizer
 from fxlathe.generation.sequence import KVCache
@@ -40,7 +42,7 @@ def _encode(tokenizer: Any, messages: list[dict[str, str]], raw: bool) -> Any:
             raise ValueError(f"the model's chat template refuses this: {error}") from error
     if ids["input_ids"].numel() == 0:
         raise ValueError("the prompt is empty. Give --prompt some text.")
-    return ids["input_ids"]
+    return {"input_ids": ids["input_ids"]}
 
 
 def _answer(tokens: Iterator[Any], tokenizer: Any, before: list[int], echo: bool) -> dict[str, Any]:
@@ -66,32 +68,95 @@ def _answer(tokens: Iterator[Any], tokenizer: Any, before: list[int], echo: bool
     }
 
 
+def _whole_answer(
+    model: Any, inputs: Any, tokenizer: Any, echo: bool, **settings: Any
+) -> dict[str, Any]:
+    """For a model that may search with beams, or go back over its text as it transcribes."""
+    start = time.perf_counter()
+    ids = generate(model, in_type_of(model, inputs), **settings)[0].tolist()
+    seconds = time.perf_counter() - start
+    if not model.config.is_encoder_decoder and "input_ids" in inputs:
+        prompt = inputs["input_ids"][0].tolist()
+        ids = ids[len(prompt) :] if ids[: len(prompt)] == prompt else ids
+    text = tokenizer.decode(ids, skip_special_tokens=True).strip()
+    if echo:
+        print(text, flush=True)
+    return {"text": text, "new_tokens": len(ids), "seconds": seconds}
+
+
+def _report(answer: dict[str, Any], inputs: Any, opened: Opened, as_json: bool) -> None:
+    count, rate = answer["new_tokens"], answer.get("tokens_per_second")
+    if as_json:
+        read = inputs["input_ids"].shape[1] if "input_ids" in inputs else 0
+        print(json.dumps({"prompt_tokens": read, **answer}), flush=True)
+    elif rate and ranks.is_first(opened.mesh):
+        # Of a model with encoders, a step reads only a part.
+        read_rate = "" if len(inputs) > 1 else f", {rate * opened.nbytes / 1e9:.1f} GB/s"
+        print(f"[{count} tokens, {rate:.1f} tokens/s{read_rate}]", file=sys.stderr)
+    elif "seconds" in answer and ranks.is_first(opened.mesh):
+        print(f"[{count} tokens in {answer['seconds']:.2f} s]", file=sys.stderr)
+
+
 def run(arguments: Namespace) -> None:
     with ranks.joined() as mesh:
-        _converse(arguments, mesh)
+        _run(arguments, mesh)
 
 
-def _converse(arguments: Namespace, mesh: Any) -> None:
+def _run(arguments: Namespace, mesh: Any) -> None:
     settings = {name: getattr(arguments, name) for name in _SETTINGS}
     Settings.of({}, settings)  # Refuse a bad value before the slow part.
-    read_tokenizer = functools.cache(lambda: load_tokenizer(arguments.model))
-    model = open_model(arguments, mesh, read_tokenizer)
-    tokenizer, cache = read_tokenizer(), KVCache()
-    settings |= {"eos_token_id": end_tokens(model.config, tokenizer), "tokenizer": tokenizer}
-    raw = arguments.raw or not tokenizer.chat_template
-    if raw and not arguments.raw:
+    has_files = bool(arguments.image or arguments.audio)
+    if arguments.language and not arguments.audio:
+        raise ValueError("--language is that of the speech in a file. Give --audio too.")
+    settings |= {"language": arguments.language} if arguments.language else {}
+
+    @functools.cache
+    def read() -> tuple[Any, Media | None]:
+        media = Media(arguments, arguments.model) if has_files else None
+        return load_tokenizer(arguments.model), media
+
+    opened = open_model(arguments, mesh, read, text_only=not has_files)
+    (tokenizer, media), model = read(), opened.model() if opened.engine is None else None
+    settings["max_new_tokens"] = arguments.max_new_tokens or default_new_tokens(model)
+    if model is not None:
+        settings["kv_dtype"] = opened.kv_dtype
+    if media is None:
+        check_takes_text(model, arguments.model)
+    if media is None or (media.chats and not arguments.raw):
+        return _converse(arguments, opened, tokenizer, media, settings)
+    if arguments.system:
+        raise ValueError("there is no chat template here to put it in. Leave out --system.")
+    for inputs, needed in media.one_by_one(arguments.prompt):
+        answer = _whole_answer(model, inputs, tokenizer, not arguments.json, **settings, **needed)
+        _report(answer, inputs, opened, arguments.json)
+
+
+def _converse(
+    arguments: Namespace, opened: Opened, tokenizer: Any, media: Media | None, settings: Any
+) -> None:
+    cache, echo, prompt = KVCache(), not arguments.json, arguments.prompt
+    translates = opened.engine is None and opened.model().config.is_encoder_decoder
+    if not translates:
+        settings |= {"eos_token_id": end_tokens(opened.config, tokenizer), "tokenizer": tokenizer}
+    raw = media is None and (arguments.raw or not tokenizer.chat_template)
+    if raw and not (arguments.raw or translates):
         print("This model has no chat template, so it goes on from the text.", file=sys.stderr)
-    messages = [{"role": "system", "content": arguments.system}] if arguments.system else []
-    turns = ranks.from_first(mesh, _turns()) if arguments.prompt is None else [arguments.prompt]
-    for turn in turns:
-        messages.append({"role": "user", "content": turn})
-        ids = _encode(tokenizer, messages, raw)
-        before = ids[0].tolist() if raw else []  # An answer in a chat is a text of its own.
-        tokens = model.stream(ids, cache, **settings)
-        answer = _answer(tokens, tokenizer, before, not arguments.json)
+    system = [{"role": "system", "content": arguments.system}] if arguments.system else []
+    messages = system
+    for turn in ranks.from_first(opened.mesh, _turns()) if prompt is None else [prompt]:
+        # With no template to tell its turns apart, an encoder reads each by itself.
+        earlier = system if translates and raw else messages
+        messages = [*earlier, {"role": "user", "content": turn}]
+        inputs = media.in_chat(messages) if media else _encode(tokenizer, messages, raw)
+        if translates:
+            answer = _whole_answer(opened.model(), inputs, tokenizer, echo, **settings)
+        elif media:
+            model = opened.model()
+            tokens = stream(model, in_type_of(model, inputs), cache=cache, **settings)
+            answer = _answer(tokens, tokenizer, [], echo)
+        else:
+            ids = inputs["input_ids"]
+            before = ids[0].tolist() if raw else []  # An answer in a chat is a text of its own.
+            answer = _answer(opened.stream(ids, cache, **settings), tokenizer, before, echo)
         messages.append({"role": "assistant", "content": answer["text"]})
-        if arguments.json:
-            print(json.dumps({"prompt_tokens": ids.shape[1], **answer}), flush=True)
-        elif (rate := answer["tokens_per_second"]) and ranks.is_first(mesh):
-            speed = f"{rate:.1f} tokens/s, {rate * model.nbytes / 1e9:.1f} GB/s"
-            print(f"[{answer['new_tokens']} tokens, {speed}]", file=sys.stderr)
+        _report(answer, inputs, opened, arguments.json)
