@@ -18,7 +18,6 @@ from fxlathe.generation.block_plan import BlockPlan, Call, tensors_in, with_tens
 from fxlathe.generation.errors import UntraceableError
 from fxlathe.generation.sources import Recorder
 from fxlathe.kernels.torch_private import as_if_compiling, compile_lock
-from fxlathe.passes.graphs import attribute
 from fxlathe.passes.program import Program
 
 _READS = {"tolist", "item", "numpy", "__bool__", "__int__", "__float__", "__index__"}
@@ -103,23 +102,14 @@ def trace_block(
         inputs = [x.clone(memory_format=torch.contiguous_format) for x in tensors_in(call)]
         try:
             gm, single = _export(step, inputs, recorder)
+            lowered = pipeline.lower(gm, options, treatments)
+            planned = plan(lowered.graph)
+            results: Any = planned.graph.output_node().args[0]
+            sizes = _sizes(planned.graph.find_nodes(op="placeholder")[: len(inputs)], inputs)
+            facts = {"sources": recorder.sources(block), "sizes": sizes}
+            return BlockPlan.of(
+                planned, results[0] if single else tuple(results), lowered, step, **facts
+            )
         except Exception as error:  # Model code and torch.export raise all kinds.
             cause = str(error).strip().partition("\n")[0] or type(error).__name__
             return BlockPlan(Program((), (), None), [], [], {}, recorder.sources(block), [], cause)
-        lowered = pipeline.lower(gm, options, treatments)
-        planned = plan(lowered.graph)
-        sources = recorder.sources(block)
-    given, reads = (planned.graph.find_nodes(op=op) for op in ("placeholder", "get_attr"))
-    held = [(node.target, attribute(planned, node.target)) for node in reads]
-    if not all(isinstance(value, Tensor) for _, value in held):
-        return BlockPlan(Program((), (), None), [], [], {}, sources, [], "it has control flow")
-    results: Any = planned.graph.output_node().args[0]
-    nodes, saved = dict.fromkeys([*given, *reads, *planned.graph.nodes]), step.state_dict().keys()
-    return BlockPlan(
-        Program.of(nodes, results[0] if single else tuple(results)),
-        list(lowered.recipes),
-        [name for name, _ in held],
-        {name: value.detach() for name, value in held if name not in saved},
-        sources,
-        _sizes(given[: len(inputs)], inputs),
-    )

@@ -67,6 +67,8 @@ def plan_encoders(model: nn.Module, twin: nn.Module, memory: dict[str, Any] | No
     """
     root = original_module(model)
     blocks = Blocks(root, compiled_options(model))
+    if blocks.options.hadamard == "prerotated":  # What ran eagerly would miss its transform.
+        return
     for path in encoder_paths(twin):
         blocks.install(encoder := twin.get_submodule(path))
         replace_forward(encoder, _Encoder(encoder, root.get_submodule(path), blocks, memory, path))

@@ -52,14 +52,14 @@ def _remember(key: str, plan: Plan) -> None:
         _in_memory.pop(oldest, None)
 
 
-def find(key: str, kind: Any = StepPlan) -> Any:
+def find(key: str, kind: type[Plan] = StepPlan) -> Any:
     plan = _in_memory.get(key) or _read(key, kind)
     if plan is not None:
         _remember(key, plan)
     return plan
 
 
-def keep(key: str, plan: Any) -> None:
+def keep(key: str, plan: Plan) -> None:
     _remember(key, plan)
     try:
         text = json.dumps(encode(vars(plan) | {"constants": None}), separators=(",", ":"))

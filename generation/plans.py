@@ -2,12 +2,18 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Self
 
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from fxlathe.backends import store
+from fxlathe.generation.errors import UntraceableError
 from fxlathe.generation.sources import Sources
+from fxlathe.passes.graphs import attribute
 from fxlathe.passes.program import Program
+
+if TYPE_CHECKING:
+    from fxlathe.backends.pipeline import Lowered
 
 ROOT = "model."
 """What the names of the model's tensors start with in a graph."""
@@ -24,6 +30,29 @@ class Plan:
     constants: dict[str, Tensor]
     """What a checkpoint may lack: tensors made while tracing, and buffers that are not saved."""
     sources: Sources
+
+    @classmethod
+    def of(
+        cls,
+        planned: fx.GraphModule,
+        result: Any,
+        lowered: "Lowered",
+        traced: nn.Module,
+        **rest: Any,
+    ) -> Self:
+        """`traced` is the module that was exported, and `result` a nest of `planned`'s nodes."""
+        inputs, reads = (planned.graph.find_nodes(op=op) for op in ("placeholder", "get_attr"))
+        held = [(node.target, attribute(planned, node.target)) for node in reads]
+        if not all(isinstance(value, Tensor) for _, value in held):
+            raise UntraceableError("its graph has control flow")
+        nodes, saved = dict.fromkeys([*inputs, *reads, *planned.graph.nodes]), traced.state_dict()
+        return cls(
+            Program.of(nodes, result),
+            list(lowered.recipes),
+            [name for name, _ in held],
+            {name: value.detach() for name, value in held if name not in saved},
+            **rest,
+        )
 
     def weights(self, named: Mapping[str, Tensor], *models: nn.Module) -> list[Tensor]:
         """The values of `recipes` and `tensors`, from a model's tensors by name."""

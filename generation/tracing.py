@@ -9,27 +9,26 @@ from torch import Tensor, fx, nn
 from transformers import masking_utils
 
 from fxlathe.backends import pipeline
-from fxlathe.backends.parameters import Roots, Treatment, why_live
+from fxlathe.backends.parameters import Roots
 from fxlathe.backends.plan.planner import plan
 from fxlathe.compression.language_models import context_of
-from fxlathe.compression.modules import packed_weights
 from fxlathe.compression.options import Options
 from fxlathe.compression.twin import twin_of
 from fxlathe.generation import branches, probe
 from fxlathe.generation.errors import UntraceableError
 from fxlathe.generation.fingerprint import tensors_of
 from fxlathe.generation.learnt_call import LearntCall
+from fxlathe.generation.plans import ROOT
 from fxlathe.generation.recurrence import Recurrence, find_recurrence
 from fxlathe.generation.rehearsal import Call, rehearse
 from fxlathe.generation.sources import Recorder
 from fxlathe.generation.stand_ins import layers_of, stand_in
 from fxlathe.generation.state import Form, State
-from fxlathe.generation.step_plan import ROOT, StepPlan
+from fxlathe.generation.step_plan import StepPlan
 from fxlathe.kernels.carry import carry_in
 from fxlathe.kernels.torch_private import as_if_compiling, compile_lock, shapes_only, tree_map_only
 from fxlathe.passes.effects import SHAPE_CHECK
 from fxlathe.passes.graphs import attribute
-from fxlathe.passes.program import Program
 
 _WINDOWED_MASKS = (masking_utils.sliding_window_overlay, masking_utils.chunked_overlay)
 
@@ -132,18 +131,6 @@ def _name_reads(gm: fx.GraphModule, model: nn.Module, twin: nn.Module) -> None:
     gm.recompile()
 
 
-def _treatments(model: nn.Module, options: Options) -> dict[str, Treatment]:
-    roots = Roots([model])
-    # What a split or a mesh cuts out of a compressed module's buffers is computed once too.
-    packed = {f"{ROOT}{name}_packed": Treatment() for name in packed_weights(model)}
-    return packed | {
-        f"{ROOT}{name}": Treatment(
-            roots.format_of(tensor, options), why_live(tensor, with_gradients=False)
-        )
-        for name, tensor in model.named_parameters(remove_duplicate=False)
-    }
-
-
 def _export_within(
     step: _StepModule, form: Form, context: int | None, one_token: bool
 ) -> tuple[fx.GraphModule, int | None]:
@@ -231,23 +218,12 @@ def trace_step(
             from fxlathe.generation import ranks
 
             ranks.describe_inputs(gm, step.model, options)
-        lowered = pipeline.lower(gm, options, _treatments(step.model, options))
+        treatments = Roots([step.model]).treatments(step.model, options, ROOT)
+        lowered = pipeline.lower(gm, options, treatments)
         if lowered.sharded is not None:
             facts |= ranks.facts_of(lowered.graph, lowered.sharded, options.mesh, facts["slots"])
         if lowered.graph.graph.find_nodes(op="call_function", target=carry_in):
             facts["one_token"] = facts["one_token"] or "its recurrence is not one that a scan runs"
         planned = plan(lowered.graph)
-    inputs, reads = (planned.graph.find_nodes(op=op) for op in ("placeholder", "get_attr"))
-    held = [(node.target, attribute(planned, node.target)) for node in reads]
-    if not all(isinstance(value, Tensor) for _, value in held):
-        raise UntraceableError("its graph has control flow")
-    nodes = dict.fromkeys([*inputs, *reads, *planned.graph.nodes])
-    saved = step.state_dict().keys()
-    return StepPlan(
-        Program.of(nodes, planned.graph.output_node().all_input_nodes[0]),
-        list(lowered.recipes),
-        [name for name, _ in held],
-        {name: value.detach() for name, value in held if name not in saved},
-        sources=recorder.sources(model),
-        **facts,
-    )
+    logits = planned.graph.output_node().all_input_nodes[0]
+    return StepPlan.of(planned, logits, lowered, step, sources=recorder.sources(model), **facts)
