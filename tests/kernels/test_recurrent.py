@@ -45,6 +45,8 @@ CASES = {
     "delta rule": lambda: matrices(32, 64, "heads", True, False),
     "decay of rows": lambda: matrices(19, 45, "rows", True, False),
     "decay of columns": lambda: matrices(32, 64, "cols", False, True),
+    "transposed decay of rows": lambda: matrices(21, 32, "rows", True, True),
+    "rates of rows": lambda: matrices(7, 64, "rates", False, False),
     "rates": lambda: matrices(16, 70, "rates", False, True),
     "rates and a probe": lambda: matrices(5, 37, "rates", True, True),
 }

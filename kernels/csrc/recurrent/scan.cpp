@@ -15,7 +15,7 @@ using Line = F32[kVectors];
 struct Operand {
   const float* data;
   int64_t sharing;     // The heads in a group.
-  int64_t strides[4];  // The last is 1 or 0.
+  int64_t strides[4];  // The last two are 1 or 0.
   FXLATHE_FIELDS(data, sharing, strides)
 };
 
@@ -30,107 +30,88 @@ struct Args {
                  tokens, heads, rows, cols)
 };
 
-template <int kDistance, bool kHigh>
-constexpr int swapped(int lane) {
-  return (lane & kDistance ? kLanes : 0) + (kHigh ? lane | kDistance : lane & ~kDistance);
-}
-
-template <int kDistance = kLanes / 2>
-FXLATHE_INLINE void transpose(F32 (&block)[kLanes]) {
-  FXLATHE_UNROLL for (int i = 0; i < kLanes; ++i)
-    if (!(i & kDistance)) {
-      const F32 low = block[i], high = block[i + kDistance];
-      block[i] = shuffle<swapped<kDistance, false>>(low, high);
-      block[i + kDistance] = shuffle<swapped<kDistance, true>>(low, high);
-    }
-  if constexpr (kDistance > 1) transpose<kDistance / 2>(block);
-}
-
-// Asks for the state of later tiles a little at a time, so that memory works while this one does.
-struct Prefetcher {
-  const char *at, *end;
-
-  FXLATHE_INLINE void take(int64_t bytes) {
-    if (at >= end) return;
-    FXLATHE_UNROLL for (int64_t i = 0; i < bytes; i += kCacheLine) __builtin_prefetch(at + i, 0, 2);
-    at += bytes;
-  }
-};
-
-// Some columns of one head's matrix. Its lines are padded with zeros, to a multiple of kLanes.
+// Some columns of one head's matrix, in the state itself or in a copy padded to whole vectors.
 struct Tile {
   int64_t head, col, count;
-  Line *lines, *rates;
+  float* held;
+  const float* rates;
+  int64_t stride;  // From row to row, or from column to column if they are transposed.
+  float* spare;
+  const char* later;  // The state of a later tile, for memory to fetch meanwhile.
 };
-
-template <bool kWrites>
-FXLATHE_INLINE void move(auto* data, F32& value, int64_t count) {
-  if constexpr (kWrites) store_floats(data, value, count);
-  else value = load_floats(data, count);
-}
-
-// Reads the tile's part of a matrix into `lines`, or writes it back.
-template <bool kWrites, class T>
-void move_tile(const Args& a, const Tile& tile, T* matrix, Line* lines, Prefetcher& shared) {
-  const int64_t rows = a.rows, cols = a.cols, count = tile.count;
-  Prefetcher ahead = shared;
-  const auto walk = [&](auto whole) __attribute__((always_inline)) {
-    if (!a.transposed) {
-      T* at = matrix + tile.col;
-      for (int64_t i = 0; i < rows; ++i, at += cols) {
-        if (i % 2) ahead.take(sizeof(Line) / 2);
-        FXLATHE_UNROLL for (int v = 0; v < kVectors; ++v)
-          move<kWrites>(at + v * kLanes, lines[i][v], whole ? kLanes : count - v * kLanes);
-      }
-      return;
-    }
-    for (int v = 0; v < kVectors; ++v)
-      for (int64_t i = 0; i < rows; i += kLanes) {
-        T* const at = matrix + (tile.col + v * kLanes) * rows + i;
-        F32 block[kLanes];
-        ahead.take(sizeof block / 4);
-        if constexpr (kWrites) {
-          FXLATHE_UNROLL for (int j = 0; j < kLanes; ++j) block[j] = lines[i + j][v];
-          transpose(block);
-        }
-        if constexpr (whole) {
-          FXLATHE_UNROLL for (int j = 0; j < kLanes; ++j) move<kWrites>(at + j * rows, block[j], kLanes);
-        } else {
-          for (int j = 0; j < kLanes; ++j)
-            move<kWrites>(at + j * rows, block[j], v * kLanes + j < count ? rows - i : 0);
-        }
-        if constexpr (!kWrites) {
-          transpose(block);
-          FXLATHE_UNROLL for (int j = 0; j < kLanes; ++j) lines[i + j][v] = block[j];
-        }
-      }
-  };
-  if (count == kWidth && !(a.transposed && rows % kLanes)) walk(std::true_type{});
-  else walk(std::false_type{});
-  shared = ahead;
-}
 
 // An operand's values for one tile, token by token.
 struct Cursor {
   const float* at;
-  int64_t token_stride, row_stride, col_stride;
+  int64_t token_stride, has_rows, has_cols;
 
   Cursor(const Operand& x, const Tile& tile, int64_t token)
-      : at(x.data), token_stride(x.strides[0]), row_stride(x.strides[2]), col_stride(x.strides[3]) {
-    if (at) at += token * token_stride + tile.head / x.sharing * x.strides[1] + tile.col * col_stride;
+      : at(x.data), token_stride(x.strides[0]), has_rows(x.strides[2]), has_cols(x.strides[3]) {
+    if (at) at += token * token_stride + tile.head / x.sharing * x.strides[1] + tile.col * has_cols;
   }
-
-  FXLATHE_INLINE F32 row(int64_t i) const { return splat(at[i * row_stride]); }
 
   FXLATHE_INLINE F32 cols(int v, int64_t count) const {
-    return col_stride ? load_floats(at + v * kLanes, count - v * kLanes) : splat(*at);
+    return has_cols ? load_floats(at + v * kLanes, count - v * kLanes) : splat(*at);
   }
 
-  // A tile's tokens lie too far apart for the hardware to foresee.
+  // In whole vectors, for which they may have to move to the `slot`-th row of `spare`.
+  FXLATHE_INLINE const float* rows(int64_t count, float* spare, int slot) const {
+    const int64_t padded = round_up(count, kLanes);
+    if (count == padded) return at;
+    read_row(DType::kFloat32, at, 0, count, padded, spare + slot * padded);
+    return spare + slot * padded;
+  }
+
   FXLATHE_INLINE void prefetch(int64_t tokens, int64_t rows) const {
-    prefetch_lines(at + tokens * token_stride, 4 * (row_stride ? rows : col_stride ? kWidth : 1));
+    prefetch_lines(at + tokens * token_stride, 4 * (has_rows ? rows : has_cols ? kWidth : 1));
   }
 };
+
+template <bool kProbes>
+struct Tokens {
+  Cursor decay, key, value, query, probe, gain;
+  float* y;
+  int64_t y_stride, rows, left;
+
+  Tokens(const Args& a, const Tile& tile, Range range)
+      : decay(a.decay, tile, range.begin), key(a.key, tile, range.begin),
+        value(a.value, tile, range.begin), query(a.query, tile, range.begin),
+        probe(a.probe, tile, range.begin), gain(a.gain, tile, range.begin),
+        y(a.y + (range.begin * a.heads + tile.head) * a.cols + tile.col),
+        y_stride(a.heads * a.cols), rows(a.rows), left(range.end - range.begin) {}
+
+  FXLATHE_INLINE bool advance() {
+    if (!--left) return false;
+    const auto step = [](auto&... each) { ((each.at += each.token_stride), ...); };
+    step(decay, key, value, query), y += y_stride;
+    if (kProbes) step(probe, gain);
+    // A tile's tokens lie too far apart for the hardware to foresee.
+    if (const int64_t far = rows < 64 ? 8 : 3; left > far) {
+      decay.prefetch(far, rows), key.prefetch(far, rows);
+      value.prefetch(far, rows), query.prefetch(far, rows);
+      if (kProbes) gain.prefetch(far, rows);
+      if (kProbes && probe.at != key.at) probe.prefetch(far, rows);
+      prefetch_lines<1>(y + far * y_stride, sizeof(Line));
+    }
+    return true;
+  }
+};
+
+FXLATHE_INLINE void fetch_vectors(const char*& at, int count) {
+  FXLATHE_UNROLL for (int i = 0; i < count * kVectorBytes; i += kCacheLine)
+    __builtin_prefetch(at + i, 0, 2);
+  at += count * kVectorBytes;
+}
+
+enum class Decay { kOfColumns, kOfRows, kOfRates };
+
+template <Decay kDecay>
+FXLATHE_INLINE F32 updated(const Tile& tile, int64_t at, F32 decay, F32 key, F32 added) {
+  if (kDecay == Decay::kOfRates) decay = exp(decay * load<F32>(tile.rates + at));
+  const F32 s = mul_add(decay, load<F32>(tile.held + at), key * added);
+  store(tile.held + at, s);
+  return s;
+}
 
 // Even and odd rows have sums of their own, which hides the latency of the additions.
 FXLATHE_INLINE void for_rows(int64_t rows, auto&& body) {
@@ -139,101 +120,168 @@ FXLATHE_INLINE void for_rows(int64_t rows, auto&& body) {
   if (i < rows) body(i, 0);
 }
 
-enum class Decay { kOfColumns, kOfRows, kOfRates };
-
+// Where a vector holds a part of a row.
 template <Decay kDecay, bool kProbes>
-void run_tokens(const Args& a, const Tile& tile, Range tokens, Prefetcher& shared) {
-  const int64_t rows = a.rows, count = tile.count, y_stride = a.heads * a.cols;
-  const auto cursor = [&](const Operand& x) { return Cursor(x, tile, tokens.begin); };
-  Cursor decay = cursor(a.decay), key = cursor(a.key), value = cursor(a.value);
-  Cursor query = cursor(a.query), probe = cursor(a.probe), gain = cursor(a.gain);
-  Line *const lines = tile.lines, *const rates = tile.rates, probed[2] = {};
-  float* y = a.y + tokens.begin * y_stride + tile.head * a.cols + tile.col;
-  Prefetcher ahead = shared;
+void run_rows(const Args& a, Tile tile, Range range) {
+  Tokens<kProbes> t(a, tile, range);
+  Line probed[2] = {};
   if constexpr (kProbes)
-    for_rows(rows, [&](int64_t i, int odd) __attribute__((always_inline)) {
-      FXLATHE_UNROLL for (int v = 0; v < kVectors; ++v)
-        probed[odd][v] = mul_add(probe.row(i), lines[i][v], probed[odd][v]);
+    for_rows(t.rows, [&](int64_t i, int odd) __attribute__((always_inline)) {
+      if (odd && tile.later) fetch_vectors(tile.later, kVectors);
+      FXLATHE_UNROLL for (int v = 0; v < kVectors; ++v) {
+        const F32 s = load<F32>(tile.held + i * tile.stride + v * kLanes);
+        probed[odd][v] = mul_add(splat(t.probe.at[i]), s, probed[odd][v]);
+      }
     });
-
-  for (int64_t left = tokens.end - tokens.begin; left; --left, y += y_stride) {
-    if (const int64_t far = rows < 64 ? 8 : 3; left > far) {
-      for (const Cursor* each : {&decay, &key, &value, &query}) each->prefetch(far, rows);
-      if (kProbes) gain.prefetch(far, rows);
-      if (kProbes && probe.at != key.at) probe.prefetch(far, rows);
-      prefetch_lines<1>(y + far * y_stride, sizeof(Line));
-    }
-    Line added, factors = {}, sums[2] = {};
+  do {
+    Line added, decays = {}, sums[2] = {};
     FXLATHE_UNROLL for (int v = 0; v < kVectors; ++v) {
-      added[v] = value.cols(v, count);
-      if (kProbes) added[v] = mul_add(gain.cols(v, count), probed[0][v] + probed[1][v], added[v]);
-      if (kDecay != Decay::kOfRows) factors[v] = decay.cols(v, count);
+      added[v] = t.value.cols(v, tile.count);
+      if (kProbes)
+        added[v] = mul_add(t.gain.cols(v, tile.count), probed[0][v] + probed[1][v], added[v]);
+      if (kDecay != Decay::kOfRows) decays[v] = t.decay.cols(v, tile.count);
       probed[0][v] = probed[1][v] = F32{};
     }
     // One pass updates the state and reads it, for this token's result and the next one's update.
-    const float* const next_probe = probe.at + (kProbes && left > 1 ? probe.token_stride : 0);
-    const auto update = [&](int64_t i, int odd) __attribute__((always_inline)) {
-      const F32 k = splat(key.at[i]), q = splat(query.at[i]);
-      const F32 p = kProbes ? splat(next_probe[i]) : k, d = kDecay == Decay::kOfRows ? decay.row(i) : k;
+    const float* const probe = t.probe.at + (kProbes && t.left > 1 ? t.probe.token_stride : 0);
+    for_rows(t.rows, [&](int64_t i, int odd) __attribute__((always_inline)) {
+      if (odd && tile.later) fetch_vectors(tile.later, kProbes ? kVectors : 2 * kVectors);
+      const F32 key = splat(t.key.at[i]), query = splat(t.query.at[i]);
+      const F32 next = kProbes ? splat(probe[i]) : key;
+      const F32 of_row = kDecay == Decay::kOfRows ? splat(t.decay.at[i]) : key;
       FXLATHE_UNROLL for (int v = 0; v < kVectors; ++v) {
-        const F32 kept = kDecay == Decay::kOfRows      ? d
-                         : kDecay == Decay::kOfColumns ? factors[v]
-                                                       : exp(factors[v] * rates[i][v]);
-        const F32 s = lines[i][v] = mul_add(kept, lines[i][v], k * added[v]);
-        sums[odd][v] = mul_add(q, s, sums[odd][v]);
-        if (kProbes) probed[odd][v] = mul_add(p, s, probed[odd][v]);
+        const F32 decay = kDecay == Decay::kOfRows ? of_row : decays[v];
+        const F32 s = updated<kDecay>(tile, i * tile.stride + v * kLanes, decay, key, added[v]);
+        sums[odd][v] = mul_add(query, s, sums[odd][v]);
+        if (kProbes) probed[odd][v] = mul_add(next, s, probed[odd][v]);
       }
-    };
-    if (ahead.at < ahead.end)
-      for_rows(rows, [&](int64_t i, int odd) __attribute__((always_inline)) {
-        if (odd) ahead.take(sizeof(Line));
-        update(i, odd);
-      });
-    else for_rows(rows, update);
+    });
     FXLATHE_UNROLL for (int v = 0; v < kVectors; ++v)
-      store_floats(y + v * kLanes, sums[0][v] + sums[1][v], count - v * kLanes);
-    for (Cursor* each : {&decay, &key, &value, &query}) each->at += each->token_stride;
-    if (kProbes) probe.at = next_probe, gain.at += gain.token_stride;
-  }
-  shared = ahead;
+      store_floats(t.y + v * kLanes, sums[0][v] + sums[1][v], tile.count - v * kLanes);
+    tile.later = nullptr;
+  } while (t.advance());
 }
 
-template <bool kProbes>
+template <int kDistance, bool kHigh>
+constexpr int swapped(int lane) {
+  return (lane & kDistance ? kLanes : 0) + (kHigh ? lane | kDistance : lane & ~kDistance);
+}
+
+// Lane i is the sum of vector i.
+template <int kDistance = kLanes / 2>
+FXLATHE_INLINE F32 sums_of(F32 (&x)[kLanes]) {
+  FXLATHE_UNROLL for (int i = 0; i < kDistance; ++i)
+    x[i] = shuffle<swapped<kDistance, false>>(x[i], x[i + kDistance]) +
+           shuffle<swapped<kDistance, true>>(x[i], x[i + kDistance]);
+  if constexpr (kDistance > 1) return sums_of<kDistance / 2>(x);
+  return x[0];
+}
+
+// Columns that go through their rows together. Each has three registers: its sum, its decay and
+// what is added to it.
+constexpr int kAtOnce = 4;
+
+// For kLanes columns, the sums over their rows of `weights` times `element(row)(column)`.
+FXLATHE_INLINE F32 contract(const float* weights, int64_t rows, auto&& element) {
+  F32 all[kLanes];
+  FXLATHE_UNROLL for (int first = 0; first < kLanes; first += kAtOnce) {
+    F32 sums[kAtOnce] = {};
+    for (int64_t i = 0; i < rows; i += kLanes) {
+      const F32 weight = load<F32>(weights + i);
+      const auto of_column = element(i);
+      FXLATHE_UNROLL for (int j = 0; j < kAtOnce; ++j)
+        sums[j] = mul_add(weight, of_column(first + j), sums[j]);
+    }
+    FXLATHE_UNROLL for (int j = 0; j < kAtOnce; ++j) all[first + j] = sums[j];
+  }
+  return sums_of(all);
+}
+
+// Where a vector holds a part of a column.
+template <Decay kDecay, bool kProbes>
+void run_columns(const Args& a, Tile tile, Range range) {
+  Tokens<kProbes> t(a, tile, range);
+  do {
+    const float *const keys = t.key.rows(t.rows, tile.spare, 0);
+    const float *const queries = t.query.rows(t.rows, tile.spare, 1);
+    const float *const of_rows = kDecay == Decay::kOfRows ? t.decay.rows(t.rows, tile.spare, 2) : keys;
+    for (int v = 0; v * kLanes < tile.count; ++v) {
+      const int64_t start = v * kLanes * tile.stride;
+      F32 value = t.value.cols(v, tile.count);
+      if constexpr (kProbes) {
+        const float* const probes = t.probe.rows(t.rows, tile.spare, 3);
+        const F32 probed = contract(probes, t.rows, [&](int64_t i) {
+          return [&, i](int j) { return load<F32>(tile.held + start + j * tile.stride + i); };
+        });
+        value = mul_add(t.gain.cols(v, tile.count), probed, value);
+      }
+      float added[kLanes], decays[kLanes];
+      store(added, value);
+      if (kDecay != Decay::kOfRows) store(decays, t.decay.cols(v, tile.count));
+      const auto update = [&](int64_t i) __attribute__((always_inline)) {
+        if (tile.later) fetch_vectors(tile.later, kAtOnce);
+        const F32 key = load<F32>(keys + i), of_row = load<F32>(of_rows + i);
+        return [&, i, key, of_row](int j) __attribute__((always_inline)) {
+          const F32 decay = kDecay == Decay::kOfRows ? of_row : splat(decays[j]);
+          return updated<kDecay>(tile, start + j * tile.stride + i, decay, key, splat(added[j]));
+        };
+      };
+      store_floats(t.y + v * kLanes, contract(queries, t.rows, update), tile.count - v * kLanes);
+    }
+    tile.later = nullptr;
+  } while (t.advance());
+}
+
+template <Decay kDecay>
 auto runner(const Args& a) {
-  if (a.rates) return run_tokens<Decay::kOfRates, kProbes>;
-  return a.decay.strides[2] ? run_tokens<Decay::kOfRows, kProbes> : run_tokens<Decay::kOfColumns, kProbes>;
+  if (a.transposed) return a.probe.data ? run_columns<kDecay, true> : run_columns<kDecay, false>;
+  return a.probe.data ? run_rows<kDecay, true> : run_rows<kDecay, false>;
 }
 
 Needs needs(const Args& a, int) {
   return {a.batch * a.tokens * a.heads * a.rows * a.cols >= 1 << 13,
-          2 * round_up(a.rows, kLanes) * int64_t(sizeof(Line))};
+          4 * (2 * kWidth + 4) * round_up(a.rows, kLanes)};
 }
 
 void run(const Args& a, Team& team) {
-  const auto run_tokens = a.probe.data ? runner<true>(a) : runner<false>(a);
+  const auto run_tokens = a.rates              ? runner<Decay::kOfRates>(a)
+                          : a.decay.strides[2] ? runner<Decay::kOfRows>(a)
+                                               : runner<Decay::kOfColumns>(a);
   const int64_t tiles = ceil_div(a.cols, kWidth), size = a.rows * a.cols;
-  const int64_t padded = round_up(a.rows, kLanes);
-  Line* const lines = as<Line>(team.own);
-  std::fill_n(as<float>(lines + a.rows), (padded - a.rows) * kWidth, 0.f);
+  const int64_t padded = round_up(a.rows, kLanes), stride = a.transposed ? a.rows : a.cols;
+  float *const held = as<float>(team.own), *const rates = held + kWidth * padded;
+  // Rows far apart would fall in few of the cache's sets, which matters from a few tokens on.
+  const bool direct = a.type == DType::kFloat32 && (a.transposed ? a.rows == padded : a.tokens <= 4);
   // A 16-bit state is rounded after each token, as it would be between calls.
   const int64_t at_once = a.type == DType::kFloat32 ? a.tokens : 1;
-  const auto start_of = [&](int64_t item) {
-    const int64_t element = item / tiles * size + item % tiles * kWidth * a.rows;
-    return as<char>(a.state) + element * size_of(a.type);
-  };
   const auto [begin, end] = team.share(a.batch * a.heads * tiles);
   for (int64_t item = begin; item < end; ++item) {
-    const int64_t matrix = item / tiles, col = item % tiles * kWidth, first = matrix / a.heads * a.tokens;
-    const Tile tile{matrix % a.heads, col, std::min<int64_t>(kWidth, a.cols - col), lines, lines + padded};
-    const int64_t later = item + (a.transposed ? 1 : tiles);
-    Prefetcher ahead{start_of(std::min(later, end)), start_of(std::min(later + 1, end))};
-    if (a.rates) move_tile<false>(a, tile, a.rates + tile.head * size, tile.rates, ahead);
-    for (int64_t token = first; token < first + a.tokens; token += at_once)
-      with_type(a.type, a.state, [&](auto* state) {
-        move_tile<false>(a, tile, state + matrix * size, lines, ahead);
-        run_tokens(a, tile, {token, token + at_once}, ahead);
-        move_tile<true>(a, tile, state + matrix * size, lines, ahead);
-      });
+    const int64_t matrix = item / tiles, head = matrix % a.heads, col = item % tiles * kWidth;
+    const int64_t count = std::min<int64_t>(kWidth, a.cols - col), first = matrix / a.heads * a.tokens;
+    const int64_t within = a.transposed ? col * a.rows : col, start = matrix * size + within;
+    Tile tile{head, col, count, held, rates, a.transposed ? padded : kWidth, rates + kWidth * padded};
+    if (direct && count == kWidth) {
+      tile.held = as<float>(a.state) + start, tile.stride = stride;
+      if (a.rates) tile.rates = a.rates + head * size + within;
+      // A head's first tile reads from all of its rows, so those are fetched a head before.
+      if (const int64_t later = item + (a.transposed ? 1 : tiles); later < end)
+        tile.later = as<char>(a.state) + 4 * (later / tiles * size + later % tiles * kWidth * a.rows);
+      run_tokens(a, tile, {first, first + a.tokens});
+      continue;
+    }
+    const int64_t lines = a.transposed ? count : a.rows, length = a.transposed ? a.rows : count;
+    const auto read = [&](DType type, const void* data, int64_t at, float* to) {
+      for (int64_t i = 0; i < lines; ++i)
+        read_row(type, data, at + i * stride, length, tile.stride, to + i * tile.stride);
+      std::fill(to + lines * tile.stride, to + kWidth * padded, 0.f);
+    };
+    if (a.rates) read(DType::kFloat32, a.rates, head * size + within, rates);
+    for (int64_t token = first; token < first + a.tokens; token += at_once) {
+      read(a.type, a.state, start, held);
+      run_tokens(a, tile, {token, token + at_once});
+      for (int64_t i = 0; i < lines; ++i)
+        write_row(a.type, a.state, start + i * stride, length, held + i * tile.stride);
+    }
   }
 }
 
