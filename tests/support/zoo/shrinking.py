@@ -74,9 +74,9 @@ _FITTING = {
     "zamba": _ZAMBA | {"layers_block_type": ["linear_attention", "hybrid", "hybrid"]},
     "zamba2": _ZAMBA | {"hybrid_layer_ids": [2], "mamba_headdim": 16, "num_query_groups": 4},
     "dory": {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1}
-    | {"num_hidden_layers": 3, "layer_types": ["sliding_attention", "mlp", "full_attention"]},
+    | {"num_hidden_layers": 3, "layer_types": ["sliding_attention", *["full_attention"] * 2]},
     "hrm_text": {"num_layers_per_stack": None},
-    "kolibri1_1": {"index_layers": None, "kv_source_layers": None, "index_num_heads": 4},
+    "kolibri1_1": {"index_layers": None, "kv_source_layers": None, "index_num_heads": 1},
     "qwen4_exp_text": {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 16}
     | {"indexer_budget": 4, "indexer_compress_ratio": 2},
     "glm5_next_text": {"index_kpool": 2},
