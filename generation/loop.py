@@ -43,13 +43,16 @@ def decode(
         yield from hosting.finish(model(), request, cache, kv_dtype, streams)
 
 
-def _resume(runner: Runner, cache: KVCache, request: Request) -> Sequence:
-    """Takes the cache over, cut back to what it shares with this prompt."""
+def _resume(runner: Runner, cache: KVCache, request: Request, every: int) -> Sequence:
+    """Takes the cache over, cut back to what it shares with one in `every` of these prompts."""
     held, cache._sequence = cache._sequence, None
-    sequence = runner.new_sequence(len(request.ids))
+    ids, mask = request.ids[::every], request.mask[::every]
+    sequence = runner.new_sequence(len(ids))
+    if held and every > 1 and len(held.ids) == len(request.ids):
+        held = held.select(range(0, len(held.ids), every))
     longest = max(len(held or ()), request.ids.shape[1])
     fits = held is not None and held.owner == runner.owner and not runner.plan.is_whole(longest)
-    if held and fits and (shared := held.shared_with(request.ids, request.mask)):
+    if held and fits and (shared := held.shared_with(ids, mask)):
         sequence = held.cut_back(shared)
     del held  # Before the new state is made.
     sequence.reserve(request.ids.shape[1], min(request.left, 256))
@@ -68,8 +71,10 @@ def _on_engine(
     )
     if not request.left or plan.one_token or uncached:
         return
-    sequence = _resume(engine.runner, cache, request)
-    chunk, prompt = max(CHUNK // len(request.ids), 1), request.prompt.shape[1]
+    prompt = request.prompt.shape[1]
+    every = request.copies if request.ids.shape[1] == prompt else 1  # A prompt is read once.
+    sequence = _resume(engine.runner, cache, request, every)
+    chunk = max(CHUNK // len(sequence.ids), 1)
 
     def next_feed() -> Feed | None:
         start, length = len(sequence), request.ids.shape[1]
@@ -87,11 +92,18 @@ def _on_engine(
             sequence.snapshot()
             if start + _REWRITTEN < length - _REWRITTEN < stop:
                 stop = length - _REWRITTEN
-        return Feed(sequence, start, request.ids[:, :stop], request.mask[:, :stop])
+        return Feed(sequence, start, request.ids[::every, :stop], request.mask[::every, :stop])
 
     def advance(logits: Tensor) -> Tensor | None:
         """The next tokens, once all of the prompt has been read."""
-        return request.advance(logits) if len(sequence) == request.ids.shape[1] else None
+        nonlocal sequence, every
+        if len(sequence) != request.ids.shape[1]:
+            return None
+        if every > 1:
+            rows = torch.arange(len(logits)).repeat_interleave(every)
+            sequence = cache._sequence = sequence.select(rows)
+            logits, every = logits[rows], 1
+        return request.advance(logits)
 
     def onward(logits: Tensor) -> Feed | None:
         advance(logits)
@@ -101,7 +113,7 @@ def _on_engine(
     attended = streams or request.has_processors
     while feed := next_feed():
         try:
-            logits = engine.step(feed, None if attended else onward)
+            logits = engine.step(feed, None if attended or every > 1 else onward)
         except (IndexError, RuntimeError) as error:
             reached = max(len(sequence) + chunk, feed.ids.shape[1])
             too_long_past(plan.context, min(reached, request.ids.shape[1]), error)

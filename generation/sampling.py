@@ -51,8 +51,9 @@ def _finite_best(logits: Tensor, message: str) -> list[int]:
     """Each row's likeliest token. `argmax` takes a NaN for the highest."""
     values = logits.numpy() if logits.is_cpu else logits  # Ten times as fast over a vocabulary.
     best: list[int] = values.argmax(1).tolist()
-    if not all(math.isfinite(values[row, token]) for row, token in enumerate(best)):
-        raise FloatingPointError(message)
+    for row, token in enumerate(best):
+        if not math.isfinite(values[row, token]):
+            raise FloatingPointError(message)
     return best
 
 

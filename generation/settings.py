@@ -27,7 +27,9 @@ _IRRELEVANT = frozenset(
 WARPS = {"temperature", "top_k", "top_p", "min_p", "top_h", "typical_p"}
 WARPS |= {"epsilon_cutoff", "eta_cutoff"}
 OUTPUTS = ("return_dict_in_generate", "output_scores", "output_logits")
-_INSIDES = ("output_attentions", "output_hidden_states")
+# These need that loop too, but change no token, so a model's own config may hold them to no effect.
+_ON_REQUEST = {"output_attentions", "output_hidden_states", "prompt_lookup_num_tokens"}
+_ON_REQUEST |= {"assistant_early_exit", "use_mtp", "speculation_type"}
 LOGPROBS = ("logprobs", "top_logprobs")
 # A model's own config decides neither the type of the result nor these.
 _OF_THE_CALL = frozenset({*OUTPUTS, *LOGPROBS, "max_length", "seed", "tokenizer", "per_prompt"})
@@ -217,7 +219,7 @@ class Settings:
         given = present(given)
         passed = _passed(given.pop("generation_config", None))
         config = {n: x for n, x in config.items() if n not in _OF_THE_CALL} | passed
-        _refuse_unfollowed(config, {n: x for n, x in passed.items() if n in _INSIDES} | given)
+        _refuse_unfollowed(config, given)
         given, rows = _by_prompt(given)
         if not rows:
             return cls._merged(config, given)
@@ -266,10 +268,10 @@ class Settings:
 
     def for_transformers(self) -> dict[str, Any]:
         """Arguments for a `model.generate` that leaves the tokens, and their end, to a request."""
-        unset = [*OWN_LOOP, *_INSIDES, *(FIELDS.keys() - {*OURS, *CALLBACKS, *ARGUMENTS})]
-        unset += ["prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp", "speculation_type"]
+        unset = [*OWN_LOOP, *_ON_REQUEST, *(FIELDS.keys() - {*OURS, *CALLBACKS, *ARGUMENTS})]
         each = self.per_prompt or (self,)
         return dict.fromkeys(unset) | {
+            "min_length": 0,
             "num_beams": 1,
             "num_return_sequences": 1,
             "return_dict_in_generate": False,
@@ -315,6 +317,11 @@ def _is_on(name: str, value: Any) -> bool:
 
 def needs_own_loop(config: Mapping[str, Any], given: Mapping[str, Any]) -> bool:
     merged = all_given(config, given)
+    _copies("num_beams", merged.get("num_beams", 1))
+    _number("guidance_scale", merged.get("guidance_scale", 1))
+    asked = all_given({}, given)
+    if any(asked.get(name) for name in _ON_REQUEST) or "assistant_model" in asked:
+        return True
     return any(_is_on(name, merged.get(name)) for name in OWN_LOOP)
 
 

@@ -29,6 +29,7 @@ from fxlathe.generation.settings import (
     all_given,
     present,
 )
+from fxlathe.generation.stopping import stop_strings
 
 _DRAW = (*WARPS, "do_sample", "watermarking_config", "renormalize_logits")
 _OF_THE_ENCODER = ("encoder_repetition_penalty", "encoder_no_repeat_ngram_size")
@@ -48,7 +49,7 @@ class Steering:
         if "max_new_tokens" not in merged:
             given.setdefault("max_length", merged.get("max_length"))
         self._settings = settings = alike_on_all_ranks(Settings.of(config, given), mesh)
-        self._beams = merged.get("num_beams", 1)
+        self._beams, self._is_seeded = merged.get("num_beams", 1), "seed" in chosen
 
         self.arguments = chosen | {name: _for_transformers(settings, name) for name in known}
         """For `model.generate`."""
@@ -61,15 +62,23 @@ class Steering:
         if not merged.keys() & {"max_new_tokens", "max_length"}:
             self.arguments.setdefault("max_new_tokens", settings.max_new_tokens)
         self.arguments = {name: x for name, x in self.arguments.items() if name not in OURS}
-        self.arguments["return_dict_in_generate"] = settings.return_dict_in_generate
+        if settings.return_dict_in_generate or merged.get("return_dict_in_generate"):
+            self.arguments["return_dict_in_generate"] = settings.return_dict_in_generate
         if settings.with_logprobs and self._beams > 1:
             self.arguments["output_logits"] = True
         processors = list(settings.logits_processor)
         if (settings.presence_penalty or settings.frequency_penalty) and not settings.per_prompt:
             processors.insert(0, penalise_counts(settings, _Start()))
+        criteria = list(settings.stopping_criteria)
+        if settings.stop_strings and not settings.per_prompt:
+            ends = stop_strings(settings.stop_strings, settings.tokenizer)
+            criteria.append(lambda ids, _: ids.new_tensor(ends(ids.cpu().numpy(), None)).bool())
+            self.arguments["stop_strings"] = None
+        if not (merged.get("token_healing") or "assistant_tokenizer" in merged):
+            self.arguments.pop("tokenizer", None)  # Some would hand it on to their forward.
         for name, kind, functions in (
             ("logits_processor", LogitsProcessorList, processors),
-            ("stopping_criteria", StoppingCriteriaList, settings.stopping_criteria),
+            ("stopping_criteria", StoppingCriteriaList, criteria),
         ):
             self.arguments.pop(name, None)
             self.arguments |= {name: kind(functions)} if functions else {}
@@ -91,12 +100,22 @@ class Steering:
 
     @contextlib.contextmanager
     def seeded(self) -> Iterator[None]:
-        """Beam search draws from torch's generator."""
-        seed = self._settings.seed if self._beams > 1 and self._settings.samples else None
-        with torch.random.fork_rng([], enabled=seed is not None):
+        """For a `generate` that draws from torch's generator, as beam search does."""
+        seed = self._settings.seed if self._beams > 1 else None
+        with torch.random.fork_rng([], enabled=seed is not None), self._ending_the_streamer():
             if seed is not None:
                 torch.default_generator.manual_seed(seed)
             yield
+
+    @contextlib.contextmanager
+    def _ending_the_streamer(self) -> Iterator[None]:
+        """After an error transformers does not, and its reader would wait for ever."""
+        try:
+            yield
+        except BaseException:
+            if self._settings.streamer is not None:
+                self._settings.streamer.end()
+            raise
 
     def request(
         self,
@@ -114,6 +133,11 @@ class Steering:
         common = {name: theirs[name] for name in (*OUTPUTS, "pad_token_id") if name in theirs}
         common |= {name: getattr(ours, name) for name in LOGPROBS}
         if ours.per_prompt:
+            if self._requests and len(ids) != len(self._requests[0].ids):
+                raise ValueError(
+                    "this generate goes on with a part of the batch, so settings that differ by "
+                    "prompt cannot be followed. Make one call for each."
+                )
             if not ids.shape[1] and any(x.max_length or x.min_length for x in ours.per_prompt):
                 raise ValueError(
                     "with inputs_embeds and settings that differ by prompt, max_length and "
@@ -139,20 +163,30 @@ class Steering:
         self._requests.append(Request(inputs, settings, ready=True))
         return self._requests[-1]
 
-    def detailed(self, steps: Iterator[Tensor]) -> Iterator[Any]:
+    def detailed(self, steps: Any) -> Iterator[Any]:
         """Takes the tokens of all the requests in turn, and yields what `fxlathe.stream` does."""
-        request, at = 0, 0
-        for tokens in steps:
-            if not self._settings.return_dict_in_generate:
-                yield tokens
-                continue
-            while at == len(self._requests[request].choices):
-                request, at = request + 1, 0
-            yield self._requests[request].choices[at]
-            at += 1
+        choices = (choice for request in self._requests for choice in request.choices)
+        with self._ending_the_streamer(), contextlib.closing(steps):
+            for tokens in steps:
+                self._check_the_loop()
+                choice = next(choices, None) if self._settings.return_dict_in_generate else tokens
+                if choice is None:
+                    raise ValueError("this generate gives no scores step by step. Use generate.")
+                yield choice
+
+    def _check_the_loop(self) -> None:
+        settings = self._settings
+        if self._requests or self._beams > 1:
+            return
+        if settings.per_prompt or (self._is_seeded and settings.samples):
+            raise ValueError(
+                "this call runs a loop of the model's own, which takes neither a seed nor settings "
+                "that differ by prompt. Use torch.manual_seed, and make one call for each prompt."
+            )
 
     def result(self, output: Any) -> Any:
         """What `model.generate` has returned, with the log-probabilities."""
+        self._check_the_loop()
         if not self._settings.with_logprobs:
             return output
         if len(self._requests) == 1 and isinstance(output, Mapping):
@@ -196,7 +230,7 @@ class _Start:
 def _for_transformers(settings: Settings, name: str) -> Any:
     """The checked value, since transformers refuses a whole number for a float. Empty is off."""
     value = getattr(settings, name)
-    if isinstance(value, tuple | list | dict) and not value:
+    if type(value) in (tuple, list, dict) and not value:
         return None
     if name == "forced_bos_token_id":
         return value[0]

@@ -1,6 +1,7 @@
 """When each row of a request ends."""
 
 import functools
+import itertools
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -50,7 +51,7 @@ class Ending:
             end = time.monotonic() + settings.max_time
             criteria.append(lambda ids, _: [time.monotonic() > end] * len(ids))
         if settings.stop_strings and "StopStringCriteria" not in own:
-            criteria.append(_stop_strings(settings.stop_strings, settings.tokenizer))
+            criteria.append(stop_strings(settings.stop_strings, settings.tokenizer))
         for function in settings.stopping_criteria:
             if function is not by_length and function is not by_token:
                 criteria.append(functools.partial(self._ask, function))
@@ -74,17 +75,20 @@ class Ending:
 
     def note(self, ids: Array, tokens: list[int], scores: Scores) -> None:
         """`tokens` are the last column of `ids`."""
-        finished, stops = self.finished, self._stops
-        done = frozenset(finished) if self._criteria else finished
-        finished.update(row for row, token in enumerate(tokens) if token in stops[row])
+        ended: list[int] = []
         for part, criterion in self._criteria:
             rows = range(part.rows.start, part.rows.stop)
-            if not done.issuperset(rows):
-                ends = criterion(ids[part.text], scores and tuple(x[part.rows] for x in scores))
-                finished.update(row for row, end in zip(rows, ends, strict=True) if end)
+            if not self.finished.issuperset(rows):
+                is_all = not scores or len(rows) == len(ids)
+                own = scores if is_all else tuple(each[part.rows] for each in scores or ())
+                ended += itertools.compress(rows, criterion(ids[part.text], own))
+        for row, token in enumerate(tokens):
+            if token in self._stops[row]:
+                ended.append(row)
+        self.finished.update(ended)
 
 
-def _stop_strings(strings: Sequence[str], tokenizer: Any) -> _Criterion:
+def stop_strings(strings: Sequence[str], tokenizer: Any) -> _Criterion:
     """Whether the last token completes one of the strings, as `StopStringCriteria` tells.
 
     That takes about a second to go through the vocabulary for each new set of strings.

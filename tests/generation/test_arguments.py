@@ -11,9 +11,12 @@ import transformers
 from transformers import GenerationConfig, StoppingCriteriaList
 
 import fxlathe
+from fxlathe.generation.runner import Runner
 from fxlathe.generation.settings import Settings
 from fxlathe.generation.stopping import Ending
 from support.causal import causal
+from support.checkpoints import tiny_hf
+from support.rewriting import randomised
 from support.spelling import TEXT, byte_level, sentence_pieces
 
 pytestmark = pytest.mark.filterwarnings("error:fxlathe")
@@ -123,6 +126,22 @@ def test_tokens_are_drawn_by_transformers_scores(llama, settings):
     assert torch.equal(found.sequences, ours(llama, seed=0, num_return_sequences=500, **settings))
 
 
+def test_a_repeated_prompt_is_read_once(llama, monkeypatch):
+    cache, read, step = fxlathe.KVCache(), [], Runner.step
+    settings = {"max_new_tokens": 3, "temperature": 2, "seed": 0}
+    expected = ours(llama, IDS.repeat_interleave(3, 0), **settings)
+
+    def counted(runner, feeds):
+        read.extend(feed.ids[:, feed.start :].shape for feed in feeds)
+        return step(runner, feeds)
+
+    monkeypatch.setattr(Runner, "step", counted)
+    for first in (7, 1):
+        read.clear()
+        assert torch.equal(ours(llama, num_return_sequences=3, cache=cache, **settings), expected)
+        assert read == [(2, first), (6, 1), (6, 1)]
+
+
 def openai(presence, frequency, start):
     def process(ids, scores):
         counts = torch.nn.functional.one_hot(ids[:, start:], 64).sum(1)
@@ -223,6 +242,72 @@ def test_each_prompt_gets_the_tokens_that_it_gets_alone(llama, letters):
     assert lengths[:2] == [7, 3] and 3 < lengths[2] < 8 and found.shape[1] == 7 + max(lengths)
 
 
+@pytest.fixture(scope="module")
+def t5():
+    torch.manual_seed(0)
+    model = randomised(
+        tiny_hf("t5", "AutoModelForSeq2SeqLM", num_decoder_layers=2, eos_token_id=None)
+    )
+    model.generation_config.update(repetition_penalty=3.0, max_length=7)
+    return model
+
+
+def test_an_encoder_decoder_takes_them_all(t5, letters):
+    settings = {"sequence_bias": {(9,): -2}, "encoder_no_repeat_ngram_size": 1, "min_length": 3}
+    settings |= {"tokenizer": letters, "eos_token_id": 63, **DETAILS}
+    word = letters.decode(ours(t5, **settings).sequences[0, 3])
+    found, expected = Streamer(), Streamer()
+    output = ours(
+        t5, streamer=found, stop_strings=word, frequency_penalty=1, logprobs=True, **settings
+    )
+    settings |= {"sequence_bias": {(9,): -2.0}}
+    settings |= {"stop_strings": word, "logits_processor": [openai(0, 1, 1)]}
+    assert_alike(output, t5.generate(**PROMPTS, streamer=expected, **settings))
+    assert found == expected and output.sequences[0, 4] == 0
+    logprobs = t5.compute_transition_scores(output.sequences, output.logits, None, True)
+    torch.testing.assert_close(output.logprobs[1], logprobs[1])
+    steps = fxlathe.stream(t5, PROMPTS, top_logprobs=2, kv_dtype="f32")
+    top = ours(t5, top_logprobs=2).top_tokens
+    assert torch.equal(torch.stack([step.top_tokens for step in steps], 1), top)
+
+
+def test_an_encoder_decoders_prompts_get_the_tokens_that_they_get_alone(t5):
+    rows = [{"top_p": 0.9, "seed": 1, "repetition_penalty": 1}, {"temperature": 3, "seed": 2}]
+    rows[0] |= {"max_new_tokens": 3, "forced_eos_token_id": 5, "presence_penalty": 2}
+    found = ours(t5, per_prompt=rows, num_return_sequences=2)
+    for at, row in enumerate(rows):
+        alone = ours(
+            t5, {n: x[at, None] for n, x in PROMPTS.items()}, num_return_sequences=2, **row
+        )
+        assert alone.shape == (2, (4, 7)[at])
+        assert torch.equal(found[2 * at : 2 * at + 2, : alone.shape[1]], alone)
+
+
+def test_what_needs_transformers_loop_gets_it(llama):
+    warnings.filterwarnings("ignore", ".*plain loop")
+    inputs, guess = {"input_ids": IDS[1:].repeat(1, 2)}, {"prompt_lookup_num_tokens": 3}
+    for settings in ({"guidance_scale": 2.0}, {"output_hidden_states": True}, guess):
+        settings = {"max_new_tokens": 6, "sequence_bias": {(5,): 9.0}, **settings, **DETAILS}
+        found, expected = ours(llama, inputs, **settings), llama.generate(**inputs, **settings)
+        assert_alike(found, expected)
+        torch.testing.assert_close(found.hidden_states, expected.hidden_states)
+    with pytest.raises(ValueError, match="neither a seed"):
+        ours(llama, inputs, temperature=2, seed=0, max_new_tokens=2, **guess)
+
+
+def test_beams_take_penalties_and_give_log_probabilities(llama):
+    settings = {"num_beams": 3, "num_return_sequences": 2, "max_new_tokens": 5, **ENDS}
+    found = ours(llama, frequency_penalty=-1, logprobs=True, **settings)
+    stock = llama.generate(**PROMPTS, logits_processor=[openai(0, -1, 7)], **settings, **DETAILS)
+    expected = llama.compute_transition_scores(
+        stock.sequences, stock.logits, stock.beam_indices, True
+    )
+    assert torch.equal(found.sequences, stock.sequences) and found.logits is None
+    torch.testing.assert_close(found.logprobs, expected, atol=1e-3, rtol=0)
+    one, same, other = (ours(llama, temperature=3, seed=seed, **settings) for seed in (1, 1, 2))
+    assert torch.equal(one, same) and not torch.equal(one, other)
+
+
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
@@ -233,13 +318,14 @@ def test_each_prompt_gets_the_tokens_that_it_gets_alone(llama, letters):
         ({"stopping_criteria": lambda *_: [True] * 3}, "one for each row"),
         ({"streamer": print}, "streamer must"),
         ({"generation_config": {}}, "must be a GenerationConfig"),
-        ({"generation_config": GenerationConfig(output_attentions=True)}, "output_attentions"),
         ({"output_scores": True}, "return_dict_in_generate"),
         ({"logprobs": 5}, "logprobs must"),
         ({"num_return_sequences": 2}, "do_sample"),
         ({"temperature": [1, 2, 3]}, "settings for 3 prompts, but 2"),
         ({"temperature": [1, 2], "seed": [1]}, "temperature has 2 and seed has 1"),
         ({"per_prompt": [{}, {"pad_token_id": 1}]}, "cannot hold 'pad_token_id'"),
+        ({"num_beams": 2, "top_k": [1, 2]}, "one call for each"),
+        ({"num_beams": "2"}, "num_beams must"),
         ({"per_prompt": [{}, {"top_k": "1"}]}, "top_k must"),
     ],
 )
