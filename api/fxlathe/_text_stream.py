@@ -24,8 +24,9 @@ def stream_text(
     special tokens, and also ends at the tokenizer's end token unless `eos_token_id` is given.
     """
     inputs = tokenizer(prompt, return_tensors="pt") if isinstance(prompt, str) else prompt
+    root: Any = checked_root(model, "stream_text")
     if rest.get("eos_token_id") is None:
-        config = all_given(generation_config(checked_root(model, "stream_text")), rest)
+        config = all_given(generation_config(root), rest)
         rest["eos_token_id"] = end_tokens(config, tokenizer)
     for name in (*OUTPUTS, *LOGPROBS):
         if rest.get(name):
@@ -35,7 +36,7 @@ def stream_text(
     ids = torch.as_tensor(inputs.get("input_ids", []) if isinstance(inputs, Mapping) else inputs)
     if ids.dim() > 1 and len(ids) > 1:
         raise ValueError(f"stream_text takes one prompt, not {len(ids)}. For a batch, use stream.")
-    follows = not checked_root(model, "stream_text").config.is_encoder_decoder
+    follows = not root.config.is_encoder_decoder
     return pieces_of_text(tokenizer, map(_only, tokens), ids.flatten().tolist() if follows else [])
 
 
