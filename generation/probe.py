@@ -14,6 +14,8 @@ from fxlathe.kernels.torch_private import CHILDREN, TorchDispatchMode, tree_leav
 
 HIDDEN_STATE = "it keeps state that a trace does not capture"
 
+Steps = list[tuple[Tensor, Tensor, Tensor]]
+
 
 def check_hooks(model: nn.Module) -> None:
     if torch_private.has_global_forward_hooks():
@@ -31,10 +33,9 @@ def inputs(batch: int, past: int, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
     return positions + 1, positions, torch.ones(batch, past + tokens, dtype=torch.long)
 
 
-def two_steps(step: Callable[..., Tensor], prompt: int) -> Iterator[Tensor]:
+def two_steps(prompt: int) -> Steps:
     """A prompt and one token: the sizes at which a model may branch, and which no trace has."""
-    yield step(*inputs(1, 0, prompt))
-    yield step(*inputs(1, prompt, 1))
+    return [inputs(1, 0, prompt), inputs(1, prompt, 1)]
 
 
 class Writes(TorchDispatchMode):
@@ -70,11 +71,10 @@ def _attributes(owners: list[Any]) -> list[Any]:
     return tree_leaves([{**vars(owner), CHILDREN: None} for owner in owners])
 
 
-def stateless_steps(step: Callable[..., Tensor], prompt: int, owners: list[Any]) -> list[Tensor]:
+def stateless_steps(step: Callable[..., Tensor], steps: Steps, owners: list[Any]) -> list[Tensor]:
     """The logits of `two_steps`, if the second leaves the attributes of `owners` as they were."""
-    steps = two_steps(step, prompt)
-    first, before = next(steps), _attributes(owners)
-    second, after = next(steps), _attributes(owners)
+    first, before = step(*steps[0]), _attributes(owners)
+    second, after = step(*steps[1]), _attributes(owners)
     if len(before) != len(after) or not all(
         a is b or (isinstance(a, int | float | str) and type(a) is type(b) and a == b)
         for a, b in zip(before, after, strict=True)
@@ -83,12 +83,12 @@ def stateless_steps(step: Callable[..., Tensor], prompt: int, owners: list[Any])
     return [first, second]
 
 
-def check_same(traced: Callable[..., Tensor], prompt: int, expected: list[Tensor]) -> None:
+def check_same(traced: Callable[..., Tensor], steps: Steps, expected: list[Tensor]) -> None:
     """The graph has to give the model's logits to the bit.
 
     Both ran the same ops on the same type of cache. Nothing looser can be judged: rounding
     activations to int8 can turn a difference in the last bit into a large one.
     """
-    for ours, theirs in zip(two_steps(traced, prompt), expected, strict=True):
-        if not torch.allclose(ours, theirs, rtol=0, atol=0, equal_nan=True):
+    for each, theirs in zip(steps, expected, strict=True):
+        if not torch.allclose(traced(*each), theirs, rtol=0, atol=0, equal_nan=True):
             raise UntraceableError("its trace computes something else at another length")

@@ -18,6 +18,7 @@ from fxlathe.generation import branches, probe
 from fxlathe.generation.errors import UntraceableError
 from fxlathe.generation.fingerprint import tensors_of
 from fxlathe.generation.learnt_call import LearntCall
+from fxlathe.generation.lengths import LONGEST, longest
 from fxlathe.generation.plans import ROOT
 from fxlathe.generation.recurrence import Recurrence, find_recurrence
 from fxlathe.generation.rehearsal import Call, rehearse
@@ -26,11 +27,18 @@ from fxlathe.generation.stand_ins import layers_of, stand_in
 from fxlathe.generation.state import Form, State
 from fxlathe.generation.step_plan import StepPlan
 from fxlathe.kernels.carry import carry_in
-from fxlathe.kernels.torch_private import as_if_compiling, compile_lock, shapes_only, tree_map_only
+from fxlathe.kernels.torch_private import (
+    as_if_compiling,
+    compile_lock,
+    shapes_only,
+    tree_leaves,
+    tree_map_only,
+)
 from fxlathe.passes.effects import SHAPE_CHECK
 from fxlathe.passes.graphs import attribute
 
 _WINDOWED_MASKS = (masking_utils.sliding_window_overlay, masking_utils.chunked_overlay)
+_ROOM, _PAST = 11, 4
 
 
 class _StepModule(nn.Module):
@@ -60,7 +68,7 @@ class _StepModule(nn.Module):
 
 def _example(form: Form, call: Call | LearntCall, rows: int) -> Any:
     """Each tensor in memory of its own, or the trace would take them for views of one another."""
-    state = State.empty(form, rows, 11, 13)
+    state = State.empty(form, rows, _ROOM, _ROOM + 2)
     return *tree_map_only(Tensor, torch.zeros_like, (state.layers, state.carried)), call.examples(
         rows
     )
@@ -79,11 +87,22 @@ def _on_example(
     return run
 
 
-def _export(step: _StepModule, form: Form, limit: int | None, one_token: bool) -> fx.GraphModule:
+def _with_room(x: Tensor) -> Tensor:
+    """Stands for a tensor of the state in a check of sizes, with room for any text."""
+    grows = x.dim() > 2 and x.shape[2] == _ROOM
+    return x[:, :, :1].expand(-1, -1, LONGEST + 1, *x.shape[3:]) if grows else x
+
+
+def _export(
+    step: _StepModule, form: Form, limit: int | None, one_token: bool = False
+) -> tuple[fx.GraphModule, int | None]:
+    """The graph, and the longest text that it holds for."""
     batch, *capacities = (torch.export.Dim(name, min=1) for name in ("batch", "whole", "recent"))
     tokens, held = (torch.export.Dim(name, min=1, max=limit) for name in ("tokens", "held"))
     # Masks ask if the text is longer than the windows' part, which to export is at least 2.
     length = torch.export.Dim("length", min=3 if any(form.windows) else 1, max=limit)
+    if one_token:  # The last resort, so conditions that torch cannot prove are tried instead.
+        length = torch.export.Dim.DYNAMIC
     layers, carried, _ = state = _example(form, step.call, 2)
     layer_sizes = [
         [[{0: batch, 2: capacities[bool(window)]} for _ in side] for side in layer]
@@ -98,14 +117,20 @@ def _export(step: _StepModule, form: Form, limit: int | None, one_token: bool) -
     ]
     state_sizes = layer_sizes, [{0: batch} for _ in carried], given_sizes
     sizes = (new, new, {0: batch, 1: length}, {0: batch, 1: held}, state_sizes)
-    text = probe.inputs(2, 4, 1 if one_token else 3)
+    text = probe.inputs(2, _PAST, 1 if one_token else 3)
     inputs = (*text, text[2][:, 1:].clone(), state)
     exported = torch.export.export(step, inputs, dynamic_shapes=sizes)
     gm: fx.GraphModule = exported.module()
+    if one_token:
+        rest = tree_map_only(Tensor, _with_room, tree_leaves(state))
+        check, mask = gm.get_submodule(SHAPE_CHECK), text[2]
+        limit = longest(
+            lambda n: check(*text[:2], mask[:, :1].expand(-1, n), inputs[3], *rest), mask.shape[1]
+        )
     for node in gm.graph.find_nodes(op="call_module", target=SHAPE_CHECK):
         gm.graph.erase_node(node)  # It refuses sizes of 1, for which the graph holds too.
     gm.recompile()
-    return gm
+    return gm, limit
 
 
 def _name_reads(gm: fx.GraphModule, model: nn.Module, twin: nn.Module) -> None:
@@ -132,7 +157,7 @@ def _name_reads(gm: fx.GraphModule, model: nn.Module, twin: nn.Module) -> None:
 
 
 def _export_within(
-    step: _StepModule, form: Form, context: int | None, one_token: bool
+    step: _StepModule, form: Form, context: int | None
 ) -> tuple[fx.GraphModule, int | None]:
     """The graph, and the longest text that it holds for."""
     # A model that slices a table by position traces only up to that table's end. If it slices from
@@ -140,11 +165,11 @@ def _export_within(
     *limits, last = (None,) if context is None else (None, context, context - 1)
     for limit in limits:
         try:
-            return _export(step, form, limit, one_token), limit
+            return _export(step, form, limit)
         except Exception as error:
             if "Constraints violated" not in str(error):
                 raise
-    return _export(step, form, last, one_token), last
+    return _export(step, form, last)
 
 
 def _cause(error: Exception) -> str:
@@ -177,18 +202,24 @@ def _trace(
             reach, windows = min(reach or window, window - 1), [0] * len(windows)
         form = Form(slots, kv_dtype, windows, recurrence.carried)
         step, one_token = _StepModule(twin, call, cache, recurrence), recurrence.one_token
-        step.windows, prompt = windows, 1 if form.carried or one_token else 3
-        expected = probe.stateless_steps(_on_example(step, form, call), prompt, [*twin.modules()])
+        step.windows, steps = windows, probe.two_steps(1 if form.carried or one_token else 3)
+        expected = probe.stateless_steps(_on_example(step, form, call), steps, [*twin.modules()])
     try:
-        gm, limit = _export_within(step, form, context, bool(one_token))
+        exported = None if one_token else _export_within(step, form, context)
     except Exception as error:
-        if one_token or not (form.carried or learnt):
+        if sharded or not (form.carried or learnt):
             raise
-        one_token = f"it exports only for one token ({_cause(error)})"
-        gm, limit = _export_within(step, form, context, True)
+        exported, one_token = None, f"it exports only for one token ({_cause(error)})"
+    gm, limit = exported or _export(step, form, None, one_token=True)
+    if one_token:
+        # Its conditions leave out the shortest texts, so each of those is compared.
+        steps = [probe.inputs(1, past, 1) for past in range(_PAST + 1)]
+        theirs = _on_example(step, form, call)
+        with as_if_compiling():
+            expected = [theirs(*each) for each in steps]
     _name_reads(gm, model, twin)
     if not sharded:
-        probe.check_same(_on_example(gm.forward, form, call), prompt, expected)
+        probe.check_same(_on_example(gm.forward, form, call), steps, expected)
     facts = form._asdict() | {"limit": limit, "context": context, "one_token": one_token}
     if limit is not None and limit != context:  # The model's own loop takes the last position.
         reach = min(reach or limit, limit)
