@@ -15,7 +15,7 @@ from support.causal import causal, logits_of
 pytestmark = pytest.mark.filterwarnings("error:fxlathe")
 
 WINDOW = 16
-MAMBA2 = {"num_heads": 4, "head_dim": 32, "n_groups": 2, "state_size": 8, "chunk_size": 4}
+MAMBA2 = {"num_heads": 4, "head_dim": 16, "n_groups": 2, "state_size": 8, "chunk_size": 4}
 FAMILIES = {
     "window": lambda: causal(
         "gemma2",
@@ -67,7 +67,7 @@ def _text(length, seed=0, rows=1):
 def _assert_right(model, ids, count, **settings):
     """Returns the text with its answer."""
     text, ours = logits_of(model, ids, count, kv_dtype="f32", **settings)
-    theirs = model(text[:, :-1], use_cache=False).logits[:, -count:]
+    theirs = copy.deepcopy(model)(text[:, :-1], use_cache=False).logits[:, -count:]
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4 * theirs.abs().max())
     return text
 
