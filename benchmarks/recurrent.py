@@ -24,21 +24,21 @@ def delta_rule(batch, tokens, heads=16, size=128):
     key, query = torch.rand(2, count, heads, size, 1) / size
     decay, value = torch.rand(count, heads, 1, 1), torch.rand(count, heads, 1, size)
     state = torch.rand(batch, heads, size, size)
-    return scan, state, decay, key, value, query, key, -decay, None, tokens, False
+    return scan, state, decay, key, value, query, decay, decay, key, -decay, None, tokens, False
 
 
 def mamba2(batch, tokens, heads=48, width=32, size=128):
     key, query = torch.rand(2, batch * tokens, 1, size, 1)
     decay, value = (torch.rand(batch * tokens, heads, 1, last) for last in (1, width))
     state = torch.rand(batch, heads, width, size)
-    return scan, state, decay, key, value, query, None, None, None, tokens, True
+    return scan, state, decay, key, value, query, decay, *[None] * 4, tokens, True
 
 
 def mamba(batch, tokens, channels=1536, size=16):
     key, query = torch.rand(2, batch * tokens, 1, size, 1)
     step, value = torch.rand(2, batch * tokens, 1, 1, channels)
     state, rates = torch.rand(batch, channels, size), -torch.rand(channels, size)
-    return scan, state, step, key, value, query, None, None, rates, tokens, True
+    return scan, state, step, key, value, query, step, *[None] * 3, rates, tokens, True
 
 
 def microseconds_a_token(layer, batch, tokens):

@@ -18,7 +18,7 @@ from fxlathe.kernels.library import Op, define
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"none": lambda x: x}
 ACTIVATIONS |= {"silu": F.silu, "relu": F.relu, "gelu": F.gelu}
-SCAN_OPERANDS = ("decay", "key", "value", "query", "probe", "gain")
+_OPERANDS = ("decay", "key", "value", "query", "weight", "scale", "probe", "gain")
 
 
 def _check(holds: Any, usage: str, tokens: int, state: Tensor, *operands: Tensor | None) -> None:
@@ -206,7 +206,7 @@ def _matrices(state: Any, transposed: bool) -> tuple[Any, ...]:
 
 def _scan_result(state: Tensor, *rest: Any) -> Tensor:
     *operands, rates, tokens, transposed = rest
-    decay, key, value, query, probe, gain = operands
+    decay, key, value, query, weight, scale, probe, gain = operands
     _check_floats(state, *operands, rates)
     usage = (
         "a state of [batch, *heads, rows, cols] takes operands of [batch * tokens, groups, rows, "
@@ -227,7 +227,7 @@ def _scan_result(state: Tensor, *rest: Any) -> Tensor:
             x is None or (is_operand(x, rows, 1) and x.shape[2] == rows)
             for x in (key, query, probe)
         )
-        and all(is_operand(x, 1, cols) for x in (value, gain))
+        and all(is_operand(x, 1, cols) for x in (value, weight, scale, gain))
         and (is_operand(decay, 1, cols) or (rates is None and is_operand(decay, rows, 1)))
         and (rates is None or rates.shape == state.shape[1:])
     )
@@ -243,15 +243,18 @@ def _scan(state: Tensor, *rest: Any) -> Tensor:
         x = _wide(x, state).reshape(batch, heads, *x.shape[-2:])
         return x.mT if transposed else x
 
-    given = (x.repeat_interleave(heads // x.shape[1], 1) for x in operands if x is not None)
-    for decay, key, value, query, *read in zip(
-        *(_by_token(x, state, tokens) for x in given), strict=True
-    ):
+    def of_heads(x: Tensor | None) -> Sequence[Any]:
+        if x is None:
+            return [1] * int(tokens)
+        return _by_token(x.repeat_interleave(heads // x.shape[1], 1), state, tokens)
+
+    for token in zip(*map(of_heads, operands), strict=True):
+        decay, key, value, query, weight, scale, probe, gain = token
         s = upright(state, len(state))
         kept = decay if rates is None else (decay * upright(rates, 1)).exp()
-        added = value + read[1] * (read[0] * s).sum(2, keepdim=True) if read else value
-        s = kept * s + key * added
-        steps.append((query * s).sum(2))
+        read = 0 if operands[-1] is None else gain * (probe * s).sum(2, keepdim=True)
+        s = kept * s + key * (weight * value + read)
+        steps.append((scale * (query * s).sum(2, keepdim=True)).squeeze(2))
         state.copy_((s.mT if transposed else s).reshape(state.shape))
     return _joined(steps)
 
@@ -266,7 +269,7 @@ def scan_arguments(prepare: Prepare, y: Any, state: Any, *rest: Any) -> native.A
 
     if rates is not None:
         rates = prepare(rates, torch.float32, range(len(rates.shape)))
-    named = zip(SCAN_OPERANDS, operands, strict=True)
+    named = zip(_OPERANDS, operands, strict=True)
     return {
         "y": y,
         "state": state,
@@ -283,14 +286,17 @@ def scan_arguments(prepare: Prepare, y: Any, state: Any, *rest: Any) -> native.A
 
 
 scan = _define(
-    "scan(Tensor(a!) state, Tensor decay, Tensor key, Tensor value, Tensor query, Tensor? probe, "
-    "Tensor? gain, Tensor? rates, SymInt tokens, bool transposed) -> Tensor",
+    "scan(Tensor(a!) state, Tensor decay, Tensor key, Tensor value, Tensor query, Tensor? weight, "
+    "Tensor? scale, Tensor? probe, Tensor? gain, Tensor? rates, SymInt tokens, bool transposed)"
+    " -> Tensor",
     *(_scan, _scan_result, scan_arguments),
 )
 """For each head's matrix `S`, which the state holds `transposed` or not, and for each token:
 
-    S = decay * S + key * (value + gain * sum(probe * S));  y = sum(query * S)
+    S = decay * S + key * (weight * value + gain * sum(probe * S))
+    y = scale * sum(query * S)
 
 The sums are over rows. With `rates`, the decay is `exp(decay * rates)`. Each operand has its own
-number of groups, which neighbouring heads share.
+number of groups, which neighbouring heads share. `weight` and `scale` take the gates and the
+lengths of keys and queries, which would each cost a pass over a larger operand.
 """

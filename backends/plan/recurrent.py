@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fxlathe.backends.plan.builder import Builder
-from fxlathe.backends.plan.elementwise import copied, elementwise
+from fxlathe.backends.plan.elementwise import copied
 from fxlathe.backends.plan.steps import Traits, step
 from fxlathe.backends.plan.views import View, temporary
 from fxlathe.kernels import native, recurrent
@@ -43,23 +43,21 @@ def _delayed(plan: Builder, y: View, state: View, x: View, tokens: Any) -> None:
     held = state.laid_out((batch, history, channels), [state.strides[i] for i in (0, 2, 1)])
     new = x.laid_out((batch, tokens, channels), (tokens * x.strides[0], *x.strides))
     text = temporary((batch, history + tokens, channels), state.dtype)
-    elementwise(plan, "copy", text.narrow(1, 0, history), held)
-    elementwise(plan, "copy", text.narrow(1, history, tokens), new)
+    plan.assign(text.narrow(1, 0, history), held)
+    plan.assign(text.narrow(1, history, tokens), new)
     windows = (batch, tokens, history * channels)
-    elementwise(
-        plan, "copy", y.dense(windows), text.laid_out(windows, (text.strides[0], channels, 1))
-    )
-    elementwise(plan, "copy", held, text.narrow(1, tokens, history))
+    plan.assign(y.dense(windows), text.laid_out(windows, (text.strides[0], channels, 1)))
+    plan.assign(held, text.narrow(1, tokens, history))
 
 
 @step(carry_in)
 def _carry_in(plan: Builder, y: View, state: View, tokens: Any) -> Traits:
     plan.check_equal([tokens], [1])
-    elementwise(plan, "copy", y.narrow(0, 0, state.shape[0]), state)
+    plan.assign(y.narrow(0, 0, state.shape[0]), state)
     return Traits(rounds=True)
 
 
 @step(carry_out)
 def _carry_out(plan: Builder, _: Any, state: View, new: View, tokens: Any) -> None:
     plan.check_equal([tokens], [1])
-    elementwise(plan, "copy", state, new.narrow(0, 0, state.shape[0]))
+    plan.assign(state, new.narrow(0, 0, state.shape[0]))

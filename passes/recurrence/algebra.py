@@ -26,6 +26,7 @@ aten = torch.ops.aten
 SUMMED = "summed"
 """The variable over which a read of the state sums."""
 
+_PRODUCTS = frozenset({"mul", "neg", "sum", "matmul", "bmm", "mm", "einsum"})
 _DEPTH = 12  # Of the ops that a factor is looked into. Beyond them lies the rest of the model.
 
 Grains = dict[str, int]
@@ -50,8 +51,16 @@ class Factor:
 
     @property
     def is_product(self) -> bool:
-        contracts = op_of(self.value) in ("sum", "matmul", "bmm", "mm", "einsum")
-        return bool(self.parts) and not self.bound and (contracts or op_of(self.value) == "mul")
+        op = op_of(self.value) if self.parts and not self.bound else ""
+        return op in _PRODUCTS or (op == "div" and bool(_as_product(self.value)))
+
+
+def _as_product(node: fx.Node) -> tuple[Any, Any] | None:
+    """The two factors of a product, a negation, or a division by a number."""
+    op, (first, *rest) = op_of(node), node.args
+    if op == "div" and isinstance(rest[0], int | float) and rest[0] and not node.kwargs:
+        return first, 1 / rest[0]
+    return (first, -1) if op == "neg" else (first, rest[0]) if op == "mul" else None
 
 
 def _grains(index: Index) -> Grains:
@@ -121,7 +130,8 @@ class Loop:
         if torch.Tag.pointwise in node.target.tags:  # type: ignore[union-attr]
             if any(isinstance(x, fx.Node) for x in node.kwargs.values()):
                 return [], None
-            return [self.factor(x, broadcast(index, sizes_of(x)), depth) for x in node.args], None
+            operands = _as_product(node) or node.args
+            return [self.factor(x, broadcast(index, sizes_of(x)), depth) for x in operands], None
         elements, size = indices.contracted(node, index, bound := node.name) or ([], 1)
         if size != 1 and (len(elements) > 1 or indices.spelled([size]) == [-1]):
             return [], None
@@ -149,11 +159,8 @@ class Loop:
             require(once, f"{node} sums more than a read of the state")
             require(self.extents.setdefault(SUMMED, size) == size, "it sums along two axes")
             return [term._replace(summed=True) for term in terms]
-        op, operands = op_of(node), node.args
-        if op == "div" and isinstance(operands[1], int | float) and operands[1]:
-            op, operands = "mul", (operands[0], 1 / operands[1])
-        elif op == "neg":
-            op, operands = "mul", (operands[0], -1)
+        factors = _as_product(node)
+        op, operands = ("mul", factors) if factors else (op_of(node), node.args)
         linear = op in ("add", "sub", "mul") and len(operands) == 2 and not node.kwargs
         require(linear, f"its state goes through {name_of(node)}, which is not linear")
         a, b = (self.terms(x, broadcast(index, sizes_of(x)), state) for x in operands)
@@ -191,6 +198,10 @@ class Loop:
             return node
         if factor.grains == _grains(factor.index):
             return self._arranged(factor, layout)
+        for axis, (variable, grain) in enumerate(layout.items()):
+            if (own := factor.grains.get(variable, grain)) > grain:
+                shared = self._built(factor, layout | {variable: own})
+                return call(aten.repeat_interleave.self_int, shared, own // grain, axis)
         if factor.is_product:
             return self._product(factor.parts, layout)
         if not factor.bound:

@@ -51,20 +51,16 @@ def close_pointwise(loop: Loop) -> str:
     return "running"
 
 
-def _separated(
-    factors: Iterable[Factor], one: str, other: str
-) -> tuple[list[Factor], list[Factor]]:
-    """Those that vary with `one`, and the rest. Opens products to keep `other` out of the first."""
+def _separated(factors: Iterable[Factor], variable: str) -> tuple[list[Factor], list[Factor]]:
+    """Those that vary with a variable, and the rest, with as few of the first as can be."""
     first: list[Factor] = []
     second: list[Factor] = []
     for factor in factors:
-        grains = factor.grains
-        if one in grains and factor.is_product:
-            some, rest = _separated(factor.parts, one, other)
-            if other in grains or grains_of(some).get(_HEAD) != grains.get(_HEAD):
-                first, second = first + some, second + rest
-                continue
-        (first if one in grains else second).append(factor)
+        if variable in factor.grains and factor.is_product:
+            some, rest = _separated(factor.parts, variable)
+            first, second = first + some, second + rest
+        else:
+            (first if variable in factor.grains else second).append(factor)
     return first, second
 
 
@@ -74,7 +70,7 @@ def _decay(factors: Sequence[Factor]) -> tuple[Sequence[Factor], list[Factor]]:
         return factors, []
     is_power = len(factors) == 1 and op_of(factors[0].value) == "exp" and factors[0].parts
     require(is_power, "each element has a decay of its own, which is not exp(step * rate)")
-    rates, steps = _separated(factors[0].parts, _ROW, TOKEN)
+    rates, steps = _separated(factors[0].parts, _ROW)
     return steps, rates
 
 
@@ -119,12 +115,13 @@ def close_matrix(loop: Loop, transposed: bool) -> str:
         x = loop.build(factors, TOKEN, _HEAD, variable, shared=_HEAD)
         return loop.editor.call(aten.unsqueeze.default, x, 2 if variable == _COLUMN else 3)
 
-    key, value = _separated(added[0], _ROW, _COLUMN)
-    query = reads[0].factors
-    probe, rest = _separated(taken[0] if taken else (), SUMMED, _COLUMN)
-    again, gain = _separated(rest, _ROW, _COLUMN)
+    key, others = _separated(added[0], _ROW)
+    value, weight = _separated(others, _COLUMN)
+    query, scale = _separated(reads[0].factors, SUMMED)
+    probe, rest = _separated(taken[0] if taken else (), SUMMED)
+    again, gain = _separated(rest, _ROW)
     require(
-        key and SUMMED in grains_of(query) and (probe or not taken),
+        key and query and (probe or not taken),
         "a vector of its products is constant",
     )
     require(
@@ -137,7 +134,8 @@ def close_matrix(loop: Loop, transposed: bool) -> str:
     )
     operands = (
         operand(decay, _ROW if _ROW in grains_of(decay) else _COLUMN),
-        *(operand(key, _ROW), operand(value, _COLUMN), operand(query, SUMMED)),
+        *(operand(key, _ROW), operand(value[:1], _COLUMN), operand(query, SUMMED)),
+        *(operand(x, _COLUMN) if x else None for x in (weight + value[1:], scale)),
         *((operand(probe, SUMMED), operand(gain, _COLUMN)) if taken else (None, None)),
         loop.editor.reshaped(table, sizes[1:]) if table else None,
     )

@@ -31,8 +31,9 @@ def matrices(rows, cols, decay, probes, transposed):
     key, query, probe = (per_token(groups, rows, 1) / rows**0.5 for groups in (2, 1, 4))
     operands = [per_token(4, *tail).sigmoid(), key, per_token(4, 1, cols), query]
     if probes:
-        return scan, state, [*operands, probe, per_token(4, 1, 1).tanh()], [rates], [transposed]
-    return scan, state, operands, [None, None, rates], [transposed]
+        weight, scale, gain = (per_token(*x).tanh() for x in ((2, 1, cols), (4, 1, 1), (4, 1, 1)))
+        return scan, state, [*operands, weight, scale, probe, gain], [rates], [transposed]
+    return scan, state, operands, [*[None] * 4, rates], [transposed]
 
 
 CASES = {

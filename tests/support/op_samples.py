@@ -68,8 +68,8 @@ def _scan(group):
         torch.rand(6, 2, 5, 1),
     )
     operands = per_head, per_row, torch.randn(6, 4, 1, 3), per_row + 1
-    yield state, *operands, per_row - 1, per_head - 1, None, 3, False
-    yield state.mT.contiguous(), *operands, None, None, -torch.rand(4, 3, 5), 3, True
+    yield state, *operands, per_head + 1, per_head + 2, per_row - 1, per_head - 1, None, 3, False
+    yield state.mT.contiguous(), *operands, *[None] * 4, -torch.rand(4, 3, 5), 3, True
 
 
 _KINDS = ("int4", "sfp", "nuq")  # One for each kernel.

@@ -23,11 +23,11 @@ struct Args {
   float* y;            // [batch * tokens, heads, cols].
   void* state;         // [batch, heads, rows, cols], with the last two swapped if `transposed`.
   const float* rates;  // Null, or laid out like a row of the batch's state.
-  Operand decay, key, value, query, probe, gain;  // The last two may be null.
+  Operand decay, key, value, query, weight, scale, probe, gain;  // The last four may be null.
   DType type;
   int64_t transposed, batch, tokens, heads, rows, cols;
-  FXLATHE_FIELDS(y, state, rates, decay, key, value, query, probe, gain, type, transposed, batch,
-                 tokens, heads, rows, cols)
+  FXLATHE_FIELDS(y, state, rates, decay, key, value, query, weight, scale, probe, gain, type,
+                 transposed, batch, tokens, heads, rows, cols)
 };
 
 // Some columns of one head's matrix, in the state itself or in a copy padded to whole vectors.
@@ -54,6 +54,8 @@ struct Cursor {
     return has_cols ? load_floats(at + v * kLanes, count - v * kLanes) : splat(*at);
   }
 
+  FXLATHE_INLINE F32 times(F32 x, int v, int64_t count) const { return at ? x * cols(v, count) : x; }
+
   // In whole vectors, for which they may have to move to the `slot`-th row of `spare`.
   FXLATHE_INLINE const float* rows(int64_t count, float* spare, int slot) const {
     const int64_t padded = round_up(count, kLanes);
@@ -63,32 +65,43 @@ struct Cursor {
   }
 
   FXLATHE_INLINE void prefetch(int64_t tokens, int64_t rows) const {
-    prefetch_lines(at + tokens * token_stride, 4 * (has_rows ? rows : has_cols ? kWidth : 1));
+    if (at) prefetch_lines(at + tokens * token_stride, 4 * (has_rows ? rows : has_cols ? kWidth : 1));
   }
 };
 
 template <bool kProbes>
 struct Tokens {
-  Cursor decay, key, value, query, probe, gain;
+  Cursor decay, key, value, query, weight, scale, probe, gain;
   float* y;
   int64_t y_stride, rows, left;
 
   Tokens(const Args& a, const Tile& tile, Range range)
       : decay(a.decay, tile, range.begin), key(a.key, tile, range.begin),
         value(a.value, tile, range.begin), query(a.query, tile, range.begin),
+        weight(a.weight, tile, range.begin), scale(a.scale, tile, range.begin),
         probe(a.probe, tile, range.begin), gain(a.gain, tile, range.begin),
         y(a.y + (range.begin * a.heads + tile.head) * a.cols + tile.col),
         y_stride(a.heads * a.cols), rows(a.rows), left(range.end - range.begin) {}
 
+  FXLATHE_INLINE F32 added(int v, int64_t count, F32 probed) const {
+    const F32 given = weight.times(value.cols(v, count), v, count);
+    return kProbes ? mul_add(gain.cols(v, count), probed, given) : given;
+  }
+
+  FXLATHE_INLINE void give(int v, int64_t count, F32 sum) const {
+    store_floats(y + v * kLanes, scale.times(sum, v, count), count - v * kLanes);
+  }
+
   FXLATHE_INLINE bool advance() {
     if (!--left) return false;
     const auto step = [](auto&... each) { ((each.at += each.token_stride), ...); };
-    step(decay, key, value, query), y += y_stride;
+    step(decay, key, value, query, weight, scale), y += y_stride;
     if (kProbes) step(probe, gain);
     // A tile's tokens lie too far apart for the hardware to foresee.
     if (const int64_t far = rows < 64 ? 8 : 3; left > far) {
       decay.prefetch(far, rows), key.prefetch(far, rows);
       value.prefetch(far, rows), query.prefetch(far, rows);
+      weight.prefetch(far, rows), scale.prefetch(far, rows);
       if (kProbes) gain.prefetch(far, rows);
       if (kProbes && probe.at != key.at) probe.prefetch(far, rows);
       prefetch_lines<1>(y + far * y_stride, sizeof(Line));
@@ -136,9 +149,7 @@ void run_rows(const Args& a, Tile tile, Range range) {
   do {
     Line added, decays = {}, sums[2] = {};
     FXLATHE_UNROLL for (int v = 0; v < kVectors; ++v) {
-      added[v] = t.value.cols(v, tile.count);
-      if (kProbes)
-        added[v] = mul_add(t.gain.cols(v, tile.count), probed[0][v] + probed[1][v], added[v]);
+      added[v] = t.added(v, tile.count, probed[0][v] + probed[1][v]);
       if (kDecay != Decay::kOfRows) decays[v] = t.decay.cols(v, tile.count);
       probed[0][v] = probed[1][v] = F32{};
     }
@@ -156,8 +167,7 @@ void run_rows(const Args& a, Tile tile, Range range) {
         if (kProbes) probed[odd][v] = mul_add(next, s, probed[odd][v]);
       }
     });
-    FXLATHE_UNROLL for (int v = 0; v < kVectors; ++v)
-      store_floats(t.y + v * kLanes, sums[0][v] + sums[1][v], tile.count - v * kLanes);
+    FXLATHE_UNROLL for (int v = 0; v < kVectors; ++v) t.give(v, tile.count, sums[0][v] + sums[1][v]);
     tile.later = nullptr;
   } while (t.advance());
 }
@@ -207,16 +217,13 @@ void run_columns(const Args& a, Tile tile, Range range) {
     const float *const of_rows = kDecay == Decay::kOfRows ? t.decay.rows(t.rows, tile.spare, 2) : keys;
     for (int v = 0; v * kLanes < tile.count; ++v) {
       const int64_t start = v * kLanes * tile.stride;
-      F32 value = t.value.cols(v, tile.count);
-      if constexpr (kProbes) {
-        const float* const probes = t.probe.rows(t.rows, tile.spare, 3);
-        const F32 probed = contract(probes, t.rows, [&](int64_t i) {
+      F32 probed = {};
+      if constexpr (kProbes)
+        probed = contract(t.probe.rows(t.rows, tile.spare, 3), t.rows, [&](int64_t i) {
           return [&, i](int j) { return load<F32>(tile.held + start + j * tile.stride + i); };
         });
-        value = mul_add(t.gain.cols(v, tile.count), probed, value);
-      }
       float added[kLanes], decays[kLanes];
-      store(added, value);
+      store(added, t.added(v, tile.count, probed));
       if (kDecay != Decay::kOfRows) store(decays, t.decay.cols(v, tile.count));
       const auto update = [&](int64_t i) __attribute__((always_inline)) {
         if (tile.later) fetch_vectors(tile.later, kAtOnce);
@@ -226,7 +233,7 @@ void run_columns(const Args& a, Tile tile, Range range) {
           return updated<kDecay>(tile, start + j * tile.stride + i, decay, key, splat(added[j]));
         };
       };
-      store_floats(t.y + v * kLanes, contract(queries, t.rows, update), tile.count - v * kLanes);
+      t.give(v, tile.count, contract(queries, t.rows, update));
     }
     tile.later = nullptr;
   } while (t.advance());
