@@ -100,7 +100,8 @@ def moved(node: fx.Node, index: Index) -> Element | None:
     op = op_of(node)
     source: Any = node.args[0] if op and node.args else None
     found: Index | None = None
-    if op in _PARTS or source_of(node, SAME_ORDER):
+    is_all = op in _PARTS and math.prod(shape(node)) == math.prod(shape(source))
+    if is_all or source_of(node, SAME_ORDER):
         found = regrouped(index, sizes_of(source))
     elif op in _TRANSPOSES:
         numbered = torch.empty(tuple(range(2, len(index) + 2)), device="meta")

@@ -10,7 +10,7 @@ from torch import fx
 from fxlathe.kernels.recurrent import ACTIVATIONS, delayed, short_conv
 from fxlathe.passes.driver import Declined
 from fxlathe.passes.effects import op_of
-from fxlathe.passes.fusion.nodes import COPIES, is_float, require, source_of
+from fxlathe.passes.fusion.nodes import COPIES, is_float, require, shape, source_of
 from fxlathe.passes.recurrence.algebra import SUMMED, Loop
 from fxlathe.passes.recurrence.editor import can_reshape_to
 from fxlathe.passes.recurrence.indices import TOKEN, keeps_order, sizes_of
@@ -34,7 +34,7 @@ def _part_of(node: fx.Node) -> slice | None:
         return None
     if _is_last(node):
         return slice(*(argument(node, name) for name in ("start", "end", "step")))
-    return slice(None) if sizes_of(node) == sizes_of(node.args[0]) else None
+    return slice(None) if shape(node) == shape(node.args[0]) else None
 
 
 def _windows(loop: Loop) -> dict[fx.Node, Columns]:
