@@ -81,8 +81,9 @@ def _attention(plan: Builder, y: View, q: View, k: View, v: View, *rest: Any, **
     for name in filter(options.get, ("mask", "bias", "sinks")):
         mask, keys = options[name], 1 if name == "sinks" else k.shape[2]
         require(mask.dtype in (torch.bool, *native.DTYPES), f"a mask is of {mask.dtype}")
-        whole = len(mask.shape) <= 4 and mask.shape[-1:] == (keys,)
+        whole = 0 < len(mask.shape) <= 4 and (mask.shape[-1] != 1 or keys == 1)
         require(whole, "a mask does not have a value for each key")
+        plan.check_equal(mask.shape[-1:], [keys])
         if not mask.dense_rows:  # As a bias that was looked up for all heads at once.
             options[name] = copied(plan, mask, mask.dtype)
         for size, wanted in zip(mask.shape[-2::-1], (queries, heads, batch), strict=False):
