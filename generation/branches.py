@@ -116,7 +116,8 @@ def _first_calls(modules: Iterable[nn.Module], run: Callable[[], object]) -> dic
         if sum(isinstance(x, Tensor) and not x.is_floating_point() for x in given) == 1:
             calls.setdefault(module, {})[repr([x for x in given if not torch.is_tensor(x)])] = call
 
-    with contextlib.ExitStack() as hooks:
+    # The trace's own run reports what fails here.
+    with contextlib.ExitStack() as hooks, contextlib.suppress(Exception):
         for module in modules:
             hooks.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
         run()

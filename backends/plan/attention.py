@@ -6,14 +6,15 @@ Tracing compares none of their sizes, and the ops' own checks are skipped here. 
 import dataclasses
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 
 from fxlathe.backends.plan.builder import Builder
-from fxlathe.backends.plan.elementwise import copied, elementwise, require_rows, strided
+from fxlathe.backends.plan.elementwise import copied, require_rows, rotate, strided
 from fxlathe.backends.plan.layers import cast, common_type
 from fxlathe.backends.plan.steps import Traits, step
-from fxlathe.backends.plan.views import View
+from fxlathe.backends.plan.views import Size, View, same
 from fxlathe.formats.layout import Layout
 from fxlathe.formats.linear import packed_linear
 from fxlathe.kernels import native
@@ -46,9 +47,9 @@ def _append(
         block = width & -width if is_key else 1
         plan.call("store_int8", **operands, sizes=slots.shape, block=block)
     elif cos:
-        elementwise(plan, "rotary", slots, new, cos, sin)
+        rotate(plan, slots, new, cos, sin)
     else:
-        elementwise(plan, "copy", slots, new)
+        plan.assign(slots, new)
     return Traits(result=dataclasses.replace(cache.narrow(2, 0, length), scales=scales))
 
 
@@ -67,6 +68,24 @@ def _only_rounded(node: fx.Node) -> bool:
     return all(rounds(user) for user in node.users if user.target is not aten.sym_size.int)
 
 
+def _beside_scores(plan: Builder, mask: View, scores: tuple[Size, ...]) -> View:
+    """A mask, a bias or sinks, with dense rows. It may broadcast along its other axes."""
+    require(mask.dtype in (torch.bool, *native.DTYPES), f"a mask is of {mask.dtype}")
+    whole = 0 < len(mask.shape) <= 4 and (mask.shape[-1] != 1 or scores[-1] == 1)
+    require(whole, "a mask does not have a value for each key")
+    plan.check_equal(mask.shape[-1:], scores[-1:])
+    mask = mask if mask.dense_rows else copied(plan, mask, mask.dtype)
+    strides = list(mask.strides)
+    for axis in range(-len(strides), -1):
+        size, wanted = mask.shape[axis], scores[axis]
+        if getattr(size, "args", ()) and not same(size, wanted):  # A formula may turn out to be 1.
+            plan.check_equal([(size - 1) * (wanted - size)], [0])
+            strides[axis] *= sympy.Min(size - 1, 1)
+        elif size != 1:
+            plan.check_equal([size], [wanted])
+    return mask.laid_out(mask.shape, strides)
+
+
 @step(attention)
 def _attention(plan: Builder, y: View, q: View, k: View, v: View, *rest: Any, **named: Any) -> None:
     names = ("scale", "mask", "bias", "diagonal", "softcap", "fill", "true_hides")
@@ -79,16 +98,8 @@ def _attention(plan: Builder, y: View, q: View, k: View, v: View, *rest: Any, **
     plan.check_equal((batch, *v.shape[1:3], width), k.shape)
     plan.check_equal((batch, 0), (v.shape[0], heads % k.shape[1]))
     for name in filter(options.get, ("mask", "bias", "sinks")):
-        mask, keys = options[name], 1 if name == "sinks" else k.shape[2]
-        require(mask.dtype in (torch.bool, *native.DTYPES), f"a mask is of {mask.dtype}")
-        whole = 0 < len(mask.shape) <= 4 and (mask.shape[-1] != 1 or keys == 1)
-        require(whole, "a mask does not have a value for each key")
-        plan.check_equal(mask.shape[-1:], [keys])
-        if not mask.dense_rows:  # As a bias that was looked up for all heads at once.
-            options[name] = copied(plan, mask, mask.dtype)
-        for size, wanted in zip(mask.shape[-2::-1], (queries, heads, batch), strict=False):
-            if size != 1:
-                plan.check_equal([size], [wanted])
+        keys = 1 if name == "sinks" else k.shape[2]
+        options[name] = _beside_scores(plan, options[name], (batch, heads, queries, keys))
     q, kv_type = cast(plan, q, y.dtype), common_type(k, v)
     options |= {"k_scales": k.scales, "v_scales": v.scales}
     k, v = cast(plan, k, kv_type), cast(plan, v, kv_type)

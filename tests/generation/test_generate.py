@@ -52,6 +52,7 @@ FAMILIES = {
     "qwen3": {},
     "phi3": {"sliding_window": 5},
     "gpt_neox": {},
+    "mpt": {"max_seq_len": 32},
 }
 
 
