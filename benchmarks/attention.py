@@ -20,7 +20,8 @@ import torch.nn.functional as F
 from timing import Bandwidth, interleaved, machine, medians
 from torch import Tensor
 
-from fxlathe.kernels.attention import attention, to_int8
+from fxlathe.kernels import native
+from fxlathe.kernels.attention import attention, kernel_arguments, to_int8
 from fxlathe.kernels.machine import peak_bytes
 
 WIDTH = 64
@@ -106,6 +107,25 @@ def prefill() -> None:
             row(title, name, f"{ours * 1e3:.2f}", f"{theirs * 1e3:.2f}", f"{theirs / ours:.2f}")
 
 
+def encoder() -> None:
+    table("Case", "In f32, ms", "In 16-bit integers", "SDPA", "Speed-up")
+    for title, heads, length in (("whisper-tiny", 6, 1500), ("SigLIP-base", 12, 1024)):
+        q, k, v, out = torch.randn(4, 1, length, heads, WIDTH).transpose(2, 3)
+        given = kernel_arguments(out, q, k, v, SCALE)
+        cases = {
+            "f32": functools.partial(native.run, "attention", **given),
+            "i16": functools.partial(native.run, "attention", **given | {"coarse": True}),
+            "sdpa": functools.partial(sdpa, q, k, v),
+        }
+        seconds = medians(cases, rounds=9)
+        times = (f"{each * 1e3:.2f}" for each in seconds.values())
+        row(
+            f"{title}: {length} tokens, {heads} heads",
+            *times,
+            f"{seconds['sdpa'] / seconds['i16']:.2f}",
+        )
+
+
 def slots() -> None:
     table("Mask", "Ours in 128, µs", "In 8192", "Ratio", "SDPA in 128", "In 8192")
     q = torch.randn(1, 9, 1, WIDTH)
@@ -135,7 +155,7 @@ def memory() -> None:
 
 
 # Memory is first, because a process's peak never falls again.
-PARTS = {part.__name__: part for part in (memory, decode, slots, prefill)}
+PARTS = {part.__name__: part for part in (memory, decode, slots, prefill, encoder)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

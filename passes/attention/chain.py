@@ -70,7 +70,8 @@ def _on_last_axis(node: fx.Node) -> bool:
 def _readings(node: Any) -> Iterator[Link]:
     """Each way to see a node as a link. In a sum, for one, either side may be the scores."""
     op = op_of(node)
-    first, second, third = (*node.args, None, None, None)[:3]
+    padded: tuple[Any, ...] = (*node.args, None, None, None)
+    first, second, third = padded[:3]
     if is_copy(node):
         yield Link("copy", node, first)
     elif is_reshape(node) and shape(node)[-1:] == shape(first)[-1:]:
@@ -84,8 +85,9 @@ def _readings(node: Any) -> Iterator[Link]:
         if op == "add" and alpha == 1:
             yield Link("add", node, second, first)
     elif op in ("cat", "concat", "concatenate") and len(first) == 2 and _on_last_axis(node):
-        sinks = [place for place in (-1, 0) if shape(first[place])[-1:] == (1,)]
-        yield from (Link("sink", node, first[~place], first[place], place) for place in sinks)
+        for place in (-1, 0):
+            if shape(first[place])[-1:] == (1,):
+                yield Link("sink", node, first[~place], first[place], place)
         yield Link("unknown", node, first[0])
     elif op == "slice" and _on_last_axis(node) and shape(node)[-1] + 1 == shape(first)[-1]:
         last = argument(node, "start") in (0, None) and argument(node, "step") == 1

@@ -278,5 +278,5 @@ def test_attention_is_coarse_only_where_its_result_is_rounded_to_int8():
     steps = (
         each.data["steps"] for each in segments_of(planned(function, torch.randn(1, 2, 3, 16)))
     )
-    calls = [slots for each in steps for kernel, _, slots in each if kernel == "attention"]
+    calls = [slots for each in steps for kernel, *_, slots in each if kernel == "attention"]
     assert [slots[at][1] for slots in calls] == [1, 0, 0]
