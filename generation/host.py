@@ -7,7 +7,7 @@ or sound. The second shows what a step is. From it on, a plan for that step take
 import contextlib
 import dataclasses
 import functools
-import warnings
+import inspect
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -16,8 +16,10 @@ import numpy as np
 import torch
 from torch import nn
 from transformers import Cache, EncoderDecoderCache, GenerationConfig
+from transformers.cache_utils import DynamicLayer
 
 from fxlathe.backends.dynamo.entry import compiled_options
+from fxlathe.generation.boxed import Boxed, name_of_state, unboxing
 from fxlathe.generation.doubles import doubles
 from fxlathe.generation.engine import Engine
 from fxlathe.generation.errors import CacheOverflowError, UntraceableError
@@ -56,12 +58,20 @@ class _Origin:
 class Host:
     """For one call of `twin.generate`."""
 
-    def __init__(self, model: nn.Module, cache: KVCache | None, kv_dtype: Any) -> None:
+    def __init__(
+        self, model: nn.Module, cache: KVCache | None, kv_dtype: Any, note: Callable[[Any], None]
+    ) -> None:
+        """`note` hears of each plan that takes a text over, and of the first that cannot."""
         self.model, self._root = model, torch_private.original_module(model)
-        self.beams, self._warned = 1, False
+        self.beams, self._note, self._warned = 1, note, False
+        self.prefills = False
+        """Whether the calls are known to be for a prompt, which may come in several."""
         self._cache, self._kv_dtype = cache, kv_dtype_of(self._root, kv_dtype)
         self._readings = weakref.WeakKeyDictionary[Any, _Reading | None]()
-        self._engines, self._empties = list[tuple[LearntCall, Any]](), dict[str, Any]()
+        self._engines, self._empties = (
+            list[tuple[LearntCall, tuple[Engine, LearntCall]]](),
+            dict[str, Any](),
+        )
         self._last: tuple[Takeover, Prompt] | None = None
         self._inside, self._uncached, self._held = False, 0, None
         if cache is not None:
@@ -73,7 +83,7 @@ class Host:
     def __enter__(self) -> "Host":
         for path, call in self._calls.items():
             module, eager = self._modules[path], functools.partial(self._eager, call)
-            site = Site(path, module, eager, dict, self._give_up, (dict, frozenset()))
+            site = Site(path, module, name_of_state(module), eager, self._give_up)
             vars(module)[COMPILED_CALL] = functools.partial(self._call, site)
         self._before = {path: dict(vars(module)) for path, module in self._modules.items()}
         self._buffers, self._weights = self._versions(buffers_of), self._versions(parameters_of)
@@ -93,8 +103,7 @@ class Host:
     def _warn(self, reason: str) -> None:
         if not self._warned:
             self._warned = True
-            message = "fxlathe generates with a slower, plain loop, the model's own, because"
-            warnings.warn(f"{message} {reason}.", stacklevel=2)
+            self._note(reason)
 
     @contextlib.contextmanager
     def falling_back(self, cache: Any) -> Iterator[None]:
@@ -117,13 +126,20 @@ class Host:
     def _eager(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         inside, self._inside = self._inside, True
         try:
-            return call(*args, **kwargs)
+            return unboxing(call, *args, **kwargs)
         finally:
             self._inside = inside
 
     def _call(self, site: Site, /, *args: Any, **kwargs: Any) -> Any:
         if self._inside:
             return site.eager(*args, **kwargs)
+        if (state := site.state) != "cache" and kwargs.get("use_cache") is not False:
+            if isinstance(kwargs.get(state), Boxed):
+                kwargs["cache"] = kwargs.pop(state)
+            elif kwargs.get(state) is None:
+                kwargs = {name: x for name, x in kwargs.items() if name != state} | {
+                    "cache": Boxed()
+                }
         cache = kwargs.get("cache")
         if isinstance(cache, Cache):
             arguments = {name: value for name, value in kwargs.items() if name != "cache"}
@@ -151,7 +167,7 @@ class Host:
         if (takeover := takeover_of(cache)) is None:
             if cache not in self._readings:
                 return self._first(site, cache, arguments)
-            if (reading := self._readings[cache]) is None:
+            if (reading := self._readings[cache]) is None or self.prefills:
                 return None
             takeover = self._take_over(site, cache, Text.of(arguments), reading)
         return takeover.step(arguments)
@@ -206,7 +222,8 @@ class Host:
         own, rows = _own_part(cache), len(text.ids)
         if compiled_options(self.model).mesh is not None:
             raise UntraceableError("on a mesh a plan has to read the prompt too")
-        if type(own) is not type(reading.empty):
+        empty = _empty_like(own) if reading.empty is None else reading.empty
+        if type(own) is not type(empty):
             raise UntraceableError(OTHER_STATE)
         if text.ids.shape[1] != 1:
             raise UntraceableError("its generate feeds it other than one token a step")
@@ -218,8 +235,8 @@ class Host:
         call = learn(site.path, text, mask, self._changes(), cross)
         prompt, read = reading.prompt, mask.shape[1] - 1
         one_token = None if prompt else "no later turn will need more"
-        call = dataclasses.replace(call, empty=reading.empty, one_token=one_token)
-        engine, planned = self._engine(call)
+        call = dataclasses.replace(call, empty=empty, one_token=one_token)
+        engine, planned = self._engine(call, rows)
         plan = engine.runner.plan
         check_reach(engine, mask.shape[1])
         if [*filter(None, layers_of(own)[0])] != [*filter(None, plan.slots)]:
@@ -237,18 +254,20 @@ class Host:
         homes = {key: vars(self._modules[key[0]]) for key in self._changes()}
         site.attributes = lambda: {key: home.get(key[1]) for key, home in homes.items()}
         takeover = Takeover(site, cache, self.beams, *rest)
+        self._note(takeover.engine.runner.plan)
         if (reading := self._readings[cache]) and reading.prompt:
             self._last = takeover, reading.prompt
         return takeover
 
-    def _engine(self, call: LearntCall) -> tuple[Engine, LearntCall]:
+    def _engine(self, call: LearntCall, rows: int) -> tuple[Engine, LearntCall]:
         """With the form of the call that it serves."""
-        if found := next((found for known, found in self._engines if known == call), None):
-            return found  # type: ignore[no-any-return]
+        for known, found in self._engines:
+            if known == call and (rows == 1 or not found[1].one_row):
+                return found
         try:
             found = engine_for(self.model, self._kv_dtype, call), call
         except UntraceableError as error:
-            if (fixed := call.with_fixed_sizes()) == call or "export" not in str(error):
+            if (fixed := call.with_fixed_sizes(rows)) == call or "export" not in str(error):
                 raise
             found = engine_for(self.model, self._kv_dtype, fixed), fixed
         self._engines.append((call, found))
@@ -277,6 +296,13 @@ class Host:
                 if isinstance(value, bool):
                     vars(self._root.get_submodule(path))[name] = self._before[path][name] = value
         self._weights = now
+
+
+def _empty_like(cache: Any) -> Any:
+    """For a cache that the model has made, if it can have no settings."""
+    takes = inspect.signature(type(cache)).parameters.values()
+    is_plain = all(type(layer) is DynamicLayer for layer in cache.layers)
+    return type(cache)() if is_plain and all(x.default is not x.empty for x in takes) else None
 
 
 def _own_part(cache: Any) -> Any:

@@ -30,7 +30,7 @@ class Driver:
 
     def __enter__(self) -> None:
         for module in self.host.generating:
-            module.__class__, vars(module)["fxlathe_driver"] = subclass(_Loops, type(module)), self
+            module.__class__, vars(module)["fxlathe_driver"] = subclass(_Loops, module), self
 
     def __exit__(self, *_: Any) -> None:
         for module in self.host.generating:
@@ -70,6 +70,14 @@ class _Loops:
             return _decode(driver, self, input_ids, **arguments)
         finally:
             driver.looping = False
+
+    def _prefill(self: Any, *args: Any, **kwargs: Any) -> Any:
+        host = self.fxlathe_driver.host
+        before, host.prefills = host.prefills, True
+        try:
+            return super()._prefill(*args, **kwargs)  # type: ignore[misc]
+        finally:
+            host.prefills = before
 
     def _assisted_decoding(self: Any, input_ids: Tensor, /, inputs_tensor: Any, **rest: Any) -> Any:
         theirs = super()._assisted_decoding  # type: ignore[misc]

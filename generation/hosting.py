@@ -3,6 +3,7 @@
 import contextlib
 import queue
 import threading
+import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any
@@ -15,8 +16,9 @@ from fxlathe.generation.inputs import as_tensors
 from fxlathe.generation.planning import engine_of
 from fxlathe.generation.request import Request
 from fxlathe.generation.sequence import KVCache
-from fxlathe.generation.settings import all_given, needs_own_loop
+from fxlathe.generation.settings import WARPS, all_given, needs_own_loop
 from fxlathe.generation.steering import Steering
+from fxlathe.generation.step_plan import StepPlan
 from fxlathe.kernels.torch_private import original_module
 
 Emit = Callable[[Tensor], None]
@@ -45,6 +47,12 @@ def is_own(
     return bool(extras) or isinstance(engine_of(model, kv_dtype), str)
 
 
+def _warn(note: StepPlan | str) -> None:
+    if isinstance(note, str):
+        message = f"fxlathe generates with a slower, plain loop, the model's own, because {note}."
+        warnings.warn(message, stacklevel=2)
+
+
 def run(
     model: nn.Module,
     arguments: Mapping[str, Any],
@@ -52,6 +60,7 @@ def run(
     cache: KVCache | None,
     kv_dtype: Any,
     emit: Emit | None = None,
+    note: Callable[[StepPlan | str], None] = _warn,
 ) -> Any:
     """`model.generate(**arguments)`. Each of its loops goes by a request from `request_for`."""
     from fxlathe.generation.host import Host  # Slow to import.
@@ -62,7 +71,10 @@ def run(
             "this needs the model's own generate. That skips torch.compile's wrapper, and so the "
             "transform of hadamard='prerotated'. Use fxlathe.compile(model)."
         )
-    host = Host(model, cache, kv_dtype)
+    config = vars(original_module(model).generation_config)
+    if "static" in all_given(config, arguments).get("cache_implementation", ""):
+        arguments = {**arguments, "cache_implementation": "dynamic"}  # The plan has its own.
+    host = Host(model, cache, kv_dtype, note)
     with host.lock, Driver(host, request_for, emit), host:
         return host.twin.generate(**arguments)
 
@@ -128,6 +140,9 @@ def stream(
         raise ValueError(f"num_beams={merged['num_beams']}: {NO_STREAM}")
     if isinstance(attempts := chosen.get("temperature"), tuple) and len(attempts) > 1:
         raise ValueError("an attempt at one temperature may be thrown away. Pass one, to stream.")
+    if "seed" not in merged and (merged.get("do_sample") or chosen.keys() & WARPS):
+        # On another thread, draws from torch's generator would race with the caller's own.
+        chosen = {**chosen, "seed": int(torch.randint(2**62, ()))}
     inputs, steering = as_tensors(inputs), _steering(model, chosen)
 
     def work(emit: Emit) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache, EncoderDecoderCache
 from transformers.cache_utils import DynamicLayer
 
+from fxlathe.generation.boxed import unboxing
 from fxlathe.generation.errors import CacheOverflowError, UntraceableError
 from fxlathe.generation.sequence import Array
 from fxlathe.generation.stand_ins import OTHER_STATE
@@ -46,6 +47,7 @@ class LearntCall:
     """Its cache before the first step."""
     one_token: str | None = None
     """Why its plan is for one token a step."""
+    one_row: bool = False
     reread = None
     _written: set[Any] = dataclasses.field(default_factory=set, compare=False, repr=False)
 
@@ -73,9 +75,9 @@ class LearntCall:
         arguments |= {name: positions + x for name, x in offsets.items()}
         module: Any = model.get_submodule(self.path)
         if cross is not None:
-            cache = _with_cross_attention(cache, *cross, module.dtype)
+            cache = _with_cross_attention(cache, module.dtype, *cross)
         with self._lending(model, attributes):
-            output = module(**arguments, cache=cache)
+            output = unboxing(module, **arguments, cache=cache)
         if output.get("cache", cache) is not cache:
             raise UntraceableError(OTHER_STATE)
         if versions != [*map(version_of, given)]:
@@ -119,8 +121,8 @@ class LearntCall:
     def sizes(self) -> list[tuple[int | str, ...]]:
         return [leaf.sizes for leaf in self.leaves if type(leaf) is _Given]
 
-    def with_fixed_sizes(self) -> "LearntCall":
-        """For a step that does not export with any length of its other inputs."""
+    def with_fixed_sizes(self, rows: int) -> "LearntCall":
+        """For a step that does not export for any number of rows, or length of its inputs."""
         given = iter(self.given)
 
         def fixed(leaf: _Given) -> _Given:
@@ -128,7 +130,7 @@ class LearntCall:
             return leaf._replace(sizes=tuple(a if a == "batch" else b for a, b in pairs))
 
         leaves = tuple(fixed(leaf) if type(leaf) is _Given else leaf for leaf in self.leaves)
-        return dataclasses.replace(self, leaves=leaves)
+        return dataclasses.replace(self, leaves=leaves, one_row=rows == 1)
 
 
 class _CrossLayer(DynamicLayer):
@@ -149,7 +151,7 @@ class _CrossLayer(DynamicLayer):
         return self._sides[0].shape[2] if self._sides else 0
 
 
-def _with_cross_attention(cache: Any, layers: Any, is_updated: Any, dtype: torch.dtype) -> Any:
+def _with_cross_attention(cache: Any, dtype: torch.dtype, layers: Any, is_updated: Any) -> Any:
     both: Any = EncoderDecoderCache(cache, DynamicCache())
     both.cross_attention_cache.layers = [_CrossLayer(sides, dtype) for sides in layers]
     both.is_updated = is_updated

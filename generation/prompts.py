@@ -43,10 +43,8 @@ class Prompt:
         leaves, spec = tree_flatten((rest, attributes))
         leaves = [x.clone() if isinstance(x, Tensor) else x for x in leaves]
         marks = [x for name, x in vars(config).items() if _PLACEHOLDER.fullmatch(name)]
-        found = np.isin(text.ids, [x for x in marks if isinstance(x, int)]).any(0).nonzero()[0]
-        return cls(
-            text.ids, mask, each_token, spec, leaves, int(found[-1]) + 1 if len(found) else 0
-        )
+        found = np.isin(text.ids, [x for x in marks if isinstance(x, int)]).nonzero()[1]
+        return cls(text.ids, mask, each_token, spec, leaves, int(found.max(initial=-1)) + 1)
 
     def goes_on_from(self, earlier: "Prompt", shared: int, steps: Mapping[str, Tensor]) -> bool:
         """Whether a plan that has `shared` positions of `earlier`'s text can read the others.

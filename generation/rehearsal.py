@@ -52,8 +52,8 @@ class Call:
     """The length at which it drops its cache and reads the text again."""
     masks_past: bool = dataclasses.field(default=True, compare=False)
     """If not, only a prompt gets a mask, which covers just its tokens."""
-    # Unlike a `LearntCall`, it takes any number of tokens, and no further tensors.
-    one_token, sizes = None, ()
+    # Unlike a `LearntCall`, it takes any number of tokens and rows, and no further tensors.
+    one_token, one_row, sizes = None, False, ()
 
     def examples(self, rows: int) -> list[Tensor]:
         return []

@@ -28,17 +28,25 @@ class Site:
 
     path: str
     module: Any
+    state: str
+    """The name under which it takes and returns its cache."""
     eager: Callable[..., Any]
-    attributes: Callable[[], Attributes]
-    """Reads those that the call of `generate` had changed by its second step."""
     give_up: Callable[[Any, str], None]
     """Hears why a cache's text has to stay with the model."""
-    output: tuple[type, frozenset[str]]
+    attributes: Callable[[], Attributes] = dict
+    """Reads those that the call of `generate` had changed by its second step."""
+    output: tuple[type, frozenset[str]] = dict, frozenset()
     """The class and the fields of what it returns."""
 
 
+def subclass(front: type, instance: object) -> Any:
+    """Of an instance's class, with the methods of `front` before its own."""
+    kind: Any = type(instance)
+    return _subclass(front, kind)
+
+
 @functools.cache
-def subclass(front: type, kind: type) -> type:
+def _subclass(front: type, kind: type) -> type:
     """transformers looks a class up by its name."""
     names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
     return type(kind.__name__, (front, kind), names)
@@ -69,7 +77,7 @@ class _Output(Mapping[str, Any]):
 
     def __init__(self, takeover: "Takeover", logits: Tensor, cache: Any) -> None:
         self._takeover, (self._kind, self._names) = takeover, takeover.site.output
-        self.fields: Mapping[str, Any] = {"logits": logits[:, None], "cache": cache}
+        self.fields: Mapping[str, Any] = {"logits": logits[:, None], takeover.site.state: cache}
 
     def __getitem__(self, name: str) -> Any:
         if name in self._names and name not in self.fields:
@@ -104,7 +112,7 @@ class Takeover:
         self._cross, self._missed = cross, list[Callable[[Any], None]]()
         self._beams, self.layers, self.released = beams, len(cache), False
         self._cache, self._own = weakref.ref(cache), (type(cache), vars(cache))
-        cache.__class__, cache.__dict__ = subclass(_TakenOver, type(cache)), {"takeover": self}
+        cache.__class__, cache.__dict__ = subclass(_TakenOver, cache), {"takeover": self}
 
     def release(self, reason: str | None) -> None:
         """Gives the cache back, with all that it has missed. With a `reason`, for good."""
@@ -138,7 +146,7 @@ class Takeover:
         site, held = self.site, self.sequence.state.given
         call = learn(site.path, text, mask, site.attributes(), self._cross)
         call = dataclasses.replace(call, one_token=self.call.one_token)
-        if call != self.call and call.with_fixed_sizes() != self.call:
+        if call != self.call and call.with_fixed_sizes(len(mask)) != self.call:
             raise UntraceableError("its generate calls it differently from step to step")
         return held if all(map(same, call.given, held)) else call.given
 

@@ -69,9 +69,8 @@ class _StepModule(nn.Module):
 def _example(form: Form, call: Call | LearntCall, rows: int) -> Any:
     """Each tensor in memory of its own, or the trace would take them for views of one another."""
     state = State.empty(form, rows, _ROOM, _ROOM + 2)
-    return *tree_map_only(Tensor, torch.zeros_like, (state.layers, state.carried)), call.examples(
-        rows
-    )
+    layers, carried = tree_map_only(Tensor, torch.zeros_like, (state.layers, state.carried))
+    return layers, carried, call.examples(rows)
 
 
 def _on_example(
@@ -103,7 +102,8 @@ def _export(
     length = torch.export.Dim("length", min=3 if any(form.windows) else 1, max=limit)
     if one_token:  # The last resort, so conditions that torch cannot prove are tried instead.
         length = torch.export.Dim.DYNAMIC
-    layers, carried, _ = state = _example(form, step.call, 2)
+    rows, batch = (1, torch.export.Dim.STATIC) if step.call.one_row else (2, batch)
+    layers, carried, _ = state = _example(form, step.call, rows)
     layer_sizes = [
         [[{0: batch, 2: capacities[bool(window)]} for _ in side] for side in layer]
         for layer, window in zip(layers, form.windows, strict=True)
@@ -117,7 +117,7 @@ def _export(
     ]
     state_sizes = layer_sizes, [{0: batch} for _ in carried], given_sizes
     sizes = (new, new, {0: batch, 1: length}, {0: batch, 1: held}, state_sizes)
-    text = probe.inputs(2, _PAST, 1 if one_token else 3)
+    text = probe.inputs(rows, _PAST, 1 if one_token else 3)
     inputs = (*text, text[2][:, 1:].clone(), state)
     exported = torch.export.export(step, inputs, dynamic_shapes=sizes)
     gm: fx.GraphModule = exported.module()

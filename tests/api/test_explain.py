@@ -51,13 +51,16 @@ FLOPs on fxlathe's kernels: 93.7%
 Weight bytes on fxlathe's kernels: 93.3%
 Dense weights: 122.9 kB
 Weights as they are read: 27.4 kB
-Native plans: 2
-Ops left to torch: 1
+Native plans: 1
+Ops left to torch: 0
 Graphs: 1
 Graph breaks: 0
 
 Not fused:
-  model.layers.1.mlp.act_fn: fuse_prologue: the norm's result is also read by something other than linear layers""",  # noqa: E501
+  model.layers.1.mlp.act_fn: fuse_prologue: the norm's result is also read by something other than linear layers
+
+Generation:
+  fxlathe.generate decodes: on a plan (native calls a step: 1, torch ops: 0)""",  # noqa: E501
     )
 
 

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 import fxlathe
+from fxlathe._explain.decoding import route_of
 from fxlathe.generation.runner import Runner
 from support.causal import causal
 from support.checkpoints import tiny_hf
@@ -130,7 +131,7 @@ def test_a_picture_that_is_changed_in_place_is_another(qwen):
 
 
 def test_beams_and_embeddings(llama, fed):
-    assert_alike(llama, TEXT, num_beams=3, num_return_sequences=2)
+    assert_alike(llama, TEXT, num_beams=3, num_return_sequences=2, prefill_chunk_size=4)
     embedded = {"inputs_embeds": llama.model.embed_tokens(IDS).detach()}
     expected = assert_alike(llama, embedded | {"attention_mask": TEXT["attention_mask"]})
     assert fed == [1] * 10 and expected.shape == (2, 6)
@@ -139,7 +140,7 @@ def test_beams_and_embeddings(llama, fed):
 
 
 def test_an_encoder_decoder_has_one_plan_for_all_inputs(t5, fed, monkeypatch):
-    ids = assert_alike(t5, TEXT)
+    ids = assert_alike(t5, TEXT, cache_implementation="static")
     monkeypatch.delattr("fxlathe.generation.tracing.trace_step")
     assert torch.equal(torch.stack([*fxlathe.stream(t5, TEXT, 6, kv_dtype="f32")], 1), ids[:, 1:])
     assert_alike(t5, {name: x[:1, 2:] for name, x in TEXT.items()}, num_beams=2)
@@ -188,12 +189,21 @@ def test_keys_beyond_float16_move_to_a_wider_cache(t5, fed):
     assert fed == [1] * 4
 
 
-def test_weights_that_a_model_rescales_are_rescaled_once():
-    model = causal("rwkv", num_hidden_layers=2, rescale_every=1)
-    expected = copy.deepcopy(model).generate(IDS[1:], max_new_tokens=4)
-    with pytest.warns(UserWarning, match="plain loop"):
-        found = [fxlathe.generate(model, IDS[1:], 4) for _ in range(2)]
-    assert all(torch.equal(ids, expected) for ids in found)
+def test_a_state_in_a_list_and_weights_that_are_rescaled_once(fed):
+    model, cache = causal("rwkv", num_hidden_layers=2, rescale_every=1), fxlathe.KVCache()
+    untouched, ids = copy.deepcopy(model), IDS[1:].repeat(1, 3)
+    for steps in (3, 4):
+        fed.clear()
+        expected = untouched.generate(ids, max_new_tokens=4)
+        ids = fxlathe.generate(model, ids, 4, cache=cache)
+        assert torch.equal(ids, expected) and fed == [1] * steps
+
+
+def test_explain_tells_the_route(llama):
+    model, embedded = copy.deepcopy(llama), llama.model.embed_tokens(IDS).detach()
+    assert "The model reads the prompt" in route_of(model, (), {"inputs_embeds": embedded})
+    model.lm_head.register_forward_hook(lambda *_: None)
+    assert "plain loop, because lm_head has a forward hook" in route_of(model, (IDS,), {})
 
 
 def test_a_compiled_model_reads_its_prompt_with_its_options():

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxlathe._explain.decoding import route_of
 from fxlathe._explain.flops import FlopCounter
 from fxlathe._explain.recording import RecordingBackend
 from fxlathe._explain.report import Note, Report
@@ -36,6 +37,8 @@ def explain(
     report.layers = backend.layers()
     report.graph_breaks = [Note(*each) for each in dict.fromkeys(breaks)]
     report.flops, report.flop_share = flops.total, flops.ours / max(flops.total, 1)
+    if report.options.mesh is None:
+        report.generation = route_of(root, args, kwargs)
     return report
 
 

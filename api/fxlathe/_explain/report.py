@@ -41,6 +41,8 @@ class Report:
     torch_ops: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     flops: int = 0
     flop_share: float = 0
+    generation: str | None = None
+    """How `fxlathe.generate` decodes with the model as it is, if it generates."""
     block: str = ""
     drawings: dict[str, list[Step]] = dataclasses.field(default_factory=dict)
     """The steps of that block, "Before" and "After" the passes."""
@@ -93,6 +95,8 @@ class Report:
     def _notes(self) -> dict[str, list[Note]]:
         not_fused = [Note(where, reason) for where, _, reason in table.grouped(self.not_fused)]
         sections = {"Graph breaks": self.graph_breaks, "Not fused": not_fused}
+        if self.generation:
+            sections["Generation"] = [Note("fxlathe.generate decodes", self.generation)]
         return {heading: notes for heading, notes in sections.items() if notes}
 
     def _setting(self) -> str:
