@@ -23,7 +23,9 @@ from fxlathe.passes.normalise import normalised
 from fxlathe.passes.pack import ChooseFormat, pack_weights, read_packed
 from fxlathe.passes.program import Program
 from fxlathe.passes.recurrence import close_loops
+from fxlathe.passes.reroll import reroll
 from fxlathe.passes.split import split_rule
+from fxlathe.passes.unsort import unsort
 from fxlathe.passes.weights import parameters_of
 
 if TYPE_CHECKING:
@@ -70,6 +72,8 @@ def lower(
     if options.compresses:
         pack_weights(gm, choose, rotate=options.rotate)
     observe("packed", gm)
+    reroll(gm)
+    unsort(gm)
     fixed = {name for name, treatment in treatments.items() if treatment.live is None}
     recipes = fold(gm, fixed, rotations=options.hadamard in ("ffn", "all"))
     gm.graph.set_codegen(fx.graph.CodeGen())

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxlathe.compression.grouping import grouped_config
 from fxlathe.compression.modules import packed_weights
 from fxlathe.compression.proxy import WeightProxy
 from fxlathe.compression.sources import Source
@@ -85,7 +86,10 @@ def _float32_twin(model: nn.Module, sources: Mapping[int, Source]) -> nn.Module:
         replaced |= {id(table): collections.OrderedDict() for table in tables}
         replaced[id(vars(module).get("forward"))] = None
     twin = copy.deepcopy(model, replaced)
-    for module in twin.modules():
+    for original, module in zip(model.modules(), twin.modules(), strict=True):
+        # A loop meets its rows in another order, which would give other packed weights.
+        if (config := grouped_config(original)) is not None:
+            vars(module)["config"] = config
         vars(module).pop("forward", None)
         module.training = False
     for module in twin.modules():

@@ -1,7 +1,8 @@
 """The ops that read a stack of packed weights: `packed_experts` and `unpack_stack`."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -61,29 +62,33 @@ def _experts_aten(x: Tensor, data: Tensor, experts: Tensor, layout: str) -> Any:
     return _masked_sum(lambda part: linear(x, part, None, layout), data, experts).contiguous()
 
 
-def experts_arguments(y: Any, x: Any, data: Any, experts: Any, layout: Layout) -> native.Arguments:
+def experts_arguments(y: Any, experts: Any, layout: Layout, **operands: Any) -> native.Arguments:
     """Those of the kernel `experts`, for contiguous tensors or a plan's views of them."""
-    rows = {"x": x, "y": y, "type": y.dtype, "experts": experts, "rows": experts.numel()}
-    stack = {"data": data, "count": data.shape[0], "bytes": layout.nbytes, "outputs": layout.rows}
-    return {**rows, **stack, "shape": layout.shape_argument}
+    rows = {"y": y, "type": y.dtype, "experts": experts, "rows": experts.numel()}
+    stack = {"shape": layout.shape_argument, "bytes": layout.nbytes, "outputs": layout.rows}
+    unused = dict.fromkeys(("data", "table", "factor", "activation", "bias"))
+    return {**rows, **stack, **unused, **operands}
+
+
+def repeats_of(rows: Sequence[Any], shape: Sequence[Any]) -> Any:
+    """How often each of `rows` comes in turn when broadcast to `shape`. None if they alternate."""
+    kept = [*[1] * (len(shape) - len(rows)), *rows]
+    while kept and kept[-1] == 1:
+        kept.pop()
+    return math.prod(shape[len(kept) :]) if kept == [*shape[: len(kept)]] else None
 
 
 def _experts_cpu(x: Tensor, data: Tensor, experts: Tensor, layout: str) -> Tensor:
     parsed, shape = _checked(x, data, experts, layout)
     if x.dtype not in native.DTYPES:
         return _experts_cpu(x.float(), data, experts, layout).to(x.dtype)
-    if x.shape[:-1] != experts.shape:
-        x, experts = x.expand(*shape, -1), experts.expand(shape)
-    count, stacked = experts.numel(), data.shape[0]
-    x, experts = x.contiguous(), experts.long().contiguous()
-    y = x.new_empty((*shape, parsed.rows))
-    # The kernel reads a weight once for each run of rows that share it.
-    if count > stacked and (experts.view(-1).diff() < 0).any():
-        experts, order = experts.view(-1).sort(stable=True)
-        by_expert = _experts_cpu(x.view(count, -1)[order], data, experts, layout)
-        y.view(count, -1).index_copy_(0, order, by_expert)
-    elif count:
-        native.run("experts", **experts_arguments(y, x, data.contiguous(), experts, parsed))
+    if (repeats := repeats_of(x.shape[:-1], shape)) is None:
+        x, repeats = x.expand(*shape, -1), 1
+    experts, y = experts.expand(shape).long().contiguous(), x.new_empty((*shape, parsed.rows))
+    rows = {"data": x.contiguous(), "type": x.dtype, "stride": parsed.cols}
+    if y.numel():
+        given = {"x": rows, "repeats": repeats, "data": data.contiguous(), "count": len(data)}
+        native.run("experts", **experts_arguments(y, experts, parsed, **given))
     return y
 
 

@@ -11,6 +11,7 @@ from transformers import masking_utils
 from fxlathe.backends import pipeline
 from fxlathe.backends.parameters import Roots
 from fxlathe.backends.plan.planner import plan
+from fxlathe.compression.grouping import drop_loops
 from fxlathe.compression.language_models import context_of
 from fxlathe.compression.options import Options
 from fxlathe.compression.twin import twin_of
@@ -26,6 +27,7 @@ from fxlathe.generation.sources import Recorder
 from fxlathe.generation.stand_ins import layers_of, stand_in
 from fxlathe.generation.state import Form, State
 from fxlathe.generation.step_plan import StepPlan
+from fxlathe.generation.unrolling import unrolled
 from fxlathe.kernels.carry import carry_in
 from fxlathe.kernels.torch_private import (
     as_if_compiling,
@@ -119,8 +121,7 @@ def _export(
     sizes = (new, new, {0: batch, 1: length}, {0: batch, 1: held}, state_sizes)
     text = probe.inputs(rows, _PAST, 1 if one_token else 3)
     inputs = (*text, text[2][:, 1:].clone(), state)
-    exported = torch.export.export(step, inputs, dynamic_shapes=sizes)
-    gm: fx.GraphModule = exported.module()
+    gm = unrolled(lambda: torch.export.export(step, inputs, dynamic_shapes=sizes).module())
     if one_token:
         rest = tree_map_only(Tensor, _with_room, tree_leaves(state))
         check, mask = gm.get_submodule(SHAPE_CHECK), text[2]
@@ -185,6 +186,7 @@ def _trace(
 ) -> tuple[_StepModule, fx.GraphModule, dict[str, Any]]:
     with recorder.recording():
         twin, call, reach = (twin_of(model), learnt, None) if learnt else rehearse(model)
+        drop_loops(twin)
     steady = None
     if not sharded:
         with as_if_compiling(), recorder.recording():

@@ -136,6 +136,19 @@ def autograd_kernel(op: Any, setup_context: Any, backward: Any) -> Callable[...,
     return autograd.make_autograd_impl(op, autograd.Info(backward, setup_context))
 
 
+def traced_node(tensor: Tensor) -> Any:
+    """The node that the running trace has for a tensor. None if it has none."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+
+    mode: Any = get_proxy_mode()
+    slot = mode and get_proxy_slot(tensor, mode.tracer, None)
+    return slot and slot.proxy.node
+
+
+assume: Callable[[Any], None] = torch._check
+"""Tells a trace what holds of a size that depends on data. Its graph then asserts that."""
+
+
 def cpu_backend_of(process_group: Any) -> Any:
     return process_group._get_backend(torch.device("cpu"))
 

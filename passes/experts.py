@@ -5,13 +5,14 @@ matrices gathered from it.
 """
 
 import dataclasses
+import operator
 from typing import Any
 
 import torch
 from torch import fx
 
 from fxlathe.formats.experts import packed_experts, unpack_stack
-from fxlathe.passes.effects import name_of
+from fxlathe.passes.effects import name_of, op_of
 from fxlathe.passes.products import Contraction, call, is_product, rank_of, read_product, sizes_of
 from fxlathe.passes.spellings import in_type_of
 from fxlathe.passes.values import argument, tensor_of
@@ -19,9 +20,7 @@ from fxlathe.passes.weights import before_casts, parameters_of, untransposed
 
 aten = torch.ops.aten
 
-IN_ORDER = "experts_in_order"
-"""In the `meta` of a node that gives each row of a matrix its expert, in ascending order."""
-
+_BY_ROW = "experts_by_row"  # In the `meta` of the node that gives each grouped row its expert.
 _RESHAPES = frozenset({"view", "reshape", "unflatten", "permute", "transpose", "detach", "slice"})
 
 
@@ -46,11 +45,12 @@ class StackProduct:
         return self.node.graph.call_function(aten.arange.default, (end,), settings)
 
     def _picked(self) -> fx.Node:
-        experts = self._arange(sizes_of(self.stack)[0], torch.int64)
+        experts = self._arange(count := sizes_of(self.stack)[0], torch.int64)
         if self.picks is None:
             return experts
-        # This also counts from the end, and refuses an index out of range.
-        experts = call(aten.index.Tensor, experts, [self.picks])
+        # The look-up counts from the end, and refuses an index out of range.
+        checked = picked_from(self.picks) == count
+        experts = self.picks if checked else call(aten.index.Tensor, experts, [self.picks])
         # `index_select` keeps an axis for a scalar.
         lacks_axis = len(sizes_of(self.picks)) + 2 < len(self.contraction.weight_axes)
         return call(aten.unsqueeze.default, experts, 0) if lacks_axis else experts
@@ -59,14 +59,29 @@ class StackProduct:
         """Each row's expert. The products of one FFN share it."""
         x, ends = self.contraction.x, self.contraction.ends
         count = sizes_of(x)[0]
-        known = (user for user in ends.users if user.meta.get(IN_ORDER) and user < self.node)
+        known = (user for user in ends.users if user.meta.get(_BY_ROW) and user < self.node)
         experts: fx.Node | None = next((e for e in known if sizes_of(e) == (count,)), None)
         if experts is None:
             count = count if isinstance(count, int) else call(aten.sym_size.int, x, 0)
             rows = self._arange(count, ends.meta["val"].dtype)
             experts = x.graph.call_function(aten.searchsorted.Tensor, (ends, rows), {"right": True})
-            experts.meta[IN_ORDER] = True
+            experts.meta[_BY_ROW] = True
         return experts
+
+
+def picked_from(picks: Any) -> Any:
+    """The number of choices, if a node holds the indices of an `argmax`, or of a `topk` by rows."""
+    while op_of(picks) in ("view", "reshape", "flatten", "squeeze"):
+        if rank_of(picks) != 1 and sizes_of(picks)[-1:] != sizes_of(picks.args[0])[-1:]:
+            return None
+        picks = picks.args[0]
+    if picks.meta.get("written"):
+        return None
+    top = picks.args[0] if picks.target is operator.getitem and picks.args[1] == 1 else picks
+    if op_of(top) not in ("topk", "argmax") or not rank_of(top.args[0]):
+        return None
+    *outer, count = sizes_of(top.args[0])
+    return count if argument(top, "dim") in (-1, len(outer)) else None
 
 
 def _is_stack(node: fx.Node) -> bool:

@@ -29,7 +29,7 @@ from fxlathe.passes.weights import FLOATS, is_weight
 
 aten = torch.ops.aten
 
-_ALSO_POINTWISE = {"masked_fill", "dropout", "addmm"}
+_ALSO_POINTWISE = {"masked_fill", "dropout", "addmm", "scatter"}
 _ALSO_POINTWISE |= {"hardswish", "hardtanh", "leaky_relu", "relu6"}
 _FUSED = {op.overloadpacket.__name__ for op in COMPOSITES}
 

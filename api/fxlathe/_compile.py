@@ -11,6 +11,8 @@ from fxlathe.backends.dynamo.capture import after_first_call, checked_root, comp
 from fxlathe.backends.dynamo.entry import backend_options, compile_graph, compiled_options
 from fxlathe.backends.dynamo.left_dense import check_model
 from fxlathe.backends.loops import pack_loops
+from fxlathe.compression.grouping import drop_loops
+from fxlathe.compression.modules import packed_weights
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -30,6 +32,8 @@ def compile(
     backend = functools.partial(compile_graph, options=parsed, root=weakref.ref(root))
     # Code that Dynamo skips, after a break or too many recompiles, would get no transform.
     fullgraph = fullgraph or parsed.hadamard == "prerotated"
+    if parsed.compresses or packed_weights(root):
+        drop_loops(root)
     compile_in_place(root, backend, dynamic=dynamic, fullgraph=fullgraph)
     pack_loops(root, compiled_options)
     if parsed.mesh is not None:

@@ -22,7 +22,7 @@ _OPERATIONS |= {"FloorDiv": "floor_divide", "CleanDiv": "floor_divide"}
 _OPERATIONS |= {"Mod": "modulo", "PythonMod": "modulo"}
 # Kernels that use no scratch, `for_each` or barrier, and join no calls. They wait only for data.
 _SHARE_NOTHING = {"pointwise", "rotary", "norm", "matmul", "store_int8"}
-_SHARE_NOTHING |= {"short_conv", "running", "scan"}
+_SHARE_NOTHING |= {"short_conv", "running", "scan", "top_k", "addresses"}
 _FAULT_WORD = View(object(), torch.int64, (), ())
 
 Holders = dict[Any, tuple[fx.Node, int | None]]

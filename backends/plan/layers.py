@@ -8,15 +8,12 @@ from fxlathe.backends.plan.builder import Builder
 from fxlathe.backends.plan.elementwise import copied, require_rows, strided
 from fxlathe.backends.plan.steps import step
 from fxlathe.backends.plan.views import View, as_rows, temporary
-from fxlathe.formats.experts import experts_arguments, packed_experts
 from fxlathe.formats.layout import Layout
 from fxlathe.formats.linear import linear_arguments, packed_embedding, packed_linear, rows_arguments
 from fxlathe.kernels import native
-from fxlathe.passes.experts import IN_ORDER
 from fxlathe.passes.fusion.linears import linear, siblings
 from fxlathe.passes.fusion.nodes import require
 from fxlathe.passes.fusion.rowwise import norm
-from fxlathe.passes.values import argument
 
 
 def common_type(*views: View | None) -> torch.dtype:
@@ -95,13 +92,3 @@ def _embedding(plan: Builder, y: View, ids: View, data: View, text: str, _: torc
     layout = _layout(data, text)
     fault = plan.fault(f"an index is out of range for an embedding of {layout.rows} rows.")
     plan.call("unpack_rows", **rows_arguments(y, ids, data, layout, fault))
-
-
-@step(packed_experts)
-def _experts(plan: Builder, y: View, x: View, data: View, experts: View, text: str) -> None:
-    in_order = argument(plan.node, "experts").meta.get(IN_ORDER)
-    require(in_order, "its rows are not in order of their experts, and the op sorts them")
-    require(experts.dtype == torch.int64, "its indices are not int64")
-    require_rows(y, x)
-    x, layout = _dense(plan, x, y.dtype), _layout(data, text)
-    plan.call("experts", **experts_arguments(y, x, data, experts, layout))

@@ -20,6 +20,7 @@ import fxlathe.backends.plan.moves
 import fxlathe.backends.plan.pointwise
 import fxlathe.backends.plan.recurrent
 import fxlathe.backends.plan.reductions
+import fxlathe.backends.plan.routing
 import fxlathe.backends.plan.windows  # noqa: F401  (They declare the steps.)
 from fxlathe.backends.plan import steps
 from fxlathe.backends.plan.builder import Builder, holders_in

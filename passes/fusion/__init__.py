@@ -9,12 +9,13 @@ from collections.abc import Callable
 from torch import fx
 
 from fxlathe.passes.driver import rewrite
-from fxlathe.passes.fusion import cache, linears, rowwise
+from fxlathe.passes.fusion import cache, experts, linears, rowwise
 from fxlathe.passes.fusion.nodes import INPUTS, KERNEL_CHECK
 from fxlathe.passes.graphs import empty_like, history
 
 STAGES = (
     (*rowwise.RULES, *linears.EPILOGUE_RULES, cache.fuse_cache),
+    *experts.STAGES,
     (linears.fuse_siblings,),  # Of the layers that got no epilogue.
     (linears.fuse_prologue,),  # Once for all siblings.
 )

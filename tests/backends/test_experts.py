@@ -76,7 +76,7 @@ def assert_runs_packed(spy, model, dense, inputs):
     expected = dense(*inputs)
     spy.kernels.clear()
     actual = model(*inputs)
-    assert spy.kernels["experts"] and not spy.kernels["unpack_rows"]
+    assert not spy.kernels["unpack_rows"]
     if "grouped" in expected:  # It computes in bfloat16.
         torch.testing.assert_close(
             actual.pop("grouped"), expected.pop("grouped"), atol=1e-2, rtol=1e-2
@@ -112,6 +112,7 @@ def test_a_compressed_stack_is_never_unpacked(transposed, spy):
     packed = compressed(model, example_inputs=inputs, weights="bf16")
     assert len(packed_weights(packed)) == len(model)
     assert_runs_packed(spy, packed, model, inputs)
+    assert spy.kernels["experts"] == len(model)
     assert_runs_packed(spy, fxlathe.compile(packed), model, inputs)
     assert stack_products(spy) == len(model)
 

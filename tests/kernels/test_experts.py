@@ -32,10 +32,12 @@ def test_each_row_meets_its_own_expert(format, isa):
 
 
 @pytest.mark.parametrize("format", ["int4", "bf16", "nuq"])
-def test_threads_share_runs_of_any_length(format):
-    data, layout = stack(format, 70, 256, count=5)
-    experts = torch.arange(6).repeat_interleave(torch.tensor([1, 577, 0, 8, 30, 2]))
+@pytest.mark.parametrize("counts", [[1, 577, 0, 8, 30, 2], [1, 0, 1, 0, 1, 1], [0, 20, 1, 2, 1, 0]])
+def test_threads_share_experts_with_any_numbers_of_rows(format, counts):
+    data, layout = stack(format, 200, 256, count=5)
+    experts = torch.arange(6).repeat_interleave(torch.tensor(counts))[torch.randperm(sum(counts))]
     x, threads = torch.randn(len(experts), 256), torch.get_num_threads()
+    x[0, :-1] = x[-1] = 0  # Only a whole row of zeros may be skipped.
     expected = row_by_row(x, data, experts, layout)
     try:
         torch.set_num_threads(3)

@@ -354,3 +354,15 @@ def test_pending_guards_are_read_replaced_and_added():
     passes.clear()
     with pytest.raises(Exception, match="Guard failed on the same frame"):
         graphs_after_a_call()
+
+
+def test_a_trace_tells_its_nodes_and_takes_assumptions():
+    class Finds(nn.Module):
+        def forward(self, x):
+            places = x.nonzero()
+            assert private.traced_node(places).target is aten.nonzero.default
+            private.assume(places.shape[0] > 0)
+            return places + 1 if places.shape[0] else places
+
+    assert torch.export.export(Finds(), (torch.ones(2),)).module()(torch.ones(2)).sum() == 3
+    assert private.traced_node(torch.ones(1)) is None

@@ -14,6 +14,7 @@ from fxlathe._explain.report import Note, Report
 from fxlathe.backends.dynamo.capture import checked_root, compile_in_place
 from fxlathe.backends.dynamo.entry import backend_options
 from fxlathe.backends.loops import pack_loops
+from fxlathe.compression.grouping import drop_loops
 from fxlathe.compression.modules import packed_weights
 from fxlathe.kernels import native
 from fxlathe.kernels.torch_private import COMPILED_CALL, buffers_of, collected_graph_breaks
@@ -30,6 +31,8 @@ def explain(
     report = Report(type(root).__name__, backend_options(options, root), native.isa())
     backend, flops = RecordingBackend(root, report), FlopCounter()  # type: ignore[no-untyped-call]
     with _borrowed(root), torch.inference_mode(False), torch.no_grad():
+        if report.options.compresses or packed_weights(root):
+            drop_loops(root)
         compile_in_place(root, backend, dynamic=False)
         pack_loops(root, lambda _: report.options)
         with torch.random.fork_rng(devices=[]), collected_graph_breaks() as breaks, flops:
@@ -48,9 +51,12 @@ def _borrowed(model: nn.Module) -> Iterator[None]:
     packed = {id(weight.data) for weight in packed_weights(model).values()}  # No call writes these.
     saved = [(b, b.clone()) for b in model.buffers() if id(b) not in packed and not b.is_meta]
     held = [(m, vars(m).pop(COMPILED_CALL, None), dict(buffers_of(m))) for m in model.modules()]
+    configs = [(m, vars(m)["config"]) for m in model.modules() if "config" in vars(m)]
     try:
         yield
     finally:
+        for module, config in configs:
+            vars(module)["config"] = config
         for module, compiled, buffers in held:
             setattr(module, COMPILED_CALL, compiled)
             buffers_of(module).update(buffers)

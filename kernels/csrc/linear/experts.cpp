@@ -1,5 +1,13 @@
 // Multiplies each row by the packed weight of its own expert, and reads no other expert.
-#include "layer.h"
+//
+// The picks come in any order. Every thread groups them by expert, which is quicker than waiting for
+// one that does. Threads then claim the groups, and each runs the linear kernel on its own.
+#include <numeric>
+#include <span>
+
+#include "isa/dot.h"
+#include "product.h"
+#include "routing/matrix.h"
 
 namespace fxlathe::FXLATHE_BASE_ISA {
 extern const Kernel float_linear_kernel, nuq_linear_kernel;
@@ -11,17 +19,30 @@ extern const Kernel int_linear_kernel;
 
 namespace {
 
+// y[i] = (activation(x[j]) * factor[j]) W[e]^T + bias[e], where j = i / repeats and e = experts[i].
 struct ExpertsArgs {
-  const char* x;
-  int64_t rows;
-  DType type;
+  Matrix x, factor;  // The factor's data may be null.
+  Activation activation;
+  int64_t rows, repeats;
+  const int64_t* experts;  // A row with none in the stack gives zeros.
   Shape shape;
   const uint8_t* data;  // `count` weights of `outputs` rows, `bytes` apart.
+  const uint8_t* const* table;  // Or, if that is null, where each of them lies.
   int64_t outputs, count, bytes;
-  const int64_t* experts;  // One for each row. A row with none in the stack gives zeros.
+  Matrix bias;
   char* y;
-  FXLATHE_FIELDS(x, rows, type, shape, data, outputs, count, bytes, experts, y)
+  DType type;
+  FXLATHE_FIELDS(x, factor, activation, rows, repeats, experts, shape, data, table, outputs, count, bytes,
+                 bias, y, type)
 };
+
+// Each block of an expert's rows reads all of its weight, which takes as long as summing this many.
+constexpr int64_t kRowsPerRead = 8;
+constexpr int64_t kFewestBlockRows = 4 * kRowsPerRead, kMostBlockRows = 192;
+// Work is cut until each thread has this many items, so that a slow thread holds the others up little.
+constexpr int64_t kItemsPerThread = 4;
+// A smaller part of a weight is read in less time than its input takes to prepare.
+constexpr int64_t kLeastPartBytes = 128 << 10;
 
 const Kernel& linear_kernel(Format format) {
   if (is<IntegerFormat>(format)) return int_linear_kernel;
@@ -29,32 +50,174 @@ const Kernel& linear_kernel(Format format) {
   return is<FloatFormat>(format) ? float_linear_kernel : nuq_linear_kernel;
 }
 
-LinearArgs layer(const ExpertsArgs& a, int64_t expert, int64_t first, int64_t rows) {
-  const int64_t cols = a.shape.cols, size = size_of(a.type);
-  const Weight weight{a.data + expert * a.bytes, a.outputs, nullptr, a.y + first * a.outputs * size};
-  return {.x = a.x + first * cols * size, .rows = rows, .x_stride = cols, .x_type = a.type,
-          .y_type = a.type, .shape = a.shape, .weights = {weight}};
+bool is_zero(const Matrix& rows, int64_t row, int64_t cols) {
+  for (int64_t k = 0; rows.data && k < cols; k += kLanes)
+    if (any_bit((U32)abs(load_as(rows.type, rows.at(row), k, cols - k)))) return false;
+  return true;
 }
 
-// More rows never need less scratch.
-Needs needs(const ExpertsArgs& a, int threads) {
-  const LinearArgs most = layer(a, 0, 0, a.rows);
-  return linear_kernel(a.shape.format).needs(&most, threads);
-}
+class Experts {
+ public:
+  explicit Experts(const ExpertsArgs& a) : a_(a) {}
 
-void run(const ExpertsArgs& a, Team& team) {
-  const int64_t row_bytes = a.outputs * size_of(a.type);
-  for (int64_t first = 0, rows; first < a.rows; first += rows) {
-    const int64_t expert = a.experts[first];
-    for (rows = 1; first + rows < a.rows && a.experts[first + rows] == expert;) ++rows;
-    if (expert >= 0 && expert < a.count) {
-      if (first) team.barrier();  // The scratch is laid out anew.
-      const LinearArgs one = layer(a, expert, first, rows);
-      linear_kernel(a.shape.format).run(&one, team);
-    } else if (team.rank == 0) {
-      std::memset(a.y + first * row_bytes, 0, rows * row_bytes);
+  // More rows never need less memory.
+  Needs needs() const {
+    const int64_t shared = x_bytes_ + y_bytes_ + linear_.scratch;
+    const bool parallel = a_.rows * a_.outputs * a_.shape.cols >= 1 << 17;
+    return {parallel, lists_bytes_ + own_bytes_ + shared, shared};
+  }
+
+  void run(Team& team) {
+    const std::span<Block> all = find_blocks(team);
+    char* const own = team.own + lists_bytes_;
+    const int64_t total = std::transform_reduce(all.begin(), all.end(), int64_t{0}, std::plus(), cost);
+    const auto is_small = [&](Block b) { return b.rows == 1 || cost(b) * (2 * team.size - 2) <= total; };
+    const std::span<Block> small(all.begin(), std::partition(all.begin(), all.end(), is_small));
+
+    // A block that would keep the others waiting for one thread is done by all.
+    for (const Block& block : all.subspan(small.size())) {
+      Team together{team.rank, team.size, team.scratch, own, team.counters};
+      multiply(block, together);
+      team.barrier();
+    }
+    const int64_t parts = parts_for(small.size(), team.size);
+    team.for_each(small.size() * parts, [&](int64_t item) {
+      const Block block = small[item / parts];
+      const int part = item % parts;
+      Team::Counters unshared;
+      Team alone{part, block.rows == 1 ? int(parts) : 1, own + own_bytes_, own, unshared};
+      if (part < alone.size) multiply(block, alone);
+    });
+  }
+
+ private:
+  // Some of the rows of one expert, which are `order_[first]` and on.
+  struct Block {
+    int64_t expert, first, rows;
+  };
+
+  static int64_t cost(Block block) { return block.rows + kRowsPerRead; }
+
+  // Into how many parts the weight of a lone row is cut, so that the items go evenly to the threads.
+  int64_t parts_for(int64_t blocks, int64_t threads) const {
+    if (threads == 1 || blocks == 0 || blocks >= 2 * kItemsPerThread * threads) return 1;
+    const int64_t even = threads / std::gcd(blocks, threads);
+    const int64_t more = min(ceil_div(kItemsPerThread * threads, blocks * even),
+                             a_.bytes / (kLeastPartBytes * even));
+    return even * max<int64_t>(more, 1);
+  }
+
+  // `count` for a row that gives zeros. Some models run every expert, on zeros unless it is picked.
+  int64_t expert_of(int64_t row) const {
+    const int64_t expert = a_.experts[row], source = row / a_.repeats, cols = a_.shape.cols;
+    if (expert < 0 || expert >= a_.count) return a_.count;
+    const bool zeros = !a_.bias.data && is_zero(a_.x, source, cols) && is_zero(a_.factor, source, cols);
+    return zeros ? a_.count : expert;
+  }
+
+  // A counting sort. It also clears this thread's share of the rows that have no expert.
+  std::span<Block> find_blocks(const Team& team) {
+    order_ = as<int64_t>(team.own);
+    int64_t *const experts = order_ + a_.rows, *const ends = experts + a_.rows;
+    Block* const blocks = as<Block>(ends + a_.count + 1);
+    std::fill_n(ends, a_.count + 1, 0);
+    for (int64_t row = 0; row < a_.rows; ++row) ++ends[experts[row] = expert_of(row)];
+    std::exclusive_scan(ends, ends + a_.count + 1, ends, int64_t{0});
+    for (int64_t row = 0; row < a_.rows; ++row) order_[ends[experts[row]]++] = row;
+
+    const int64_t picked = ends[a_.count - 1];
+    const int64_t most = std::clamp(picked / (kItemsPerThread * team.size), kFewestBlockRows, kMostBlockRows);
+    int64_t count = 0;
+    for (int64_t expert = 0, first = 0; first < picked; ++expert)
+      for (int64_t rows; first < ends[expert]; first += rows) {
+        const int64_t left = ends[expert] - first;
+        rows = ceil_div(left, ceil_div(left, most));
+        blocks[count++] = {expert, first, rows};
+      }
+    const Range mine = team.share(a_.rows - picked);
+    for (int64_t at = picked + mine.begin; at < picked + mine.end; ++at)
+      std::memset(a_.y + order_[at] * y_row_, 0, y_row_);
+    return {blocks, size_t(count)};
+  }
+
+  Weight weight(int64_t expert, void* y) const {
+    return {a_.data ? a_.data + expert * a_.bytes : a_.table[expert], a_.outputs, a_.bias.at(expert), y};
+  }
+
+  LinearArgs layer(const void* x, int64_t rows, Weight weight) const {
+    return {.x = x, .rows = rows, .x_stride = x_row_ / 4, .x_type = DType::kFloat32, .y_type = a_.type,
+            .parameter_type = a_.bias.type, .shape = a_.shape, .weights = {weight}};
+  }
+
+  void read_input(int64_t row, float* to) const {
+    const int64_t source = row / a_.repeats, cols = a_.shape.cols;
+    const Matrix &x = a_.x, &factor = a_.factor;
+    read_row(x.type, x.at(source), 0, cols, cols, to);
+    if (a_.activation == Activation::kNone) return;
+    const char* const factors = factor.at(source);
+    for (int64_t k = 0; k < cols; k += kLanes) {
+      const F32 value = activate(a_.activation, load<F32>(to + k));
+      store(to + k, factors ? value * load_as(factor.type, factors, k, cols - k) : value);
     }
   }
+
+  // With VNNI, decoding in registers is nearly free. So a few streaming passes over a weight that
+  // stays in the cache beat one that decodes it to memory, and cannot sum while it waits for it.
+  bool streams(Block block) const {
+    return kDotTakesUnsigned && is<IntegerFormat>(a_.shape.format) && block.rows <= 8 * kStreamRows &&
+           a_.bytes <= 4 << 20;
+  }
+
+  // For one row, a linear kernel does its rank's share and waits for nobody. So there the team may be
+  // made up, with a rank for each part of the weight.
+  void multiply(Block block, Team& team) const {
+    const int64_t* const rows = order_ + block.first;
+    char *const x = team.scratch, *const y = x + x_bytes_;
+    Team inner{team.rank, team.size, y + y_bytes_, team.own, team.counters};
+    if (block.rows == 1) {
+      const LinearArgs one = layer(x, 1, weight(block.expert, a_.y + *rows * y_row_));
+      read_input(*rows, as<float>(x));
+      return kernel_.run(&one, inner);
+    }
+    const auto [begin, end] = team.share(block.rows);
+    for (int64_t m = begin; m < end; ++m) read_input(rows[m], as<float>(x + m * x_row_));
+    team.barrier();
+    const int64_t passes = streams(block) ? ceil_div(block.rows, kStreamRows) : 1;
+    for (int64_t pass = 0; pass < passes; ++pass) {
+      const int64_t m = block.rows * pass / passes, count = block.rows * (pass + 1) / passes - m;
+      const LinearArgs some = layer(x + m * x_row_, count, weight(block.expert, y + m * y_row_));
+      kernel_.run(&some, inner);
+      team.barrier();
+    }
+    for (int64_t m = begin; m < end; ++m) std::memcpy(a_.y + rows[m] * y_row_, y + m * y_row_, y_row_);
+  }
+
+  const ExpertsArgs& a_;
+  const Kernel& kernel_ = linear_kernel(a_.shape.format);
+  const int64_t most_rows_ = min(a_.rows, kMostBlockRows);
+  const int64_t x_row_ = row_bytes(a_.shape.cols), y_row_ = a_.outputs * size_of(a_.type);
+  const int64_t x_bytes_ = most_rows_ * x_row_, y_bytes_ = round_up(most_rows_ * y_row_, kCacheLine);
+  const LinearArgs largest_ = layer(nullptr, most_rows_, {.rows = a_.outputs});
+  const Needs linear_ = kernel_.needs(&largest_, 1);
+  const int64_t own_bytes_ = round_up(linear_.own, kCacheLine);
+  const int64_t lists_bytes_ = round_up(8 * (2 * a_.rows + a_.count + 1) + sizeof(Block) * a_.rows, kCacheLine);
+  int64_t* order_ = nullptr;
+};
+
+Needs needs(const ExpertsArgs& a, int) { return Experts(a).needs(); }
+
+void run(const ExpertsArgs& a, Team& team) { Experts(a).run(team); }
+
+// As `join_rows`. In NUQ the order of a sum depends on the number of rows.
+bool join(ExpertsArgs& a, const ExpertsArgs& b) {
+  ExpertsArgs next = a;
+  next.rows = b.rows;
+  for (Matrix* input : {&next.x, &next.factor}) input->data = input->at(a.rows / a.repeats);
+  next.experts += a.rows;
+  next.y += a.rows * a.outputs * size_of(a.type);
+  if (is<Nuq>(a.shape.format) || std::memcmp(&next, &b, sizeof b)) return false;
+  a.rows += b.rows;
+  return true;
 }
 
 }  // namespace
