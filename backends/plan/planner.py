@@ -31,7 +31,7 @@ from fxlathe.passes.driver import Declined, decline_record, remove_dead_code
 from fxlathe.passes.effects import Effects, must_run, op_of, written_by
 from fxlathe.passes.fusion import fuse
 from fxlathe.passes.fusion.linears import fusions
-from fxlathe.passes.fusion.nodes import INPUTS
+from fxlathe.passes.fusion.nodes import INPUTS, shape
 from fxlathe.passes.graphs import empty_like, history
 from fxlathe.passes.values import tensor_of
 
@@ -55,11 +55,19 @@ def _results(node: fx.Node) -> dict[fx.Node, Any]:
     return {user: user.args[1] for user in node.users if user.target is operator.getitem}
 
 
+def _writes_nothing(node: fx.Node) -> bool:
+    return bool(op_of(node) and (targets := written_by(node))) and all(0 in shape(x) for x in targets)
+
+
 class _Planner:
     def __init__(self, gm: fx.GraphModule, scratch: Builder) -> None:
         self.planned = empty_like(gm)
         self._holders, self._effects = holders_in(gm.graph), Effects(gm.graph)
         self._reinterprets = any(n.target is torch.ops.aten.view.dtype for n in gm.graph.nodes)
+        writes = [target for node in gm.graph.nodes for target in written_by(node)]
+        for node in gm.graph.nodes:
+            if node.meta.get("written") and not self._overlap([node], writes):
+                del node.meta["written"]  # A mask is no view of a cache.
         self._views: dict[fx.Node, tuple[fx.Node, Size]] = {}  # Each one's base, and its offset.
         self._find_views(gm.graph, scratch)
 
@@ -127,7 +135,7 @@ class _Planner:
         """Finds the nodes that have to run, and their steps. A step may not need every input."""
         needed: set[fx.Node] = set()
         for node in reversed(graph.nodes):
-            if not (node in needed or must_run(node)):
+            if not (node in needed or (must_run(node) and not _writes_nothing(node))):
                 continue
             needed.add(node)
             try:
