@@ -49,7 +49,11 @@ FAMILIES = {
         {"num_local_experts": 32, "num_experts_per_tok": 4, "intermediate_size": 384}
         | {"shared_intermediate_size": 768, "num_attention_heads": 8, "num_key_value_heads": 4}
         | {"mamba_n_heads": 32, "mamba_d_state": 128}
-        | {"layer_types": (["linear_attention"] * 7 + ["full_attention"] + ["linear_attention"] * 7)},
+        | {
+            "layer_types": (
+                ["linear_attention"] * 7 + ["full_attention"] + ["linear_attention"] * 7
+            )
+        },
     ),
     "mamba2": ("mamba2", 28, {"num_heads": 32, "n_groups": 1}),
     "gpt_oss": (
@@ -126,9 +130,16 @@ def dense(layers):
     return build("qwen3", layers, DENSE)
 
 
+def state_bytes(model):
+    """Of its recurrent state, which a step reads too. Keys and values count for neither model."""
+    engine = engine_of(model)
+    tensors = [] if isinstance(engine, str) else engine.runner.new_sequence(1).state.tensors
+    return sum(tensor.nbytes for tensor in tensors)
+
+
 def dense_like(model):
     head, layer = dense_sizes()
-    return dense(round((bytes_read(model) - head) / layer))
+    return dense(round((bytes_read(model) + state_bytes(model) - head) / layer))
 
 
 @functools.cache
@@ -151,7 +162,8 @@ def calls_of(model):
 def compare(name, rounds):
     model = build(*FAMILIES[name])
     models, prompt = (model, dense_like(model)), torch.randint(3, 1000, (1, PROMPT))
-    megabytes = "".join(f"{bytes_read(each) / 1e6:6.0f}" for each in models)
+    sizes = bytes_read(model), state_bytes(model), bytes_read(models[1])
+    megabytes = "".join(f"{size / 1e6:6.0f}" for size in sizes)
     line = f"{name:17}{calls_of(model)}{megabytes}"
     for ids, tokens in ((prompt[:, :2], NEW_TOKENS), (prompt, 1)):
         run = functools.partial(fxlathe.generate, max_new_tokens=tokens, do_sample=False)
@@ -167,7 +179,9 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     print(machine())
-    print(f"{'':17}{'a step has':>20}{'MB read':>12}{'ms a token':>17}{f'ms for {PROMPT}':>24}")
-    print(f"{'':17}native kernels torch   own dense" + f"{'own':>9}{'dense':>8}{'ratio':>7}" * 2)
+    print(f"{'':17}{'a step has':>20}{'MB read':>18}{'ms a token':>17}{f'ms for {PROMPT}':>24}")
+    print(
+        f"{'':17}native kernels torch   own state dense" + f"{'own':>9}{'dense':>8}{'ratio':>7}" * 2
+    )
     for family in arguments.families or FAMILIES:
         compare(family, arguments.rounds)

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 
 from fxlathe.backends.plan.segment import Segment
+from fxlathe.backends.plan.steps import step_of
 from fxlathe.kernels.torch_private import OpOverload
 from fxlathe.passes.program import OpCall, Program, Ref
 
-# With the pointwise ops and our own. All compute on tensors, and none touches anything else.
+# With the pointwise ops, those with a step, and our own.
+# All compute on tensors, and none touches anything else.
 _ATEN = """
     __and__ __iand__ __ior__ __or__ __xor__ _assert_scalar _log_softmax _softmax _to_copy
     _unsafe_view add_ addmm alias all amax amin any arange argmax argmin argsort avg_pool1d
@@ -44,7 +46,11 @@ def _allowed(op: Any) -> Any:
         op.namespace == "fxlathe"
         or (
             op.namespace == "aten"
-            and (op.overloadpacket.__name__ in _ATEN_NAMES or torch.Tag.pointwise in op.tags)
+            and (
+                op.overloadpacket.__name__ in _ATEN_NAMES
+                or torch.Tag.pointwise in op.tags
+                or step_of(op)
+            )
         )
     ):
         return op

@@ -44,6 +44,6 @@ def copied(plan: Builder, x: View, dtype: torch.dtype) -> View:
 @step(rowwise.rotary)
 def rotate(plan: Builder, y: View, x: View, cos: View, sin: View) -> None:
     require_rows(y, x, cos, sin)
-    views = as_rows([each.expand(y.shape) for each in (y, x, cos, sin)], keep_width=True)
+    views = as_rows([each.expand(y.shape) for each in (y, x, cos, sin)])
     operands = dict(zip(("y", "x", "cos", "sin"), map(strided, views), strict=True))
     plan.call("rotary", **operands, sizes=views[0].shape)

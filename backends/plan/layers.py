@@ -44,8 +44,9 @@ def _norm_argument(
 
 @step(norm)
 def _norm(plan: Builder, y: View, x: View, kind: str, weight: Any, bias: Any, eps: float) -> None:
+    x = x if x.dense_rows else copied(plan, x, x.dtype)
     require_rows(y, x, weight, bias)
-    y, x = as_rows([y, x], keep_width=True)
+    y, x = as_rows([y, x])
     dtype = common_type(weight, bias)
     given = _norm_argument(plan, dtype, kind, weight, bias, eps)
     plan.call("norm", y=strided(y), x=strided(x), sizes=y.shape, norm=given, parameter_type=dtype)
@@ -62,11 +63,11 @@ def _linears(
 ) -> None:
     results = result if isinstance(result, list) else [result]
     kind, weight, bias, residual = map(extras.get, ("norm", "weight", "bias", "residual"))
+    if len(x.axes(-1)) > 1 or not x.dense_rows:
+        x = copied(plan, x, x.dtype)
     require_rows(*results, x, *biases, weight, bias, residual)
     require(all(y.contiguous for y in results), "its result is not contiguous")
     layouts = list(map(_layout, datas, texts))
-    if len(x.axes(-1)) > 1:
-        x = copied(plan, x, x.dtype)
     [(rows, (x_stride,))] = x.axes(-1) or [(1, (0,))]
     y_type, dtype = common_type(*results, residual), common_type(*biases, weight, bias)
     ys = [y if y.dtype == y_type else temporary(y.shape) for y in results]
@@ -88,7 +89,6 @@ def _linears(
 @step(packed_embedding)
 def _embedding(plan: Builder, y: View, ids: View, data: View, text: str, _: torch.dtype) -> None:
     require(y.dtype in native.DTYPES, f"the kernel takes no {y.dtype}")
-    require(ids.dtype == torch.int64 and ids.contiguous, "its indices are not dense int64")
-    layout = _layout(data, text)
+    ids, layout = _dense(plan, ids, torch.int64), _layout(data, text)
     fault = plan.fault(f"an index is out of range for an embedding of {layout.rows} rows.")
     plan.call("unpack_rows", **rows_arguments(y, ids, data, layout, fault))

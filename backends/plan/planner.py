@@ -56,7 +56,8 @@ def _results(node: fx.Node) -> dict[fx.Node, Any]:
 
 
 def _writes_nothing(node: fx.Node) -> bool:
-    return bool(op_of(node) and (targets := written_by(node))) and all(0 in shape(x) for x in targets)
+    targets = written_by(node) if op_of(node) else []
+    return bool(targets) and all(0 in shape(each) for each in targets)
 
 
 class _Planner:
@@ -139,7 +140,7 @@ class _Planner:
                 continue
             needed.add(node)
             try:
-                if steps.step_of(node):
+                if steps.step_of(node.target):
                     self._steps[node] = step = steps.trial(scratch, node)
                     needed |= self._bases(step.operands) | self._reads(written_by(node))
             except Declined as declined:

@@ -87,7 +87,6 @@ _FUNCTIONS = (
 )
 _COMPARISONS: dict[str, Callable[..., Any]] = {op: _binary(op) for op in ("lt", "le", "eq", "ne")}
 _COMPARISONS |= {"gt": lambda a, b: apply("lt", b, a), "ge": lambda a, b: apply("le", b, a)}
-_COMPARISONS |= {"greater": _COMPARISONS["gt"], "less": _COMPARISONS["lt"]}
 # The arguments have the names that they have in aten, and tensors and sizes come as terms.
 _FORMULAS: dict[str, Callable[..., Any]] = {
     **{op: _function(op) for op in _FUNCTIONS},
@@ -113,13 +112,15 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "ceil": lambda x: -_floor(-x),
     "round": lambda x: x if x.integer else apply("nearest", x),
     "clamp": _clamp,
-    "clip": _clamp,
     "clamp_min": _binary("maximum"),
     "clamp_max": _binary("minimum"),
     "hardtanh": lambda x, low=-1, high=1: _clamp(x, low, high),
     "relu": lambda x: _clamp(x, 0),
     "leaky_relu": lambda x, slope=0.01: where(x > 0, x, x * slope),
     "gelu": lambda x, approximate="none": apply("gelu" + "_tanh" * (approximate == "tanh"), x),
+    "elu": lambda x, alpha=1, scale=1, input_scale=1: _scaled(
+        where(x > 0, x, _scaled(apply("expm1", _scaled(x, input_scale)), alpha)), scale
+    ),
     "softplus": _softplus,
     "log_sigmoid": lambda x: -_softplus(-x),
     "mish": lambda x: x * apply("tanh", _softplus(x)),
@@ -133,7 +134,12 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "fill": lambda x, value: value,
     "zero": lambda x: 0,
 }
-_IN_PLACE = {f"{name}_": name for name in _FORMULAS} | {"__iand__": "__and__", "__ior__": "__or__"}
+_ALIASES = {"multiply": "mul", "subtract": "sub", "divide": "div", "true_divide": "div"}
+_ALIASES |= {"negative": "neg", "absolute": "abs", "clip": "clamp", "not_equal": "ne"}
+_ALIASES |= {"greater": "gt", "less": "lt", "greater_equal": "ge", "less_equal": "le"}
+_NAMES = {name: name for name in _FORMULAS} | _ALIASES
+_IN_PLACE = {f"{op}_": name for op, name in _NAMES.items()}
+_IN_PLACE |= {"__iand__": "__and__", "__ior__": "__or__"}
 _CHOICES = ("where", "masked_fill", "fill")
 
 
@@ -151,10 +157,10 @@ def _compared_in(node: fx.Node) -> torch.dtype:
     return torch.result_type(*(1 if isinstance(x, torch.SymInt) else x for x in values))  # type: ignore[arg-type]
 
 
-@step(*_ops(*_FORMULAS, *_IN_PLACE))
+@step(*_ops(*_NAMES, *_IN_PLACE))
 def _pointwise(plan: Builder, y: View, *args: Any, **options: Any) -> Traits:
     op = op_of(plan.node)
-    name, y = (_IN_PLACE[op], args[0]) if op in _IN_PLACE else (op, y)
+    name, y = (_IN_PLACE[op], args[0]) if op in _IN_PLACE else (_NAMES[op], y)
     operands = [x if x is None or isinstance(x, int | float | str) else term(x) for x in args]
     if name in _COMPARISONS and (dtype := _compared_in(plan.node)).itemsize == 2:
         operands = [cast(x, dtype) for x in operands]
@@ -165,6 +171,13 @@ def _pointwise(plan: Builder, y: View, *args: Any, **options: Any) -> Traits:
 @step(aten.bitwise_not)
 def _invert(plan: Builder, y: View, x: View) -> Traits:
     plan.assign(y, apply("eq", x, 0) if x.dtype == torch.bool else -1 - term(x))
+    return LIGHT
+
+
+@step(aten.glu)
+def _glu(plan: Builder, y: View, x: View, dim: int = -1) -> Traits:
+    values, gates = (x.narrow(dim, start, y.shape[dim]) for start in (0, y.shape[dim]))
+    plan.assign(y, apply("sigmoid", gates) * values)
     return LIGHT
 
 

@@ -62,8 +62,8 @@ def step(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return declare
 
 
-def step_of(node: fx.Node) -> Any:
-    return _STEPS.get(getattr(node.target, "overloadpacket", None))
+def step_of(op: Any) -> Any:
+    return _STEPS.get(getattr(op, "overloadpacket", None))
 
 
 def values_of(node: fx.Node) -> list[Any]:
@@ -81,7 +81,7 @@ def emit(plan: Builder, node: fx.Node, ys: list[View], view: Callable[[fx.Node],
     plan.node = node
     args, kwargs = fx.map_arg((node.args, node.kwargs), operand)
     result = ys[0] if len(ys) == 1 else ys
-    return call_if_fits(step_of(node), plan, result, *args, **kwargs) or Traits()
+    return call_if_fits(step_of(node.target), plan, result, *args, **kwargs) or Traits()
 
 
 def trial(scratch: Builder, node: fx.Node) -> Traits:

@@ -114,7 +114,7 @@ def where(condition: Any, one: Any, other: Any) -> Term:
 
 
 def along_rows(op: str, x: Term) -> Term:
-    """ "cumsum", or in each element its row's "add", "minimum" or "maximum"."""
+    """The op is `cumsum`, or gives each element its row's `add`, `minimum` or `maximum`."""
     return Term(op, x.integer, (x,)) if op == "cumsum" else Term("reduce", x.integer, (x,), op)
 
 

@@ -158,16 +158,15 @@ def require_dimensions(view: View) -> None:
     require(fits, f"kernels take at most {MOST_DIMENSIONS} dimensions")
 
 
-def as_rows(views: Sequence[View], *, keep_width: bool) -> list[View]:
-    """Views of one shape in four dimensions, as few of them used as can be."""
+def as_rows(views: Sequence[View]) -> list[View]:
+    """Views of one shape in four dimensions, with the same rows and as few others as can be."""
     require_dimensions(views[0])
     axes = zip(views[0].shape, zip(*(view.strides for view in views), strict=True), strict=True)
     unused = 1, (0,) * len(views)
     *leading, last = list(axes) or [unused]
     # In the order of the first input's memory, or where that is broadcast of the result's.
     outer = coalesced(sorted(leading, key=lambda axis: -typical(axis[1][:2][-1] or axis[1][0])))
-    keep_width = keep_width or last[0] == 1 or len(outer) < 2  # One row would leave threads idle.
-    rows = [*outer, last] if keep_width else coalesced([*outer, last])
+    rows = [*outer, last]
     sizes, strides = zip(*[unused] * (MOST_DIMENSIONS - len(rows)), *rows, strict=True)
     return [
         View(view.buffer, view.dtype, sizes, steps, view.offset)

@@ -7,8 +7,8 @@ from torch import fx
 
 from fxlathe.passes.driver import rule
 from fxlathe.passes.effects import op_of
-from fxlathe.passes.fusion.nodes import call_like, fused_op, match, peel, require, shape
-from fxlathe.passes.values import argument, tensor_of
+from fxlathe.passes.fusion.nodes import call_like, fused_op, match, peel, require, shape, source_of
+from fxlathe.passes.values import Values, argument, tensor_of
 
 aten = torch.ops.aten
 
@@ -65,12 +65,21 @@ def _spelled_norm(node: fx.Node) -> fx.Node | None:
 @rule(aten.mul.Tensor, name="fuse_norm")
 def _norm_weight(node: fx.Node) -> fx.Node | None:
     """An RMSNorm without a weight, times `weight` or `1 + weight`."""
-    for unit, factor in (map(peel, node.args), map(peel, node.args[::-1])):
+    for given, factor in (map(peel, node.args), map(peel, node.args[::-1])):
+        # A norm of groups that has one group is followed by a reshape.
+        regrouped = (source := source_of(given, ("view", "reshape"))) and shape(source)[
+            -1:
+        ] == shape(node)[-1:]
+        unit = peel(source) if regrouped else given
         if getattr(unit, "target", None) is norm and unit.args[1:3] == ("rms", None):
             offset = match(factor, ("add", "weight", 1), {})
             kind, weight = ("rms_one_plus_weight", offset["weight"]) if offset else ("rms", factor)
             if tensor_of(weight) is not None:
-                return _norm(node, unit.args[0], kind, weight, None, argument(unit, "epsilon"))
+                x = unit.args[0]
+                if regrouped:
+                    x = node.graph.call_function(aten.reshape.default, (x, *given.args[1:]))
+                    Values.of(node.graph).describe(x)
+                return _norm(node, x, kind, weight, None, argument(unit, "epsilon"))
     return None
 
 

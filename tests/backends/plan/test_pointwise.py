@@ -99,6 +99,8 @@ MOVES = [
     lambda a, b, i: a.index_add(2, i[0, 0], b).index_put((i[0, 0, :1] % 2,), b[0] * 2),
     lambda a, b, i: F.linear(a, _TABLE, b[0, 0]) / 4 + (b @ _TABLE.half().float() @ _MATRIX) / 4,
     lambda a, b, i: a + torch.arange(2, 2 * a.shape[1] + 2, 2)[:, None] / a.shape[1] * b,
+    lambda a, b, i: F.glu(torch.cat([a, b], 1), 1).multiply(F.elu(b, 0.5)) + F.leaky_relu(a),
+    lambda a, b, i: a + F.pad(b, (0, 0, 3, 2))[:, -2 - a.shape[1] : -2] * b.sign(),
     _in_place,
 ]
 

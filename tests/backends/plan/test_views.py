@@ -52,7 +52,7 @@ def test_coalescing_follows_symbols():
 @given(x=strided_tensors())
 def test_rows_pair_the_same_elements(x):
     y = torch.arange(x.numel()).view(x.shape)
-    rows = as_rows([view_of(y), view_of(x)], keep_width=False)
+    rows = as_rows([view_of(y), view_of(x)])
     assert rows[1].dense_rows or not view_of(x).dense_rows
     to, source = map(elements, rows)
     assert torch.equal(source.flatten()[to.flatten().argsort()], x.flatten())
@@ -60,6 +60,7 @@ def test_rows_pair_the_same_elements(x):
 
 def views(x):
     picked = x[1:], x[:, -3:], x[:, 2], x[-1], x.split([1, 5], 1)[1], x.unbind(2)[3]
+    picked += x[:, 1::2], x[..., -5:-1:3], x.narrow(1, -4, 2)
     return *picked, x.permute(2, 0, 1), x.mT, x.flatten(1), x.expand(2, 4, 6, 6)
 
 
