@@ -74,7 +74,7 @@ def _on_engine(
     prompt = request.prompt.shape[1]
     every = request.copies if request.ids.shape[1] == prompt else 1  # A prompt is read once.
     sequence = _resume(engine.runner, cache, request, every)
-    chunk = max(CHUNK // len(sequence.ids), 1)
+    chunk, resumed = max(CHUNK // len(sequence.ids), 1), len(sequence)
 
     def next_feed() -> Feed | None:
         start, length = len(sequence), request.ids.shape[1]
@@ -89,7 +89,8 @@ def _on_engine(
             if start < len(sequence):
                 sequence.rewind(start)
         elif kept and start < prompt and plan.form.forgets:
-            sequence.snapshot()
+            if start == resumed or length - start <= chunk:  # Few edit the middle of a long turn.
+                sequence.snapshot()
             if start + _REWRITTEN < length - _REWRITTEN < stop:
                 stop = length - _REWRITTEN
         return Feed(sequence, start, request.ids[::every, :stop], request.mask[::every, :stop])

@@ -127,9 +127,9 @@ def test_a_step_that_failed_has_not_advanced_a_recurrence(snapshot, monkeypatch)
 
 def test_snapshots_thin_out_with_their_distance(monkeypatch):
     monkeypatch.setattr(sequence, "_MOST_SNAPSHOTS", 6)
-    monkeypatch.setattr(loop, "CHUNK", 5)
     model, cache = FAMILIES["cache"](), fxlathe.KVCache()
-    fxlathe.generate(model, _text(200), 1, cache=cache, kv_dtype="f32")
+    for length in range(5, 200, 5):
+        fxlathe.generate(model, _text(200)[:, :length], 1, cache=cache, kv_dtype="f32")
     at = [each.position for each in cache._sequence.snapshots]
     assert len(at) == 6 and at[0] == 5 and at[-1] - at[-2] <= 15 < at[1] - at[0]
 
