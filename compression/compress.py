@@ -14,10 +14,10 @@ from fxlathe.compression.calibration.budget import Budget
 from fxlathe.compression.calibration.calibrate import calibrate
 from fxlathe.compression.discover import find_weights
 from fxlathe.compression.inputs import Batch, items_of
-from fxlathe.compression.language_models import first_token, is_causal
+from fxlathe.compression.language_models import first_token, is_causal, with_answer
 from fxlathe.compression.modules import install_all, packed_weights, weight_names
 from fxlathe.compression.options import Options
-from fxlathe.compression.packed import check_finite, pack_weight
+from fxlathe.compression.packed import PackedWeight, check_finite, pack_weight
 from fxlathe.compression.profiles import measure_profiles
 from fxlathe.compression.selection import choose_layouts
 from fxlathe.compression.sources import Weight
@@ -42,7 +42,9 @@ def compress_model(
     options.check_overrides(weight_names(model))
     batches, sampled = _read_calibration(calibration, model)
     examples = [] if example_inputs is None else [Batch.of(example_inputs, "example_inputs")]
-    examples += batches[:1] or ([first_token()] if sampled else [])
+    batches, examples = ([with_answer(model, x) for x in some] for some in (batches, examples))
+    firsts = {batch.kind: batch for batch in reversed(batches)}
+    examples += firsts.values() or ([first_token()] if sampled else [])
     found = find_weights(model, examples) if examples else _find_without_examples(model)
     if not found and packed_weights(model):
         raise ValueError(
@@ -55,12 +57,15 @@ def compress_model(
         check_finite(weight.parameter, weight.name)
     budget = Budget(model, options.bits, free, layouts, options.rotate) if options.bits else None
     integer = {weight: layout for weight, layout in layouts.items() if layout.is_integer}
-    packed, profiles = {}, {}
+    packed: dict[str, PackedWeight] = {}
+    profiles = {}
     if calibration is not None and (integer or budget):
         if sampled:
             tokens = _SAMPLED_TOKENS // 2 if batches else _SAMPLED_TOKENS
             batches += sample_text(model, [*integer, *free], tokens)
-        packed = calibrate(model, batches, integer, budget)
+        packed, unreached = calibrate(model, batches, integer, budget)
+        layouts |= unreached
+        profiles = measure_profiles(model) if unreached else {}
     elif calibration is not None and layouts:
         warnings.warn(
             f"calibration applies to {', '.join(INTEGER_FORMATS)}, and these options use none of "

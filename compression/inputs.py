@@ -35,6 +35,11 @@ class Batch:
             f"tokenizer's output, not {type(inputs).__name__}."
         )
 
+    @property
+    def kind(self) -> tuple[int, frozenset[str]]:
+        """Batches that differ in this, as with and without pictures, may reach other layers."""
+        return len(self.args), frozenset(self.kwargs)
+
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         return Batch(*tree_map_only(Tensor, change, (self.args, self.kwargs)))
 

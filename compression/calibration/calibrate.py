@@ -11,21 +11,24 @@ from torch import Tensor, nn
 from fxlathe.compression.calibration.budget import Budget, Layouts
 from fxlathe.compression.calibration.gradients import trace_gradients
 from fxlathe.compression.calibration.probes import real_positions
-from fxlathe.compression.calibration.sensitivity import Sensitivity, Stage
+from fxlathe.compression.calibration.sensitivity import Matrix, Sensitivity, Stage
 from fxlathe.compression.calibration.smoothing import has_gradient, smooth
 from fxlathe.compression.calibration.sweep import Sweep
 from fxlathe.compression.inputs import Batch, evaluating, progress
 from fxlathe.compression.packed import PackedWeight
 from fxlathe.compression.sources import Weight
 
-_MEASURED_TOKENS = 3072
+_MEASURED_TOKENS, _FEWEST_TOKENS = 3072, 512
 _GOLDEN_RATIO = 0.618034  # Its multiples spread evenly over the unit interval, however few.
 
 
 def calibrate(
     model: nn.Module, batches: list[Batch], pinned: Layouts, budget: Budget | None
-) -> dict[str, PackedWeight]:
-    """Packs the `pinned` weights in their integer layouts, and the budget's within its bytes."""
+) -> tuple[dict[str, PackedWeight], Layouts]:
+    """Packs the `pinned` weights in their integer layouts, and the budget's within its bytes.
+
+    For the layers that no input reached, it gives only their layouts.
+    """
     weights = [*pinned, *(budget.choices if budget else ())]
     with evaluating(model), torch.inference_mode(False), torch.no_grad():
         batches = [part for batch in batches for part in batch.split(model)]
@@ -42,22 +45,40 @@ def calibrate(
             "Pass more batches, or more varied ones.",
             stacklevel=4,
         )
-    return packed
+    unreached = {weight: layouts[weight] for weight in weights if weight.name not in packed}
+    if unreached:
+        warnings.warn(
+            f"no calibration input reaches {len(unreached)} of the weights, such as "
+            f"{next(iter(unreached)).name}, so they are rounded as without calibration. Add "
+            "batches that use them, such as a processor's outputs with pictures or sound.",
+            stacklevel=4,
+        )
+    return packed, unreached
 
 
 def _measure(model: nn.Module, weights: list[Weight], batches: list[Batch]) -> Sensitivity:
-    """Measures a spread of the batches, and all with padding, which only a gradient can follow."""
+    """Measures a spread of each kind of batch, and all with padding, which a gradient follows."""
     measured = Sensitivity(weights)
+    seen: dict[object, collections.Counter[Matrix]] = collections.defaultdict(collections.Counter)
     order = sorted(range(len(batches)), key=lambda at: at * _GOLDEN_RATIO % 1)
     with progress(None, "measuring layers", "token", _MEASURED_TOKENS) as bar:
         for at in order:
-            wanted = _MEASURED_TOKENS - measured.tokens.total()
-            if wanted > 0 or not all(mask.all() for mask in real_positions(model, batches[at])):
+            batch, counts = batches[at], seen[batches[at].kind]
+            if not _enough(counts) or not all(mask.all() for mask in real_positions(model, batch)):
                 measured.batch = at
-                trace_gradients(model, weights, batches[at], measured, seed=at)
-                bar.update(max(min(measured.tokens[at], wanted), 0))
+                trace_gradients(model, weights, batch, measured, seed=at)
+                counts.update(measured.tokens)
+                bar.update(max(min(max([0, *counts.values()]), _MEASURED_TOKENS) - bar.n, 0))
         bar.total = bar.n  # The batches may hold fewer tokens than were wanted.
     return measured
+
+
+def _enough(counts: Mapping[Matrix, int]) -> bool:
+    """One picture or sound gives its encoder thousands of inputs, and the decoder a few."""
+    fed = sorted(count for matrix, count in counts.items() if matrix.index is None) or [
+        _FEWEST_TOKENS
+    ]
+    return max([0, *counts.values()]) >= _MEASURED_TOKENS and fed[len(fed) // 4] >= _FEWEST_TOKENS
 
 
 def _losses(smoothed: Mapping[Stage, tuple[Tensor, list[float]]]) -> dict[Weight, float]:

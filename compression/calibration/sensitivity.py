@@ -60,8 +60,8 @@ class Sensitivity:
             (weight, index): Matrix(weight, index) for weight in weights for index in weight.indices
         }
         self.batch = 0
-        self.tokens: collections.Counter[int] = collections.Counter()
-        """The most inputs that a matrix got, by batch."""
+        self.tokens: dict[Matrix, int] = {}
+        """The most inputs that each matrix got in one call of the latest pass."""
         self._calls: dict[int, list[Matrix]] = {}
         self._shared: dict[int, list[tuple[Matrix, Matrix]]] = {}
         self._recent: collections.deque[tuple[Matrix, Tensor, int]] = collections.deque(
@@ -70,7 +70,7 @@ class Sensitivity:
         self._masks: list[Tensor] = []
 
     def start(self, masks: list[Tensor]) -> None:
-        self._masks = masks
+        self._masks, self.tokens = masks, {}
         self._calls[self.batch], self._shared[self.batch] = [], []
         self._recent.clear()
 
@@ -87,7 +87,7 @@ class Sensitivity:
         real = torch.ones(len(rows), dtype=torch.bool) if mask is None else mask.flatten()
         matrix.counted[key] = real
         matrix.plain_columns += real.float() @ _squares(rows)
-        self.tokens[self.batch] = max(self.tokens[self.batch], int(real.sum()))
+        self.tokens[matrix] = max(self.tokens.get(matrix, 0), int(real.sum()))
         span = view.rows or range(len(matrix.rows))
 
         def on_gradient(grad: Tensor) -> None:

@@ -46,8 +46,10 @@ class Sweep:
         self._stages = {(m.weight, m.index): stage for stage in factors for m in stage.matrices}
         self._packed: dict[tuple[Weight, int | None], Tensor] = {}
         self._open: dict[Stage, Moments] = {}
+        self._reached = {weight for weight in layouts if not weight.multiplied}
 
     def run(self, model: nn.Module, batches: list[Batch], bar: Any) -> dict[str, PackedWeight]:
+        """Leaves out the layers that no input reaches."""
         sources = {id(weight.parameter): Tap(weight, self._linear) for weight in self.layouts}
         live = [stage for stage in self.factors if not stage.deferred]
         deferred = [stage for stage in self.factors if stage.deferred]
@@ -64,12 +66,17 @@ class Sweep:
                 bar.update(self._pack(stage, waiting))
                 if finish or stage is not live[-1]:
                     self._resume(waiting)
+        self._reached |= {
+            m.weight for s in self.factors for m in s.matrices if m.lookups or m.counted
+        }
         for stage in deferred:
-            bar.update(self._pack(stage, []))
+            if any(matrix.weight in self._reached for matrix in stage.matrices):
+                bar.update(self._pack(stage, []))
         packed = {}
-        for weight, layout in self.layouts.items():
+        for weight in filter(self._reached.__contains__, self.layouts):
             parts = [self._packed.pop((weight, index)) for index in weight.indices]
-            packed[weight.name] = PackedWeight.of(weight, layout, weight.stacked(parts))
+            data = weight.stacked(parts)
+            packed[weight.name] = PackedWeight.of(weight, self.layouts[weight], data)
         return packed
 
     def _resume(self, passes: list[_Pass]) -> None:
@@ -114,6 +121,7 @@ class Sweep:
 
     def _linear(self, weight: Weight, x: Tensor, view: View, bias: Tensor | None) -> Tensor:
         key = weight, view.index
+        self._reached.add(weight)
         if weight.form.holds(view) and key not in self._packed:
             stage, rows = self._stages[key], x.reshape(-1, x.shape[-1])
             if stage.deferred:
