@@ -1,4 +1,4 @@
-"""`fxlathe::cut_packed`: a rectangle of a packed weight, with nothing rounded again."""
+"""`fxlathe::cut_packed`: a rectangle of a packed weight or of each in a stack."""
 
 import dataclasses
 
@@ -39,6 +39,11 @@ def cut_layout(whole: Layout, top: int, bottom: int, left: int, right: int) -> L
 
 
 def _cut(data: Tensor, layout: str, top: int, bottom: int, left: int, right: int) -> Tensor:
+    if data.dim() == 2:
+        cuts = _fake(data, layout, top, bottom, left, right)
+        for each, cut in zip(data, cuts, strict=True):
+            cut.copy_(_cut(each, layout, top, bottom, left, right))
+        return cuts
     whole = Layout.parse(layout)
     part = cut_layout(whole, top, bottom, left, right)
     if not _on_panels(whole, top, bottom):
@@ -59,8 +64,8 @@ def _cut(data: Tensor, layout: str, top: int, bottom: int, left: int, right: int
 
 
 def _fake(data: Tensor, layout: str, top: int, bottom: int, left: int, right: int) -> Tensor:
-    check_data(data, whole := Layout.parse(layout))
-    return data.new_empty(cut_layout(whole, top, bottom, left, right).nbytes)
+    check_data(data[0] if data.dim() == 2 else data, whole := Layout.parse(layout))
+    return data.new_empty(*data.shape[:-1], cut_layout(whole, top, bottom, left, right).nbytes)
 
 
 cut_packed = define(

@@ -14,6 +14,7 @@ from typing import Any
 import sympy
 
 from fxlathe.passes.effects import name_of, written_by
+from fxlathe.sharding_prop.mixtures import Mixture
 from fxlathe.sharding_prop.placements import ShardingError, Spec, along, span
 from fxlathe.sharding_prop.problem import Op, Problem, Value
 from fxlathe.sharding_prop.solution import LOCAL_KINDS, Solution
@@ -85,6 +86,8 @@ class Costs:
         is_view = op.aliased and not written_by(op.node)
         if is_view or op.is_weight or op.is_source or not op.results:
             return 0
+        if op.mixture:
+            return self._mixture(op, op.mixture, strategy)
         operands = [
             (value, spec)
             for slot, (value, spec) in enumerate(zip(op.operands, strategy.operands, strict=True))
@@ -102,6 +105,20 @@ class Costs:
         elif any(value.layout and value.layout.is_integer for value, _ in operands):
             arithmetic /= _INTEGER_SPEED_UP
         return arithmetic / self.machine.flops + read / self.machine.memory_bandwidth
+
+    def _mixture(self, op: Op, mixture: Mixture, strategy: Strategy) -> Any:
+        """Only picked experts count. By expert, the busiest rank gets more than its share."""
+        rows, seconds = mixture.picks, 0
+        for value, spec, _ in zip(op.operands, strategy.operands, mixture.products, strict=False):
+            assert value is not None and spec is not None
+            held = self.extent(value, 0, [each == 0 for each in spec])
+            share = held / value.shape[0]
+            picks = min(rows * share + math.sqrt(rows * share * (1 - share)), rows)
+            speed_up = _INTEGER_SPEED_UP if value.layout and value.layout.is_integer else 1
+            read = min(picks, held) * self.nbytes(value, spec) / self.machine.memory_bandwidth
+            arithmetic = 2 * picks * self.elements(value, spec) / speed_up / self.machine.flops
+            seconds += (read + arithmetic) / held
+        return seconds
 
     def _products(self, op: Op, strategy: Strategy) -> Any:
         if strategy.factors is None:

@@ -21,6 +21,7 @@ from fxlathe.passes.sizes import Sizes
 from fxlathe.passes.strides import in_axis_order
 from fxlathe.passes.values import UnknownValueError, Values, expression
 from fxlathe.sharding_prop import collectives
+from fxlathe.sharding_prop.mixtures import Mixture
 from fxlathe.sharding_prop.placements import WHOLE, Spec, along, cut_dims, span
 from fxlathe.sharding_prop.problem import Op, Value
 from fxlathe.sharding_prop.rule import LocalCall, tensor_arguments
@@ -130,6 +131,8 @@ class Partitioner:
                 result, known = self._cut(op.results[0], result, whole, strategy.results[0]), False
         elif op.reads_shape_only:
             result = self._shape_reader(op)
+        elif op.mixture:
+            result = self._term_of(op, op.mixture, strategy)
         else:
             operands = [self._operand(op, *each) for each in enumerate(strategy.operands)]
             result = self._local(op, strategy, operands)
@@ -180,20 +183,36 @@ class Partitioner:
 
     def _shape_reader(self, op: Op) -> Any:
         """Sizes are those of whole tensors. A check of them cannot run on shards."""
-        if all(next(iter(self._versions[x])) == self._problem.whole for x in op.operands if x):
+        whole = (next(iter(self._versions[x])) == self._problem.whole for x in op.operands if x)
+        if all(whole) and all(each in self.new for each in op.node.all_input_nodes):
             return self._copy(op.node)
         size = op.node.meta.get("val")
         return self._number(size) if isinstance(size, (int, torch.SymInt)) else None
 
-    def _local(self, op: Op, strategy: Strategy, operands: list[Any]) -> Any:
-        if (factors := strategy.factors) is None:
-            return self._copy(op.node, dict(zip(op.operands, operands, strict=True)))
-        rule, spans, idle = factors.rule, {}, False
+    def _spans(self, op: Op, strategy: Strategy) -> tuple[dict[str, range], bool]:
+        """This rank's part of each factor that is cut, and whether that leaves it nothing to do."""
+        spans, idle = {}, False
         for letter in filter(None, strategy.letters):
-            value, dim = op.dimensions(factors)[letter][0]
+            assert strategy.factors is not None
+            value, dim = op.dimensions(strategy.factors)[letter][0]
             spec = tuple(dim if each == letter else WHOLE for each in strategy.letters)
             spans[letter] = self._part(value, spec, dim)
             idle |= not spans[letter] and any(along(spec, dim, self._rank.coordinates))
+        return spans, idle
+
+    def _term_of(self, op: Op, mixture: Mixture, strategy: Strategy) -> Any:
+        """A mixture cuts its stacks itself, since a rank needs a part of each fused piece."""
+        spans, idle = self._spans(op, strategy)
+        slots = enumerate(mixture.operands)
+        whole = {node: self._operand(op, slot, self._problem.whole) for slot, node in slots}
+        if idle:
+            return self._idle(op, strategy)
+        return mixture.local(self._graph, lambda node: whole.get(node) or self.new[node], spans)
+
+    def _local(self, op: Op, strategy: Strategy, operands: list[Any]) -> Any:
+        if (factors := strategy.factors) is None:
+            return self._copy(op.node, dict(zip(op.operands, operands, strict=True)))
+        rule, (spans, idle) = factors.rule, self._spans(op, strategy)
         if idle:
             terms = [x for at in rule.added if (x := operands[at]) and x not in self._zeros]
             if not terms or not all(spans[each] for each in spans if each not in rule.summed):

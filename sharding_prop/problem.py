@@ -23,6 +23,7 @@ from fxlathe.kernels.torch_private import OpOverload
 from fxlathe.passes import effects
 from fxlathe.passes.graphs import attribute
 from fxlathe.passes.values import argument, shape_of, tensor_of
+from fxlathe.sharding_prop.mixtures import Mixture, find_mixtures
 from fxlathe.sharding_prop.op_rules import rules_for
 from fxlathe.sharding_prop.placements import (
     PARTIALS,
@@ -34,10 +35,9 @@ from fxlathe.sharding_prop.placements import (
     from_torch,
     tensor_names,
 )
-from fxlathe.sharding_prop.rule import Factors, fit, operands_of
+from fxlathe.sharding_prop.rule import READS_SHAPE, Factors, fit, operands_of
 
 _READS_PACKED = (packed_linear, packed_embedding, unpack)
-_READS_SHAPE = frozenset({"sym_size", "sym_numel", "_assert_tensor_metadata", effects.SHAPE_CHECK})
 _READS_STRIDES = frozenset({"as_strided", "sym_stride", "sym_storage_offset"})
 _UNKNOWN_SIZE = 64
 
@@ -87,6 +87,8 @@ class Op:
     """Whether it is a parameter or a buffer, or is computed from those alone."""
     holds_share: bool = False
     """Whether each rank is given only its share of this input."""
+    mixture: Mixture | None = None
+    """The nodes that it stands for, of which `node` is the last."""
 
     @property
     def is_source(self) -> bool:
@@ -99,7 +101,7 @@ class Op:
 
     @functools.cached_property
     def reads_shape_only(self) -> bool:
-        return effects.name_of(self.node) in _READS_SHAPE
+        return effects.name_of(self.node) in READS_SHAPE
 
     @property
     def lacks_rule(self) -> bool:
@@ -125,7 +127,7 @@ class Problem:
     """The ops of a graph in order.
 
     In a graph that is `to_run`, outputs are made whole, no symbolic size is cut, and partial sums
-    are added before they could turn to NaN.
+    are added before they could turn to NaN. The routed layers of a mixture are one op there.
     """
 
     def __init__(self, gm: fx.GraphModule, mesh_shape: Any, *, to_run: bool = False) -> None:
@@ -140,7 +142,12 @@ class Problem:
         self.op_of: dict[fx.Node, Op] = {}
         self.value_of: dict[fx.Node, Value] = {}
         self._tied, self._attributes = tensor_names([gm]), dict[int, Value]()
+        mixtures = find_mixtures(gm.graph) if to_run else []
+        self._mixtures = {node: mixture for mixture in mixtures for node in mixture.nodes}
+        self._stacks = {each.stack: each for m in mixtures for each in m.products.values()}
         for node in gm.graph.nodes:
+            if node in self._mixtures and node is not self._mixtures[node].result:
+                continue
             if (same := self._known_value(node)) is not None:
                 self.value_of[node], self.op_of[node] = same, same.producer
             else:
@@ -166,7 +173,7 @@ class Problem:
         return None
 
     def _add(self, node: fx.Node) -> None:
-        op = self.op_of[node] = Op(node)
+        op = self.op_of[node] = Op(node, mixture=self._mixtures.get(node))
         self.ops.append(op)
         found = node.meta.get("val") if node.op != "output" else None
         fakes: Any = found if isinstance(found, (tuple, list)) else [found]
@@ -174,6 +181,12 @@ class Problem:
             op.results = [Value(op, fake) for fake in fakes]
         if isinstance(found, Tensor):
             self.value_of[node] = op.results[0]
+        if stack := self._stacks.get(node):
+            value = op.results[0]
+            value.layout, value.shape = stack.layout, stack.shape
+            value.symbolic, value.units = (False,) * 3, (1,) * 3
+        if op.mixture:
+            return self._read_mixture(op, op.mixture)
         if not op.is_source:
             return self._read_operands(op)
         names = [node.meta.get("source", str(node.target))]
@@ -201,6 +214,13 @@ class Problem:
                 value.uses.append((op, slot))
                 if slots[slot] in touched and not op.reads_shape_only:
                     op.aliased += (slot,)
+
+    def _read_mixture(self, op: Op, mixture: Mixture) -> None:
+        values = [self.value_of[node] for node in mixture.operands]
+        op.operands = [*values]
+        op.factors = [fit(mixture.rule, tuple(x.shape for x in values), (op.results[0].shape,))]
+        for slot, value in enumerate(values):
+            value.uses.append((op, slot))
 
     def _values(self, slots: list[Any]) -> list[Value | None]:
         return [self.value_of.get(each) for each in slots]
@@ -242,7 +262,7 @@ class Problem:
         for op in self.ops:
             if op.is_source:
                 op.is_weight = op.node.op != "placeholder" or bool(op.node.meta.get("is_parameter"))
-            elif op.results and (inputs := op.node.all_input_nodes):
+            elif op.results and not op.mixture and (inputs := op.node.all_input_nodes):
                 fixed = all(self.op_of[each].is_weight for each in inputs)
                 op.is_weight = fixed and not effects.must_run(op.node)
             op.is_weight &= not any(result.mutable for result in op.results)
@@ -272,7 +292,7 @@ class Problem:
                 what = "a packed weight" if layout else "written to"
                 raise ShardingError(f"{name} is {what}, so it cannot be Partial.")
             one_piece = layout and layout.spec.stream_group and column_step(layout) >= layout.cols
-            if one_piece and 1 in op.named:
+            if one_piece and len(value.shape) - 1 in op.named:
                 raise ShardingError(
                     f"{name} is packed as {layout}, whose groups leave no place for a cut between "
                     "columns. Cut its rows, compress it to another format, or leave it replicated."

@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from fxlathe.kernels.torch_private import schema_of
+from fxlathe.passes.effects import SHAPE_CHECK
 from fxlathe.passes.values import argument
 from fxlathe.sharding_prop.placements import PARTIALS, Shape, ShardingError, common_grain
 
 UNREAD = "_"
+READS_SHAPE = frozenset({"sym_size", "sym_numel", "_assert_tensor_metadata", SHAPE_CHECK})
 _DIMENSION = re.compile(r"[a-zA-Z1]|\([a-zA-Z]+\)")
 _TERM = re.compile(rf"_|(\.\.\.)?(?:{_DIMENSION.pattern})*")
 _FIRST_BROADCAST_LETTER = 0x100

@@ -86,7 +86,7 @@ def _warn_if_mostly_whole(solution: Solution) -> None:
         largest = max(whole, key=lambda each: each.nbytes).producer.names[0]
         warnings.warn(
             f"fxlathe cannot cut most of this model's weights, such as {largest}, so every rank "
-            "holds them whole. Experts that a router picks are not sharded.",
+            "holds them whole. fxlathe.explain names the ops that keep them so.",
             stacklevel=2,
         )
 

@@ -5,7 +5,6 @@ import functools
 import itertools
 import os
 import time
-import warnings
 from unittest import mock
 
 import pytest
@@ -213,12 +212,10 @@ class _Mixture(nn.Module):
 
 
 @on("other 2")
-def fused_nuq_layers_are_cut_and_experts_are_reported(mesh):
+def fused_nuq_layers_are_cut(mesh):
     x, named = torch.randn(5, 64), {"both.weight": [Shard(0)]}
     model = fxlathe.compress(_Mixture(), example_inputs=(x,), weights="nuq")
     weights, expected = packed_weights(model), model(x)
-    report = fxlathe.explain(model, x, options={"mesh": mesh, "placements": named})
-    assert "packed_experts has no rule" in str(report)
     actual, count = counted(fxlathe.compile(model, mesh=mesh, placements=named, dynamic=True), x)
     torch.testing.assert_close(actual, expected)
     assert count == 1
@@ -308,12 +305,18 @@ def generation_takes_placements_and_packed_weights(mesh):
     assert 0.4 < held / sum(each.nbytes for each in data) < 0.6
 
 
+def _share_held(stacks):
+    held = sum(share.nbytes for each in stacks for share in store.folded.values([each]))
+    return held / sum(each.nbytes for each in stacks)
+
+
 @on("other 2")
-def generation_keeps_experts_whole_and_says_so(mesh):
-    model = tiny_hf("mixtral", num_local_experts=8, num_hidden_layers=1, vocab_size=101)
-    warnings.filterwarnings("ignore", "fxlathe cannot store its plan")
-    with pytest.warns(UserWarning, match="cannot cut most.*experts"):
-        _generates_alike(model, mesh)
+def generation_shards_experts(mesh):
+    sizes = {"num_local_experts": 8, "intermediate_size": 64, "vocab_size": 101}
+    model = fxlathe.compress(tiny_hf("mixtral", num_hidden_layers=1, **sizes), weights="bf16")
+    _generates_alike(model, mesh)
+    stacks = [each.data for each in packed_weights(model).values() if each.data.dim() == 2]
+    assert _share_held(stacks) == pytest.approx(0.5, abs=0.02)
 
 
 @on("3")
