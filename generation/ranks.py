@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, fx, nn
+from torch.distributed.tensor import Replicate
 
 from fxlathe.backends.mesh.checks import agree, broadcast, check_alike, differing, plan_digest
 from fxlathe.backends.mesh.shard import rank_in
@@ -15,6 +16,7 @@ from fxlathe.compression.options import Options
 from fxlathe.generation.runner import Feed, Runner
 from fxlathe.generation.state import Slots
 from fxlathe.generation.step_plan import TEXT_INPUTS, StepPlan
+from fxlathe.kernels.carry import carry_in
 from fxlathe.passes.graphs import attribute
 from fxlathe.sharding_prop.collectives import DIRECT
 from fxlathe.sharding_prop.placements import check_keys, tensor_names
@@ -22,7 +24,10 @@ from fxlathe.sharding_prop.solution import Solution
 
 
 def describe_inputs(gm: fx.GraphModule, model: nn.Module, options: Options) -> None:
-    """Only weights answer to the user's names, and each rank has a cache of its own."""
+    """Only weights answer to the user's names, and each rank has a cache of its own.
+
+    Every rank holds the whole of a recurrent state.
+    """
     names = tensor_names([model])
     if isinstance(options.placements, Mapping):
         check_keys(options.placements, ["input_ids", *itertools.chain(*names.values())])
@@ -30,6 +35,8 @@ def describe_inputs(gm: fx.GraphModule, model: nn.Module, options: Options) -> N
         node.meta["names"] = names.get(id(attribute(gm, node.target)), [])
     for position, node in enumerate(gm.graph.find_nodes(op="placeholder")):
         node.meta.update(names=[], is_state=position >= TEXT_INPUTS)
+        if any(user.target is carry_in for user in node.users):
+            node.meta["placements"] = [Replicate()] * options.mesh.ndim
 
 
 def facts_of(gm: fx.GraphModule, solution: Solution, mesh: Any, whole: Slots) -> dict[str, Any]:

@@ -106,7 +106,7 @@ def _digest(tensors: Iterable[Tensor]) -> bytes:
 
 def plan_digest(solution: Solution) -> str:
     """Equal on two ranks if they shard the same graph in the same way."""
-    numbers = {node: at for at, node in enumerate(solution.problem.op_of)}
+    numbers = {node: at for at, node in enumerate(solution.problem.gm.graph.nodes)}
 
     def plain(leaf: Any) -> Any:
         """A number that a call was given is a constant of its graph. Devices may differ by rank."""
@@ -118,7 +118,8 @@ def plan_digest(solution: Solution) -> str:
     for op, (operands, results, *_) in solution.strategies.items():
         parts += getattr(op.node.target, "__name__", op.node.op), operands, results
         if not op.is_source and (op.results or is_number(op.node) or op.node.op == "output"):
-            parts.append(fx.node.map_aggregate((op.node.args, op.node.kwargs), plain))
+            for node in sorted(op.mixture.nodes) if op.mixture else [op.node]:
+                parts.append(fx.node.map_aggregate((node.args, node.kwargs), plain))
         for x in op.results:
             sizes = [symbolic or size for symbolic, size in zip(x.symbolic, x.shape, strict=True)]
             parts.append((x.fake.dtype, x.units, x.layout, sizes))

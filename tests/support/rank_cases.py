@@ -31,6 +31,7 @@ from support.checkpoints import tiny_hf
 from support.shards import MEGATRON, Block, Mlp, llama, scatter
 
 CASES = {}
+_TWO_KV_HEADS = {"num_key_value_heads": 2, "vocab_size": 101, "initializer_range": 0.2}
 MLP = {"up.weight": [Shard(0)]}
 
 
@@ -312,11 +313,23 @@ def _share_held(stacks):
 
 @on("other 2")
 def generation_shards_experts(mesh):
-    sizes = {"num_local_experts": 8, "intermediate_size": 64, "vocab_size": 101}
+    sizes = {"num_local_experts": 8, "vocab_size": 101, "initializer_range": 0.2}
     model = fxlathe.compress(tiny_hf("mixtral", num_hidden_layers=1, **sizes), weights="bf16")
     _generates_alike(model, mesh)
     stacks = [each.data for each in packed_weights(model).values() if each.data.dim() == 2]
     assert _share_held(stacks) == pytest.approx(0.5, abs=0.02)
+
+
+@on("2")
+def generation_keeps_recurrent_state_whole(mesh):
+    model = tiny_hf("lfm2", layer_types=["conv", "full_attention"], **_TWO_KV_HEADS)
+    assert _generates_alike(model, mesh)[0] == [1, 1, model.config.hidden_size]
+
+
+@on("other 2")
+def generation_cuts_a_window_that_the_text_outgrows(mesh):
+    model = tiny_hf("mistral", num_hidden_layers=1, sliding_window=4, **_TWO_KV_HEADS)
+    assert _generates_alike(model, mesh)[0] == [1, 1]
 
 
 @on("3")
