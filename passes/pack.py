@@ -86,7 +86,7 @@ def pack_weights(gm: fx.GraphModule, choose: ChooseFormat, *, rotate: bool = Tru
 
 def read_packed(gm: fx.GraphModule) -> None:
     """Moves the code that reads a compressed module's weights itself onto the packed kernels."""
-    rules = [linear_of_unpacked, packed_lookup]
+    rules = [linear_of_unpacked, packed_lookup, rows_of_unpacked]
     if gm.graph.find_nodes(op="call_function", target=unpack_stack, sort=False):
         rules += [unpack_one_matrix, rule(*products_in(gm.graph))(product_of_unpacked)]
     rewrite(gm, rules, recompile=False)
@@ -163,6 +163,25 @@ def packed_lookup(node: fx.Node) -> fx.Node | None:
     else:
         return None
     return call(packed_embedding, ids, data, layout, table.meta["val"].dtype)
+
+
+@rule(aten.index.Tensor, aten.index_select.default)
+def rows_of_unpacked(node: Any) -> fx.Node | None:
+    """`table[ids]` is a lookup too, and unpacks only those rows."""
+    table, *rest = node.args
+    if table.target is not unpack or table.meta.get("written") or tensor_of(node) is None:
+        return None
+    wraps = node.target is aten.index.Tensor
+    ids, *others = rest[0] if wraps else [rest[1]]
+    if others or getattr(tensor_of(ids), "dtype", None) not in (torch.int32, torch.int64):
+        return None
+    if wraps:
+        from_end = call(aten.add.Tensor, ids, sizes_of(table)[0])
+        ids = call(aten.where.self, call(aten.lt.Scalar, ids, 0), from_end, ids)
+    elif rest[0] % 2 or not sizes_of(ids):
+        return None
+    rows: fx.Node = call(packed_embedding, ids, *table.args)
+    return rows
 
 
 @rule(aten.linear.default)

@@ -4,10 +4,12 @@ import pytest
 import torch
 import transformers
 
+import fxlathe
 from fxlathe.compression import compress
 from fxlathe.compression.calibration import calibrate
 from fxlathe.compression.modules import packed_weights
-from support.backend import compressed, error
+from fxlathe.formats.linear import unpack
+from support.backend import compressed, error, spy  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*(is coarse|says little)", "error:cannot differentiate", "error:no calibration input"
@@ -83,3 +85,15 @@ def test_an_encoder_decoder_is_calibrated_on_its_own_answers():
     )
     for key, wanted in dense(**held_out, use_cache=False).items():
         assert error(fitted[key], wanted) < 0.8 * error(plain[key], wanted), key
+
+
+class Positions(torch.nn.Embedding):
+    def forward(self, ids):
+        return self.weight[ids] + self.weight.index_select(0, ids[0].abs())
+
+
+def test_an_indexed_table_unpacks_only_its_rows(spy):  # noqa: F811
+    table, ids = compressed(Positions(9, 32)), torch.tensor([[3, -1], [0, -9]])
+    dense = table.weight.clone()
+    assert torch.equal(spy.call(fxlathe.compile(table), ids), dense[ids] + dense[[3, 1]])
+    assert unpack not in {node.target for node in spy.graphs[0].graph.nodes}
