@@ -16,6 +16,7 @@ from torch._dispatch.python import enable_python_dispatcher as enable_python_dis
 from torch._library import autograd
 from torch._ops import OpOverload as OpOverload
 from torch._subclasses.fake_impls import fast_detach as fast_detach
+from torch._subclasses.fake_tensor import FakeCopyMode
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
@@ -186,8 +187,9 @@ def as_if_compiling() -> Iterator[None]:
 
 @contextlib.contextmanager
 def shapes_only() -> Iterator[None]:
-    """Runs code on fake tensors, as for a compiler."""
-    with as_if_compiling(), FakeTensorMode(allow_non_fake_inputs=True):
+    """Runs code on fake tensors, as for a compiler. A deep copy of a real one is fake too."""
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    with as_if_compiling(), mode, FakeCopyMode(mode):
         yield
 
 

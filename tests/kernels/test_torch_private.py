@@ -1,5 +1,6 @@
 """Each of torch's private names means what fxlathe takes it to."""
 
+import copy
 import types
 from concurrent.futures import ThreadPoolExecutor
 
@@ -182,6 +183,7 @@ def test_modes():
     assert seen == [True] and not private.in_func_transform() and not private.in_forward_mode()
     with private.shapes_only():
         assert torch.compiler.is_compiling() and isinstance(x + 1, private.FakeTensor)
+        assert isinstance(copy.deepcopy(x), private.FakeTensor)
     assert not torch.compiler.is_compiling()
 
 
