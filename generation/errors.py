@@ -7,6 +7,10 @@ class UntraceableError(Exception):
     """Its message says, of the model, why no one graph serves all steps."""
 
 
+class NeedsValuesError(UntraceableError):
+    """A trace on shapes alone cannot check this model."""
+
+
 class CacheOverflowError(ArithmeticError):
     """A key or a value is too large for a float16 cache."""
 

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxlathe.generation import probe
-from fxlathe.generation.errors import UntraceableError
+from fxlathe.generation.errors import NeedsValuesError, UntraceableError
 from fxlathe.generation.paths import Path, set_at, tensors_in, value_at
 from fxlathe.generation.stand_ins import OTHER_STATE, PARTS, layers_of, stand_in
 from fxlathe.kernels.carry import carry_in, carry_out
@@ -166,7 +166,7 @@ def _prompt() -> tuple[Tensor, Tensor, Tensor]:
 def find_recurrence(
     model: nn.Module, call: Callable[..., Any], empty: Any, runs: bool, one_token: str | None
 ) -> tuple[Any, Recurrence]:
-    """A cache that has read a few tokens, and the recurrence. A rank's model never `runs`."""
+    """A cache that has read a few tokens, and the recurrence. Any needs a model that `runs`."""
     cache, before = copy.deepcopy(empty), _held(model, None)
     call(model, *_prompt(), cache)
     held = {path: x for path, x in _held(model, cache).items() if x is not before.get(path)}
@@ -184,7 +184,7 @@ def find_recurrence(
     if not all(map(touches.enclosing.get, paths)):
         raise UntraceableError(probe.HIDDEN_STATE)
     if paths and not runs:
-        raise UntraceableError("it has recurrent state, which a plan does not hold on a mesh")
+        raise NeedsValuesError("only a real run shows whether its recurrence can be folded")
     innermost = {touches.enclosing[path][-1] for path in paths}
     for index, path in enumerate(paths):
         owner = next(visit for visit in touches.enclosing[path] if visit in innermost)

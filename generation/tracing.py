@@ -16,7 +16,7 @@ from fxlathe.compression.language_models import context_of
 from fxlathe.compression.options import Options
 from fxlathe.compression.twin import twin_of
 from fxlathe.generation import branches, probe
-from fxlathe.generation.errors import UntraceableError
+from fxlathe.generation.errors import NeedsValuesError, UntraceableError
 from fxlathe.generation.fingerprint import tensors_of
 from fxlathe.generation.learnt_call import LearntCall
 from fxlathe.generation.lengths import LONGEST, longest
@@ -240,9 +240,11 @@ def trace_step(
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         try:
             with compile_lock():  # Dynamo fails on the `nn.Module` that an export has patched.
-                step, gm, facts = _trace(
-                    model, kv_dtype, options.mesh is not None, recorder, learnt
-                )
+                sharded = options.mesh is not None
+                try:
+                    step, gm, facts = _trace(model, kv_dtype, sharded, recorder, learnt)
+                except NeedsValuesError:  # Then each rank reads all weights, this once.
+                    step, gm, facts = _trace(model, kv_dtype, False, recorder, learnt)
         except UntraceableError:
             raise
         except Exception as error:  # Model code and torch.export raise all kinds.
