@@ -73,7 +73,14 @@ def find_weights(model: nn.Module, examples: Iterable[Batch] = ()) -> list[Weigh
     with substituted(model, unknown), evaluating(model), torch.no_grad():
         for batch in examples if unknown else ():
             batch.run(model)
+    stacks = {_home(w) for w in unknown.values() if w.multiplied and w.indices != [None]}
     for weight in unknown.values():
         # Tables of position biases are looked up too, and padding would make them larger.
-        weight.looked_up &= weight.multiplied or weight.parameter.shape[-1] >= 32
+        # So are the biases of stacked experts, which their kernel adds as they are.
+        is_bias = weight.parameter.shape[-1] < 32 or _home(weight) in stacks
+        weight.looked_up &= weight.multiplied or not is_bias
     return [weight for weight in free if weight.multiplied or weight.looked_up]
+
+
+def _home(weight: Weight) -> tuple[str, int]:
+    return weight.name.rpartition(".")[0], len(weight.parameter)

@@ -18,6 +18,7 @@ from torch.fx.experimental.symbolic_shapes import optimization_hint
 from fxlathe.formats.cut import column_step, cut_packed
 from fxlathe.formats.experts import packed_experts, unpack_stack
 from fxlathe.formats.layout import PANEL_ROWS, Layout
+from fxlathe.formats.linear import packed_embedding
 from fxlathe.passes.effects import Effects, is_random, name_of, op_of, written_by
 from fxlathe.passes.experts import as_stack_product
 from fxlathe.passes.products import rank_of, sizes_of
@@ -138,7 +139,8 @@ def _is_bias(node: Any, rows: fx.Node) -> bool:
         return False
     added, before, after = node.args[1], rows.meta["val"], node.meta["val"]
     fits = sizes_of(rows) == sizes_of(node) and before.dtype == after.dtype
-    return fits and op_of(added) == "index" and is_weight(added.args[0])
+    is_lookup = getattr(added, "target", None) in (aten.index.Tensor, packed_embedding)
+    return fits and is_lookup and any(map(is_weight, added.all_input_nodes))
 
 
 def _next_in_sum(rows: fx.Node) -> list[fx.Node]:

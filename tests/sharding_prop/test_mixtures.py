@@ -8,6 +8,7 @@ from torch.distributed.tensor import Replicate, Shard
 
 import fxlathe
 from fxlathe.backends.mesh.shard import solve
+from fxlathe.compression.modules import packed_weights
 from fxlathe.passes.pack import read_packed
 from fxlathe.sharding_prop.costs import Machine
 from fxlathe.sharding_prop.planner import planned
@@ -52,6 +53,7 @@ class Mixture(nn.Module):
 def traced(model, x, weights):
     if weights:
         model = fxlathe.compress(model, example_inputs=x, weights=weights)
+        assert packed_weights(model).keys() == {"router", "both", "down"}
     gm = fxlathe.trace(model, x)
     read_packed(gm)
     return gm
