@@ -56,7 +56,7 @@ def fuse_gated_product(root: fx.Node) -> fx.Node | None:
         links = path_to(mixing.x, are_weights=True)
         sources = [total.args[0], *(link.source for link in links if link.kind == "softmax")]
         scores = {without_copies(source, casts=True) for source in sources}
-        plain = not {link.kind for link in links} & {"reshape", "sink"}
+        plain = not {link.kind for link in links} & {"reshape", "sink", "shift"}
         if links and len(scores) == 1 and plain and shape(result) == shape(root):
             fusion = _Fusion(result, chain_to(mixing.x, [result, total]))
             sinks = difference.args[1]

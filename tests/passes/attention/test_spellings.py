@@ -106,6 +106,12 @@ def sink_as_a_gate(q, k, v, hide, bias, gated=lambda scores: scores):
     return scores.softmax(-1) @ v * gate[..., None]
 
 
+def gate_of_shifted_scores(q, k, v, hide, bias):
+    scores = q @ k.mT
+    scores = scores - scores.amax(-1, keepdim=True)
+    return scores.softmax(-1) @ v * (scores.logsumexp(-1) - bias[:, :1, 0]).sigmoid()[..., None]
+
+
 def plain(q, k, v):
     return (q @ k.mT).softmax(-1) @ v
 
@@ -299,6 +305,7 @@ def overwrites_what_keys_were_copied_from(q, k, v, hide, bias):
         (of_scores(lambda s, hide, bias: s.masked_fill(hide, -5) + bias), "a finite value"),
         (lambda *given: sink_first(*given, slice(-1)), "not dropped right after the softmax"),
         (lambda *given: sink_as_a_gate(*given, torch.neg), "they are read by neg"),
+        (gate_of_shifted_scores, "they are read by logsumexp"),
         (overwrites_keys, "may be written to between"),
         (overwrites_what_keys_were_copied_from, "may be written to between"),
     ],
