@@ -1,5 +1,6 @@
 """Copies what a model has read by itself, into transformers' cache, to a `State`."""
 
+import dataclasses
 from typing import Any
 
 from fxlathe.generation.errors import CacheOverflowError, UntraceableError
@@ -18,6 +19,8 @@ def adopted(form: Form, cache: Any, model: Any, rows: int, length: int) -> State
     state.recent.first = length - held
     for tensor in state.recent.tensors:
         tensor.zero_()  # A shorter window fills only the end.
+    if min(counts, default=held) < held:
+        state = dataclasses.replace(state, earliest=length)
     for at, sides in enumerate(state.layers):
         for (into, *scales), name in zip(sides, ("keys", "values"), strict=False):
             new = getattr(cache.layers[at], name, None)

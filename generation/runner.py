@@ -150,7 +150,7 @@ class Runner:
 
 
 def _positions(mask: Array, start: int) -> Any:
-    """Of the tokens from `start` on. The mask is 0 for padding, which does not count, or else 1."""
+    """Of the tokens from `start` on. The mask is 1, or 0 for padding, whose position is 0."""
     if start == mask.shape[1] - 1:  # With cold caches, each of NumPy's functions takes 20 us.
-        return [[max(row.tobytes().count(1) - 1, 0)] for row in mask]
-    return np.maximum(mask.cumsum(1)[:, start:] - 1, 0)
+        return [[row[-1] and row.tobytes().count(1) - 1] for row in mask]
+    return (mask.cumsum(1)[:, start:] - 1) * mask[:, start:]

@@ -52,7 +52,7 @@ class Sequence:
     def slide(self, length: int) -> None:
         """Makes room in the windows for a step up to `length`, and drops what it will not see."""
         recent, first = self.state.recent, self._first_seen(len(self))
-        spare = max(max(self.state.form.windows) // 4, 2 * _BLOCK)
+        spare = max(min(max(self.state.form.windows), length) // 4, 2 * _BLOCK)
         if not length - recent.first <= recent.capacity <= length - first + spare + _BLOCK:
             recent = recent.copy(first, len(self), length - first + spare)
             self.state = dataclasses.replace(self.state, recent=recent)
@@ -65,7 +65,9 @@ class Sequence:
     def snapshot(self) -> None:
         """Lets the sequence come back to where it is."""
         end, state = len(self), self.state
-        if self.spoiled or not end or not state.form.forgets:
+        # Under half a window is soon read again, and many windows are longer than any text.
+        slides = 0 < max(state.form.windows, default=0) < 2 * end
+        if self.spoiled or not end or not (state.carried or slides):
             return
         first, kept = self._first_seen(end), [s for s in self.snapshots if s.position < end]
         recent, rows = state.recent.copy(first, end, end - first), torch.arange(len(self.ids))
@@ -81,19 +83,18 @@ class Sequence:
         """Goes back to `length` positions, or if the state has lost them, as near as it can."""
         state, window = self.state, max(self.state.form.windows, default=0)
         self.snapshots = tuple(each for each in self.snapshots if each.position <= length)
-        lost = window and max(length + 1 - window, 0) < state.recent.first
-        if lost or self.spoiled or (state.carried and length < len(self)):
+        slid = window and max(length + 1 - window, 0) < state.recent.first
+        lost = slid or length < state.earliest or (state.carried and length < len(self))
+        if lost or self.spoiled:
             if self.snapshots:
                 length, held, carried, rows = self.snapshots[-1]
-                recent, carried = (
-                    held.copy(held.first, length, held.capacity, rows),
-                    copies(carried, rows),
-                )
+                recent = held.copy(held.first, length, held.capacity, rows)
+                state = dataclasses.replace(state, recent=recent, carried=copies(carried, rows))
             else:
-                empty = State.empty(state.form, len(self.ids))
-                length, recent, carried = 0, empty.recent, empty.carried
-            self.state = dataclasses.replace(state, recent=recent, carried=carried)
-        self.ids, self.mask, self.spoiled = self.ids[:, :length], self.mask[:, :length], False
+                length, empty = 0, State.empty(state.form, len(self.ids))
+                state = dataclasses.replace(empty, whole=state.whole, given=state.given)
+        ids, mask = self.ids[:, :length], self.mask[:, :length]
+        self.state, self.ids, self.mask, self.spoiled = state, ids, mask, False
 
     def cut_back(self, length: int) -> "Sequence":
         """The first `length` positions or fewer, which take the state over."""
@@ -106,7 +107,8 @@ class Sequence:
         rows, state, end = torch.as_tensor(rows), self.state, len(self)
         whole = state.whole.copy(0, end, state.whole.capacity, rows)
         recent = state.recent.copy(state.recent.first, end, state.recent.capacity, rows)
-        state = State(state.form, whole, recent, copies(state.carried, rows), state.given)
+        carried = copies(state.carried, rows)
+        state = dataclasses.replace(state, whole=whole, recent=recent, carried=carried)
         sequence = dataclasses.replace(self, state=state)
         sequence._select_text(rows)
         return sequence

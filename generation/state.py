@@ -99,6 +99,8 @@ class State:
     carried: list[Tensor]
     given: list[Tensor]
     """Made before the first step and only read, such as the keys of a cross-attention."""
+    earliest: int = 0
+    """A step from before this position would read slots of `recent` that were never filled."""
 
     @classmethod
     def empty(cls, form: Form, rows: int, capacity: int = 0, recent: int = 0) -> "State":

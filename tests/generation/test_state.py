@@ -5,11 +5,14 @@ import copy
 import numpy as np
 import pytest
 import torch
+from transformers.cache_utils import Cache, DynamicSlidingWindowLayer
 
 import fxlathe
 from fxlathe.generation import loop, sequence
+from fxlathe.generation.adoption import adopted
 from fxlathe.generation.planning import engine_of
 from fxlathe.generation.runner import Feed, Runner
+from fxlathe.generation.state import Form
 from support.causal import causal, logits_of
 
 pytestmark = pytest.mark.filterwarnings("error:fxlathe")
@@ -72,12 +75,15 @@ def _assert_right(model, ids, count, **settings):
     return text
 
 
-def test_a_padded_batch_in_chunks_gives_the_models_tokens(model, monkeypatch):
+def test_a_padded_batch_in_chunks_gives_the_models_logits(model, monkeypatch):
     monkeypatch.setattr(loop, "CHUNK", 14)
     mask = (torch.arange(30) >= torch.tensor([[0], [11]])).long()
+    mask[0, 24:27] = 0  # As between the turns of a batch of conversations.
     inputs = {"input_ids": _text(30, rows=2) * mask, "attention_mask": mask}
-    ours = fxlathe.generate(model, inputs, 6, kv_dtype="f32")
-    assert torch.equal(ours, copy.deepcopy(model).generate(**inputs, max_new_tokens=6))
+    settings = {"max_new_tokens": 6, "return_dict_in_generate": True, "output_logits": True}
+    ours = fxlathe.generate(model, inputs, kv_dtype="f32", **settings).logits
+    theirs = copy.deepcopy(model).generate(**inputs, **settings).logits
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4 * theirs[0].abs().max())
 
 
 def test_a_conversation_goes_on_and_back_without_being_read_again(model, read):
@@ -104,6 +110,28 @@ def test_a_window_holds_no_more_as_the_text_grows(monkeypatch):
         _assert_right(model, _text(length), count, cache=(cache := fxlathe.KVCache()))
         sizes.append(cache._sequence.state.recent.capacity)
     assert max(sizes) <= WINDOW + 256
+
+
+def _adopted(windows, length):
+    cache = Cache([DynamicSlidingWindowLayer(window) for window in windows])
+    for layer in cache.layers:
+        layer.update(*torch.ones(2, 1, 1, length, 8))
+    form = Form([[[1, 8]] * 2] * len(windows), torch.float32, windows, [])
+    ones = np.ones((1, length), np.int64)
+    return sequence.Sequence(ones, ones, adopted(form, cache, None, 1, length), None)
+
+
+def test_a_window_far_longer_than_the_text_costs_no_more_than_the_text():
+    held = _adopted([2**18], 600)
+    held.snapshot()
+    held.slide(601)
+    assert held.state.recent.capacity < 800 and not held.snapshots
+    assert len(held.cut_back(100)) == 100
+
+
+def test_a_text_does_not_go_back_to_what_its_shortest_window_never_held():
+    held = _adopted([8, 64], 30).select([0])
+    assert [len(held.cut_back(length)) for length in (30, 20)] == [30, 0]
 
 
 @pytest.mark.parametrize("snapshot", [False, True])
