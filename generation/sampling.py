@@ -74,15 +74,15 @@ class _Drawer:
         first = part.rows.start // settings.num_return_sequences
         self.part, self._settings, self._device = part, settings, device
         self.processors = before_the_draw(settings, prompt[text], mask[text], first, outer)
-        self._warpers, self._generator = warpers(settings, device), None
+        self._warpers, self.generator = warpers(settings, device), None
         self._keeps_scores = settings.output_scores and settings.return_dict_in_generate
         if settings.seed is not None:
-            self._generator = torch.Generator(device).manual_seed(settings.seed)
+            self.generator = torch.Generator(device).manual_seed(settings.seed)
 
-    def detach(self) -> None:
-        if self._generator is None and self._settings.samples:
-            seed = int(torch.randint(2**62, ()))
-            self._generator = torch.Generator(self._device).manual_seed(seed)
+    def detach(self, seeds: torch.Generator | None) -> None:
+        if self.generator is None and self._settings.samples:
+            seed = int(torch.randint(2**62, (), generator=seeds))
+            self.generator = torch.Generator(self._device).manual_seed(seed)
 
     def check(self, logits: Tensor) -> list[int] | None:
         return None if self._settings.remove_invalid_values else _finite_best(logits, _LOGITS)
@@ -96,13 +96,12 @@ class _Drawer:
         if self._settings.samples and self._warpers is None:
             tokens, scores = self._sample(scores)
         elif self._settings.samples:
-            drawn = torch.multinomial(scores.softmax(1), 1, generator=self._generator)
+            drawn = torch.multinomial(scores.softmax(1), 1, generator=self.generator)
             tokens = drawn.squeeze(1).tolist()
         if not self._keeps_scores:
             return tokens, None
-        return tokens, scores.log_softmax(
-            1
-        ) if self._settings.renormalize_logits else scores.clone()
+        kept = scores.log_softmax(1) if self._settings.renormalize_logits else scores.clone()
+        return tokens, kept
 
     def _sample(self, scores: Tensor) -> tuple[list[int], Tensor]:
         """Temperature, top-k, top-p and min-p. Only the candidates are sorted and drawn from."""
@@ -115,7 +114,7 @@ class _Drawer:
             chances[:, 1:].masked_fill_(chances.cumsum(1)[:, :-1] >= settings.top_p, 0)
         if settings.min_p:
             chances.masked_fill_(chances < settings.min_p * chances.amax(1, keepdim=True), 0)
-        drawn = torch.multinomial(chances, 1, generator=self._generator)
+        drawn = torch.multinomial(chances, 1, generator=self.generator)
         if self._keeps_scores:
             top = top / settings.temperature
             if settings.top_p < 1 or settings.min_p:
@@ -134,10 +133,15 @@ class Sampler:
         self._drawers = [_Drawer(p, prompt, mask, self._outer) for p in parts_of(settings, mask)]
         self._keeps_scores = settings.output_scores and settings.return_dict_in_generate
 
-    def detach_from_torchs_generator(self) -> None:
+    def detach_from_torchs_generator(self, seeds: torch.Generator | None = None) -> None:
         """For draws on another thread, which would race with the caller's own."""
         for drawer in self._drawers:
-            drawer.detach()
+            drawer.detach(seeds)
+
+    def go_on_from(self, earlier: "Sampler") -> None:
+        """For a later loop of the same call. Seeded anew, it would repeat the earlier draws."""
+        for drawer, before in zip(self._drawers, earlier._drawers, strict=True):
+            drawer.generator = before.generator
 
     def __call__(self, ids: Array, logits: Tensor, finished: Container[int] = ()) -> Drawn:
         if not self._is_one:

@@ -50,6 +50,7 @@ class Steering:
             given.setdefault("max_length", merged.get("max_length"))
         self._settings = settings = alike_on_all_ranks(Settings.of(config, given), mesh)
         self._beams, self._is_seeded = merged.get("num_beams", 1), "seed" in chosen
+        self._seeds: torch.Generator | None = None
 
         self.arguments = chosen | {name: _for_transformers(settings, name) for name in known}
         """For `model.generate`."""
@@ -90,9 +91,9 @@ class Steering:
                 "beam search takes no settings that differ by prompt. Make one call for each."
             )
         off = settings.for_transformers()
-        self.arguments = {n: x for n, x in self.arguments.items() if n in SHARED or n not in FIELDS}
-        self.arguments |= {name: off[name] for name in (FIELDS.keys() - SHARED) & off.keys()}
-        self.arguments["eos_token_id"] = settings.stops or None
+        hidden = FIELDS.keys() - SHARED - {"eos_token_id"}
+        self.arguments = {name: x for name, x in self.arguments.items() if name not in hidden}
+        self.arguments |= {name: off[name] for name in hidden & off.keys()}
         self.arguments["do_sample"] = settings.num_return_sequences > 1  # Or it would refuse.
         if any(row.max_length for row in settings.per_prompt):
             longest = max(row.max_length or 0 for row in settings.per_prompt)
@@ -146,7 +147,14 @@ class Steering:
             ends = ("MaxLengthCriteria", "EosTokenCriteria")
             criteria = [x for x in criteria if x in own or stock_name(x) not in ends]
             done: dict[str, Any] = {name: FIELDS[name].default for name in _OF_THE_ENCODER}
-            rows = tuple(dataclasses.replace(row, **done, **common) for row in ours.per_prompt)
+            # A generate may bring its own end token, or that of a model inside.
+            stops = {ours.eos_token_id: theirs.get("eos_token_id", ())}
+            rows = tuple(
+                dataclasses.replace(
+                    row, **done, **common, eos_token_id=stops.get(row.eos_token_id, row.stops)
+                )
+                for row in ours.per_prompt
+            )
             settings = dataclasses.replace(ours, **common, per_prompt=rows)
         else:
             taken = {name: theirs[name] for name in (*_DRAW, "eos_token_id") if name in theirs}
@@ -160,12 +168,20 @@ class Steering:
         )
         fits = mask is not None and mask.shape == ids.shape
         inputs = {"input_ids": ids, "attention_mask": mask if fits else torch.ones_like(ids)}
-        self._requests.append(Request(inputs, settings, ready=True))
-        return self._requests[-1]
+        request = Request(inputs, settings, ready=True)
+        if self._requests:
+            request.sampler.go_on_from(self._requests[-1].sampler)
+        if self._seeds is not None:
+            request.sampler.detach_from_torchs_generator(self._seeds)
+        self._requests.append(request)
+        return request
 
     def detailed(self, steps: Any) -> Iterator[Any]:
         """Takes the tokens of all the requests in turn, and yields what `fxlathe.stream` does."""
         choices = (choice for request in self._requests for choice in request.choices)
+        each = self._settings.per_prompt or (self._settings,)
+        if any(row.samples and row.seed is None for row in each):
+            self._seeds = torch.Generator().manual_seed(int(torch.randint(2**62, ())))
         with self._ending_the_streamer(), contextlib.closing(steps):
             for tokens in steps:
                 self._check_the_loop()
@@ -215,16 +231,18 @@ class Steering:
 
 
 class _Start:
-    """Tells where the new tokens start, in each of the loops that a `generate` runs in turn."""
+    """Tells where the new tokens start, in each of the loops that a `generate` runs in turn.
+
+    Lengths do not show where a loop ends: assisted decoding goes back and forth.
+    """
 
     def __init__(self) -> None:
-        self._start, self._length = 0, -2
+        self._prompt: Tensor | None = None
 
     def __call__(self, ids: Tensor) -> int:
-        if ids.shape[1] != self._length + 1:
-            self._start = ids.shape[1]
-        self._length = ids.shape[1]
-        return self._start
+        if self._prompt is None or not torch.equal(ids[:, : self._prompt.shape[1]], self._prompt):
+            self._prompt = ids.clone()
+        return self._prompt.shape[1]
 
 
 def _for_transformers(settings: Settings, name: str) -> Any:
@@ -232,6 +250,6 @@ def _for_transformers(settings: Settings, name: str) -> Any:
     value = getattr(settings, name)
     if type(value) in (tuple, list, dict) and not value:
         return None
-    if name == "forced_bos_token_id":
-        return value[0]
+    if name == "forced_bos_token_id" or (name.endswith("eos_token_id") and len(value) == 1):
+        return value[0]  # Whisper compares tokens with it.
     return list(value) if isinstance(value, tuple) else value

@@ -27,7 +27,9 @@ def stream_text(
     root: Any = checked_root(model, "stream_text")
     if rest.get("eos_token_id") is None:
         config = all_given(generation_config(root), rest)
-        rest["eos_token_id"] = end_tokens(config, tokenizer)
+        # Only if it adds one: a generate such as BLIP's passes its own, and takes no second.
+        if (ends := end_tokens(config, tokenizer)) != _stops(config):
+            rest["eos_token_id"] = ends
     for name in (*OUTPUTS, *LOGPROBS):
         if rest.get(name):
             raise ValueError(f"stream_text yields only text. For {name}, use stream.")
@@ -46,10 +48,14 @@ def _only(tokens: Tensor) -> int:
     return int(tokens)
 
 
+def _stops(config: Mapping[str, Any]) -> list[int]:
+    return Settings.of({"eos_token_id": config.get("eos_token_id")}, {}).stops
+
+
 def end_tokens(config: Mapping[str, Any], tokenizer: Any) -> list[int]:
     """A generation config's, and the tokenizer's, which a tuned model's config often lacks."""
-    stops = Settings.of({"eos_token_id": config.get("eos_token_id")}, {}).stops
-    return [each for each in dict.fromkeys([*stops, tokenizer.eos_token_id]) if each is not None]
+    ends = dict.fromkeys([*_stops(config), tokenizer.eos_token_id])
+    return [each for each in ends if each is not None]
 
 
 def pieces_of_text(tokenizer: Any, tokens: Iterable[int], before: Sequence[int]) -> Iterator[str]:

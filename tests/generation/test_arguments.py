@@ -283,6 +283,34 @@ def test_an_encoder_decoders_prompts_get_the_tokens_that_they_get_alone(t5):
         assert torch.equal(found[2 * at : 2 * at + 2, : alone.shape[1]], alone)
 
 
+def test_a_generate_that_brings_its_own_end_token(t5, letters, monkeypatch):
+    usual, end = type(t5).generate, int(t5.generate(IDS[1:])[0, 3])
+    monkeypatch.setattr(type(t5), "generate", lambda x, **rest: usual(x, eos_token_id=end, **rest))
+    expected = t5.generate(input_ids=IDS[1:])
+    assert torch.equal(ours(t5, IDS[1:], max_new_tokens=[6]), expected) and expected.shape[1] <= 4
+    text = fxlathe.stream_text(t5, letters, IDS[1:], kv_dtype="f32")
+    assert "".join(text) == letters.decode(expected[0, 1:])
+
+
+def test_a_generate_gets_one_end_token_as_it_was_given(t5, monkeypatch):
+    monkeypatch.setattr(type(t5), "generate", lambda _, eos_token_id, **rest: eos_token_id)
+    assert ours(t5, eos_token_id=5) == 5 and ours(t5, eos_token_id=[5, 6]) == [5, 6]
+
+
+def test_no_two_loops_of_a_call_draw_alike(t5, monkeypatch):
+    usual = type(t5).generate
+    monkeypatch.setattr(type(t5), "generate", lambda x, **rest: [usual(x, **rest) for _ in "ab"])
+    first, again = (torch.stack(ours(t5, temperature=9, seed=0)) for _ in "ab")
+    assert torch.equal(first, again) and not torch.equal(*first)
+
+
+def test_penalties_count_all_new_tokens_when_guesses_are_taken_back(llama):
+    warnings.filterwarnings("ignore", ".*plain loop")
+    ids, settings = IDS[1:].repeat(1, 2), {"max_new_tokens": 12, "sequence_bias": {(6,): 9.0}}
+    found = ours(llama, ids, frequency_penalty=3, prompt_lookup_num_tokens=3, **settings)
+    assert torch.equal(found, llama.generate(ids, logits_processor=[openai(0, 3, 14)], **settings))
+
+
 def test_what_needs_transformers_loop_gets_it(llama):
     warnings.filterwarnings("ignore", ".*plain loop")
     inputs, guess = {"input_ids": IDS[1:].repeat(1, 2)}, {"prompt_lookup_num_tokens": 3}
