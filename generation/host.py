@@ -5,6 +5,7 @@ or sound. The second shows what a step is. From it on, a plan for that step take
 """
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import inspect
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import Cache, EncoderDecoderCache, GenerationConfig
 from transformers.cache_utils import DynamicLayer
 
@@ -28,7 +29,7 @@ from fxlathe.generation.planning import engine_for, kv_dtype_of
 from fxlathe.generation.probe import check_hooks
 from fxlathe.generation.prompts import Prompt
 from fxlathe.generation.sequence import KVCache, Sequence
-from fxlathe.generation.stand_ins import OTHER_STATE, layers_of, shell_of
+from fxlathe.generation.stand_ins import OTHER_STATE, layers_of
 from fxlathe.generation.step_plan import CHUNK
 from fxlathe.generation.takeover import Site, Takeover, check_reach, takeover_of
 from fxlathe.kernels import torch_private
@@ -51,7 +52,7 @@ class _Origin:
 
     prompt: Prompt
     call: LearntCall
-    output: tuple[type, frozenset[str]]
+    output: tuple[type, frozenset[str], int]
     owner: Any
 
 
@@ -152,7 +153,8 @@ class Host:
         if not site.output[1]:
             self._share_flags()
         fields = output if isinstance(output, Mapping) else {}
-        site.output = type(output), frozenset(fields)
+        size = logits.shape[-1] if isinstance(logits := fields.get("logits"), Tensor) else 0
+        site.output = type(output), frozenset(fields), size
         if isinstance(made := fields.get("cache", cache), Cache):
             self._uncached = 0
             self._readings.setdefault(made, _Reading(self._empties.get(site.path), None))
@@ -169,14 +171,14 @@ class Host:
                 return self._first(site, cache, arguments)
             if (reading := self._readings[cache]) is None or self.prefills:
                 return None
-            takeover = self._take_over(site, cache, Text.of(arguments), reading)
+            takeover = self._take_over(site, cache, arguments, reading)
         return takeover.step(arguments)
 
     def _first(self, site: Site, cache: Any, arguments: dict[str, Any]) -> Any:
         if getattr(cache, "_is_user_defined", False):
             raise UntraceableError("it was given a cache of transformers to fill")
         own = _own_part(cache)
-        empty = self._empties[site.path] = None if own.get_seq_length() else shell_of(own)
+        empty = self._empties[site.path] = None if own.get_seq_length() else copy.deepcopy(own)
         prompt = None
         if self._cache is not None and own is cache and self.beams == 1:
             with contextlib.suppress(UntraceableError):
@@ -195,7 +197,7 @@ class Host:
             shared := held.shared_with(prompt.ids, prompt.mask)
         ):
             return None
-        _, each_token, offsets, *_ = origin.call.parts(held.state.given)
+        _, each_token, offsets, _, cross = origin.call.parts(held.state.given)
         if not prompt.goes_on_from(origin.prompt, shared, each_token | offsets):
             return None
         check_hooks(self.twin)
@@ -211,15 +213,18 @@ class Host:
         if not new.all() or (plan.one_token and new.shape[1] * _PROMPT_SPEED > length):
             return None
         site.output = origin.output
-        takeover = self._start(site, cache, engine, origin.call, None, sequence)
+        takeover = self._start(site, cache, engine, origin.call, cross, sequence)
         while (start := len(sequence)) < length:
             stop = start + (1 if plan.one_token else max(CHUNK // len(new), 1))
             logits = takeover.read(prompt.ids[:, start:stop], prompt.mask[:, :stop])
         sequence.snapshot()
         return takeover.answer(arguments, logits)
 
-    def _take_over(self, site: Site, cache: Any, text: Text, reading: _Reading) -> Takeover:
-        own, rows = _own_part(cache), len(text.ids)
+    def _take_over(self, site: Site, cache: Any, arguments: Any, reading: _Reading) -> Takeover:
+        own = _own_part(cache)
+        keys = (getattr(layer, "keys", None) for layer in own.layers)
+        text = Text.of(arguments, next((len(x) for x in keys if x is not None), None))
+        rows = len(text.ids)
         if compiled_options(self.model).mesh is not None:
             raise UntraceableError("on a mesh a plan has to read the prompt too")
         empty = _empty_like(own) if reading.empty is None else reading.empty
@@ -231,20 +236,23 @@ class Host:
         mask = text.mask
         if mask is None:
             mask = np.ones((rows, int(own.get_seq_length()) + 1), np.int64)
-        cross = cross_attention_of(cache, self._kv_dtype)
-        call = learn(site.path, text, mask, self._changes(), cross)
         prompt, read = reading.prompt, mask.shape[1] - 1
+        if prompt is None or text.folded or prompt.ids.shape != (rows, read):
+            self._readings[cache], prompt = reading._replace(prompt=None), None
+        cross = cross_attention_of(cache, read, self._kv_dtype)
+        call = learn(site.path, text, mask, self._changes(), cross)
         one_token = None if prompt else "no later turn will need more"
         call = dataclasses.replace(call, empty=empty, one_token=one_token)
         engine, planned = self._engine(call, rows)
         plan = engine.runner.plan
         check_reach(engine, mask.shape[1])
-        if [*filter(None, layers_of(own)[0])] != [*filter(None, plan.slots)]:
+        slots = (
+            x for at, x in enumerate(layers_of(own)[0]) if own is not cache or at not in cross[0]
+        )
+        if [*filter(None, slots)] != [*filter(None, plan.slots)]:
             raise UntraceableError("its cache holds more for this prompt than for text")
         if not (plan.whole or plan.steady) and self._buffers != self._versions(buffers_of):
             raise UntraceableError("its prompt leaves state in its buffers")
-        if prompt is None or prompt.ids.shape != (rows, read):
-            self._readings[cache], prompt = reading._replace(prompt=None), None
         ids = np.zeros((rows, read), np.int64) if prompt is None else prompt.ids
         sequence = engine.runner.adopt(own, ids, mask[:, :-1], self.twin, call.given)
         sequence.floor = (prompt and prompt.floor) or read
@@ -293,7 +301,8 @@ class Host:
         now, sample = self._versions(parameters_of), next(self.twin.parameters(), None)
         if now != self._weights or (sample is not None and sample.is_inference()):
             for (path, name), value in self._changes().items():
-                if isinstance(value, bool):
+                # A private one may tell of hooks, which stay on the twin.
+                if isinstance(value, bool) and not name.startswith("_"):
                     vars(self._root.get_submodule(path))[name] = self._before[path][name] = value
         self._weights = now
 

@@ -16,7 +16,7 @@ from fxlathe.generation.learnt_call import Text
 from fxlathe.generation.request import Request
 from fxlathe.generation.takeover import Takeover, subclass, takeover_of, with_ones
 
-NO_STREAM = "beam search settles its tokens only at the end, so it cannot stream. Use generate."
+NO_STREAM = "beams settle only at the end, so they cannot stream. Use generate, or num_beams=1."
 
 
 @dataclasses.dataclass
@@ -176,7 +176,7 @@ def _stays_alike(model: Any, takeover: Takeover, request: Request, kwargs: dict[
         last = update({"cache": closed}, dict(kwargs), crosses, steps)
         inputs = _inputs(model, torch.ones(rows, length + steps, dtype=torch.long), last)
         if inputs.pop("cache", None) is closed:
-            text, held = Text.of(inputs), takeover.sequence
+            text = Text.of(inputs, len((held := takeover.sequence).ids))
             given = takeover.given_for(text, with_ones(held.mask, request.left))
             return given is held.state.given and bool((text.ids == 1).all())
     return False

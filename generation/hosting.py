@@ -16,7 +16,7 @@ from fxlathe.generation.inputs import as_tensors
 from fxlathe.generation.planning import engine_of
 from fxlathe.generation.request import Request
 from fxlathe.generation.sequence import KVCache
-from fxlathe.generation.settings import WARPS, all_given, needs_own_loop
+from fxlathe.generation.settings import all_given, needs_own_loop
 from fxlathe.generation.steering import Steering
 from fxlathe.generation.step_plan import StepPlan
 from fxlathe.kernels.torch_private import original_module
@@ -140,9 +140,6 @@ def stream(
         raise ValueError(f"num_beams={merged['num_beams']}: {NO_STREAM}")
     if isinstance(attempts := chosen.get("temperature"), tuple) and len(attempts) > 1:
         raise ValueError("an attempt at one temperature may be thrown away. Pass one, to stream.")
-    if "seed" not in merged and (merged.get("do_sample") or chosen.keys() & WARPS):
-        # On another thread, draws from torch's generator would race with the caller's own.
-        chosen = {**chosen, "seed": int(torch.randint(2**62, ()))}
     inputs, steering = as_tensors(inputs), _steering(model, chosen)
 
     def work(emit: Emit) -> None:

@@ -48,6 +48,10 @@ class LearntCall:
     one_token: str | None = None
     """Why its plan is for one token a step."""
     one_row: bool = False
+    folded: str | None = None
+    """As in `Text`. Each row's logits then come side by side."""
+    window: int | None = None
+    """If only the model's cache keeps one. The mask then hides what that cache would drop."""
     reread = None
     _written: set[Any] = dataclasses.field(default_factory=set, compare=False, repr=False)
 
@@ -67,6 +71,11 @@ class LearntCall:
         given = self.examples(len(ids)) if given is None else given
         arguments, each_token, offsets, attributes, cross = self.parts(given)
         versions = [*map(version_of, given)]
+        if self.folded:
+            arguments[self.folded] = arguments[self.folded].flatten(0, 1)
+        if self.window:
+            mask = mask * (torch.arange(mask.shape[1]) >= mask.shape[1] - self.window)
+            arguments["attention_mask"] = mask
         text = {"ids": ids, "positions": positions, "mask": mask}
         if "slots" in self.feeds.values():
             text["slots"] = torch.arange(mask.shape[1] - ids.shape[1], mask.shape[1])
@@ -74,18 +83,16 @@ class LearntCall:
         arguments |= {name: x.expand_as(ids) for name, x in each_token.items()}
         arguments |= {name: positions + x for name, x in offsets.items()}
         module: Any = model.get_submodule(self.path)
-        if cross is not None:
-            cache = _with_cross_attention(cache, module.dtype, *cross)
-        with self._lending(model, attributes):
+        with _crossing(cache, module.dtype, *cross) as cache, self._lending(model, attributes):
             output = unboxing(module, **arguments, cache=cache)
         if output.get("cache", cache) is not cache:
             raise UntraceableError(OTHER_STATE)
         if versions != [*map(version_of, given)]:
             raise UntraceableError("it writes to its inputs")
-        if output.logits.dim() != 3 or output.logits.shape[0] != ids.shape[0]:
+        if output.logits.dim() != 3 or not (self.folded or output.logits.shape[0] == ids.shape[0]):
             raise UntraceableError("it gives more than one token's logits for each row")
         logits: Tensor = output.logits[:, -1].float()
-        return logits
+        return logits.reshape(ids.shape[0], -1) if self.folded else logits
 
     @contextlib.contextmanager
     def _lending(self, model: nn.Module, attributes: Attributes) -> Iterator[None]:
@@ -123,14 +130,14 @@ class LearntCall:
 
     def with_fixed_sizes(self, rows: int) -> "LearntCall":
         """For a step that does not export for any number of rows, or length of its inputs."""
-        given = iter(self.given)
+        given, one_token = iter(self.given), self.one_token or "it exports only for fixed sizes"
 
         def fixed(leaf: _Given) -> _Given:
             pairs = zip(leaf.sizes, next(given).shape, strict=True)
             return leaf._replace(sizes=tuple(a if a == "batch" else b for a, b in pairs))
 
         leaves = tuple(fixed(leaf) if type(leaf) is _Given else leaf for leaf in self.leaves)
-        return dataclasses.replace(self, leaves=leaves, one_row=rows == 1)
+        return dataclasses.replace(self, leaves=leaves, one_row=rows == 1, one_token=one_token)
 
 
 class _CrossLayer(DynamicLayer):
@@ -151,17 +158,25 @@ class _CrossLayer(DynamicLayer):
         return self._sides[0].shape[2] if self._sides else 0
 
 
-def _with_cross_attention(cache: Any, dtype: torch.dtype, layers: Any, is_updated: Any) -> Any:
-    both: Any = EncoderDecoderCache(cache, DynamicCache())
-    both.cross_attention_cache.layers = [_CrossLayer(sides, dtype) for sides in layers]
-    both.is_updated = is_updated
-    return both
+@contextlib.contextmanager
+def _crossing(cache: Any, dtype: torch.dtype, layers: Any, is_updated: Any) -> Iterator[Any]:
+    """The cache with cross-attention: beside its own layers or, if not `is_updated`, among them."""
+    given = {at: _CrossLayer(sides, dtype) for at, sides in layers.items()}
+    if is_updated is not None:
+        both: Any = EncoderDecoderCache(cache, DynamicCache())
+        both.cross_attention_cache.layers, both.is_updated = [*given.values()], is_updated
+        yield both
+        return
+    own = {at: cache.layers[at] for at in given}
+    for at, layer in given.items():
+        cache.layers[at] = layer
+    yield cache
+    for at, layer in own.items():
+        cache.layers[at] = layer
 
 
-def cross_attention_of(cache: Any, kv_dtype: torch.dtype) -> Any:
-    """Its keys and values as the plan reads them, or None if the cache has no place for any."""
-    if not isinstance(cache, EncoderDecoderCache):
-        return None
+def cross_attention_of(cache: Any, length: int, kv_dtype: torch.dtype) -> Any:
+    """Keys and values that are not the text's, which has `length` positions, by their layers."""
     dtype = kv_dtype if kv_dtype.is_floating_point else torch.float16
 
     def held(x: Tensor) -> Tensor:
@@ -169,9 +184,16 @@ def cross_attention_of(cache: Any, kv_dtype: torch.dtype) -> Any:
             raise CacheOverflowError
         return x.to(dtype).contiguous()
 
-    layers: Any = cache.cross_attention_cache.layers
-    sides = [[] if x.keys is None else [held(x.keys), held(x.values)] for x in layers]
-    return sides, dict(cache.is_updated)
+    def sides(layer: Any) -> list[Tensor]:
+        return [] if layer.keys is None else [held(layer.keys), held(layer.values)]
+
+    if isinstance(cache, EncoderDecoderCache):
+        layers = map(sides, cache.cross_attention_cache.layers)
+        return dict(enumerate(layers)), dict(cache.is_updated)
+    plain = {at: x for at, x in enumerate(cache.layers) if type(x) is DynamicLayer}
+    lengths = {at: layer.get_seq_length() for at, layer in plain.items()}
+    others = [at for at in plain if lengths[at] not in (0, length) and length in lengths.values()]
+    return {at: sides(plain[at]) for at in others}, None
 
 
 class Text(NamedTuple):
@@ -182,15 +204,25 @@ class Text(NamedTuple):
     mask: Array | None
     positions: Tensor | None
     rest: dict[str, Any]
+    folded: str | None
+    """The one of `rest` that stands for a token where no id does: an embedding, or the codes of a
+    frame of sound. It has an axis for the rows in front, and `ids` are zeros."""
 
     @classmethod
-    def of(cls, arguments: Mapping[str, Any]) -> "Text":
-        """`arguments` lacks the cache."""
+    def of(cls, arguments: Mapping[str, Any], rows: int | None = None) -> "Text":
+        """`arguments` lacks the cache. For a step, `rows` are those that the cache holds."""
         rest = {name: x for name, x in arguments.items() if not is_absent(x)}
         rest.pop("tokenizer", None)  # For stop strings. transformers' loops pass it on by the way.
-        prefix = "decoder_" if "decoder_input_ids" in rest else ""
+        prefix = "decoder_" if rest.keys() & {"decoder_input_ids", "decoder_inputs_embeds"} else ""
         names = ("input_ids", "attention_mask", "position_ids")
         ids, mask, positions = (rest.pop(prefix + name, None) for name in names)
+        folded, token = None, rest.get(f"{prefix}inputs_embeds") if ids is None else ids
+        if rows and isinstance(token, Tensor) and token.shape != (rows, 1):
+            if token.shape[1:2] != (1,) or len(token) % rows:
+                raise UntraceableError("its generate feeds it other than one token a step")
+            folded = prefix + ("inputs_embeds" if ids is None else "input_ids")
+            rest[folded] = token.unflatten(0, (rows, -1))
+            ids = token.new_zeros(rows, 1, dtype=torch.long)
         if not (isinstance(ids, Tensor) and ids.dim() == 2 and not ids.is_floating_point()):
             raise UntraceableError("its generate does not feed it token ids")
         if not ids.is_cpu:
@@ -199,7 +231,7 @@ class Text(NamedTuple):
             if not (isinstance(mask, Tensor) and mask.dim() == 2 and len(mask) == len(ids)):
                 raise UntraceableError(f"its generate prepares its own {prefix}attention_mask")
             mask = mask.ne(0).long().numpy()
-        return cls(prefix, ids.long().numpy().copy(), mask, positions, rest)
+        return cls(prefix, ids.long().numpy().copy(), mask, positions, rest, folded)
 
     def offsets(self, mask: Array) -> Tensor | None:
         """How far its positions are from a count of the tokens, as [*axes, rows, tokens]."""
@@ -217,7 +249,7 @@ def is_absent(value: Any) -> bool:
 
 def learn(path: str, text: Text, mask: Array, attributes: Attributes, cross: Any) -> LearntCall:
     """From a call for one token, which is the last that `mask` covers."""
-    rest, feeds = dict(text.rest), {f"{text.prefix}input_ids": "ids"}
+    rest, feeds = dict(text.rest), {} if text.folded else {f"{text.prefix}input_ids": "ids"}
     if asked := next((name for name in _ASKS_FOR_MORE if rest.get(name)), None):
         raise UntraceableError(f"a plan gives only logits, and {asked} is set")
     if text.mask is not None:
@@ -239,7 +271,7 @@ def learn(path: str, text: Text, mask: Array, attributes: Attributes, cross: Any
         if name.endswith("_ids") and isinstance(x, Tensor) and x.shape == text.ids.shape
     }
     leaves, spec = tree_flatten((rest, each_token, offsets, attributes, cross))
-    keys = {id(side) for sides in (cross[0] if cross else ()) for side in sides}
+    keys = {id(side) for sides in cross[0].values() for side in sides}
     names, given = dict[int, str](), []
 
     def described(leaf: Any) -> Any:
@@ -255,9 +287,11 @@ def learn(path: str, text: Text, mask: Array, attributes: Attributes, cross: Any
             sizes[0] = "batch"
         # The first of the others is a length, such as that of an encoder's input.
         axis = 2 if id(leaf) in keys else int(by_rows)
-        if axis < leaf.dim() and (size := leaf.shape[axis]) > 1:
+        is_token = leaf is text.rest.get(text.folded or "")
+        if axis < leaf.dim() and (size := leaf.shape[axis]) > 1 and not is_token:
             sizes[axis] = names.setdefault(size, f"size{len(names)}")
         return _Given(leaf.dtype, tuple(sizes))
 
     leaves = [*map(described, leaves)]
-    return LearntCall(path, feeds, spec, tuple(leaves), given, frozenset(n for _, n in attributes))
+    changed = frozenset(name for _, name in attributes)
+    return LearntCall(path, feeds, spec, tuple(leaves), given, changed, folded=text.folded)

@@ -98,22 +98,22 @@ def layers_of(cache: Any) -> tuple[Slots, list[int]]:
     return slots, windows
 
 
-def shell_of(value: Any) -> Any:
+def _copy(value: Any) -> Any:
     """A copy of a cache's objects, but not of its tensors."""
     if not isinstance(value, (list, dict, *PARTS)):
         return value
     new = copy.copy(value)
     if isinstance(new, list):
-        new[:] = map(shell_of, new)
+        new[:] = map(_copy, new)
     else:
         members = new if isinstance(new, dict) else vars(new)
-        members.update({key: shell_of(item) for key, item in members.items()})
+        members.update({key: _copy(item) for key, item in members.items()})
     return new
 
 
 def stand_in(cache: Any, tokens: Any, total: Any, layers: list[Any], lengths: list[Any]) -> Any:
     """For a step of `tokens` up to position `total`, after which each layer holds its `length`."""
-    cache = shell_of(cache)
+    cache = _copy(cache)
     for layer, sides, held in zip(getattr(cache, "layers", ()), layers, lengths, strict=True):
         counts = isinstance(layer, LinearAttentionCacheLayerMixin)
         if not (sides or counts):

@@ -35,8 +35,8 @@ class Site:
     """Hears why a cache's text has to stay with the model."""
     attributes: Callable[[], Attributes] = dict
     """Reads those that the call of `generate` had changed by its second step."""
-    output: tuple[type, frozenset[str]] = dict, frozenset()
-    """The class and the fields of what it returns."""
+    output: tuple[type, frozenset[str], int] = dict, frozenset(), 0
+    """The class and the fields of what it returns, and the size of its vocabulary."""
 
 
 def subclass(front: type, instance: object) -> Any:
@@ -76,8 +76,11 @@ class _Output(Mapping[str, Any]):
     """What a model returns. A plan has only the logits."""
 
     def __init__(self, takeover: "Takeover", logits: Tensor, cache: Any) -> None:
-        self._takeover, (self._kind, self._names) = takeover, takeover.site.output
-        self.fields: Mapping[str, Any] = {"logits": logits[:, None], takeover.site.state: cache}
+        self._takeover, (self._kind, self._names, size) = takeover, takeover.site.output
+        self.fields: Mapping[str, Any] = {
+            "logits": logits.view(-1, 1, size),
+            takeover.site.state: cache,
+        }
 
     def __getitem__(self, name: str) -> Any:
         if name in self._names and name not in self.fields:
@@ -139,8 +142,6 @@ class Takeover:
 
     def given_for(self, text: Text, mask: Array) -> list[Tensor]:
         """The plan's further inputs for a call up to the end of `mask`, if it is the plan's."""
-        if text.ids.shape != (len(mask), 1):
-            raise UntraceableError("its generate feeds it other than one token a step")
         if not (mask.all() if text.mask is None else np.array_equal(text.mask, mask)):
             raise UntraceableError("its generate changes the mask from step to step")
         site, held = self.site, self.sequence.state.given
@@ -152,7 +153,8 @@ class Takeover:
 
     def step(self, arguments: dict[str, Any]) -> Any:
         """Raises `UntraceableError`, and changes nothing, unless this is the plan's next call."""
-        sequence, text, mask = self.sequence, Text.of(arguments), with_ones(self.sequence.mask, 1)
+        sequence, mask = self.sequence, with_ones(self.sequence.mask, 1)
+        text = Text.of(arguments, len(mask))
         if (given := self.given_for(text, mask)) is not sequence.state.given:
             sequence.state = dataclasses.replace(sequence.state, given=given)
         return self.answer(arguments, self.read(text.ids, mask))

@@ -1,6 +1,7 @@
 """Traces one step of a Hugging Face model, for any batch, any tokens and any past."""
 
 import copy
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -201,7 +202,12 @@ def _trace(
         slots, windows = layers_of(cache)
         if any(windows) and not any(map(recorder.ran, _WINDOWED_MASKS)):
             window = min(filter(None, windows))  # Only its own cache keeps it.
-            reach, windows = min(reach or window, window - 1), [0] * len(windows)
+            is_alike = all(w == window for w, layer in zip(windows, slots, strict=True) if layer)
+            if learnt and is_alike and learnt.feeds.get("position_ids") and not recurrence.carried:
+                recurrence.one_token = "only its cache keeps its window"
+                call = dataclasses.replace(learnt, window=window, one_token=recurrence.one_token)
+            else:
+                reach, windows = min(reach or window, window - 1), [0] * len(windows)
         form = Form(slots, kv_dtype, windows, recurrence.carried)
         step, one_token = _StepModule(twin, call, cache, recurrence), recurrence.one_token
         step.windows, steps = windows, probe.two_steps(1 if form.carried or one_token else 3)
@@ -226,7 +232,10 @@ def _trace(
     if limit is not None and limit != context:  # The model's own loop takes the last position.
         reach = min(reach or limit, limit)
     facts |= {"steady": steady, "reread": call.reread}
-    return step, gm, facts | {"reach": reach, "whole": writes.to_buffers or bool(ahead)}
+    # A later turn may not be read token by token if the model would read it otherwise.
+    otherwise = learnt is not None and recurrence.one_token != learnt.one_token
+    whole = writes.to_buffers or bool(ahead) or otherwise
+    return step, gm, facts | {"reach": reach, "whole": whole}
 
 
 def trace_step(

@@ -102,8 +102,7 @@ def test_dynamic_rope_in_turns_before_across_and_beyond_its_switch(monkeypatch):
 
 def test_a_window_that_only_the_models_cache_keeps():
     model = causal(sliding_window=9)
-    with pytest.warns(UserWarning, match="over 8 tokens"):
-        assert ours(model, count=12) == stock(model, count=12) != stock(causal(), count=12)
+    assert planned(model, count=12) == stock(model, count=12) != stock(causal(), count=12)
 
 
 def test_further_inputs_reach_the_model_however_they_are_passed(llama):

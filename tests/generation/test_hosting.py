@@ -139,6 +139,12 @@ def test_beams_and_embeddings(llama, fed):
         fxlathe.stream(llama, TEXT, num_beams=2)
 
 
+def test_beams_move_recurrent_state(fed):
+    model = causal("lfm2", num_hidden_layers=2, layer_types=["conv", "full_attention"])
+    assert_alike(model, {"input_ids": IDS[1:]}, num_beams=3)
+    assert fed == [1] * 5
+
+
 def test_an_encoder_decoder_has_one_plan_for_all_inputs(t5, fed, monkeypatch):
     ids = assert_alike(t5, TEXT, cache_implementation="static")
     monkeypatch.delattr("fxlathe.generation.tracing.trace_step")
