@@ -104,18 +104,19 @@ class Assignment:
         for x in self.terms:
             key = x.op, x.integer, tuple(map(alike.get, x.operands)), x.detail
             alike[x] = first.setdefault(key, x)
-        # The result comes last, even if the places had it first.
-        program = [*first.values(), *[self.value][: alike[self.value] is not [*first.values()][-1]]]
+        program, result = list(first.values()), alike[self.value]
+        if result is not program[-1]:  # The places had it first, but it has to come last.
+            program.append(Term("maximum", result.integer, (result, result)))
         last_use = {alike[each]: x for x in program for each in x.operands}
-        last_use.pop(self.places and alike[self.places], None)
+        if self.places:
+            last_use.pop(alike[self.places], None)
         inputs = list(dict.fromkeys(self.reads))
         registers: dict[Term, int] = {}
         free: list[int] = []
         for x in program:
             operands = [alike[each] for each in x.operands]
             sources = [registers[each] for each in operands]
-            to = free.pop() if free else max(registers.values(), default=-1) + 1
-            registers.setdefault(x, to)
+            registers[x] = to = free.pop() if free else max(registers.values(), default=-1) + 1
             free += [registers[n] for n in dict.fromkeys(operands) if last_use.get(n) is x]
             fields = _number("fold", x.op), x.integer, to, *(sources * 3 or [0] * 3)[:3]
             word = sum(field << 8 * at for at, field in enumerate(fields))
@@ -132,7 +133,7 @@ class Assignment:
             "fault": fault if any(x.op == "place" for x in program) else None,
             "type": self.y.dtype,
             "rank": len(axes),
-            "registers": max(to, *registers.values()) + 1,
+            "registers": max(registers.values()) + 1,
             "length": len(code),
             "whole_rows": self.whole_rows,
             "fold": self.fold,

@@ -11,8 +11,8 @@ import torch
 from torch import fx
 
 from fxlathe.backends.plan.builder import Builder
-from fxlathe.backends.plan.elementwise import copied, require_rows, rotate, strided
 from fxlathe.backends.plan.layers import cast, common_type
+from fxlathe.backends.plan.rows import copied, require_rows, rotate, strided
 from fxlathe.backends.plan.steps import Traits, step
 from fxlathe.backends.plan.views import Size, View, same
 from fxlathe.formats.layout import Layout

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from fxlathe.backends.plan.builder import Builder
-from fxlathe.backends.plan.elementwise import copied, require_rows, strided
+from fxlathe.backends.plan.rows import copied, require_rows, strided
 from fxlathe.backends.plan.steps import step
 from fxlathe.backends.plan.views import View, as_rows, temporary
 from fxlathe.formats.layout import Layout

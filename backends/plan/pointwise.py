@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from fxlathe.backends.plan.builder import Builder
+from fxlathe.backends.plan.complex_pairs import is_complex, multiply
 from fxlathe.backends.plan.steps import LIGHT, LIGHT_AND_ROUNDED, Traits, call_if_fits, step
 from fxlathe.backends.plan.terms import Term, apply, cast, count, real, term, truth, where
 from fxlathe.backends.plan.views import View
@@ -36,10 +37,10 @@ def _floor(x: Term) -> Term:
     return x if x.integer else where(nearest > x, nearest - 1, nearest)
 
 
-def _div(a: Any, b: Any, rounding_mode: str | None = None) -> Term:
-    a, b = term(a), term(b)
+def _div(dividend: Any, divisor: Any, rounding_mode: str | None = None) -> Term:
+    a, b = term(dividend), term(divisor)
     if rounding_mode is None:
-        return apply("div", a, b)
+        return a / b
     by_number = a.integer and b.integer and b.op == "constant" and b.detail != 0
     require(by_number, "only an integer's quotient by a number is rounded")
     towards_zero = Term("div", True, (a, b))
@@ -160,6 +161,8 @@ def _compared_in(node: fx.Node) -> torch.dtype:
 @step(*_ops(*_NAMES, *_IN_PLACE))
 def _pointwise(plan: Builder, y: View, *args: Any, **options: Any) -> Traits:
     op = op_of(plan.node)
+    if op == "mul" and is_complex(y):
+        return multiply(plan, y, *args)
     name, y = (_IN_PLACE[op], args[0]) if op in _IN_PLACE else (_NAMES[op], y)
     operands = [x if x is None or isinstance(x, int | float | str) else term(x) for x in args]
     if name in _COMPARISONS and (dtype := _compared_in(plan.node)).itemsize == 2:

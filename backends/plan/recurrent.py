@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fxlathe.backends.plan.builder import Builder
-from fxlathe.backends.plan.elementwise import copied
+from fxlathe.backends.plan.rows import copied
 from fxlathe.backends.plan.steps import Traits, step
 from fxlathe.backends.plan.views import View, temporary
 from fxlathe.kernels import native, recurrent

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fxlathe.backends.plan.builder import Builder
-from fxlathe.backends.plan.elementwise import copied, strided
+from fxlathe.backends.plan.rows import copied, strided
 from fxlathe.backends.plan.steps import LIGHT, Traits, step
 from fxlathe.backends.plan.terms import (
     Term,

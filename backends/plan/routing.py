@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from fxlathe.backends.plan.builder import Builder
-from fxlathe.backends.plan.elementwise import copied, require_rows
+from fxlathe.backends.plan.rows import copied, require_rows
 from fxlathe.backends.plan.steps import LIGHT, Traits, step
 from fxlathe.backends.plan.views import View, same, temporary
 from fxlathe.formats.experts import experts_arguments, packed_experts, repeats_of

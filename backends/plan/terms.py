@@ -71,8 +71,8 @@ def count(shape: tuple[Size, ...], axis: int) -> Term:
     return Term("count", True, detail=View(None, torch.int64, (), ()).laid_out(shape, strides))
 
 
-def real(x: Any) -> Term:
-    x = term(x)
+def real(given: Any) -> Term:
+    x = term(given)
     if not x.integer:
         return x
     if x.op in READS:

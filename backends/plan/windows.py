@@ -3,7 +3,6 @@
 from typing import Any
 
 from fxlathe.backends.plan.builder import Builder
-from fxlathe.backends.plan.elementwise import elementwise
 from fxlathe.backends.plan.steps import Traits, step
 from fxlathe.backends.plan.views import View, temporary
 from fxlathe.kernels import native
@@ -17,5 +16,5 @@ def _windows(plan: Builder, y: View, x: View, *geometry: Any) -> Traits:
     rows = y if y.dtype == x.dtype else temporary(y.shape, x.dtype)
     plan.call("windows", **windows_arguments(rows, x, *geometry))
     if rows is not y:
-        elementwise(plan, "copy", y.dense([y.numel()]), rows.dense([y.numel()]))
+        plan.assign(y.dense([y.numel()]), rows.dense([y.numel()]))
     return Traits(rounds=True)

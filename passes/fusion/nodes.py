@@ -56,6 +56,8 @@ def is_float(node: object) -> bool:
 def source_of(node: Any, ops: Container[str]) -> Any:
     """The input of one of `ops`, if the result has its values, at most cast between floats."""
     op = op_of(node)
+    if op == "movedim" and node.args[1] == node.args[2]:
+        op = "alias"
     if op not in ops or (op == "dropout" and argument(node, "train") and argument(node, "p")):
         return None
     before, after = tensor_of(source := node.args[0]), tensor_of(node)

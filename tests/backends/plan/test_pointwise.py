@@ -1,5 +1,6 @@
 """Pointwise ops, reductions and indexing in a plan, against eager and float64."""
 
+import functools
 import random
 
 import pytest
@@ -66,6 +67,11 @@ def _in_place(a, b, i):
     return c.add_(c.flip(2), alpha=2)
 
 
+def _turned(a, b, i):
+    turn = torch.polar(b[:1, :, :6].abs(), i[:1, :, 6:].float()) * 0.5
+    return torch.view_as_real(torch.view_as_complex(a.unflatten(2, (6, 2)) * 1) * turn).flatten(2)
+
+
 def _shifted(x):
     return x[:, 1:], x[:, :-1]
 
@@ -101,7 +107,9 @@ MOVES = [
     lambda a, b, i: a + torch.arange(2, 2 * a.shape[1] + 2, 2)[:, None] / a.shape[1] * b,
     lambda a, b, i: F.glu(torch.cat([a, b], 1), 1).multiply(F.elu(b, 0.5)) + F.leaky_relu(a),
     lambda a, b, i: a + F.pad(b, (0, 0, 3, 2))[:, -2 - a.shape[1] : -2] * b.sign(),
+    lambda a, b, i: a + i.scatter(2, j := 11 - i, j) * b,
     _in_place,
+    _turned,
 ]
 
 
@@ -110,7 +118,7 @@ def _inputs(*shape):
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_random_graphs_at_any_size(seed):
+def test_random_graphs_at_any_size(seed, request):
     """Each has every move, and needs the result of each."""
 
     def function(a, b, i):
@@ -131,6 +139,11 @@ def test_random_graphs_at_any_size(seed):
                 expected = move(actual[at - 1], dice.choice(actual[:at].unbind()), inputs[2]).sin()
                 name = f"move {MOVES.index(move)} on {isa}"
                 assert_close(actual[at], expected, msg=lambda text, n=name: f"{n}: {text}")
+    # The last shape has both small calls, which skip barriers, and large ones, which are shared.
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    for threads in (1, 3):
+        torch.set_num_threads(threads)
+        assert torch.equal(gm.forward(*inputs)[0], actual)
 
 
 def test_a_chain_is_one_call_whatever_views_lie_in_it():

@@ -26,14 +26,6 @@ def strided(view: View) -> dict[str, Any]:
     return {"data": view, "type": view.dtype, "strides": view.strides}
 
 
-def elementwise(plan: Builder, op: str, y: View, *operands: Any) -> None:
-    """y = op(*operands), for "copy" or "rotary"."""
-    if op == "copy":
-        plan.assign(y, *operands)
-    else:
-        rotate(plan, y, *operands)
-
-
 def copied(plan: Builder, x: View, dtype: torch.dtype) -> View:
     """A contiguous temporary with the values of `x`."""
     copy = temporary(x.shape, dtype)
