@@ -184,7 +184,7 @@ class Host:
             with contextlib.suppress(UntraceableError):
                 prompt = Prompt.of(Text.of(arguments), self._changes(), site.module.config)
         self._readings[cache], held, self._held = _Reading(empty, prompt), self._held, None
-        if held is None or prompt is None or not isinstance(held.owner, _Origin):
+        if held is None or prompt is None or empty is None or not isinstance(held.owner, _Origin):
             return None
         return self._resume(site, cache, arguments, prompt, held)
 
@@ -201,7 +201,9 @@ class Host:
         if not prompt.goes_on_from(origin.prompt, shared, each_token | offsets):
             return None
         check_hooks(self.twin)
-        engine = engine_for(self.model, self._kv_dtype, origin.call)
+        # The turn before may have been another model's.
+        call = dataclasses.replace(origin.call, empty=self._empties[site.path])
+        engine = engine_for(self.model, self._kv_dtype, call)
         plan, sequence = engine.runner.plan, held.cut_back(shared)
         if (
             engine.runner.owner != origin.owner
@@ -213,7 +215,7 @@ class Host:
         if not new.all() or (plan.one_token and new.shape[1] * _PROMPT_SPEED > length):
             return None
         site.output = origin.output
-        takeover = self._start(site, cache, engine, origin.call, cross, sequence)
+        takeover = self._start(site, cache, engine, call, cross, sequence)
         while (start := len(sequence)) < length:
             stop = start + (1 if plan.one_token else max(CHUNK // len(new), 1))
             logits = takeover.read(prompt.ids[:, start:stop], prompt.mask[:, :stop])

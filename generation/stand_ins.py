@@ -24,6 +24,8 @@ OTHER_STATE = "its state is not keys and values, or tensors of a fixed size"
 
 PARTS = (Cache, CacheLayerMixin, LinearAttentionCacheLayerMixin, DummyLayer)
 _APPENDS = (DynamicLayer.update, DynamicSlidingWindowLayer.update)
+_UNWRITTEN = types.SimpleNamespace(numel=lambda: 1)
+"""Tells only that a layer is not empty."""
 
 
 class _Layer:
@@ -121,7 +123,8 @@ def stand_in(cache: Any, tokens: Any, total: Any, layers: list[Any], lengths: li
         layer.__class__ = _class_for(type(layer))
         layer.sides, layer.length, layer.total, layer.held = sides, total - tokens, total, held
         # What a step has not written yet must not be read as a constant.
-        layer.keys = layer.values = layer.cumulative_length = None
+        layer.keys = layer.values = _UNWRITTEN if sides else None
+        layer.cumulative_length = None
         if counts:
             layer.cumulative_length_linear = _Counter(layer)
     return cache

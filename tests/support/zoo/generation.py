@@ -1,5 +1,6 @@
 """Compares `fxlathe.generate` with `model.generate` on a small model of any transformers class."""
 
+import collections
 import contextlib
 import json
 import warnings
@@ -164,6 +165,17 @@ def _calls(runner):
     }
 
 
+def _loops(model, inputs):
+    """Whether `model.generate` runs any layer with weights again and again."""
+    calls = collections.Counter()
+    with contextlib.ExitStack() as hooks:
+        for module in model.modules():
+            if [*module.parameters(recurse=False)]:
+                hooks.enter_context(module.register_forward_hook(lambda m, *_: calls.update([m])))
+        _run(model.generate, inputs)
+    return max(calls.values(), default=0) > 2
+
+
 def _route(marks):
     return "plan" if all(marks) else "plan, then plain" if any(marks) else "plain"
 
@@ -221,4 +233,6 @@ def compare(name, weights=None):
             result |= _calls(watch.runners[-1])
     routes = {medium: _route(each) for medium, each in marks.items()}
     route = routes.pop("text", None) or _route([mark for each in marks.values() for mark in each])
+    if route == "plain" and not any(reasons) and not _loops(model, answers[0][0]):
+        return {"route": "no tokens", "reason": "it gives all its tokens in one pass"}
     return {"route": route, "reason": max(reasons), **routes, **result}
