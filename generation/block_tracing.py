@@ -1,7 +1,6 @@
 """Traces one block of an encoder, for all the sizes that its code treats alike."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,16 +19,28 @@ from fxlathe.generation.sources import Recorder
 from fxlathe.kernels.torch_private import as_if_compiling, compile_lock
 from fxlathe.passes.program import Program
 
-_READS = {"tolist", "item", "numpy", "__bool__", "__int__", "__float__", "__index__"}
+_READS_VALUES = "what it computes depends on the values of a tensor"
 
 
 class _NoReads(TorchFunctionMode):
     """Stops a block that reads a tensor's values, on which export would print its whole graph."""
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(function, "__name__", None) in _READS:
-            raise UntraceableError("what it computes depends on the values of a tensor")
+        if function in (Tensor.tolist, Tensor.numpy):
+            raise UntraceableError(_READS_VALUES)
         return function(*args, **(kwargs or {}))
+
+
+class _Watch(probe.Writes):
+    """And one that reads them through an op, as `item`, `nonzero` and an index of bools do."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        sized = torch.Tag.dynamic_output_shape in op.tags
+        if op is torch.ops.aten.index.Tensor:
+            sized = any(x.dtype == torch.bool for x in tensors_in(args[1]))
+        if sized or torch.Tag.data_dependent_output in op.tags:
+            raise UntraceableError(_READS_VALUES)
+        return super().__torch_dispatch__(op, types, args, kwargs)
 
 
 class _BlockModule(nn.Module):
@@ -42,14 +53,6 @@ class _BlockModule(nn.Module):
         return self.model.forward(*args, **kwargs)
 
 
-def _run(function: Callable[..., Any], inputs: list[Tensor]) -> Any:
-    copies = [x.clone() for x in inputs]
-    result = function(copies)
-    if not _same(copies, inputs):
-        raise UntraceableError("it writes to its inputs")
-    return result
-
-
 def _same(ours: Any, theirs: Any) -> bool:
     pairs = zip(tensors_in(ours), tensors_in(theirs), strict=True)
     return all(torch.allclose(x, y, rtol=0, atol=0, equal_nan=True) for x, y in pairs)
@@ -59,18 +62,21 @@ def _export(
     step: _BlockModule, inputs: list[Tensor], recorder: Recorder
 ) -> tuple[fx.GraphModule, bool]:
     """The graph, and whether the block gives one tensor and not a tuple."""
-    before, writes = fingerprint.describe(step.model), probe.Writes(step.model)
+    before, writes = fingerprint.describe(step.model), _Watch(step.model)
+    copies = [x.clone() for x in inputs]
     with as_if_compiling(), writes, _NoReads(), recorder.recording():
-        expected = _run(step, inputs)
+        expected = step(copies)
+    if not _same(copies, inputs):
+        raise UntraceableError("it writes to its inputs")
     if writes.to_buffers or fingerprint.describe(step.model) != before:
         raise UntraceableError("it keeps state that a trace does not capture")
     results = expected if type(expected) is tuple else [expected]
     if not all(x is None or isinstance(x, Tensor) for x in results):
         raise UntraceableError("it gives more than a tensor or a tuple of them")
     sizes = [[Dim.AUTO if size > 1 else Dim.STATIC for size in x.shape] for x in inputs]
-    exported = torch.export.export(step, ([x.clone() for x in inputs],), dynamic_shapes=(sizes,))
+    exported = torch.export.export(step, (copies,), dynamic_shapes=(sizes,))
     gm: fx.GraphModule = exported.module(check_guards=False)
-    if not _same(_run(gm.forward, inputs), expected):
+    if not _same(gm.forward(inputs), expected):
         raise UntraceableError("its trace computes something else")
     return gm, isinstance(expected, Tensor)
 

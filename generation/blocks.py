@@ -96,8 +96,8 @@ class Blocks:
 
     def __init__(self, model: nn.Module, options: Options) -> None:
         # On a mesh each rank runs all of an encoder.
-        self._model, self.options = model, dataclasses.replace(options, mesh=None)
-        self._roots = Roots([model] if options.compresses else [])
+        self.options = dataclasses.replace(options, mesh=None, placements=None)
+        self._model, self._roots = model, Roots([model] if options.compresses else [])
         self._numbers: set[tuple[int, str]] = set()
         self._members: set[nn.Module] = set()
         self.plans: dict[str, BlockPlan] = {}

@@ -91,14 +91,16 @@ def test_the_options_of_a_compiled_model_apply():
         lambda self, x: x * 2 if x.shape[1] % 2 else x,
         lambda self, x: x * 2 if x.shape[1] > 4 else x,
         lambda self, x: x * 2 if x.sum() > 0 else x,
+        lambda self, x: x * 2 if len(x[x > 0]) > 9 else x,
         lambda self, x: x * self.shift.add_(1),
     ],
-    ids=["its number", "an odd size", "a large size", "values", "a buffer"],
+    ids=["its number", "an odd size", "a large size", "values", "a selection", "a buffer"],
 )
-def test_a_block_that_depends_on_more_than_a_trace_holds(mixed):
+def test_a_block_that_depends_on_more_than_a_trace_holds(mixed, capfd):
     model = Model(type("Odd", (Block,), {"mixed": mixed}))
     for x in (torch.randn(2, 5, 64), torch.randn(2, 4, 64)):
         torch.testing.assert_close(encode(model, x), model.tower(x))
+    assert not capfd.readouterr().err
 
 
 def test_a_hook_inside_a_block_runs():

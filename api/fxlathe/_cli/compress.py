@@ -40,6 +40,9 @@ def run(arguments: Namespace) -> None:
         if sources == []:
             raise ValueError("--calibration none cannot go with --image or --audio.")
         batches += Media(arguments, str(origin)).batches(model)
+        sources = sources or (
+            ["self"] if is_causal(model) else []
+        )  # A few questions are little text.
     elif sources is None:
         sources = _default_calibration(model, options)
     if sources:

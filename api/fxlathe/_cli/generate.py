@@ -2,6 +2,7 @@
 
 import functools
 import json
+import logging
 import sys
 import time
 from argparse import Namespace
@@ -73,12 +74,18 @@ def _whole_answer(
 ) -> dict[str, Any]:
     """For a model that may search with beams, or go back over its text as it transcribes."""
     start = time.perf_counter()
-    ids = generate(model, in_type_of(model, inputs), **settings)[0].tolist()
+    logging.disable(logging.WARNING)  # transformers would lecture on our arguments, at each window.
+    try:
+        ids = generate(model, in_type_of(model, inputs), **settings)[0].tolist()
+    finally:
+        logging.disable(logging.NOTSET)
     seconds = time.perf_counter() - start
     if not model.config.is_encoder_decoder and "input_ids" in inputs:
         prompt = inputs["input_ids"][0].tolist()
         ids = ids[len(prompt) :] if ids[: len(prompt)] == prompt else ids
-    text = tokenizer.decode(ids, skip_special_tokens=True).strip()
+    text = tokenizer.decode(
+        ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+    ).strip()
     if echo:
         print(text, flush=True)
     return {"text": text, "new_tokens": len(ids), "seconds": seconds}

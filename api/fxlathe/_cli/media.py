@@ -72,8 +72,8 @@ class Media:
         pictures, place = list(map(read_picture, arguments.image)), locate(source)
         with one_line_errors(f"cannot load a processor from {source!r}"):
             processor = transformers.AutoProcessor.from_pretrained(place, trust_remote_code=False)
-        eye = getattr(processor, "image_processor", processor)
-        if pictures and not isinstance(eye, transformers.ImageProcessingMixin):
+        self._eye = getattr(processor, "image_processor", processor)
+        if pictures and not isinstance(self._eye, transformers.ImageProcessingMixin):
             raise ValueError(f"{source} has no processor of pictures. Leave out --image.")
         self.processor, self._ear = processor, getattr(processor, "feature_extractor", processor)
         if arguments.audio and not hasattr(self._ear, "sampling_rate"):
@@ -116,16 +116,13 @@ class Media:
             )
 
     def batches(self, model: Any) -> Iterator[dict[str, Any]]:
-        """To calibrate on: each file, with the dense model's own text if it is for a decoder."""
-        asked, most = [{"role": "user", "content": "Describe this."}], default_new_tokens(model)
+        """To calibrate on: one for each picture, and for each window of a sound."""
+        asked = [{"role": "user", "content": "Describe this."}]
+        if hasattr(self._eye, "do_image_splitting"):  # Gradients for all tiles would take many GB.
+            self._eye.do_image_splitting = False
         for part in (piece for each in self._parts for piece in self._windows(each)):
             inputs = self._templated(asked, [part]) if self.chats else self._alone(part, None)
-            batch = in_type_of(model, inputs)
-            if model.config.is_encoder_decoder:
-                # Only as a dict does the text keep the tokens that it starts with.
-                said = model.generate(**batch, max_new_tokens=most, return_dict_in_generate=True)
-                batch["decoder_input_ids"] = said["sequences"]
-            yield batch
+            yield in_type_of(model, inputs)
 
     def _windows(self, part: dict[str, Any]) -> list[dict[str, Any]]:
         if not self._is_long(part):
