@@ -14,19 +14,20 @@ from fxlathe.passes.program import OpCall, Program, Ref
 # All compute on tensors, and none touches anything else.
 _ATEN = """
     __and__ __iand__ __ior__ __or__ __xor__ _assert_scalar _log_softmax _softmax _to_copy
-    _unsafe_view add_ addmm alias all amax amin any arange argmax argmin argsort avg_pool1d
-    avg_pool2d baddbmm batch_norm bincount bmm bucketize cat chunk clone concat constant_pad_nd
-    contiguous conv1d conv2d conv3d copy_ cumprod cumsum detach detach_ diff div_ dropout einsum
-    embedding empty empty_like expand expand_as fill_ flatten flip floor_divide full full_like
-    gather gelu glu group_norm histc index index_add index_add_ index_copy index_copy_ index_put
-    index_put_ index_select layer_norm lift_fresh_copy linalg_vector_norm linear log_sigmoid
-    log_softmax logsumexp masked_fill masked_fill_ matmul max mean min mm movedim mul_ narrow
-    new_empty new_full new_ones new_zeros numpy_T one_hot ones ones_like outer pad permute polar
-    repeat repeat_interleave reshape rms_norm roll rsub scalar_tensor scaled_dot_product_attention
-    scatter scatter_ scatter_add scatter_add_ searchsorted select slice softmax softplus sort split
-    split_with_sizes squeeze stack std sub_ sum swapaxes sym_numel sym_size sym_stride t
-    take_along_dim tensor_split to topk transpose tril triu type_as unbind unflatten unfold
-    unsqueeze var view view_as view_as_complex view_as_real where zero_ zeros zeros_like
+    _unsafe_view add_ addmm alias all amax amin any arange argmax argmin argsort atleast_2d
+    avg_pool1d avg_pool2d baddbmm batch_norm bincount bmm bucketize cat chunk clone concat
+    constant_pad_nd contiguous conv1d conv2d conv3d copy_ cummax cumprod cumsum detach detach_ diff
+    div_ dropout einsum embedding empty empty_like expand expand_as fill_ flatten flip floor_divide
+    full full_like gather gelu glu group_norm histc index index_add index_add_ index_copy
+    index_copy_ index_put index_put_ index_select layer_norm lift_fresh_copy linalg_vector_norm
+    linear log_sigmoid log_softmax logsumexp masked_fill masked_fill_ matmul max mean min mm movedim
+    mul_ narrow new_empty new_full new_ones new_zeros numpy_T one_hot ones ones_like outer pad
+    permute polar repeat repeat_interleave reshape rms_norm roll rsub scalar_tensor
+    scaled_dot_product_attention scatter scatter_ scatter_add scatter_add_ searchsorted select slice
+    softmax softplus sort split split_with_sizes squeeze stack std sub_ sum swapaxes sym_numel
+    sym_size sym_stride t take_along_dim tensor_split to topk transpose tril triu type_as unbind
+    unflatten unfold unsqueeze var view view_as view_as_complex view_as_real where zero_ zeros
+    zeros_like
 """
 _ATEN_NAMES = frozenset(_ATEN.split())
 _ARITHMETIC = "add sub mul floordiv truediv mod neg pow eq ne lt le gt ge and_ or_ getitem"
