@@ -1,7 +1,7 @@
-"""Decoding with a mixture of experts, beside a dense model that reads as many weights a token.
+"""A mixture of experts, beside a dense model that reads as many weights a token.
 
 It has four random layers of width 1024, each of which picks 8 of 32 experts of width 512. Figures
-are medians of 7 interleaved rounds of 24 tokens.
+are medians of 7 interleaved rounds of 64 tokens, and of a prompt of 512.
 """
 
 import copy
@@ -16,12 +16,15 @@ import fxlathe
 # The widths of Granite 3.0 1B-A400M, with a small head so that the layers dominate.
 SIZES = {"hidden_size": 1024, "num_attention_heads": 16, "num_key_value_heads": 8}
 SIZES |= {"num_hidden_layers": 4, "vocab_size": 1024}
-EXPERTS, CHOSEN, WIDTH, TOKENS = 32, 8, 512, 24
+EXPERTS, CHOSEN, WIDTH, TOKENS = 32, 8, 512, 64
 
 
 def build(kind, **settings):
     config = transformers.AutoConfig.for_model(kind, **SIZES, **settings)
-    return transformers.AutoModelForCausalLM.from_config(config).eval()
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    # Beside small embeddings, attention makes all tokens alike, and they pick the same few experts.
+    model.get_input_embeddings().weight.data /= config.initializer_range
+    return model
 
 
 if __name__ == "__main__":
@@ -41,3 +44,8 @@ if __name__ == "__main__":
     print(machine())
     for name, seconds in medians(cases, rounds=7).items():
         print(f"{name:34}{seconds / TOKENS * 1e3:7.2f} ms a token")
+    prompt = torch.randint(3, SIZES["vocab_size"], (1, 512))
+    ours = {name: loop for name, loop in loops.items() if name.endswith("fxlathe.generate")}
+    cases = {name: functools.partial(loop, prompt, 1) for name, loop in ours.items()}
+    for name, seconds in medians(cases, rounds=7).items():
+        print(f"{name:34}{seconds * 1e3:7.2f} ms a prompt")
