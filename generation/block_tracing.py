@@ -16,6 +16,7 @@ from fxlathe.generation import fingerprint, probe
 from fxlathe.generation.block_plan import BlockPlan, Call, tensors_in, with_tensors
 from fxlathe.generation.errors import UntraceableError
 from fxlathe.generation.sources import Recorder
+from fxlathe.generation.unrolling import unrolled
 from fxlathe.kernels.torch_private import as_if_compiling, compile_lock
 from fxlathe.passes.program import Program
 
@@ -74,8 +75,8 @@ def _export(
     if not all(x is None or isinstance(x, Tensor) for x in results):
         raise UntraceableError("it gives more than a tensor or a tuple of them")
     sizes = [[Dim.AUTO if size > 1 else Dim.STATIC for size in x.shape] for x in inputs]
-    exported = torch.export.export(step, (copies,), dynamic_shapes=(sizes,))
-    gm: fx.GraphModule = exported.module(check_guards=False)
+    export = functools.partial(torch.export.export, step, (copies,), dynamic_shapes=(sizes,))
+    gm = unrolled(lambda: export().module(check_guards=False))
     if not _same(gm.forward(inputs), expected):
         raise UntraceableError("its trace computes something else")
     return gm, isinstance(expected, Tensor)

@@ -25,6 +25,7 @@ from fxlathe.passes.values import UnknownValueError, Values, argument
 
 aten = torch.ops.aten
 
+_MOST_SLOTS = 16  # A slot that is not used reads no weight, but it has rows in every temporary.
 _FINDERS = ("where", "nonzero_numpy")
 _CHECKS = ("_assert_scalar", "sym_constrain_range", "sym_constrain_range_for_size")
 _OUT_OF_PLACE = {
@@ -208,6 +209,8 @@ def _reroll_masked(node: fx.Node) -> fx.Node | None:
     tokens = sizes_of(source)[2 if sparse else 0]
     if not isinstance(slots, int) or sizes_of(base)[0] != tokens or (sparse and slots != 1):
         raise Declined("its picks are not a fixed number for each token")
+    if sparse and count > _MOST_SLOTS:
+        raise Declined("its masks may give each token to any of many experts")
     if sparse:  # Any expert may get any token, so each token has a slot for each.
         taken = call(aten.ne.Scalar, call(aten.permute.default, source, [2, 1, 0]), 0)
         slots, device = count, node.meta["val"].device
