@@ -297,7 +297,9 @@ def test_a_generate_gets_one_end_token_as_it_was_given(t5, monkeypatch):
     assert ours(t5, eos_token_id=5) == 5 and ours(t5, eos_token_id=[5, 6]) == [5, 6]
 
 
-def test_no_two_loops_of_a_call_draw_alike(t5, monkeypatch):
+def test_no_two_prompts_or_loops_of_a_call_draw_alike(t5, monkeypatch):
+    steps = fxlathe.stream(t5, IDS[[1, 1]], temperature=[9, 9], kv_dtype="f32")
+    assert not torch.equal(*torch.stack(list(steps), 1))
     usual = type(t5).generate
     monkeypatch.setattr(type(t5), "generate", lambda x, **rest: [usual(x, **rest) for _ in "ab"])
     first, again = (torch.stack(ours(t5, temperature=9, seed=0)) for _ in "ab")
