@@ -130,6 +130,21 @@ def test_a_picture_that_is_changed_in_place_is_another(qwen):
     assert_alike(qwen, inputs, cache=cache)
 
 
+def test_a_cache_from_another_model_does_not_shape_the_plan(llama, fed):
+    cache, inputs = fxlathe.KVCache(), {"input_ids": IDS[1:], "position_ids": torch.arange(7)[None]}
+    for model in (llama, causal("mistral", sliding_window=4)):
+        assert_alike(model, inputs, cache=cache)
+    assert fed == [1] * 10
+
+
+@torch.inference_mode()
+def test_a_model_is_not_told_of_hooks_that_its_twin_has():
+    model, asked = causal(), {"output_hidden_states": True}
+    with pytest.warns(UserWarning, match="plain loop"):
+        assert len(list(fxlathe.stream(model, TEXT, 2, do_sample=True, **asked))) == 2
+    assert len(model(IDS, **asked).hidden_states) == 2
+
+
 def test_beams_and_embeddings(llama, fed):
     assert_alike(llama, TEXT, num_beams=3, num_return_sequences=2, prefill_chunk_size=4)
     embedded = {"inputs_embeds": llama.model.embed_tokens(IDS).detach()}
