@@ -1,5 +1,6 @@
 """Programs as JSON values. Only the listed ops can be written or read."""
 
+import importlib
 import operator
 from typing import Any
 
@@ -27,9 +28,10 @@ _ATEN = """
     softmax softplus sort split split_with_sizes squeeze stack std sub_ sum swapaxes sym_numel
     sym_size sym_stride t take_along_dim tensor_split to topk transpose tril triu type_as unbind
     unflatten unfold unsqueeze var view view_as view_as_complex view_as_real where zero_ zeros
-    zeros_like
+    zeros_like _grouped_mm item nonzero_numpy
 """
 _ATEN_NAMES = frozenset(_ATEN.split())
+_GROUPED_MM = "transformers.grouped_mm_fallback.default"  # Of a mixture that is not packed.
 _ARITHMETIC = "add sub mul floordiv truediv mod neg pow eq ne lt le gt ge and_ or_ getitem"
 _FUNCTIONS = {
     **{name: getattr(operator, name) for name in _ARITHMETIC.split()},
@@ -45,6 +47,7 @@ class UnstorableError(ValueError):
 def _allowed(op: Any) -> Any:
     if isinstance(op, OpOverload) and (
         op.namespace == "fxlathe"
+        or str(op) == _GROUPED_MM
         or (
             op.namespace == "aten"
             and (
@@ -89,7 +92,9 @@ def encode(value: Any) -> Any:
 
 def _op(name: str) -> Any:
     namespace, op, overload = name.split(".")
-    if namespace not in ("aten", "fxlathe"):
+    if name == _GROUPED_MM:
+        importlib.import_module("transformers.integrations.moe")  # Which registers it.
+    elif namespace not in ("aten", "fxlathe"):
         raise UnstorableError(f"{name} is not among the ops that a stored plan may call")
     return _allowed(getattr(getattr(getattr(torch.ops, namespace), op), overload))
 

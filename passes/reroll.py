@@ -72,7 +72,7 @@ def cells_of(mask: Any) -> Cells | None:
 
 def experts_behind(hits: Any) -> int | None:
     """How many experts there are, if a node is `(masks.sum((1, 2)) > 0).nonzero()`."""
-    picked = hits.args[0] if op_of(hits) == "nonzero" else None
+    picked: Any = hits.args[0] if op_of(hits) == "nonzero" else None
     if op_of(picked) not in ("gt", "greater") or picked.args[1] != 0:
         return None
     counts = picked.args[0]
@@ -86,7 +86,7 @@ def _places(index: Any) -> tuple[Cells, tuple[str, ...]] | None:
     """The cells that an index takes, and which of their axes it stands for."""
     if getattr(index, "target", None) is operator.getitem and op_of(index.args[0]) in _FINDERS:
         cells = cells_of(index.args[0].args[0])
-        return cells and (cells, (cells.axes[index.args[1]],))
+        return (cells, (cells.axes[index.args[1]],)) if cells else None
     cells = cells_of(index)
     return (cells, cells.axes) if cells and index.meta["val"].dtype == torch.bool else None
 
@@ -183,7 +183,7 @@ def _turn_of(node: Any) -> _Turn | None:
     cells, axes = _places(index) or (None, ())
     if cells is None or axes != ("token",):
         return None
-    before = rows.args[0] if op_of(rows) == "add" and not rows.kwargs else None
+    before: Any = rows.args[0] if op_of(rows) == "add" and not rows.kwargs else None
     # `y[tokens] += rows` is a sum as long as no token picks one expert twice.
     if not adds and op_of(before) == "index" and are_same((before.args, (node.args[0], [index]))):
         return _Turn(cells, rows.args[1], True) if picked_from(cells.source) else None
@@ -191,7 +191,7 @@ def _turn_of(node: Any) -> _Turn | None:
 
 
 @rule(*_OUT_OF_PLACE.values(), name="reroll")
-def _reroll_masked(node: fx.Node) -> fx.Node | None:
+def _reroll_masked(node: Any) -> fx.Node | None:
     if (last := _turn_of(node)) is None or any(map(_turn_of, node.users)):
         return None
     turns, base = list[_Turn](), node
@@ -234,7 +234,7 @@ def _by_token(cells: list[Cells], tokens: Any, slots: int, nodes: Alike) -> fx.N
         skipped = 0
     if any(op_of(each) != "index" for each in nodes):
         return None
-    found = [[_places(index) for index in each.args[1][skipped:]] for each in nodes]
+    found: list[Any] = [[_places(index) for index in each.args[1][skipped:]] for each in nodes]
     if not all(map(all, found)):
         return None
     axes = {sum((axes for _, axes in places), ()) for places in found}

@@ -55,11 +55,11 @@ def _stacked(nodes: Alike) -> fx.Node:
         whole = [node.args[0] for node in nodes]
         in_order = [node.args[1:] for node in nodes] == [(0, i) for i in range(len(nodes))]
         if in_order and are_same(tuple(whole)) and sizes_of(whole[0])[0] == len(nodes):
-            stack: fx.Node = whole[0]
-            return stack
+            source: fx.Node = whole[0]
+            return source
     if len({(sizes_of(node), node.meta["val"].dtype) for node in nodes}) > 1:
         raise Declined("its experts differ in shape")
-    stack = nodes[0].graph.call_function(aten.stack.default, (list(nodes),))
+    stack: fx.Node = nodes[0].graph.call_function(aten.stack.default, (list(nodes),))
     return stack
 
 

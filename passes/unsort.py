@@ -92,18 +92,16 @@ def _is_group(node: Any, sort: Any) -> bool:
     return counts_up and ascends and _is_count(_uncast(ends.args[0]), sort)
 
 
-def _in_given_order(sort: Any, nodes: Alike) -> fx.Node | None:
+def _in_given_order(sort: Any, nodes: Alike) -> Any:
     [node], picks = nodes, sort.args[0]
     if _sort_of(node, 0) is sort or _is_group(node, sort):
-        given: fx.Node = picks
-        return given
+        return picks
     if node.target is not aten.index.Tensor or len(node.args[1]) != 1:
         return None
     table, (order, repeats) = node.args[0], _tokens_of(node.args[1][0])
     if _sort_of(order) is not sort or sizes_of(table)[0] * repeats != sizes_of(picks)[0]:
         return None
-    given = table if repeats == 1 else call(aten.repeat_interleave.self_int, table, repeats, 0)
-    return given
+    return table if repeats == 1 else call(aten.repeat_interleave.self_int, table, repeats, 0)
 
 
 def is_zeros(node: Any) -> bool:
@@ -120,7 +118,7 @@ def added_by_token(base: fx.Node, rows: fx.Node, count: int) -> fx.Node:
 @rule(aten.index_copy, aten.index_copy_, aten.index_add, aten.index_add_, aten.index, name="unsort")
 def _put_back(node: Any) -> fx.Node | None:
     if op_of(node) == "index":
-        base, rows, [inverse, *others] = node, *node.args
+        base, rows, [inverse, *others] = node, node.args[0], node.args[1]
         if others or op_of(inverse) != "argsort" or argument(inverse, "descending"):
             return None
         order, count = inverse.args[0], 1

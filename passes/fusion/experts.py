@@ -84,7 +84,7 @@ def _fuse_bias(node: fx.Node) -> fx.Node | None:
 
 
 @rule(packed_experts, experts, name="fuse_experts")
-def _fuse_stack(node: fx.Node) -> fx.Node | None:
+def _fuse_stack(node: Any) -> fx.Node | None:
     """Weights that a loop kept apart need not be copied into one stack."""
     x, data, *rest = node.args
     if op_of(data) != "stack" or argument(data, "dim") != 0:

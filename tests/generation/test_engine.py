@@ -29,9 +29,7 @@ def llama():
 
 
 MODELS = {
-    "torch's ops between native calls": lambda: fxlathe.compress(
-        causal("mixtral", num_local_experts=4)
-    ),
+    "a mixture": lambda: fxlathe.compress(causal("mixtral", num_local_experts=4)),
     "dense, with rows that align to nothing": lambda: causal(
         hidden_size=42, intermediate_size=267, num_attention_heads=3, head_dim=14
     ),

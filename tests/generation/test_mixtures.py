@@ -6,6 +6,7 @@ import torch
 import fxlathe
 from fxlathe.backends.plan.segment import Segment
 from fxlathe.compression.modules import packed_weights
+from fxlathe.generation import calls
 from fxlathe.generation.planning import engine_of
 from support.causal import causal
 from support.zoo.architectures import ZOO
@@ -17,8 +18,8 @@ ROUTING = {"num_local_experts": 4, "num_experts_per_tok": 2, "experts_implementa
 def calls_of_a_step(model):
     expected = model.generate(IDS, max_new_tokens=6)
     assert torch.equal(fxlathe.generate(model, IDS, 6, kv_dtype="f32"), expected)
-    calls = engine_of(model, "f32").runner.plan.program.calls
-    return [function for function, *_ in calls if function is not operator.getitem]
+    step = engine_of(model, "f32").runner.plan.program.calls
+    return [function for function, *_ in step if function is not operator.getitem]
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
@@ -45,3 +46,11 @@ def test_explain_and_compress_find_the_same_layers_in_a_loop():
     )
     packed = packed_weights(fxlathe.compress(model)).keys() - {"model.embed_tokens.weight"}
     assert packed <= {layer.name for layer in report.layers if layer.on_kernels}
+
+
+def test_the_plan_of_a_dense_mixture_can_be_stored():
+    model = causal("mixtral", **ROUTING)
+    grouped = torch.ops.transformers.grouped_mm_fallback.default
+    assert grouped in calls_of_a_step(model)
+    stored = calls.decode(calls.encode(engine_of(model, "f32").runner.plan.program))
+    assert grouped in (function for function, *_ in stored.calls)
