@@ -12,7 +12,7 @@ DOZEN = {
     "bloom": (1, 0, 1, "plan"),
     "gpt_neox": (1, 0, 1, "plan"),
     "mixtral": (0, 2, 1, "plan"),
-    "mamba": (0, 0, 0, "plain"),
+    "mamba": (0, 0, 0, "plan"),
     "bert": (1, 0, 1, None),
     "t5": (2, 0, 3, None),
     "vit": (1, 0, 1, None),

@@ -39,7 +39,9 @@ def llama():
 
 
 @pytest.fixture
-def traces(monkeypatch):
+def traces(monkeypatch, tmp_path):
+    monkeypatch.setenv("FXLATHE_CACHE", str(tmp_path / "plans"))
+    monkeypatch.setattr(plan_cache, "_in_memory", {})
     seen, trace_step = [], tracing.trace_step
     monkeypatch.setattr(tracing, "trace_step", lambda *a: seen.append(1) or trace_step(*a))
     return seen
@@ -266,9 +268,9 @@ def test_stored_plans_are_reused_and_rebuilt_when_damaged(tmp_path, monkeypatch,
     for damaged in (whole[: len(whole) // 2], whole.replace(b"[-2,32]", b"[-2,64]"), b""):
         assert damaged != whole
         path.write_bytes(damaged)
-        assert plan_cache._read(path.stem) is None
+        assert plan_cache._read(path.stem, tracing.StepPlan) is None
     assert torch.equal(in_a_new_process(), expected) and len(traces) == 2
-    program = plan_cache._read(path.stem)
+    program = plan_cache._read(path.stem, tracing.StepPlan)
     monkeypatch.setenv("FXLATHE_CACHE", str(path / "not a folder"))
     with pytest.warns(UserWarning, match="cannot store its plan"):
         plan_cache.keep(path.stem, program)

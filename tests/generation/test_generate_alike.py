@@ -15,7 +15,16 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama
 
 import fxlathe
-from fxlathe.generation import fingerprint, loop, plan_cache, rehearsal, sources, stored, tracing
+from fxlathe.generation import (
+    fingerprint,
+    loop,
+    plan_cache,
+    rehearsal,
+    sources,
+    stand_ins,
+    stored,
+    tracing,
+)
 from fxlathe.generation.errors import UntraceableError
 from fxlathe.generation.planning import engine_of
 from fxlathe.generation.sampling import Sampler
@@ -158,7 +167,7 @@ def test_weights_that_a_closure_reaches_are_read_live():
 
 
 def test_a_direct_call_during_a_trace_meets_real_weights(monkeypatch):
-    model, seen, extend = fxlathe.compress(causal(rms_norm_eps=0.01)), [], tracing._Layer._extend
+    model, seen, extend = fxlathe.compress(causal(rms_norm_eps=0.01)), [], stand_ins._Layer._extend
     expected = model(PROMPT).logits
 
     def with_a_call(layer, side, new):
@@ -168,7 +177,7 @@ def test_a_direct_call_during_a_trace_meets_real_weights(monkeypatch):
             caller.join()
         return extend(layer, side, new)
 
-    monkeypatch.setattr(tracing._Layer, "_extend", with_a_call)
+    monkeypatch.setattr(stand_ins._Layer, "_extend", with_a_call)
     assert planned(model) == stock(model)
     assert type(seen[0]) is torch.Tensor
     torch.testing.assert_close(seen[0], expected, atol=1e-4, rtol=0)

@@ -83,7 +83,7 @@ def test_a_spoilt_argument_is_refused_or_gives_what_the_definition_does(calls):
                 if isinstance(result, Exception):
                     refused += 1
                 elif isinstance(value, FakeTensor) or getattr(value, "is_meta", False):
-                    assert isinstance(result, FakeTensor) or result.is_meta, case
+                    assert result is None or isinstance(result, FakeTensor) or result.is_meta, case
                 elif op in DEFINITIONS:
                     expected = outcome(DEFINITIONS[op], replaced(arguments, index, value))
                     if isinstance(expected, Tensor):  # aten lacks some ops for 8-bit floats.

@@ -225,6 +225,7 @@ def test_a_dispatch_mode_sees_overloads_and_their_nested_arguments():
     with Doubling():
         y = torch.cat([x, x])
     assert y.tolist() == [2, 2]
+    assert private.tree_map(max, (1, [4]), (2, [3])) == (2, [4])
 
 
 def test_an_autograd_kernel_takes_the_keys_first():

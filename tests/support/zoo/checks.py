@@ -103,7 +103,10 @@ def lowered(model, inputs):
     torch.compiler.reset()
     sizes = _linear_bytes(model, inputs)  # First, since RWKV's first call writes to its weights.
     expected, outputs = model(**inputs), []
-    with model.register_forward_hook(lambda module, args, output: outputs.append(output)):
+    with (
+        model.register_forward_hook(lambda module, args, output: outputs.append(output)),
+        mock.patch("fxlathe._explain.route_of"),  # Its steps of generation would be noted too.
+    ):
         report = fxlathe.explain(model, options={"weights": "int8"}, **inputs)
     _rounded(outputs[-1], expected)
     ours = [layer for layer in report.layers if layer.on_kernels]
