@@ -23,7 +23,7 @@ def adopted(form: Form, cache: Any, model: Any, rows: int, length: int) -> State
         state = dataclasses.replace(state, earliest=length)
     for at, sides in enumerate(state.layers):
         for (into, *scales), name in zip(sides, ("keys", "values"), strict=False):
-            new = getattr(cache.layers[at], name, None)
+            new: Any = getattr(cache.layers[at], name, None)
             _require_shape(new, (*into.shape[:2], counts[at], into.shape[3]))
             stop = held if form.windows[at] else length
             store_entries(into, next(iter(scales), None), new, stop, name == "keys")

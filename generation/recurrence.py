@@ -237,7 +237,7 @@ def _reads_alike(
             for index, path in paths.items():
                 set_at(root, path, states[index])
             given = tree_map_only(Tensor, at_token, inputs[visit])
-            args, kwargs = tree_map_only(type(cache), lambda _, ours=ours: ours, given)
+            args, kwargs = _with_cache(given, ours)
             steps.append(tree_leaves(model.get_submodule(visit[0])(*args, **kwargs))[0])
             states = {index: value_at(root, path) for index, path in paths.items()}
         output = torch.cat(steps, _first_axis(inputs[visit], _ROWS, _TOKENS))
@@ -246,6 +246,10 @@ def _reads_alike(
         ):
             return False
     return True
+
+
+def _with_cache(inputs: Any, cache: Any) -> Any:
+    return tree_map_only(type(cache), lambda _: cache, inputs)
 
 
 def _close(ours: Tensor, theirs: Tensor) -> bool:

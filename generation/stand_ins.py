@@ -120,7 +120,7 @@ def stand_in(cache: Any, tokens: Any, total: Any, layers: list[Any], lengths: li
         counts = isinstance(layer, LinearAttentionCacheLayerMixin)
         if not (sides or counts):
             continue
-        layer.__class__ = _class_for(type(layer))
+        layer.__class__ = _class_for(layer.__class__)
         layer.sides, layer.length, layer.total, layer.held = sides, total - tokens, total, held
         # What a step has not written yet must not be read as a constant.
         layer.keys = layer.values = _UNWRITTEN if sides else None

@@ -53,7 +53,8 @@ def _div(dividend: Any, divisor: Any, rounding_mode: str | None = None) -> Term:
 def _pow(x: Any, exponent: Any) -> Term:
     x = real(x) if isinstance(exponent, float) else term(x)
     if exponent in (1, 2, 3):
-        return functools.reduce(Term.__mul__, [x] * int(exponent))
+        factors: list[Term] = [x] * int(exponent)
+        return functools.reduce(Term.__mul__, factors)
     require(not (x.integer and term(exponent).integer), "the kernel has no powers of integers")
     if exponent in (-0.5, -1, -2):
         return 1 / _pow(real(x), -exponent)

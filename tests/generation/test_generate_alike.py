@@ -167,17 +167,17 @@ def test_weights_that_a_closure_reaches_are_read_live():
 
 
 def test_a_direct_call_during_a_trace_meets_real_weights(monkeypatch):
-    model, seen, extend = fxlathe.compress(causal(rms_norm_eps=0.01)), [], stand_ins._Layer._extend
+    model, seen, extend = fxlathe.compress(causal(rms_norm_eps=0.01)), [], stand_ins.extend_cache
     expected = model(PROMPT).logits
 
-    def with_a_call(layer, side, new):
+    def with_a_call(*arguments):
         if not seen and torch.compiler.is_exporting():
             caller = threading.Thread(target=lambda: seen.append(model(PROMPT).logits))
             caller.start()
             caller.join()
-        return extend(layer, side, new)
+        return extend(*arguments)
 
-    monkeypatch.setattr(stand_ins._Layer, "_extend", with_a_call)
+    monkeypatch.setattr(stand_ins, "extend_cache", with_a_call)
     assert planned(model) == stock(model)
     assert type(seen[0]) is torch.Tensor
     torch.testing.assert_close(seen[0], expected, atol=1e-4, rtol=0)

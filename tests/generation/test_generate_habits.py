@@ -46,8 +46,8 @@ def test_threads_that_arrive_during_the_trace(monkeypatch, tmp_path):
     monkeypatch.setenv("FXLATHE_CACHE", str(tmp_path))
     monkeypatch.setattr(plan_cache, "_in_memory", {})
     model, tracing_now = fxlathe.compile(causal(), weights="int4"), threading.Event()
-    extend = stand_ins._Layer._extend
-    monkeypatch.setattr(stand_ins._Layer, "_extend", lambda *a: tracing_now.set() or extend(*a))
+    extend = stand_ins.extend_cache
+    monkeypatch.setattr(stand_ins, "extend_cache", lambda *a: tracing_now.set() or extend(*a))
 
     def run(index):
         assert index == 0 or tracing_now.wait(300)
