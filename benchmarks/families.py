@@ -80,7 +80,7 @@ FAMILIES = {
 def config_of(kind, layers, settings):
     settings = COMMON | settings | {"num_hidden_layers": layers}
     if kind == "gemma4_text":
-        settings["vocab_size_per_layer_input"] = 1024
+        settings["vocab_size_per_layer_input"] = settings["vocab_size"]
     if kind == "qwen3_vl":
         vision = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "out_hidden_size": 1024}
         vision["deepstack_visual_indexes"] = []
