@@ -237,7 +237,9 @@ def test_a_weight_that_the_model_writes_stays_live(spy):
             self.up.weight.mul_(0.5)
             return super().forward(x)
 
-    model, x = Decaying(), torch.randn(3, 32)
+    model, x = Decaying(), torch.randn(3, 32).round()
+    for tensor in model.up.parameters():  # Its sums are then exact, in any kernel's order.
+        tensor.data = (tensor.data * 64).round() / 64
     twin = compressed(model, overrides={"up.weight": None})
     fxlathe.compile(model, weights="int8")
     for _ in range(2):
