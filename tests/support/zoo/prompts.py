@@ -104,7 +104,10 @@ def _processed(model):
     picture = Image.fromarray(torch.randint(256, (side, side, 3), dtype=torch.uint8).numpy())
     process = kind(**{name: x for name, x in settings.items() if x is not None})
     made = process(picture, return_tensors="pt")
-    return dict(made) if isinstance(made, Mapping) else {"pixel_values": made}
+    if not isinstance(made, Mapping):
+        return {"pixel_values": made}
+    # A mask over the patches would pass for the text's. A whole processor drops it too.
+    return {name: value for name, value in made.items() if name != "attention_mask"}
 
 
 def _spectrum(model):
