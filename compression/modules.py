@@ -6,6 +6,7 @@ that reads it.
 """
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Mapping
@@ -132,6 +133,17 @@ def _reader(slot: _Slot) -> property:
     return property(read)
 
 
+def _of_first_weight(name: str) -> property:
+    """transformers asks a model's parameters for these, and all may be packed."""
+
+    def read(self: nn.Module) -> Any:
+        dense = (each for each in self.parameters() if each.is_floating_point())
+        packed = (operator.attrgetter(path)(self) for path in packed_weights(self))
+        return getattr(next(itertools.chain(dense, packed)), name)
+
+    return property(read)
+
+
 def _forward(form: LinearForm, original: Callable[..., Tensor]) -> Callable[..., Tensor]:
     data, layout, bias = f"{form.weight}_packed", f"{form.weight}_layout", form.bias
 
@@ -159,6 +171,8 @@ def _subclass(original: Any, form: LinearForm | None, *slots: _Slot) -> type[Any
         "_form": form,
         **{slot.name: _reader(slot) for slot in slots},
     }
+    if hasattr(original, "save_pretrained"):
+        members |= {name: _of_first_weight(name) for name in ("dtype", "device")}
     if form is not None and slots == (_Slot(form.weight, form.transposed),):
         members["forward"] = _forward(form, original.forward)
     return type(original.__name__, (_Compressed, *bases), members)
@@ -218,10 +232,11 @@ def install_all(model: nn.Module, weights: Mapping[str, PackedWeight]) -> None:
             path, _, local = name.rpartition(".")
             _install(model.get_submodule(path), local, weights.get(name, tied[id(tensor)]))
     for module in model.modules():
+        adapts = isinstance(module, tuple(_ENCODERS))
         if hasattr(module, "save_pretrained") and packed_weights(module):
             vars(module)["save_pretrained"] = _refuse_save_pretrained
-        stock = isinstance(module, tuple(_ENCODERS)) and not isinstance(module, _Compressed)
-        if stock and packed_weights(module):
+            adapts = not any(each.is_floating_point() for each in module.parameters())
+        if adapts and not isinstance(module, _Compressed) and packed_weights(module):
             module.__class__ = _subclass(type(module), None)  # type: ignore[arg-type]
 
 

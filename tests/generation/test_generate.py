@@ -336,3 +336,14 @@ def test_the_commands_chat_and_start_again_without_a_model_class(
     assert "depth 30 is left out: the model takes at most 20" in printed.err
     cases = json.loads(printed.out)["cases"]
     assert [(c["batch"], c["depth"]) for c in cases[1:]] == [(1, 0), (8, 0), (1, 5), (8, 5)]
+
+
+def test_a_model_whose_parameters_are_all_packed(tmp_path):
+    model = causal("olmo", tie_word_embeddings=True)  # Its norms have no weights.
+    expected = model.bfloat16().float().generate(PROMPT, max_new_tokens=4)
+    fxlathe.save(fxlathe.compress(model, weights="bf16"), tmp_path / "olmo")
+    for each in (model, fxlathe.load(tmp_path / "olmo")):
+        assert not [*each.parameters()] and each.device.type == "cpu"
+        assert torch.equal(each.generate(PROMPT, max_new_tokens=4), expected)
+        assert torch.equal(fxlathe.generate(each, PROMPT, 4, kv_dtype="f32"), expected)
+        assert each.dtype == torch.float32 and each.half().dtype == torch.float16
