@@ -11,10 +11,15 @@ from torch import Tensor
 
 from fxlathe.generation.inputs import prompt_of
 from fxlathe.generation.outputs import Choice, output_of, with_logprobs
+from fxlathe.generation.runner import Runner
 from fxlathe.generation.sampling import Sampler
 from fxlathe.generation.sequence import Array
 from fxlathe.generation.settings import CALLBACKS, Settings
+from fxlathe.generation.speculation.costs import costs_of
+from fxlathe.generation.speculation.drafter import Drafter
+from fxlathe.generation.speculation.drafting import Drafting
 from fxlathe.generation.stopping import Ending
+from fxlathe.kernels import native
 
 
 def alike_on_all_ranks(settings: Settings, mesh: Any) -> Settings:
@@ -86,6 +91,11 @@ class Request:
         finally:
             if streamer is not None:
                 streamer.end()
+
+    def drafter(self, runner: Runner) -> Drafter | None:
+        if not self.settings.speculate:
+            return None
+        return Drafting(costs_of(runner.owner, len(self.ids), native.threads()))
 
     def advance(self, logits: Tensor) -> Tensor:
         """Chooses each row's next token, and adds it to the text."""

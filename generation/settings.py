@@ -36,6 +36,7 @@ _OF_THE_CALL = frozenset({*OUTPUTS, *LOGPROBS, "max_length", "seed", "tokenizer"
 SHARED = frozenset(
     {*OUTPUTS, *LOGPROBS, "num_return_sequences", "pad_token_id", "use_cache", "per_prompt"}
     | {"streamer", "tokenizer", "encoder_repetition_penalty", "encoder_no_repeat_ngram_size"}
+    | {"speculate"}
 )
 """Those that all prompts of a call have in common."""
 
@@ -204,6 +205,7 @@ class Settings:
     logprobs: bool = _field(False, _flag)
     top_logprobs: int = _field(0, _count)
     use_cache: bool = _field(True, _flag)
+    speculate: bool = _field(True, _flag)
     per_prompt: tuple["Settings", ...] = _field((), lambda _, value: value)
     """If they differ, all the settings of each prompt, less the call's processors and criteria."""
 
@@ -286,7 +288,7 @@ class Settings:
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
-OURS = ("seed", "presence_penalty", "frequency_penalty", "per_prompt", *LOGPROBS)
+OURS = ("seed", "presence_penalty", "frequency_penalty", "per_prompt", "speculate", *LOGPROBS)
 """Those that transformers does not have."""
 CALLBACKS = ("logits_processor", "stopping_criteria")
 ARGUMENTS = ("prefix_allowed_tokens_fn", "streamer", "tokenizer")

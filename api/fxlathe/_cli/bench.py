@@ -29,7 +29,9 @@ def _prefill_rate(model: Opened, length: int) -> float:
 
 
 def _decode_rate(model: Opened, ids: Tensor, cache: KVCache | None, count: int) -> float:
-    tokens = model.stream(ids, cache, max_new_tokens=count + 1, do_sample=False, eos_token_id=[])
+    # The text after random tokens repeats itself, which would flatter drafts.
+    plain = {"do_sample": False, "eos_token_id": [], "speculate": False}
+    tokens = model.stream(ids, cache, max_new_tokens=count + 1, **plain)
     next(tokens)
     start = time.perf_counter()
     return sum(map(len, tokens)) / (time.perf_counter() - start)
