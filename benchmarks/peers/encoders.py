@@ -34,7 +34,7 @@ def main() -> None:
         samples = workers.take_turns(team, arguments, milliseconds)
     for name, case in samples.items():
         medians = {label: [*map(statistics.median, rounds)] for label, rounds in case.items()}
-        workers.print_table(f"{name}, ms", medians, is_rate=False)
+        workers.print_table(f"{name}, ms", medians, is_rate=False, leaders=arguments.leaders)
         if name == "ragged":
             tails = {
                 label: [statistics.quantiles(times, n=20)[-1] for times in rounds]

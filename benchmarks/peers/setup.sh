@@ -1,10 +1,11 @@
 #!/bin/bash
 # Installs peers, each into its own folder under build/peers, which only its worker imports from.
 #
-#   benchmarks/peers/setup.sh [llama.cpp] [openvino] [onnxruntime] [torchao] [faster-whisper]
+#   benchmarks/peers/setup.sh [llama.cpp] [avx2] [openvino] [onnxruntime] [torchao] [faster-whisper]
 #
-# With no names it installs all five. llama.cpp is built for this CPU, in about ten minutes: its
-# programs go to build/peers/llama.cpp/bin and its source to build/peers/llama.cpp/source.
+# With no names it installs all but avx2. llama.cpp is built for this CPU, in about ten minutes: its
+# programs go to build/peers/llama.cpp/bin and its source to build/peers/llama.cpp/source. After
+# it, avx2 builds its kernels again for AVX2 alone, for the option isa=avx2.
 set -euo pipefail
 root=$(realpath -m "$(dirname "$0")/../../build/peers")
 [ $# -gt 0 ] || set -- llama.cpp openvino onnxruntime torchao faster-whisper
@@ -22,25 +23,42 @@ build_llama_cpp() {
             --dest "$home" llama-cpp-python==$version
         tar -xzf "$unpacked.tar.gz" -C "$home"
     fi
-    # llama-common parses arguments and chat templates. It is never timed, and slow to optimise.
-    echo 'cmake_language(DEFER CALL target_compile_options llama-common PRIVATE -O0)' >"$home/quick.cmake"
+    # Most of llama-common parses arguments and chat templates, and is slow to optimise. The files
+    # that draft and sample are timed.
+    cat >"$home/quick.cmake" <<'END'
+cmake_language(DEFER CALL target_compile_options llama-common PRIVATE -O0)
+file(GLOB timed common/common.cpp common/ngram-*.cpp common/sampling.cpp common/speculative.cpp)
+cmake_language(DEFER CALL set_property SOURCE ${timed} DIRECTORY common PROPERTY COMPILE_OPTIONS -O3)
+END
     cmake -S "$unpacked/vendor/llama.cpp" -B "$home" -G Ninja -DCMAKE_BUILD_TYPE=Release \
         -DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF \
-        -DLLAMA_BUILD_{TESTS,EXAMPLES,SERVER,APP}=OFF -DCMAKE_PROJECT_llama.cpp_INCLUDE="$home/quick.cmake"
-    cmake --build "$home" --parallel "$(nproc)" --target llama-{bench,imatrix,perplexity,quantize}
+        -DLLAMA_BUILD_{TESTS,SERVER,APP}=OFF -DLLAMA_BUILD_EXAMPLES=ON \
+        -DCMAKE_PROJECT_llama.cpp_INCLUDE="$home/quick.cmake"
+    cmake --build "$home" --parallel "$(nproc)" \
+        --target llama-{bench,imatrix,perplexity,quantize,speculative-simple}
     ln -sfnT "$unpacked/vendor/llama.cpp" "$home/source"
     ln -sfnT "$(dirname "$(find "$unpacked" -name llama_cpp.py -not -path '*/vendor/*')")" "$home/llama_cpp"
     ln -sfnT "$home/bin" "$home/llama_cpp/lib"
 }
 
+# Only ggml-cpu depends on the instruction set. A worker puts this one first in LD_LIBRARY_PATH.
+build_avx2() {
+    local home=$root/llama.cpp
+    [ -d "$home/source" ] || { echo "Run $0 llama.cpp first." >&2; exit 2; }
+    cmake -S "$(realpath "$home/source")" -B "$home/avx2" -G Ninja -DCMAKE_BUILD_TYPE=Release \
+        -DGGML_NATIVE=OFF -DGGML_{SSE42,AVX,AVX2,BMI2,FMA,F16C}=ON -DLLAMA_BUILD_{COMMON,APP}=OFF
+    cmake --build "$home/avx2" --parallel "$(nproc)" --target ggml-cpu
+}
+
 for peer in "$@"; do
     case $peer in
     llama.cpp) build_llama_cpp ;;
+    avx2) build_avx2 ;;
     openvino) install 'openvino==2026.4.*' 'openvino-genai==2026.4.*' 'openvino-tokenizers==2026.4.*' \
         'nncf==3.4.*' pydot pyparsing tabulate ;;
     onnxruntime) install 'onnxruntime==1.32.*' flatbuffers ;;
     torchao) install 'torchao==0.18.*' ;;
     faster-whisper) install 'faster-whisper==1.2.*' 'ctranslate2==4.8.*' ;;
-    *) sed -n '2,7s/^# \?//p' "$0" >&2; exit 2 ;;
+    *) sed -n '2,8s/^# \?//p' "$0" >&2; exit 2 ;;
     esac
 done

@@ -40,7 +40,7 @@ def main() -> None:
         label: [statistics.median(each["seconds"]) * 1e3 for each in rounds]
         for label, rounds in samples.items()
     }
-    workers.print_table("ms", times, is_rate=False)
+    workers.print_table("ms", times, is_rate=False, leaders=arguments.leaders)
 
 
 if __name__ == "__main__":

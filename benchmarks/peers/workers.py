@@ -17,40 +17,73 @@ HERE = Path(__file__).resolve().parent
 INSTALLED = HERE.parents[1] / "build" / "peers"
 PEERS = ("llama.cpp", "openvino", "onnxruntime", "torchao", "faster-whisper")
 CACHE_VARIABLES = ("TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "FXLATHE_CACHE")
+SPEC = "ENGINE:MODEL[@THREADS][,OPTION...]"
 SETTLE_SECONDS = 0.05  # Thread pools spin for a while after their last job.
+OPTIONS = """options, after a model and each after a comma:
+  NAME=VALUE       in capitals, an environment variable, such as OMP_WAIT_POLICY=passive
+  isa=avx2         fxlathe's kernels for AVX2, or llama.cpp's from `setup.sh avx2`
+  python=PATH      another interpreter, which may have another fxlathe
+  only=CASE+CASE   takes part in these cases alone
+  name=value       a setting of the engine"""
 
 Samples = dict[str, dict[str, list[Any]]]
 """For each case and each worker's label, the result of each round."""
 
 
+def installed(path: str, by: str) -> Path:
+    if not (INSTALLED / path).exists():
+        sys.exit(f"{path} is not installed. Run {HERE}/setup.sh {by}")
+    return INSTALLED / path
+
+
+def capped(engine: str, isa: str) -> dict[str, str]:
+    """The environment in which an engine uses no more than this instruction set."""
+    if engine.startswith("fxlathe"):
+        return {"FXLATHE_ISA": isa}
+    if (engine, isa) != ("llama.cpp", "avx2"):
+        sys.exit(f"{engine} has no build for isa={isa}.")
+    return {"LD_LIBRARY_PATH": str(installed("llama.cpp/avx2/bin/libggml-cpu.so", "avx2").parent)}
+
+
 class Worker:
-    """Serves the methods of `engines/MODULE.py`'s `Engine`. `spec` is ENGINE:MODEL[@THREADS]."""
+    """Serves the methods of `engines/MODULE.py`'s `Engine`."""
 
     def __init__(
         self, modules: Mapping[str, str], spec: str, threads: int, **variables: str
     ) -> None:
-        self.engine, _, self.model = spec.partition(":")
-        if self.engine not in modules or not self.model:
-            sys.exit(f"{spec!r} is not ENGINE:MODEL. The engines are {', '.join(modules)}.")
+        head, *pairs = spec.split(",")
+        self.engine, _, self.model = head.partition(":")
+        if self.engine not in modules or not self.model or not all("=" in p for p in pairs):
+            sys.exit(f"{spec!r} is not {SPEC}. The engines are {', '.join(modules)}.")
+        options = dict(pair.split("=", 1) for pair in pairs)
+        self.only = options.pop("only").split("+") if "only" in options else None
+        shown = [f"{name}={Path(value).name}" for name, value in options.items()]
+        if python := options.pop("python", None):
+            shown[shown.index(f"python={Path(python).name}")] = python
+        self.label = " ".join([self.engine, Path(self.model).name, *shown])
         model, _, count = self.model.rpartition("@")
-        self.label = f"{self.engine} {Path(self.model).name}"
         if model and count.isdigit():
             self.model, threads = model, int(count)
+        self.threads = threads
         paths = [HERE]
         if self.engine in PEERS:
-            paths.append(INSTALLED / self.engine)
-            if not paths[-1].is_dir():
-                sys.exit(f"{self.engine} is not installed. Run {HERE}/setup.sh {self.engine}")
+            paths.append(installed(self.engine, self.engine))
+        if isa := options.pop("isa", None):
+            variables.update(capped(self.engine, isa))
         variables.update(PYTHONPATH=os.pathsep.join(map(str, paths)), OMP_NUM_THREADS=str(threads))
+        variables.update({name: options.pop(name) for name in list(options) if name.isupper()})
         arguments = [modules[self.engine], self.engine, self.model, str(threads)]
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "engines", *arguments],
+            [python or sys.executable, "-P", "-m", "engines", *arguments, json.dumps(options)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
             env={**os.environ, **variables},
         )
         self.call("ready")
+
+    def takes(self, case: str) -> bool:
+        return self.only is None or case in self.only
 
     def call(self, method: str, *arguments: Any) -> Any:
         print(json.dumps([method, *arguments]), file=self._process.stdin, flush=True)
@@ -67,15 +100,18 @@ def parser_for(
     description: str, modules: Mapping[str, str], cases: Sequence[str]
 ) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+        description=description,
+        epilog=OPTIONS,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument(
         "specs",
         nargs="+",
-        metavar="ENGINE:MODEL[@THREADS]",
+        metavar=SPEC,
         help=f"the first is compared with the rest. Engines: {', '.join(modules)}",
     )
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--leaders", type=int, default=1, help="compare the first N with the rest")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--cases", nargs="+", choices=cases, default=cases[:2])
     parser.add_argument("--wait", action="store_true", help="warm up, then wait for Enter")
@@ -97,8 +133,10 @@ def warmed(
                 caches = dict.fromkeys(CACHE_VARIABLES, empty)
             worker = Worker(modules, spec, arguments.threads, **caches)
             stack.callback(worker.close)
+            if any(worker.label == other.label for other in workers):
+                sys.exit(f"Two workers would be called {worker.label!r}. Rename a model.")
             workers.insert(0, worker)
-            for case in arguments.cases:
+            for case in filter(worker.takes, arguments.cases):
                 warm(worker, case)
             print(f"{worker.label} is warm", file=sys.stderr)
         if arguments.wait:
@@ -111,10 +149,11 @@ def take_turns(
     workers: list[Worker], arguments: argparse.Namespace, measure: Callable[[Worker, str], Any]
 ) -> Samples:
     """Every other round runs backwards, so that a drift favours no worker."""
-    samples: Samples = {case: {w.label: [] for w in workers} for case in arguments.cases}
+    teams = {case: [w for w in workers if w.takes(case)] for case in arguments.cases}
+    samples: Samples = {case: {w.label: [] for w in team} for case, team in teams.items() if team}
     for round_ in range(arguments.rounds):
-        for case in arguments.cases:
-            for worker in reversed(workers) if round_ % 2 else workers:
+        for case, team in teams.items():
+            for worker in reversed(team) if round_ % 2 else team:
                 time.sleep(SETTLE_SECONDS)
                 samples[case][worker.label].append(measure(worker, case))
     return samples
@@ -125,10 +164,23 @@ def spread(values: Sequence[float], digits: int = 1) -> str:
     return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
 
-def print_table(title: str, rounds: Mapping[str, Sequence[float]], *, is_rate: bool) -> None:
+def print_table(
+    title: str, rounds: Mapping[str, Sequence[float]], *, is_rate: bool, leaders: int = 1
+) -> None:
     """Medians and ranges. A speed-up is taken within each round, where the machine was alike."""
-    first = next(iter(rounds.values()))
-    print(f"\n| {title} | Median (range) | Speed-up of the first |\n| --- | --- | --- |")
+    firsts = list(rounds)[:leaders]
+    heads = [f"Speed-up of {label if leaders > 1 else 'the first'}" for label in firsts]
+    print()
+    print_row(title, "Median (range)", *heads)
+    print_row(*["---"] * (2 + len(heads)))
     for label, values in rounds.items():
-        ratios = [a / b if is_rate else b / a for a, b in zip(first, values, strict=True)]
-        print(f"| {label} | {spread(values)} | {'' if values is first else spread(ratios, 2)} |")
+        cells = []
+        for first in firsts:
+            pairs = zip(rounds[first], values, strict=True)
+            ratios = [a / b if is_rate else b / a for a, b in pairs]
+            cells.append("" if label == first else spread(ratios, 2))
+        print_row(label, spread(values), *cells)
+
+
+def print_row(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)

@@ -1,1 +1,1 @@
-"""One module per runtime, each with an `Engine(name, model, threads)` that times itself."""
+"""One module per runtime, with an `Engine(name, model, threads, **options)` that times itself."""
