@@ -47,6 +47,7 @@ set(dot_kernels attention int_linear experts)
 # Every other .cpp file is one kernel, named after the file and compiled once per instruction set.
 file(GLOB kernel_sources CONFIGURE_DEPENDS ${csrc}/*/*.cpp)
 list(FILTER kernel_sources EXCLUDE REGEX "/(python|runtime)/[^/]*$")
+file(GLOB runtime_sources CONFIGURE_DEPENDS ${csrc}/runtime/*.cpp)
 set(objects "")
 foreach(isa ${isas})
   string(TOUPPER ${isa} upper)
@@ -75,13 +76,13 @@ file(CONFIGURE OUTPUT kernel_list.inc CONTENT "namespace fxlathe {\n${declared}
 const struct { const char *isa, *name; const Kernel* kernel; } kListed[] = {\n${listed}};\n}\n")
 
 if(FXLATHE_RUNNER)
-  add_executable(runner tests/kernels/runner.cpp ${csrc}/runtime/runtime.cpp ${objects})
+  add_executable(runner tests/kernels/runner.cpp ${runtime_sources} ${objects})
   target_link_libraries(runner PRIVATE settings)
 else()
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${csrc}/python/bindings.cpp
-                      ${csrc}/runtime/runtime.cpp ${objects})
+                      ${runtime_sources} ${objects})
   target_link_libraries(_native PRIVATE settings)
   install(TARGETS _native LIBRARY DESTINATION fxlathe/kernels)
 endif()

@@ -23,7 +23,7 @@ Plan = _native.Plan
 DictWalk = _native.DictWalk
 Arguments = dict[str, Any]
 available_isas: Callable[[], list[str]] = _native.available_isas  # On this CPU, slowest first.
-release_threads = _native.release_threads  # Ends the calling thread's idle OpenMP workers.
+release_threads = _native.release_threads  # Ends the calling thread's idle workers.
 
 # A child has none of its parent's threads, and GNU OpenMP would wait for them for ever.
 os.register_at_fork(before=release_threads)

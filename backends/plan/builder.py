@@ -3,14 +3,14 @@
 import dataclasses
 import functools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
 from fxlathe.backends.plan.assignments import Assignment
-from fxlathe.backends.plan.inlining import inlined, may_change
+from fxlathe.backends.plan.inlining import inlined
 from fxlathe.backends.plan.terms import Term, stored
 from fxlathe.backends.plan.views import Size, Temporary, View, same, temporary
 from fxlathe.kernels import native
@@ -20,9 +20,6 @@ from fxlathe.passes.values import expression, shape_of
 _OPERATIONS = {"Add": "add", "Mul": "multiply", "Pow": "multiply", "Max": "max", "Min": "min"}
 _OPERATIONS |= {"FloorDiv": "floor_divide", "CleanDiv": "floor_divide"}
 _OPERATIONS |= {"Mod": "modulo", "PythonMod": "modulo"}
-# Kernels that use no scratch, `for_each` or barrier, and join no calls. They wait only for data.
-_SHARE_NOTHING = {"pointwise", "rotary", "norm", "matmul", "store_int8"}
-_SHARE_NOTHING |= {"short_conv", "running", "scan", "top_k", "addresses"}
 _FAULT_WORD = View(object(), torch.int64, (), ())
 
 Holders = dict[Any, tuple[fx.Node, int | None]]
@@ -161,25 +158,6 @@ class Builder:
             return native.Plan.PLAIN, struct.unpack("q", struct.pack("d", word))[0]
         return native.Plan.NUMBER, self._number(word)
 
-    def _waits(self, bases: dict[Any, int]) -> Iterator[bool]:
-        """For each call, whether it needs a barrier."""
-        group: list[KernelCall] = []
-
-        def spoils(writer: KernelCall, other: KernelCall) -> bool:
-            read = {buffer for buffer in other.buffers if buffer not in other.written}
-            return any(
-                bases[written] in map(bases.get, other.buffers)
-                or (may_change(written) and any(map(may_change, read)))
-                for written in writer.written
-                if written is not _FAULT_WORD.buffer
-            )
-
-        for call in self.calls:
-            waits = sum(each.kernel not in _SHARE_NOTHING for each in (call, *group)) > 1
-            waits = waits or any(spoils(call, each) or spoils(each, call) for each in group)
-            group = [call] if waits else [*group, call]
-            yield waits
-
     def _form(self, node: fx.Node) -> list[Any]:
         value = node.meta["val"]
         shape, strides = shape_of(value), map(expression, value.stride())
@@ -202,8 +180,7 @@ class Builder:
         data = {
             "terms": self._terms,
             "steps": [
-                [kernel, wait, kernel in _SHARE_NOTHING, [self._slot(w, bases) for w in words]]
-                for (kernel, words, *_), wait in zip(self.calls, self._waits(bases), strict=True)
+                [kernel, [self._slot(w, bases) for w in words]] for kernel, words, *_ in self.calls
             ],
             "temporaries": temporaries,
             "faults": self._faults,

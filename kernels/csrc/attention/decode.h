@@ -12,7 +12,7 @@ constexpr int64_t kMostRows = kLanes >= 16 ? 24 : 16;
 // Rows that share each load from the cache. Each takes four accumulators.
 constexpr int kRowsAtOnce = kRegisters >= 32 ? 4 : 3;
 
-// Merging parts costs a barrier, which this many multiply-adds per unit repay.
+// Merging parts costs a phase, which this many multiply-adds per unit repay.
 constexpr int64_t kWorthSplitting = 1 << 16;
 
 // With this many items per thread, their number no longer has to divide evenly.
@@ -222,7 +222,7 @@ inline void run(const Args& a, Team& team) {
   };
   const int64_t items = a.units() * parts;
   const auto attend = [&](int64_t item) {
-    const Unit unit{a, item / parts}, likely_next{a, min(item + team.size, items - 1) / parts};
+    const Unit unit{a, item / parts}, likely_next{a, min(item + 1, items - 1) / parts};
     const Range all = worker.select(unit);
     const int64_t each = round_up(ceil_div(all.end - all.begin, parts), kLanes);
     const int64_t begin = all.begin + item % parts * each;
@@ -230,19 +230,15 @@ inline void run(const Args& a, Team& team) {
                   likely_next.keys().address(begin));
     if (parts == 1) worker.finish(unit, partial(item));
   };
-  // Claiming an item costs as much as a few keys. Taking turns also spreads a ragged batch.
-  if (items > kEnoughItems * team.size && a.keys > 16 * kBlock) team.for_each(items, attend);
-  else
-    for (int64_t item = team.rank; item < items; item += team.size) attend(item);
+  team.for_each(items, attend);
   if (parts == 1) return;
-  team.barrier();
-  for (int64_t index = team.rank; index < a.units(); index += team.size) {
+  team.for_each(a.units(), [&](int64_t index) {
     const Unit unit{a, index};
     worker.select(unit);
     for (int64_t part = 1; part < parts; ++part)
       worker.merge(partial(index * parts), partial(index * parts + part));
     worker.finish(unit, partial(index * parts));
-  }
+  });
 }
 
 }  // namespace fxlathe::FXLATHE_ISA::attention::decode

@@ -372,10 +372,8 @@ inline Needs needs(const Args& a, bool parallel) {
 inline void run(const Args& a, Team& team) {
   constexpr int64_t kItemsPerThread = 6;
   const Spans spans{a, as<Span>(team.scratch)};
-  if (const Mask mask(a); a.mask.data) {
-    for_rows(spans.sizes, team, [&](Row row) { spans.of(row) = mask.scan(mask.row_data(row)); });
-    team.barrier();
-  }
+  if (const Mask mask(a); a.mask.data)
+    for_rows(spans.sizes, 8, team, [&](Row row) { spans.of(row) = mask.scan(mask.row_data(row)); });
   Arena own{team.own};
   const Worker worker(a, spans, own);
   const int64_t tiles = Worker::tiles_per_unit(a);

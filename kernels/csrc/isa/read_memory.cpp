@@ -13,8 +13,7 @@ struct Args {
 
 Needs needs(const Args&, int) { return {true}; }
 
-void run(const Args& a, Team& team) {
-  const Range lines = team.share(a.bytes / kCacheLine);
+void read_lines(const Args& a, Range lines) {
   const int64_t length = (lines.end - lines.begin) / a.streams * kCacheLine;
   const char* const first = a.data + lines.begin * kCacheLine;
   U32 sum = {};
@@ -24,6 +23,13 @@ void run(const Args& a, Team& team) {
       for (int i = 0; i < kCacheLine; i += kVectorBytes) sum += load<U32>(at + i);
     }
   __atomic_fetch_add(a.checksum, reduce_sum(sum), __ATOMIC_RELAXED);
+}
+
+void run(const Args& a, Team& team) {
+  const int64_t lines = a.bytes / kCacheLine;
+  team.for_each(team.size, [&](int64_t part) {
+    read_lines(a, {lines * part / team.size, lines * (part + 1) / team.size});
+  });
 }
 
 }  // namespace

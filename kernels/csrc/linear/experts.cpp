@@ -1,7 +1,7 @@
 // Multiplies each row by the packed weight of its own expert, and reads no other expert.
 //
-// The picks come in any order. Every thread groups them by expert, which is quicker than waiting for
-// one that does. Threads then claim the groups, and each runs the linear kernel on its own.
+// The picks come in any order. One thread groups them by expert. Threads then claim the groups, and
+// each runs the linear kernel on its own.
 #include <numeric>
 #include <span>
 
@@ -64,29 +64,26 @@ class Experts {
   Needs needs() const {
     const int64_t shared = x_bytes_ + y_bytes_ + linear_.scratch;
     const bool parallel = a_.rows * a_.outputs * a_.shape.cols >= 1 << 17;
-    return {parallel, lists_bytes_ + own_bytes_ + shared, shared};
+    return {parallel, own_bytes_ + shared, lists_bytes_ + shared};
   }
 
   void run(Team& team) {
-    const std::span<Block> all = find_blocks(team);
-    char* const own = team.own + lists_bytes_;
-    const int64_t total = std::transform_reduce(all.begin(), all.end(), int64_t{0}, std::plus(), cost);
-    const auto is_small = [&](Block b) { return b.rows == 1 || cost(b) * (2 * team.size - 2) <= total; };
-    const std::span<Block> small(all.begin(), std::partition(all.begin(), all.end(), is_small));
-
-    // A block that would keep the others waiting for one thread is done by all.
-    for (const Block& block : all.subspan(small.size())) {
-      Team together{team.rank, team.size, team.scratch, own, team.counters};
-      multiply(block, together);
-      team.barrier();
-    }
-    const int64_t parts = parts_for(small.size(), team.size);
-    team.for_each(small.size() * parts, [&](int64_t item) {
-      const Block block = small[item / parts];
-      const int part = item % parts;
-      Team::Counters unshared;
-      Team alone{part, block.rows == 1 ? int(parts) : 1, own + own_bytes_, own, unshared};
-      if (part < alone.size) multiply(block, alone);
+    Lists& lists = *as<Lists>(team.scratch);
+    order_ = as<int64_t>(&lists + 1);
+    if (!team.once([&] { lists = find_blocks(team.size); })) return;
+    team.for_ranges(a_.rows - lists.picked, ceil_div(1 << 14, max<int64_t>(y_row_, 1)), [&](Range rows) {
+      for (int64_t at = lists.picked + rows.begin; at < lists.picked + rows.end; ++at)
+        std::memset(a_.y + order_[at] * y_row_, 0, y_row_);
+    });
+    Team together{team.size, team.scratch + lists_bytes_, team.own, team.turn};
+    for (const Block& block : lists.large) multiply(block, together);
+    const int64_t parts = parts_for(lists.small.size(), team.size);
+    team.for_each(lists.small.size() * parts, [&](int64_t item) {
+      const Block block = lists.small[item / parts];
+      const int part = item % parts, count = block.rows == 1 ? parts : 1;
+      Turn turn(part, count);
+      Team alone{1, team.own + own_bytes_, team.own, turn};
+      if (part < count) multiply(block, alone);
     });
   }
 
@@ -94,6 +91,12 @@ class Experts {
   // Some of the rows of one expert, which are `order_[first]` and on.
   struct Block {
     int64_t expert, first, rows;
+  };
+
+  // A large block would keep the others waiting for one thread, and is done by all.
+  struct Lists {
+    std::span<Block> small, large;
+    int64_t picked;  // The rows after these have no expert.
   };
 
   static int64_t cost(Block block) { return block.rows + kRowsPerRead; }
@@ -115,9 +118,8 @@ class Experts {
     return zeros ? a_.count : expert;
   }
 
-  // A counting sort. It also clears this thread's share of the rows that have no expert.
-  std::span<Block> find_blocks(const Team& team) {
-    order_ = as<int64_t>(team.own);
+  // A counting sort.
+  Lists find_blocks(int threads) const {
     int64_t *const experts = order_ + a_.rows, *const ends = experts + a_.rows;
     Block* const blocks = as<Block>(ends + a_.count + 1);
     std::fill_n(ends, a_.count + 1, 0);
@@ -126,7 +128,7 @@ class Experts {
     for (int64_t row = 0; row < a_.rows; ++row) order_[ends[experts[row]]++] = row;
 
     const int64_t picked = ends[a_.count - 1];
-    const int64_t most = std::clamp(picked / (kItemsPerThread * team.size), kFewestBlockRows, kMostBlockRows);
+    const int64_t most = std::clamp(picked / (kItemsPerThread * threads), kFewestBlockRows, kMostBlockRows);
     int64_t count = 0;
     for (int64_t expert = 0, first = 0; first < picked; ++expert)
       for (int64_t rows; first < ends[expert]; first += rows) {
@@ -134,10 +136,10 @@ class Experts {
         rows = ceil_div(left, ceil_div(left, most));
         blocks[count++] = {expert, first, rows};
       }
-    const Range mine = team.share(a_.rows - picked);
-    for (int64_t at = picked + mine.begin; at < picked + mine.end; ++at)
-      std::memset(a_.y + order_[at] * y_row_, 0, y_row_);
-    return {blocks, size_t(count)};
+    const int64_t total = std::transform_reduce(blocks, blocks + count, int64_t{0}, std::plus(), cost);
+    const auto is_small = [&](Block b) { return b.rows == 1 || cost(b) * (2 * threads - 2) <= total; };
+    Block* const large = std::partition(blocks, blocks + count, is_small);
+    return {{blocks, large}, {large, blocks + count}, picked};
   }
 
   Weight weight(int64_t expert, void* y) const {
@@ -168,28 +170,24 @@ class Experts {
            a_.bytes <= 4 << 20;
   }
 
-  // For one row, a linear kernel does its rank's share and waits for nobody. So there the team may be
-  // made up, with a rank for each part of the weight.
+  // For one row a linear kernel has a single phase, so the team may be given a part of it.
   void multiply(Block block, Team& team) const {
     const int64_t* const rows = order_ + block.first;
     char *const x = team.scratch, *const y = x + x_bytes_;
-    Team inner{team.rank, team.size, y + y_bytes_, team.own, team.counters};
+    Team inner{team.size, y + y_bytes_, team.own, team.turn};
     if (block.rows == 1) {
       const LinearArgs one = layer(x, 1, weight(block.expert, a_.y + *rows * y_row_));
       read_input(*rows, as<float>(x));
       return kernel_.run(&one, inner);
     }
-    const auto [begin, end] = team.share(block.rows);
-    for (int64_t m = begin; m < end; ++m) read_input(rows[m], as<float>(x + m * x_row_));
-    team.barrier();
+    team.for_each(block.rows, [&](int64_t m) { read_input(rows[m], as<float>(x + m * x_row_)); });
     const int64_t passes = streams(block) ? ceil_div(block.rows, kStreamRows) : 1;
     for (int64_t pass = 0; pass < passes; ++pass) {
       const int64_t m = block.rows * pass / passes, count = block.rows * (pass + 1) / passes - m;
       const LinearArgs some = layer(x + m * x_row_, count, weight(block.expert, y + m * y_row_));
       kernel_.run(&some, inner);
-      team.barrier();
     }
-    for (int64_t m = begin; m < end; ++m) std::memcpy(a_.y + rows[m] * y_row_, y + m * y_row_, y_row_);
+    team.for_each(block.rows, [&](int64_t m) { std::memcpy(a_.y + rows[m] * y_row_, y + m * y_row_, y_row_); });
   }
 
   const ExpertsArgs& a_;
@@ -200,7 +198,8 @@ class Experts {
   const LinearArgs largest_ = layer(nullptr, most_rows_, {.rows = a_.outputs});
   const Needs linear_ = kernel_.needs(&largest_, 1);
   const int64_t own_bytes_ = round_up(linear_.own, kCacheLine);
-  const int64_t lists_bytes_ = round_up(8 * (2 * a_.rows + a_.count + 1) + sizeof(Block) * a_.rows, kCacheLine);
+  const int64_t lists_bytes_ =
+      round_up(sizeof(Lists) + 8 * (2 * a_.rows + a_.count + 1) + sizeof(Block) * a_.rows, kCacheLine);
   int64_t* order_ = nullptr;
 };
 

@@ -169,7 +169,6 @@ void run(const LinearArgs& a, Team& team) {
     one.weights[1] = one.weights[2] = {};
     one.gated = false;
     if (i > 0) {
-      team.barrier();
       one.residual = nullptr;
       if (a.gated) {
         one.activation = Activation::kNone;

@@ -6,6 +6,8 @@
 //   kTileRows                        how many rows it usually finishes at once
 #pragma once
 
+#include <utility>
+
 #include "formats.h"
 #include "rows/rowwise.h"
 
@@ -85,31 +87,35 @@ class Layer {
   }
 
   // Prepares the input a block at a time, and calls `multiply` with the block's number of rows.
+  // Its items start with `prepare_lone_row`.
   template <class Product>
   FXLATHE_INLINE void for_blocks(Team& team, auto&& multiply) {
     floats_ = as<float>(team.own);
     sums_ = floats_ + cols_;
     char* const own_row = as<char>(sums_ + most_rows_ * kSetRows);
     spare_ = as<uint8_t>(own_row + row_bytes_);
-    if (a_.rows == 1) {  // Preparing the row once per thread is quicker than waiting for it.
+    if ((unprepared_ = a_.rows == 1)) {
       prepared_ = own_row;
-      if (a_.norm.weight) prefetch(a_.norm.weight, a_.shape.cols * size_of(a_.parameter_type));
-      prepare<Product>(0, 0);
       return multiply(1);
     }
     prepared_ = team.scratch;
     for (first_row_ = 0; first_row_ < a_.rows; first_row_ += block_rows_) {
       const int64_t rows = min(block_rows_, a_.rows - first_row_);
-      if (first_row_) team.barrier();
-      const Range mine = team.share(rows);
       const int64_t size = size_of(a_.x_type), stride = a_.x_stride * size;
-      for (int64_t m = mine.begin; m < mine.end; ++m) {
-        if (m + 1 < mine.end) prefetch(as<char>(a_.x) + (first_row_ + m + 1) * stride, cols_ * size);
+      team.for_each(rows, [&](int64_t m) {
+        if (m + 1 < rows) prefetch(as<char>(a_.x) + (first_row_ + m + 1) * stride, cols_ * size);
         prepare<Product>(first_row_ + m, m);
-      }
-      team.barrier();
+      });
       multiply(rows);
     }
+  }
+
+  // Each thread that takes part does this, since waiting for one to do it would take longer.
+  template <class Product>
+  FXLATHE_INLINE void prepare_lone_row() {
+    if (!std::exchange(unprepared_, false)) return;
+    if (a_.norm.weight) prefetch(a_.norm.weight, a_.shape.cols * size_of(a_.parameter_type));
+    prepare<Product>(0, 0);
   }
 
   // Panels are numbered through all the weights; when gated, the two weights' alternate.
@@ -154,7 +160,7 @@ class Layer {
   const int64_t cols_ = a_.shape.padded_cols(), groups_ = a_.shape.groups();
   const int64_t panel_bytes_ = a_.shape.panel_bytes();
   int64_t block_rows_ = most_rows_, panels_ = 0, first_row_ = 0;
-  bool residual_multiplies_ = false;
+  bool residual_multiplies_ = false, unprepared_ = false;
   float *floats_ = nullptr, *sums_ = nullptr;  // The sums are [rows][kSetRows].
   uint8_t* spare_ = nullptr;
   char* prepared_ = nullptr;

@@ -34,9 +34,9 @@ class NuqLinear : Layer {
 
   void run(Team& team) {
     const int unit = a_.gated ? 2 : 1;
-    const Range mine = team.share(panels_ / unit);
     for_blocks<NuqLinear>(team, [&](int64_t rows) {
-      for (int64_t index = mine.begin; index < mine.end; ++index) {
+      team.for_each(panels_ / unit, [&](int64_t index) {
+        prepare_lone_row<NuqLinear>();
         Set set;
         for (int p = 0; p < unit; ++p) {
           add(set, index * unit + p);
@@ -44,7 +44,7 @@ class NuqLinear : Layer {
           multiply(set.panels[p].codes, scale, rows, sums_ + p * kPanelRows);
         }
         finish<NuqLinear>(set, sums_, 0, rows);
-      }
+      });
     });
   }
 

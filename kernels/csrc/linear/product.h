@@ -41,7 +41,6 @@ class Linear : Layer {
 
   template <class F>
   void run(Team& team) {
-    if (a_.rows <= kStreamRows) start_streams(team);
     for_blocks<Product>(team, [&](int64_t rows) {
       if (a_.rows <= kStreamRows) stream<F>(team);
       else blocked<F>(team, rows);
@@ -74,39 +73,33 @@ class Linear : Layer {
             min(Product::kChunk, cols_ - first), a_.shape.group, cols_, sums_};
   }
 
-  // A thread's panels are read as a few long streams side by side, which keeps prefetches useful
-  // from one panel to the next.
-  FXLATHE_INLINE void for_streamed_sets(const Team& team, int64_t most, auto&& body) const {
-    const int unit = a_.gated ? 2 : 1;
-    const Range mine = team.share(panels_ / unit);
-    const int64_t length = ceil_div(mine.end - mine.begin, Product::kStreams / unit);
-    for (int64_t start = mine.begin; start < mine.begin + min(length, most); ++start) {
-      Set set;
-      for (int64_t index = start; index < mine.end; index += length)
-        for (int i = 0; i < unit; ++i) add(set, index * unit + i);
-      body(set);
-    }
-  }
-
-  // Memory works on these while the input is prepared.
-  void start_streams(const Team& team) const {
-    for_streamed_sets(team, 1, [](const Set& set) {
-      for (int p = 0; p < set.count; ++p) {
-        prefetch(set.panels[p].scales, 4 * kLine);
-        prefetch(set.panels[p].codes, kPrefetchBytes);
-      }
-    });
-  }
-
+  // Panels are read as a few long streams side by side, which keeps prefetches useful from one
+  // panel to the next.
   template <class F>
   void stream(Team& team) {
-    for_streamed_sets(team, panels_, [&](Set& set) {
+    const int unit = a_.gated ? 2 : 1;
+    const int64_t units = panels_ / unit, length = ceil_div(units, Product::kStreams / unit);
+    int64_t expected = -1;
+    team.for_each(length, [&](int64_t item) {
+      Set set;
+      for (int64_t index = item; index < units; index += length)
+        for (int i = 0; i < unit; ++i) add(set, index * unit + i);
+      if (item != std::exchange(expected, item + 1)) start_streams(set);
+      prepare_lone_row<Product>();
       for (int64_t first = 0; first < cols_; first += Product::kChunk) {
         tiles<F, kStreamRows, true>(a_.rows, tile_at(set.panels, 0, first), set.count);
         for (Panel& panel : set.panels) panel.codes += Product::kChunk / kStep * kStepBytes<F>;
       }
       finish<Product>(set, sums_, 0, a_.rows);
     });
+  }
+
+  // Memory works on these while the input is prepared.
+  static void start_streams(const Set& set) {
+    for (int p = 0; p < set.count; ++p) {
+      prefetch(set.panels[p].scales, 4 * kLine);
+      prefetch(set.panels[p].codes, kPrefetchBytes);
+    }
   }
 
   template <class F>

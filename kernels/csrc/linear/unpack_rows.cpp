@@ -67,8 +67,7 @@ void decode_row(Nuq, const Args& a, const uint8_t* panel, int64_t id, float* row
 void run(const Args& a, Team& team) {
   const int64_t cols = a.shape.cols;
   float* const row = as<float>(team.own);
-  const Range mine = team.share(a.count);
-  for (int64_t i = mine.begin; i < mine.end; ++i) {
+  team.for_each(a.count, [&](int64_t i) {
     const int64_t id = a.ids ? a.ids[i] : i;
     if (a.fault.check(id, a.rows))
       with_format<AnyFormat>(a.shape.format, [&](auto f) {
@@ -77,7 +76,7 @@ void run(const Args& a, Team& team) {
     else
       for (int64_t k = 0; k < cols; ++k) row[k] = __builtin_nanf("");
     write_row(a.type, a.y, i * cols, cols, row);
-  }
+  });
 }
 
 }  // namespace

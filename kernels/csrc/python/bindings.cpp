@@ -29,7 +29,8 @@ NB_MODULE(_native, module) {
       .def(nb::init<const std::vector<DictWalk::Step>&>())
       .def("__call__", &DictWalk::operator());
   module.def("set_largest_team", set_largest_team);
-  module.def("release_threads", [] { omp_pause_resource_all(omp_pause_soft); });
+  module.def("assume_busy", assume_busy);
+  module.def("release_threads", release_threads);
   // Not the affinity mask: with OMP_PROC_BIND, OpenMP has already bound this thread to one CPU.
   module.def("cpus", omp_get_num_procs);
   module.def("available_isas", available_isas);

@@ -26,18 +26,19 @@ struct Args {
 Needs needs(const Args& a, int) { return {a.batch * a.tokens * a.cols >= 1 << 14}; }
 
 void run(const Args& a, Team& team) {
-  const auto [begin, end] = team.share(ceil_div(a.cols, kLanes));
-  for (int64_t n = 0; n < a.batch * a.tokens; ++n) {
-    const int64_t start = n / a.tokens * a.cols;
-    for (int64_t col = begin * kLanes; col < end * kLanes; col += kLanes) {
-      const int64_t count = a.cols - col;
-      const F32 s = load_as(a.state_type, a.state, start + col, count);
-      const F32 first = a.a.at(n, col, count), second = a.b.at(n, col, count), sum = s + first;
-      const F32 larger = sum == sum ? max(sum, second) : sum;
-      store_as(a.y_type, a.y, n * a.cols + col, s, count);
-      store_as(a.state_type, a.state, start + col, a.maximum ? larger : first * s + second, count);
+  team.for_ranges(a.cols, 4 * kLanes, [&](Range columns) {
+    for (int64_t n = 0; n < a.batch * a.tokens; ++n) {
+      const int64_t start = n / a.tokens * a.cols;
+      for (int64_t col = columns.begin; col < columns.end; col += kLanes) {
+        const int64_t count = a.cols - col;
+        const F32 s = load_as(a.state_type, a.state, start + col, count);
+        const F32 first = a.a.at(n, col, count), second = a.b.at(n, col, count), sum = s + first;
+        const F32 larger = sum == sum ? max(sum, second) : sum;
+        store_as(a.y_type, a.y, n * a.cols + col, s, count);
+        store_as(a.state_type, a.state, start + col, a.maximum ? larger : first * s + second, count);
+      }
     }
-  }
+  });
 }
 
 }  // namespace

@@ -261,8 +261,8 @@ void run(const Args& a, Team& team) {
   const bool direct = a.type == DType::kFloat32 && (a.transposed ? a.rows == padded : a.tokens <= 4);
   // A 16-bit state is rounded after each token, as it would be between calls.
   const int64_t at_once = a.type == DType::kFloat32 ? a.tokens : 1;
-  const auto [begin, end] = team.share(a.batch * a.heads * tiles);
-  for (int64_t item = begin; item < end; ++item) {
+  const int64_t items = a.batch * a.heads * tiles;
+  team.for_each(items, [&](int64_t item) {
     const int64_t matrix = item / tiles, head = matrix % a.heads, col = item % tiles * kWidth;
     const int64_t count = std::min<int64_t>(kWidth, a.cols - col), first = matrix / a.heads * a.tokens;
     const int64_t within = a.transposed ? col * a.rows : col, start = matrix * size + within;
@@ -271,10 +271,10 @@ void run(const Args& a, Team& team) {
       tile.held = as<float>(a.state) + start, tile.stride = stride;
       if (a.rates) tile.rates = a.rates + head * size + within;
       // A head's first tile reads from all of its rows, so those are fetched a head before.
-      if (const int64_t later = item + (a.transposed ? 1 : tiles); later < end)
+      if (const int64_t later = item + (a.transposed ? 1 : tiles); later < items)
         tile.later = as<char>(a.state) + 4 * (later / tiles * size + later % tiles * kWidth * a.rows);
       run_tokens(a, tile, {first, first + a.tokens});
-      continue;
+      return;
     }
     const int64_t lines = a.transposed ? count : a.rows, length = a.transposed ? a.rows : count;
     const auto read = [&](DType type, const void* data, int64_t at, float* to) {
@@ -289,7 +289,7 @@ void run(const Args& a, Team& team) {
       for (int64_t i = 0; i < lines; ++i)
         write_row(a.type, a.state, start + i * stride, length, held + i * tile.stride);
     }
-  }
+  });
 }
 
 }  // namespace

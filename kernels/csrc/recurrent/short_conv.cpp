@@ -129,9 +129,9 @@ void run_block(const Args& a, int64_t row, int64_t first, Line* ring) {
 
 void run(const Args& a, Team& team) {
   const int64_t blocks = ceil_div(a.channels, kBlock);
-  const auto [begin, end] = team.share(a.batch * blocks);
-  for (int64_t item = begin; item < end; ++item)
+  team.for_each(a.batch * blocks, [&](int64_t item) {
     run_block(a, item / blocks, item % blocks * kBlock, as<Line>(team.own));
+  });
 }
 
 }  // namespace

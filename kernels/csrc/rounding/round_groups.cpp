@@ -139,9 +139,8 @@ void round_row(const Args& a, int64_t row) {
 }
 
 void run(const Args& a, Team& team) {
-  const Range mine = team.share(a.rows);
   with_format<IntegerFormat>(a.format, [&]<class F>(F) {
-    for (int64_t row = mine.begin; row < mine.end; ++row) round_row<F>(a, row);
+    team.for_each(a.rows, [&](int64_t row) { round_row<F>(a, row); });
   });
 }
 

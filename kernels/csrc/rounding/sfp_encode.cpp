@@ -59,14 +59,13 @@ bool encode(const T* x, uint8_t* codes, int64_t count) {
 }
 
 void run(const Args& a, Team& team) {
-  const Range lines = team.share(ceil_div(a.count, kCacheLine));
-  const int64_t begin = lines.begin * kCacheLine;
-  const int64_t count = min(lines.end * kCacheLine, a.count) - begin;
-  if (count <= 0) return;
-  const bool in_range = a.type == DType::kFloat32
-                            ? encode(as<float>(a.x) + begin, a.codes + begin, count)
-                            : encode(as<BF16>(a.x) + begin, a.codes + begin, count);
-  if (!in_range) __atomic_store_n(a.out_of_range, 1, __ATOMIC_RELAXED);
+  team.for_ranges(a.count, 1 << 13, [&](Range range) {
+    const int64_t begin = range.begin, count = range.end - begin;
+    const bool in_range = a.type == DType::kFloat32
+                              ? encode(as<float>(a.x) + begin, a.codes + begin, count)
+                              : encode(as<BF16>(a.x) + begin, a.codes + begin, count);
+    if (!in_range) __atomic_store_n(a.out_of_range, 1, __ATOMIC_RELAXED);
+  });
 }
 
 }  // namespace

@@ -13,9 +13,7 @@ struct Args {
 
 Needs needs(const Args&, int) { return {false}; }
 
-void run(const Args& a, Team& team) {
-  if (team.rank == 0) std::memcpy(a.table, a.tensors, a.count * sizeof(void*));
-}
+void run(const Args& a, Team&) { std::memcpy(a.table, a.tensors, a.count * sizeof(void*)); }
 
 }  // namespace
 

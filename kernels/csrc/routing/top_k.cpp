@@ -76,14 +76,14 @@ Needs needs(const Args& a, int) { return {a.rows * a.cols >= 1 << 12, 5 * row_by
 void run(const Args& a, Team& team) {
   float* const row = as<float>(team.own);
   void* const spare = team.own + row_bytes(a.cols);
-  for (auto [m, end] = team.share(a.rows); m < end; ++m) {
+  team.for_each(a.rows, [&](int64_t m) {
     int64_t* const places = a.places + m * a.k;
     read_row(a.x.type, a.x.at(m), 0, a.cols, a.cols, row);
     if (a.k > kMostBySearch || !search(a, row, as<float>(spare), places))
       partition(a, row, as<Entry>(spare), places);
     for (int64_t i = 0; i < a.k; ++i) store(as<float>(spare) + i, row[places[i]]);
     write_row(a.type, a.values, m * a.k, a.k, as<float>(spare));
-  }
+  });
 }
 
 }  // namespace

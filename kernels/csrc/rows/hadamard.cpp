@@ -47,11 +47,10 @@ void run(const Args& a, Team& team) {
   float* const row = as<float>(team.own);
   const int64_t width = a.width, block = a.block;
   const float* const after = a.after;
-  const Range mine = team.share(a.rows);
   with_type(a.type, a.y, [&]<class T>(T* ys) {
     // Whole vectors of floats need no scratch row, which would crowd the first-level cache.
     const bool direct = std::is_same_v<T, float> && !after && width % kLanes == 0;
-    for (int64_t r = mine.begin; r < mine.end; ++r) {
+    team.for_each(a.rows, [&](int64_t r) {
       const T* const x = as<T>(a.x) + r * a.x_stride;
       T* const y = ys + r * a.y_stride;
       transform(x, direct ? as<float>(y) : row, a.before, width, block);
@@ -59,7 +58,7 @@ void run(const Args& a, Team& team) {
         const F32 value = load<F32>(row + k);
         store_floats(y + k, after ? value * factors_at(after, k, block) : value, width - k);
       }
-    }
+    });
   });
 }
 

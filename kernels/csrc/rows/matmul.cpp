@@ -64,7 +64,7 @@ void run(const Args& a, Team& team) {
   const int64_t width = kTileCols * (a.w.strides[3] == 1 ? 1 : kLanes), across = ceil_div(a.sizes[3], width);
   const Sizes blocks = {a.sizes[0], a.sizes[1], ceil_div(a.sizes[2], kBlockRows) * across, 1};
   with_type(a.w.type, a.w.data, [&](auto* weights) {
-    for_rows(blocks, team, [&](Row block) {
+    for_rows(blocks, 1, team, [&](Row block) {
       const int64_t n = block.position % across * width, cols = min(width, a.sizes[3] - n);
       const int64_t first = block.position / across * kBlockRows, end = min(first + kBlockRows, a.sizes[2]);
       const auto* const w = weights + start_of(a.w, {block.batch, block.head, n});

@@ -193,7 +193,7 @@ class Machine {
  public:
   Machine(const Args& a, char* memory) : a_(a), memory_(memory) {}
 
-  void run(const Team& team) {
+  void run(Team& team) {
     tile_.for_each(team, [&] { a_.type <= Element::kFloat16 ? run_tile<float>() : run_tile<int64_t>(); });
   }
 
@@ -295,14 +295,11 @@ Needs needs(const Args& a, int) {
     refuse("a pointwise program has no instructions, or too many words or axes.");
   int64_t work = a.registers;
   for (int axis = 0; axis < a.rank; ++axis) work *= a.code[axis];
+  // Indices may repeat, so one thread writes by them, in order.
   return {work >= 1 << 15 && a.places < 0, (a.registers + 1) * register_bytes(a)};
 }
 
-void run(const Args& a, Team& team) {
-  // Indices may repeat, so one thread writes by them, in order.
-  if (a.places < 0) Machine(a, team.own).run(team);
-  else if (team.rank == 0) Machine(a, team.own).run({0, 1, team.scratch, team.own, team.counters});
-}
+void run(const Args& a, Team& team) { Machine(a, team.own).run(team); }
 
 }  // namespace
 

@@ -28,16 +28,21 @@ FXLATHE_INLINE int64_t start_of(const auto& x, Row row) {
 inline int64_t rows_of(const Sizes& sizes) { return sizes[0] * sizes[1] * sizes[2]; }
 inline bool worth_threads(const Sizes& sizes) { return rows_of(sizes) * sizes[3] >= 1 << 14; }
 
-// Calls `body` with each row in this thread's share.
-FXLATHE_INLINE void for_rows(const Sizes& sizes, const Team& team, auto&& body) {
-  const auto [begin, end] = team.share(rows_of(sizes));
-  if (begin == end) return;
-  Row row = {begin / sizes[2] / sizes[1], begin / sizes[2] % sizes[1], begin % sizes[2]};
-  for (int64_t left = end - begin; left; --left) {
-    body(row);
-    if (++row.position == sizes[2]) row = {row.batch, row.head + 1, 0};
-    if (row.head == sizes[1]) row = {row.batch + 1, 0, 0};
-  }
+// One phase, which calls `body` with each row. A thread takes at least `grain` of them.
+FXLATHE_INLINE void for_rows(const Sizes& sizes, int64_t grain, Team& team, auto&& body) {
+  team.for_ranges(rows_of(sizes), grain, [&](Range rows) __attribute__((always_inline)) {
+    const auto [begin, end] = rows;
+    Row row = {begin / sizes[2] / sizes[1], begin / sizes[2] % sizes[1], begin % sizes[2]};
+    for (int64_t left = end - begin; left; --left) {
+      body(row);
+      if (++row.position == sizes[2]) row = {row.batch, row.head + 1, 0};
+      if (row.head == sizes[1]) row = {row.batch + 1, 0, 0};
+    }
+  });
+}
+
+FXLATHE_INLINE void for_rows(const Sizes& sizes, Team& team, auto&& body) {
+  for_rows(sizes, ceil_div(1 << 12, max<int64_t>(sizes[3], 1)), team, body);
 }
 
 }  // namespace fxlathe::FXLATHE_ISA

@@ -33,19 +33,21 @@ class Tiles {
     if (row_axis_ >= 0) steps_[row_axis_] = max<int64_t>(kElements / steps_[col_axis_], 1);
   }
 
-  void for_each(const Team& team, auto&& body) {
+  void for_each(Team& team, auto&& body) {
     int64_t counts[kMostAxes], total = 1;
     for (int axis = first_; axis < rank_; ++axis) total *= counts[axis] = ceil_div(sizes_[axis], steps_[axis]);
-    const auto [begin, end] = team.share(total);
-    for (int64_t axis = rank_ - 1, left = begin; left; left /= counts[axis--])
-      index[axis] = left % counts[axis] * steps_[axis];
-    for (int64_t tile = begin; tile < end; ++tile) {
-      rows = row_axis_ < 0 ? 1 : min(steps_[row_axis_], sizes_[row_axis_] - index[row_axis_]);
-      cols = min(steps_[col_axis_], sizes_[col_axis_] - index[col_axis_]);
-      body();
-      for (int axis = rank_ - 1; axis >= first_ && (index[axis] += steps_[axis]) >= sizes_[axis];)
-        index[axis--] = 0;
-    }
+    team.for_ranges(total, 1, [&](Range tiles) {
+      std::fill_n(index, kMostAxes, 0);
+      for (int64_t axis = rank_ - 1, left = tiles.begin; left; left /= counts[axis--])
+        index[axis] = left % counts[axis] * steps_[axis];
+      for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
+        rows = row_axis_ < 0 ? 1 : min(steps_[row_axis_], sizes_[row_axis_] - index[row_axis_]);
+        cols = min(steps_[col_axis_], sizes_[col_axis_] - index[col_axis_]);
+        body();
+        for (int axis = rank_ - 1; axis >= first_ && (index[axis] += steps_[axis]) >= sizes_[axis];)
+          index[axis--] = 0;
+      }
+    });
   }
 
   Patch patch(const int64_t* strides) const {

@@ -119,9 +119,8 @@ void run(const Args& a, Team& team) {
   int64_t* const offsets = as<int64_t>(team.own);
   for_taps(a, {0, 0, 0}, [&](int64_t t, int64_t offset, bool) { offsets[t] = offset; });
   const int64_t places = a.places(), tiles = ceil_div(places, kLanes), width = a.channels * a.taps();
-  const Range mine = team.share(a.batch * tiles);
   with_type(a.type, a.y, [&]<class T>(T* ys) {
-    for (int64_t tile = mine.begin; tile < mine.end; ++tile) {
+    team.for_each(a.batch * tiles, [&](int64_t tile) {
       const int64_t sample = tile / tiles, first = tile % tiles * kLanes;
       const int64_t count = min(int64_t(kLanes), places - first), line = first / a.axes[2].places;
       int64_t place[3] = {line / a.axes[1].places, line % a.axes[1].places, first % a.axes[2].places};
@@ -139,7 +138,7 @@ void run(const Args& a, Team& team) {
       else if (even && gap == 2) gather_neighbours<2>(a, x + windows[0].offset, offsets, y);
       else
         for (int i = 0; i < count; ++i) gather_one(a, x, windows[i], offsets, y + i * width);
-    }
+    });
   });
 }
 

@@ -1,8 +1,8 @@
-// What a kernel is: a struct of 8-byte arguments, what it needs, and a body that a team of threads
-// runs together. One calling convention serves Python, the tests' emulators and runs of kernels.
+// What a kernel is: a struct of 8-byte arguments, what it needs, and a body whose items threads
+// claim. One calling convention serves Python, the tests' emulators and runs of kernels.
 #pragma once
 
-#include <atomic>
+#include <algorithm>
 #include <cstring>
 
 #include "signature.h"
@@ -42,34 +42,63 @@ struct Range {
   int64_t begin, end;
 };
 
-// One thread's view of the threads that run a kernel.
+class Job;
+
+// One thread's pass through a kernel's `run`, in which it does some items of one phase.
+class Turn {
+ public:
+  // Does every phase whole. A kernel of a single phase may be given one of several parts of it.
+  Turn(int part = 0, int parts = 1) : part_(part), parts_(parts) {}
+
+ private:
+  friend class Job;
+  friend struct Team;
+  static constexpr int kAll = -1;
+
+  Range begin(int64_t count, int64_t grain);
+  Range next();
+  Range elements(Range items) const { return {items.begin * grain_, std::min(items.end * grain_, count_)}; }
+  int64_t items() const { return ceil_div(count_, grain_); }
+  bool saw_later_phase() const { return seen_ > wanted_ + 1; }
+
+  int part_, parts_, wanted_ = kAll, seen_ = 0, owner_ = 0;
+  int64_t count_ = 0, grain_ = 1, claimed_ = 0;
+  Range first_ = {};
+  Job* job_ = nullptr;
+  uint64_t open_ = 0;
+};
+
+// The threads that run a kernel. Each `for_ranges`, `for_each` or `once` is a phase, which sees all
+// that the earlier ones wrote. `run` is entered for one phase at a time, by any threads and any
+// number of times, also just to count its items. So outside the bodies it does little, writes only
+// `own`, and reads nothing that a body writes.
 struct Team {
-  struct Counters {
-    alignas(kCacheLine) std::atomic<int64_t> claimed{0};
-    alignas(kCacheLine) std::atomic<int> arrived{0};
-    alignas(kCacheLine) std::atomic<unsigned> round{0};
-  };
-
-  const int rank, size;
-  // Memory for all threads, and for this one. Both are aligned to a cache line, and not cleared.
+  const int size;
+  // Memory for all threads, and for this pass. Both are aligned to a cache line, and not cleared.
   char *const scratch, *const own;
-  Counters& counters;
+  Turn& turn;
 
-  void barrier();
+  // Ranges are multiples of `grain`, the least that is worth a thread. A thread's tend to be adjacent.
+  __attribute__((always_inline)) void for_ranges(int64_t count, int64_t grain, auto&& body) {
+    for (Range range = turn.begin(count, grain); range.begin < range.end; range = turn.next()) body(range);
+  }
 
-  // This thread's even, contiguous share of `count` items.
-  Range share(int64_t count) const { return {count * rank / size, count * (rank + 1) / size}; }
+  __attribute__((always_inline)) void for_each(int64_t count, auto&& body) {
+    for (Range range = turn.begin(count, 1); range.begin < range.end; range = turn.next())
+      for (int64_t item = range.begin; item < range.end; ++item) body(item);
+  }
 
-  // Hands items out as threads come free. Needs a barrier before the next use in one kernel.
-  void for_each(int64_t count, auto&& body) {
-    for (int64_t item = rank; item < count;
-         item = size + counters.claimed.fetch_add(1, std::memory_order_relaxed))
-      body(item);
+  // For what the later phases' counts depend on. Unless it returns true, `run` must return.
+  bool once(auto&& body) {
+    for_each(1, [&](int64_t) { body(); });
+    if (turn.wanted_ == Turn::kAll || turn.seen_ <= turn.wanted_) return true;
+    ++turn.seen_;
+    return false;
   }
 };
 
 struct Needs {
-  bool parallel;                 // False where waking other threads would cost more than the work.
+  bool parallel;                 // If false, one thread does it all: others would cost more.
   int64_t own = 0, scratch = 0;  // Bytes, for a team of at most the given number of threads.
 };
 

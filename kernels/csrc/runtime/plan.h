@@ -23,9 +23,8 @@ class Plan {
   using Slot = std::tuple<int64_t, int64_t>;
   static constexpr int64_t kPlain = -2, kNumber = -1;
 
-  // A kernel's name, whether it waits for the calls before it, whether its threads share nothing
-  // and it joins no calls, and its arguments.
-  using Step = std::tuple<std::string, bool, bool, std::vector<Slot>>;
+  // A kernel's name and its arguments.
+  using Step = std::tuple<std::string, std::vector<Slot>>;
 
   // `temporaries` are the places of their sizes in bytes.
   Plan(const std::string& isa, const std::vector<Term>& terms, const std::vector<Step>& steps,
@@ -38,11 +37,11 @@ class Plan {
               "a number used too early");
     }
     for (const int64_t size : temporaries) require(within(size, terms.size()), "an unknown size");
-    for (const auto& [name, waits, unshared, slots] : steps) {
+    for (const auto& [name, slots] : steps) {
       const Kernel& kernel = find_kernel(isa, name);
       const std::vector<Kind> kinds = kinds_of(kernel.signature);
       require(slots.size() == kinds.size(), "a wrong number of arguments");
-      entries_.push_back({&kernel, words_.size(), waits, unshared});
+      entries_.push_back({&kernel, words_.size()});
       for (const Kind* kind = kinds.data(); const auto& [base, value] : slots) {
         if (*kind++ <= Kind::kWritten && (base != kPlain || value != 0))
           require(within(base, address_count + temporaries.size() + 1), "an unknown base");
@@ -96,22 +95,14 @@ class Plan {
 
     std::vector<Call> calls;
     calls.reserve(entries_.size() * runs.size());
-    size_t small_from = 0;
-    for (const auto& [kernel, first_word, waits, unshared] : entries_) {
-      const size_t first = calls.size();
+    for (const auto& [kernel, first_word] : entries_) {
       int64_t* open = nullptr;
       for (size_t r = 0; r < runs.size(); ++r) {
         int64_t* const own = words.data() + r * words_.size() + first_word;
-        if (open && kernel->join(open, own)) continue;
-        calls.push_back({kernel, open = own, calls.size() == first && waits});
+        if (open && kernel->join(open, own)) calls.back().lane = -1;
+        else calls.push_back({kernel, open = own, int(r)});
       }
-      const std::span added = std::span(calls).subspan(first);
-      if (added.size() > 1) deal_out(added);
-      if (unshared && std::ranges::all_of(added, is_small)) continue;
-      if (chain(std::span(calls).subspan(small_from, first - small_from), runs.size())) added[0].waits = true;
-      small_from = calls.size();
     }
-    chain(std::span(calls).subspan(small_from), runs.size());
     fxlathe::run(calls);
     workspace.trim(kKeptBytes);
     return fault;
@@ -125,27 +116,6 @@ class Plan {
 
   static void require(bool holds, const char* what) {
     if (!holds) throw std::invalid_argument(std::string("a malformed plan: ") + what);
-  }
-
-  // One step's calls, for several runs. None writes what another reads, so small ones go to a thread
-  // each. The others take turns with what a kernel with memory shares.
-  static void deal_out(std::span<Call> calls) {
-    int small = 0, large = 0;
-    for (Call& call : calls) {
-      const Needs needs = call.kernel->needs(call.words, 1);
-      if (!needs.parallel) call.solo = small++;
-      else if (large++ && needs.own + needs.scratch > 0) call.waits = true;
-    }
-  }
-
-  static bool is_small(const Call& call) { return !call.kernel->needs(call.words, 1).parallel; }
-
-  // Small calls that wait for each other go to one thread for each run, and then need no barriers
-  // but those before and after them all. Says whether it did so.
-  static bool chain(std::span<Call> calls, size_t runs) {
-    if (calls.empty() || std::ranges::none_of(calls.subspan(1), &Call::waits)) return false;
-    for (size_t i = 0; i < calls.size(); ++i) calls[i] = {calls[i].kernel, calls[i].words, i == 0, int(i % runs)};
-    return true;
   }
 
   static bool within(int64_t place, size_t count) { return place >= 0 && size_t(place) < count; }
@@ -172,7 +142,7 @@ class Plan {
   std::vector<int64_t> temporaries_, words_;
   size_t address_count_;
   std::vector<std::tuple<int32_t, int32_t, int32_t>> patches_;  // Word, base and number.
-  std::vector<std::tuple<const Kernel*, size_t, bool, bool>> entries_;  // As a Step, with its first word.
+  std::vector<std::tuple<const Kernel*, size_t>> entries_;  // Each with its first word.
 };
 
 }  // namespace fxlathe

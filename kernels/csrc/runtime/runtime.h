@@ -1,4 +1,4 @@
-// Finds the kernels that this CPU can run, and runs them on OpenMP's threads.
+// Finds the kernels that this CPU can run, and runs them.
 #pragma once
 
 #include <span>
@@ -12,9 +12,8 @@ namespace fxlathe {
 struct Call {
   const Kernel* kernel;
   const int64_t* words;
-  // Not if it and the call before use no scratch, no `for_each` and none of each other's results.
-  bool waits = true;
-  int solo = -1;  // From 0 up, one thread does it all: the one with this number, modulo the team.
+  // Calls in different lanes share no data. One in no lane, at -1, may share data with them all.
+  int lane = 0;
 };
 
 // The instruction sets that are built in and that this CPU has, slowest first.
@@ -41,7 +40,13 @@ class Workspace {
 // Teams are no larger than this, which is at first the number of CPUs that the process may use.
 void set_largest_team(int threads);
 
-// Runs the calls in order in one parallel region, each seeing what the earlier ones wrote.
+// Takes the machine to be busy for so long from now, as it does when threads have lost their cores.
+void assume_busy(double seconds);
+
+// Ends the idle threads that work for the calling one.
+void release_threads();
+
+// Runs the calls in order, each seeing what the earlier ones wrote.
 void run(std::span<const Call> calls);
 
 }  // namespace fxlathe

@@ -139,7 +139,7 @@ def test_random_graphs_at_any_size(seed, request):
                 expected = move(actual[at - 1], dice.choice(actual[:at].unbind()), inputs[2]).sin()
                 name = f"move {MOVES.index(move)} on {isa}"
                 assert_close(actual[at], expected, msg=lambda text, n=name: f"{n}: {text}")
-    # The last shape has both small calls, which skip barriers, and large ones, which are shared.
+    # The last shape has both small calls, which one thread does, and large ones, which are shared.
     request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
     for threads in (1, 3):
         torch.set_num_threads(threads)
