@@ -8,13 +8,14 @@ namespace {
 
 using namespace attention;
 
+// Up to this many queries, each gets to the bit what it gets alone. Speculation relies on that.
+constexpr int64_t kMostAlike = 16;
+
 // Over a single block of keys, the decode path's steps across lanes are too large a share.
 bool has_few_rows(const Args& a) {
-  return a.rows() <= (a.keys > kBlock ? decode::kMostRows : 10);
+  return a.queries <= kMostAlike || (kLanes >= 16 && a.rows() <= 24 && a.keys > kBlock);
 }
 
-// Where the order of sums may follow the team's size, a call always asks for the team. Otherwise its
-// last bits would depend on whether some other call of the plan does.
 Needs needs(const Args& a, int threads) {
   const bool parallel = double(a.units()) * a.rows() * a.keys * (a.key_dim + a.value_dim) >= 1 << 17;
   return has_few_rows(a) ? decode::needs(a, parallel, threads) : prefill::needs(a, parallel);

@@ -1,5 +1,10 @@
-// Attention for a few rows per KV head. Vectors run along the head's dimension, so the cache is
-// read once, in place and in its own type. Long rows are split between threads and merged.
+// Attention for a few queries. Vectors run along the head's dimension, so the cache is read once, in
+// place and in its own type.
+//
+// A row's bits depend only on the keys that it sees: not on the other rows, the threads or the room
+// in the cache. Blocks start at multiples of kBlock, and a key that a row does not see adds an exact
+// zero. Chunks count from the row's own first block, so a window may drop whole blocks at any time.
+// Each chunk has a softmax of its own, and they are merged in order, whoever computed them.
 #pragma once
 
 #include "decode_products.h"
@@ -7,63 +12,61 @@
 
 namespace fxlathe::FXLATHE_ISA::attention::decode {
 
-constexpr int64_t kMostRows = kLanes >= 16 ? 24 : 16;
+constexpr int64_t kChunk = 4 * kBlock;
+
+// A unit's rows go in bands of at most this many, which stay in the nearest cache.
+constexpr int64_t kBandRows = 64;
 
 // Rows that share each load from the cache. Each takes four accumulators.
 constexpr int kRowsAtOnce = kRegisters >= 32 ? 4 : 3;
 
-// Merging parts costs a phase, which this many multiply-adds per unit repay.
-constexpr int64_t kWorthSplitting = 1 << 16;
-
 // With this many items per thread, their number no longer has to divide evenly.
 constexpr int64_t kEnoughItems = 6;
 
-// A unit's online softmax over some of its keys.
-struct Partial {
-  float *tops, *totals, *sums;
+inline int64_t bands_per_unit(const Args& a) { return ceil_div(a.rows(), kBandRows); }
+inline int64_t band_rows(const Args& a) { return min(a.rows(), kBandRows); }
 
-  static int64_t floats(const Args& a) { return round_up(a.rows() * (2 + a.value_floats()), 32); }
+// A band's online softmax over some of its keys.
+struct Partial {
+  float *sums, *tops, *totals;
+
+  static int64_t floats(const Args& a) { return round_up(band_rows(a) * (2 + a.value_floats()), 32); }
 
   Partial(const Args& a, float* memory)
-      : tops(memory + a.rows() * a.value_floats()), totals(tops + a.rows()), sums(memory) {}
+      : sums(memory), tops(sums + band_rows(a) * a.value_floats()), totals(tops + band_rows(a)) {}
 };
 
 class Worker {
  public:
   Worker(const Args& a, Arena& own) : a_(a), own_(own) {}
 
-  // Moves to a unit, and returns the keys that any of its rows needs.
-  Range select(const Unit& unit) {
-    Range needed = {a_.keys, 0};
-    Row row = {unit.batch, unit.kv_head * unit.group, 0};
-    for (int64_t r = 0; r < count_; ++r, row = unit.after(row)) {
-      const char* const data = mask_.row_data(row);
-      // Heads mostly share their mask, which is then scanned once.
-      if (r && data == scanned_[r - 1]) spans_[r] = spans_[r - 1];
-      else if (!data || data != scanned_[r]) spans_[r] = mask_.scan(data);
-      scanned_[r] = data;
-      rows_[r] = row;
-      const int64_t begin = spans_[r].begin, end = mask_.end_of(spans_[r], row);
-      if (begin < end) needed = {min(needed.begin, begin), max(needed.end, end)};
-    }
-    return needed.begin < needed.end ? needed : Range{0, 0};
+  // Moves to a band, and returns the number of its chunks.
+  int64_t select(int64_t band) {
+    const int64_t bands = bands_per_unit(a_), first = band % bands * kBandRows;
+    return select({a_, band / bands}, first, min(kBandRows, a_.rows() - first));
   }
 
-  void attend(const Unit& unit, Range range, const Partial& partial, const char* next_keys) {
+  void read_queries() const { attention::read_queries(a_, rows_, count_, queries_); }
+
+  void attend(int64_t chunk, const Partial& partial) {
     const int64_t key_floats = a_.key_floats(), value_floats = a_.value_floats();
-    const Entries keys = unit.keys(), values = unit.values();
+    const Entries keys = unit().keys(), values = unit().values();
     const bool dense = keys.stride == keys.width && values.stride == values.width;
     const int slowdown =
         dense ? 63 - __builtin_clzll(ceil_div(count_, kRowsAtOnce)) : Ahead::kStill;
-    read_queries(a_, rows_, count_, queries_);
+    Range range = {a_.keys, 0};
     for (int64_t r = 0; r < count_; ++r) {
+      const int64_t begin = spans_[r].begin / kBlock * kBlock + chunk * kChunk;
+      seen_[r] = {std::max<int64_t>(begin, spans_[r].begin),
+                  std::min<int64_t>(begin + kChunk, mask_.end_of(spans_[r], rows_[r]))};
+      range = covering(range, seen_[r]);
       partial.tops[r] = kLowest;
       totals_[r] = F32{};
     }
     std::fill_n(partial.sums, count_ * value_floats, 0.f);
-    for (int64_t first = range.begin; first < range.end; first += kBlock) {
-      const int64_t count = min(kBlock, range.end - first);
-      if (!needs_any(first, first + count)) continue;
+    for (int64_t first = range.begin / kBlock * kBlock; first < range.end; first += kBlock) {
+      const int64_t count = min(kBlock, range.end - first), skipped = max(range.begin - first, 0);
+      if (!needs_any({first, first + count})) continue;
       Ahead ahead = {values.address(first), slowdown};
       for_rows(keys, first, count, [&](auto rows, int64_t r, auto* from, int64_t stride) {
         score<rows>(queries_ + r * key_floats, from, stride, key_floats, count,
@@ -73,11 +76,12 @@ class Worker {
       read_scales(keys, first, count, key_scales_);
       soften(first, count, partial.tops, in_place(keys) && keys.scales,
              in_place(values) && values.scales);
-      ahead.at = first + count < range.end ? keys.address(first + count) : next_keys;
-      for_rows(values, first, count, [&](auto rows, int64_t r, auto* from, int64_t stride) {
-        mix<rows>(scores_ + r * kBlock, from, stride, value_floats, count, decays_ + r,
-                  partial.sums + r * value_floats, ahead);
-      });
+      ahead.at = first + kBlock < needed_.end ? keys.address(first + kBlock) : next_keys_;
+      for_rows(values, first + skipped, count - skipped,
+               [&](auto rows, int64_t r, auto* from, int64_t stride) {
+                 mix<rows>(scores_ + r * kBlock + skipped, from, stride, value_floats,
+                           count - skipped, decays_ + r, partial.sums + r * value_floats, ahead);
+               });
     }
     for (int64_t r = 0; r < count_; ++r) partial.totals[r] = reduce_sum(totals_[r]);
   }
@@ -95,20 +99,60 @@ class Worker {
     }
   }
 
-  void finish(const Unit& unit, const Partial& whole) const {
+  void attend_whole(int64_t chunks) {
+    const Partial whole(a_, partials_), next(a_, partials_ + Partial::floats(a_));
+    read_queries();
+    attend(0, whole);
+    for (int64_t chunk = 1; chunk < chunks; ++chunk) {
+      attend(chunk, next);
+      merge(whole, next);
+    }
+    finish(whole);
+  }
+
+  void finish(const Partial& whole) {
+    bool sound = true;
     for (int64_t r = 0; r < count_; ++r)
-      if (!write_result(a_, rows_[r], whole.sums + r * a_.value_floats(), whole.tops[r],
-                        whole.totals[r]) ||
-          mask_.may_need_hidden(spans_[r], whole.tops[r]))
-        attend_exactly(unit, mask_, rows_[r], spans_[r], entries_);
+      sound &= write_result(a_, rows_[r], whole.sums + r * a_.value_floats(), whole.tops[r],
+                            whole.totals[r]) &&
+               !mask_.may_need_hidden(spans_[r], whole.tops[r]);
+    if (sound) return;
+    if (count_ == 1) return attend_exactly(unit(), mask_, rows_[0], spans_[0], entries_);
+    // NaN in a key that only another row sees must not send this one the exact way.
+    for (int64_t r = first_, end = first_ + count_; r < end; ++r) attend_whole(select(unit(), r, 1));
   }
 
  private:
   static bool in_place(const Entries& entries) { return entries.width % kLanes == 0; }
 
-  bool needs_any(int64_t begin, int64_t end) const {
-    for (int64_t r = 0; r < count_; ++r)
-      if (spans_[r].kind != Span::kMixed || mask_.shows_any(scanned_[r], begin, end)) return true;
+  Unit unit() const { return {a_, unit_}; }
+
+  int64_t select(const Unit& unit, int64_t first, int64_t count) {
+    const int64_t known = std::exchange(count_, count);
+    int64_t chunks = 1;
+    unit_ = unit.index, first_ = first, needed_ = {a_.keys, 0};
+    Row row = unit.row(first);
+    for (int64_t r = 0; r < count; ++r, row = unit.after(row)) {
+      const char* const data = mask_.row_data(row);
+      // Heads mostly share their mask, which is then scanned once.
+      if (r && data == scanned_[r - 1]) spans_[r] = spans_[r - 1];
+      else if (r >= known || data != scanned_[r]) spans_[r] = mask_.scan(data);
+      scanned_[r] = data;
+      rows_[r] = row;
+      const Range keys = {spans_[r].begin, mask_.end_of(spans_[r], row)};
+      needed_ = covering(needed_, keys);
+      chunks = max(chunks, ceil_div(keys.end - keys.begin / kBlock * kBlock, kChunk));
+    }
+    next_keys_ = Unit{a_, min(unit_ + 1, a_.units() - 1)}.keys().address(needed_.begin);
+    return chunks;
+  }
+
+  bool needs_any(Range block) const {
+    for (int64_t r = 0; r < count_; ++r) {
+      const int64_t begin = max(block.begin, seen_[r].begin), end = min(block.end, seen_[r].end);
+      if (begin < end && (spans_[r].kind != Span::kMixed || mask_.shows_any(scanned_[r], begin, end)))
+        return true;
+    }
     return false;
   }
 
@@ -142,8 +186,7 @@ class Worker {
       float* const scores = all_scores + r * kBlock;
       const bool masked = spans_[r].kind != Span::kPlain;
       const bool adjust = masked || a_.bias.data || a_.softcap;
-      const int32_t begin = spans_[r].begin - first;
-      const int32_t end = std::min<int64_t>(mask_.end_of(spans_[r], rows_[r]) - first, count);
+      const int32_t begin = min(seen_[r].begin - first, count), end = min(seen_[r].end - first, count);
       F32 top = splat(tops[r]);
       for (int32_t j = 0; j < count; j += kLanes) {
         F32 x = load<F32>(scores + j);
@@ -175,69 +218,58 @@ class Worker {
   const Args& a_;
   Arena& own_;
   const Mask mask_{a_};
-  const int64_t count_ = a_.rows();
-  float* const queries_ = own_.take(count_ * a_.key_floats());
-  float* const scores_ = own_.take(count_ * kBlock);
+  float* const queries_ = own_.take(band_rows(a_) * a_.key_floats());
+  float* const scores_ = own_.take(band_rows(a_) * kBlock);
   float* const entries_ = own_.take(kBlock * a_.widest());
-  const char* scanned_[kMostRows] = {};
-  Row rows_[kMostRows];
-  Span spans_[kMostRows];
-  F32 totals_[kMostRows];
-  float raised_[kMostRows], decays_[kMostRows];
+  float* const partials_ = own_.take(2 * Partial::floats(a_));
+  int64_t unit_, first_, count_ = 0;
+  Range needed_;
+  const char *next_keys_, *scanned_[kBandRows];
+  Row rows_[kBandRows];
+  Span spans_[kBandRows];
+  Range seen_[kBandRows];  // Of the chunk.
+  F32 totals_[kBandRows];
+  float raised_[kBandRows], decays_[kBandRows];
   alignas(kCacheLine) float key_scales_[kBlock], value_scales_[kBlock];
 };
 
-// The fewest parts per unit that keep most threads busy. Every thread reaches the same answer.
-inline int64_t parts_for(const Args& a, Worker& worker, int threads) {
-  const int64_t units = a.units();
+// The fewest parts per band that keep most threads busy.
+inline int64_t parts_for(int64_t bands, int64_t chunks, int threads) {
   int64_t parts = 1;
-  while (units * parts * (kEnoughItems + 1) < round_up(units * parts, threads) * kEnoughItems)
+  while (parts < chunks &&
+         bands * parts * (kEnoughItems + 1) < round_up(bands * parts, threads) * kEnoughItems)
     ++parts;
-  if (parts == 1) return 1;
-  int64_t longest = 0;
-  for (int64_t entry = 0; entry < a.batch; ++entry) {
-    const Range range = worker.select({a, entry * a.kv_heads});
-    longest = max(longest, range.end - range.begin);
-  }
-  const int64_t work = longest * a.rows() * (a.key_dim + a.value_dim);
-  return min(parts, 1 + work / kWorthSplitting);
+  return parts;
 }
 
 inline Needs needs(const Args& a, bool parallel, int threads) {
   Arena own{nullptr};
   Worker(a, own);
-  // Whenever `parts_for` splits, it makes fewer than twice kEnoughItems per thread.
-  const int64_t partial = 4 * Partial::floats(a);
-  const bool may_split = double(a.keys) * a.rows() * (a.key_dim + a.value_dim) >= kWorthSplitting;
-  return {parallel || may_split, own.used + partial, 2 * kEnoughItems * threads * partial};
+  const int64_t bands = a.units() * bands_per_unit(a);
+  const bool may_split = bands < kEnoughItems * (threads - 1);
+  return {parallel, own.used, may_split * bands * ceil_div(a.keys, kChunk) * 4 * Partial::floats(a)};
 }
 
 inline void run(const Args& a, Team& team) {
   Arena own{team.own};
   Worker worker(a, own);
-  float* const unshared = own.take(Partial::floats(a));
-  const int64_t parts = parts_for(a, worker, team.size);
-  const auto partial = [&](int64_t item) {
-    return Partial(a, parts == 1 ? unshared : as<float>(team.scratch) + item * Partial::floats(a));
+  const int64_t bands = a.units() * bands_per_unit(a), most_chunks = ceil_div(a.keys, kChunk);
+  const int64_t parts = parts_for(bands, most_chunks, team.size);
+  if (parts == 1)
+    return team.for_each(bands, [&](int64_t band) { worker.attend_whole(worker.select(band)); });
+  const auto partial = [&](int64_t band, int64_t chunk) {
+    return Partial(a, as<float>(team.scratch) + (band * most_chunks + chunk) * Partial::floats(a));
   };
-  const int64_t items = a.units() * parts;
-  const auto attend = [&](int64_t item) {
-    const Unit unit{a, item / parts}, likely_next{a, min(item + 1, items - 1) / parts};
-    const Range all = worker.select(unit);
-    const int64_t each = round_up(ceil_div(all.end - all.begin, parts), kLanes);
-    const int64_t begin = all.begin + item % parts * each;
-    worker.attend(unit, {begin, min(begin + each, all.end)}, partial(item),
-                  likely_next.keys().address(begin));
-    if (parts == 1) worker.finish(unit, partial(item));
-  };
-  team.for_each(items, attend);
-  if (parts == 1) return;
-  team.for_each(a.units(), [&](int64_t index) {
-    const Unit unit{a, index};
-    worker.select(unit);
-    for (int64_t part = 1; part < parts; ++part)
-      worker.merge(partial(index * parts), partial(index * parts + part));
-    worker.finish(unit, partial(index * parts));
+  team.for_each(bands * parts, [&](int64_t item) {
+    const int64_t band = item / parts, part = item % parts, chunks = worker.select(band);
+    worker.read_queries();
+    for (int64_t chunk = chunks * part / parts; chunk < chunks * (part + 1) / parts; ++chunk)
+      worker.attend(chunk, partial(band, chunk));
+  });
+  team.for_each(bands, [&](int64_t band) {
+    for (int64_t chunk = 1, chunks = worker.select(band); chunk < chunks; ++chunk)
+      worker.merge(partial(band, 0), partial(band, chunk));
+    worker.finish(partial(band, 0));
   });
 }
 

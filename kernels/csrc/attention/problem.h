@@ -39,6 +39,11 @@ struct Args {
   int64_t widest() const { return max(key_floats(), value_floats()); }
 };
 
+// The least range that holds both. The second may be empty.
+inline Range covering(Range a, Range b) {
+  return b.begin < b.end ? Range{min(a.begin, b.begin), max(a.end, b.end)} : a;
+}
+
 // Writes `count` elements as floats times `factor`, and zeros up to the next whole vector.
 FXLATHE_INLINE void widen(const auto* from, int64_t count, float factor, float* to) {
   int64_t i = 0;
