@@ -86,6 +86,31 @@ def test_many_long_heads_are_claimed_by_threads(isa, threads):
     check(*inputs(1, 1100, batch=2, heads=16, kv_heads=16, width=4))
 
 
+@pytest.mark.parametrize(
+    ("group", "width", "cache", "window"),
+    [(1, 64, torch.float16, 999), (5, 20, torch.float32, 300), (3, 32, torch.int8, 520)],
+)
+def test_a_query_gets_the_same_bits_alone_as_among_16(isa, threads, group, width, cache, window):
+    """Alone, it has one thread, no later keys, and a window that has dropped more of its blocks."""
+    past, room = 760, 1100
+    q, k, v = inputs(16, room, batch=1, heads=group, kv_heads=1, width=width)
+    v[:, :, past + 15 if group == 3 else past + 16 :] = math.nan
+    held = {"k": k.to(cache), "v": v.to(cache)}
+    if cache == torch.int8:
+        held["k"], held["k_scales"] = to_int8(k, rotate=True)
+        held["v"], held["v_scales"] = to_int8(v, rotate=False)
+    back = past + torch.arange(16)[:, None] - torch.arange(room)
+    shown = (back >= 0) & (back < window)
+    options = {"scale": 0.3, "softcap": 9.0 * (group == 5), "sinks": torch.randn(group, 1, 1)}
+    together = attention(q, **held, mask=styled(shown, MASK_STYLES[group % 3]), **options)
+    torch.set_num_threads(1)
+    for i in range(15):
+        kept = slice(max(past + i + 1 - window, 0) // 64 * 64, past + i + 1)
+        own = {name: x[:, :, kept] for name, x in held.items()}
+        alone = attention(q[:, :, i : i + 1], **own, mask=shown[i, kept], **options)
+        assert torch.equal(alone[:, :, 0], together[:, :, i])
+
+
 def coarsely(q, k, v, **options):
     out = torch.empty(*q.shape[:3], v.shape[3])
     native.run("attention", **kernel_arguments(out, q, k, v, 0.25, **options) | {"coarse": True})
@@ -104,6 +129,21 @@ def test_coarse_attention_is_as_fine_as_float16(isa):
     k, v = (x.masked_fill(~shown.mT, 1e9) for x in (k, v * sizes))
     ours, theirs = coarsely(q, k, v, **options) / sizes - expected, halves - expected
     assert ours.norm() < theirs.norm() and ours.abs().max() < theirs.abs().max()
+
+
+@pytest.mark.parametrize("window", [999, 290])
+def test_coarse_prefill_on_a_cache_of_halves(isa, threads, window):
+    """Each slot that no query sees would swamp its block, and no query may feel a later token."""
+    q, k, v = inputs(150, 500, batch=1, heads=2, kv_heads=1, width=24)
+    back = 300 + torch.arange(150)[:, None] - torch.arange(500)
+    shown = (back >= 0) & (back < window) & (torch.arange(500) >= 7)
+    expected = reference(q, k, v, 0.25, shown)
+    k, v = (x.masked_fill(~shown.any(0)[:, None], 6e4).half() for x in (k, v))
+    held, actual = reference(q, k, v, 0.25, shown), coarsely(q, k, v, mask=shown)
+    assert (actual - held).norm() < 0.7 * (held - expected).norm()
+    torch.set_num_threads(1)
+    v[:, :, 400:] = 6e4
+    assert torch.equal(coarsely(q, k, v, mask=shown)[:, :, :100], actual[:, :, :100])
 
 
 def test_coarse_attention_keeps_nan_and_leaves_holes_to_floats(isa):

@@ -37,13 +37,20 @@ FXLATHE_INLINE void transpose(F32 (&x)[kLanes]) {
 
 // e^x for x <= 0, in half the operations of `exp`. NaN is kept. Negligible weights are exactly
 // zero, which also keeps slow subnormal numbers out of the sums.
+template <bool kCoarse = false>
 FXLATHE_INLINE F32 weight(F32 x) {
   const F32 log2e = splat(1.44269504f), rounder = splat(kRounder + 127);
   const F32 shifted = mul_add(x, log2e, rounder);
   const F32 fraction = mul_add(x, log2e, rounder - shifted);
-  F32 series = splat(1.32647272e-3f);  // 2^fraction, to 2e-7.
-  for (const float term : {9.67151299e-3f, 5.55073358e-2f, 2.40222424e-1f, 6.93147004e-1f, 1.f})
-    series = mul_add(series, fraction, splat(term));
+  const auto horner = [&](float first, auto... terms) __attribute__((always_inline)) {
+    F32 sum = splat(first);
+    ((sum = mul_add(sum, fraction, splat(terms))), ...);
+    return sum;
+  };
+  // 2^fraction, to 1e-4 or to 2e-7.
+  const F32 series = kCoarse ? horner(5.500893e-2f, 2.4221097e-1f, 6.9328293e-1f, 1.f)
+                             : horner(1.32647272e-3f, 9.67151299e-3f, 5.55073358e-2f,
+                                      2.40222424e-1f, 6.93147004e-1f, 1.f);
   return x < -kNegligible ? F32{} : series * (F32)((U32)shifted << 23);
 }
 

@@ -15,6 +15,13 @@ constexpr bool kFaster = true;
 constexpr bool kFaster = false;
 #endif
 
+// Whether a product and its sum are one instruction, which needs no register in between.
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+constexpr bool kFused = true;
+#else
+constexpr bool kFused = false;
+#endif
+
 // The norm of a query or a key, that of a block's column of values, and a block's largest weight.
 constexpr float kRowNorm = 32700, kColumnNorm = 16300, kTopWeight = 16384;
 static_assert(kBlock <= 64, "the norm of a block's weights is at most 8 * kTopWeight");
@@ -23,6 +30,8 @@ static_assert(kBlock <= 64, "the norm of a block's weights is at most 8 * kTopWe
 FXLATHE_INLINE I32 mul_add(I32 a, I32 b, I32 sum) {
 #if defined(__AVX512VNNI__)
   asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#elif defined(__AVXVNNI__)
+  asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
 #elif defined(FXLATHE_X86)
   sum = settled(sum + (I32)FXLATHE_X86(madd_epi16)((Whole)a, (Whole)b));
 #else
@@ -44,10 +53,10 @@ FXLATHE_INLINE float scale_for(float squares, float norm) {
   return __builtin_sqrtf(squares + 1e-36f) * (1 / norm);
 }
 
-// In place, pairs each even row with the next, by a scale for each of `width` columns.
-inline void pack_columns(float* x, int64_t rows, int64_t stride, int64_t width, float norm,
-                         float* scales) {
-  for (int64_t i = 0; i < width; i += kLanes, x += kLanes) {
+// Pairs each even row with the next, by a scale for each of `width` columns. `to` may be `x`.
+inline void pack_columns(const float* x, int64_t rows, int64_t stride, int64_t width, float norm,
+                         float* to, float* scales) {
+  for (int64_t i = 0; i < width; i += kLanes, x += kLanes, to += kLanes) {
     F32 even = {}, odd = {}, scale;
     const auto row = [&](int64_t j) { return j < rows ? load<F32>(x + j * stride) : F32{}; };
     for (int64_t j = 0; j < rows; j += 2) {
@@ -57,7 +66,7 @@ inline void pack_columns(float* x, int64_t rows, int64_t stride, int64_t width, 
     for (int lane = 0; lane < kLanes; ++lane) scale[lane] = scale_for(even[lane] + odd[lane], norm);
     store(scales + i, scale);
     const F32 factor = 1.f / scale;
-    for (int64_t j = 0; j < rows; j += 2) store(x + j / 2 * stride, paired(row(j), row(j + 1), factor));
+    for (int64_t j = 0; j < rows; j += 2) store(to + j / 2 * stride, paired(row(j), row(j + 1), factor));
   }
 }
 

@@ -14,13 +14,13 @@ constexpr int kTileVectors = kRegisters >= 32 ? 4 : 3, kLongestStep = std::min(k
 constexpr int64_t kTileRows = kTileVectors * kLanes;
 
 // An item of work is up to this many tiles, which share each block of keys and values they read.
-constexpr int64_t kItemTiles = 256 / kTileRows;
+constexpr int64_t kItemTiles = 512 / kTileRows;
 
-// Queries and keys, under which packing pairs would cost about what it saves.
-constexpr int64_t kFewestForPairs = 128;
+// Under these, packing pairs would cost about what it saves.
+constexpr int64_t kFewestPairedRows = 64, kFewestPairedKeys = 128;
 
-// Fetches the next block's keys and values, a position at a time between products. An encoder's lie
-// a whole projection apart, where the processor does not foresee them.
+// Fetches the next block's keys and values, a position at a time between products. A block is
+// read in one burst, which the processor does not foresee.
 struct Ahead {
   Entries keys, values;
   Range left;
@@ -41,8 +41,7 @@ struct Ahead {
 template <int kVectors, class V>
 FXLATHE_INLINE void multiply(const float* a, int64_t a_outer, int64_t a_inner, const float* b,
                              int64_t outer, int64_t inner, Ahead& ahead, auto done) {
-  // Without VNNI, a product of pairs takes one more register.
-  constexpr bool kCramped = kRegisters < 32 && kVectors == 3 && std::is_same_v<V, I32>;
+  constexpr bool kCramped = kRegisters < 32 && kVectors == 3 && std::is_same_v<V, I32> && !pairs::kFused;
   constexpr int kStep = kVectors == 1 ? kLongestStep : kCramped ? 2 : 4;
   for (int64_t n = 0; n < outer; n += kStep, a += kStep * a_outer) {
     ahead.fetch();
@@ -94,8 +93,8 @@ struct alignas(kCacheLine) Tile {
   Span spans[kTileRows];
   int64_t count;
   Range any, all;  // The keys in any row's span, and in every row's.
-  bool masked, started;
-  float *queries, *sums;  // [dimension][row]
+  bool masked, started, takes_pairs;
+  float *queries, *paired_queries, *sums;  // [dimension][row]
 };
 
 class Worker {
@@ -112,27 +111,27 @@ class Worker {
     const int64_t count = tiles.end - tiles.begin;
     Range needed = {a_.keys, 0};
     for (int64_t t = 0; t < count; ++t) {
-      const Range any =
-          start(t, unit, {first_row(tiles.begin + t), first_row(tiles.begin + t + 1)});
-      needed = {min(needed.begin, any.begin), max(needed.end, any.end)};
+      start(t, unit, {first_row(tiles.begin + t), first_row(tiles.begin + t + 1)});
+      needed = covering(needed, tiles_[t].any);
     }
-    const bool paired = takes_pairs(count, needed);
-    for (Tile* tile = tiles_; paired && tile < tiles_ + count; ++tile)
-      pairs::pack_columns(tile->queries, a_.key_dim, kTileRows, tile->count, pairs::kRowNorm,
-                          tile->scales);
     Ahead ahead = {unit.keys(), unit.values()};
-    const bool dense = ahead.keys.stride == ahead.keys.width;
-    for (int64_t first = needed.begin; first < needed.end; first += kBlock) {
-      const int64_t end = min(first + kBlock, needed.end);
-      ahead.left = {end, dense ? end : min(end + kBlock, needed.end)};
-      bool read = false;
+    // Blocks lie at fixed places, so that a tile's result does not depend on the item's other tiles.
+    for (int64_t first = needed.begin / kBlock * kBlock; first < needed.end; first += kBlock) {
+      const Range block = {max(first, needed.begin), min(first + kBlock, needed.end)};
+      ahead.left = {block.end, min(block.end + kBlock, needed.end)};
+      Range held = {};
+      bool held_paired = false;
       for (Tile* tile = tiles_; tile < tiles_ + count; ++tile) {
-        const Range own = {max(first, tile->any.begin), min(end, tile->any.end)};
+        const Range own = {max(first, tile->any.begin), min(block.end, tile->any.end)};
         if (!needs_any(*tile, own)) continue;
-        if (!std::exchange(read, true)) read_block(unit, first, end - first, paired);
+        // Only keys that every row sees: a hidden slot may hold anything, and would spoil the scales.
+        const bool paired = tile->takes_pairs && holds(tile->all, own);
+        const Range wanted = paired ? own : block;
+        if (paired != held_paired || !same(held, wanted))
+          read_block(unit, held = wanted, held_paired = paired);
         with_count<kTileVectors>(ceil_div(tile->count, kLanes), [&](auto vectors) {
           if (paired) step<vectors, pairs::kFaster>(*tile, own, 0, ahead);
-          else step<vectors, false>(*tile, own, own.begin - first, ahead);
+          else step<vectors, false>(*tile, own, own.begin - block.begin, ahead);
         });
       }
     }
@@ -140,12 +139,15 @@ class Worker {
   }
 
  private:
-  // Sets up a tile, and returns the keys that any of its rows needs.
-  Range start(int64_t index, const Unit& unit, Range rows) const {
+  static bool holds(Range a, Range b) { return a.begin <= b.begin && b.end <= a.end; }
+  static bool same(Range a, Range b) { return a.begin == b.begin && a.end == b.end; }
+
+  void start(int64_t index, const Unit& unit, Range rows) const {
     Tile& tile = tiles_[index];
     const int64_t width = a_.key_floats(), count = rows.end - rows.begin;
     tile.count = count;
     tile.queries = queries_ + index * kTileRows * width;
+    tile.paired_queries = paired_queries_ + index * kTileRows * width / 2;
     tile.sums = sums_ + index * kTileRows * a_.value_floats();
     Range any = {a_.keys, 0}, all = {0, a_.keys};
     bool masked = false;
@@ -160,7 +162,7 @@ class Worker {
       tile.tops[r] = kLowest;
       tile.totals[r] = 0;
       masked |= span.kind != Span::kPlain;
-      if (begin < end) any = {min(any.begin, begin), max(any.end, end)};
+      any = covering(any, {begin, end});
       all = {max(all.begin, begin), min(all.end, end)};
       if (r + 1 < count) row = unit.after(row);
     }
@@ -173,17 +175,17 @@ class Worker {
     tile.all = all;
     tile.masked = masked;
     tile.started = false;
-    return any;
+    tile.takes_pairs = takes_pairs(tile);
+    if (tile.takes_pairs)
+      pairs::pack_columns(tile.queries, a_.key_dim, kTileRows, count, pairs::kRowNorm,
+                          tile.paired_queries, tile.scales);
   }
 
-  // Only where every row sees the same keys, as in an encoder: a hidden slot may hold anything, and
-  // would spoil the scales of its block.
-  bool takes_pairs(int64_t tiles, Range keys) const {
-    const bool pays = a_.queries >= kFewestForPairs && keys.end - keys.begin >= kFewestForPairs;
-    return pairs::kFaster && a_.coarse && pays &&
-           std::all_of(tiles_, tiles_ + tiles, [&](const Tile& tile) {
-             return !tile.masked && tile.all.begin == keys.begin && tile.all.end == keys.end;
-           });
+  // A decoder with a cache of floats keeps to floats, and so reads a prompt alike in any pieces.
+  bool takes_pairs(const Tile& tile) const {
+    const bool pays = a_.rows() >= kFewestPairedRows && tile.all.end - tile.all.begin >= kFewestPairedKeys;
+    const bool encodes = same(tile.all, tile.any) && tile.rows[0].position < tile.rows[tile.count - 1].position;
+    return pairs::kFaster && a_.coarse && pays && !tile.masked && (encodes || a_.k.type != Stored::kFloat32);
   }
 
   bool needs_any(const Tile& tile, Range keys) const {
@@ -198,14 +200,15 @@ class Worker {
   }
 
   // Copying also helps f32: rows of a wide projection would all fall in a few sets of the cache.
-  void read_block(const Unit& unit, int64_t first, int64_t count, bool paired) const {
+  void read_block(const Unit& unit, Range keys, bool paired) const {
+    const int64_t first = keys.begin, count = keys.end - first;
     unit.keys().read(first, count, keys_);
     std::fill_n(keys_ + count * a_.key_floats(), (kLongestStep - 1) * a_.key_floats(), 0.f);
     unit.values().read(first, count, values_);
     if (!paired) return;
     const int64_t width = a_.value_floats();
     pairs::pack_rows(keys_, round_up(count, kLongestStep), a_.key_floats(), key_scales_);
-    pairs::pack_columns(values_, count, width, width, pairs::kColumnNorm, value_scales_);
+    pairs::pack_columns(values_, count, width, width, pairs::kColumnNorm, values_, value_scales_);
   }
 
   // Calls `combine` on each vector of scores with the matching elements of a mask or a bias.
@@ -238,7 +241,7 @@ class Worker {
     if (a_.bias.data) combine_with(tile, keys, a_.bias, [](F32 x, F32 bias) { return x + bias; });
     if (tile.masked)
       combine_with(tile, keys, a_.mask, [&](F32 x, F32 mask) { return mask_.apply(x, mask); });
-    if (tile.all.begin <= keys.begin && keys.end <= tile.all.end) return;
+    if (holds(tile.all, keys)) return;
     for (int64_t r = 0; r < rows; r += kLanes) {
       const I32 begins = load<I32>(tile.begins + r), ends = load<I32>(tile.ends + r);
       // One unsigned comparison tests both ends.
@@ -260,8 +263,8 @@ class Worker {
     const float *const key_scales = key_scales_, *const value_scales = value_scales_;
     const auto at = [](float* rows, int64_t n, int v) { return rows + n * kTileRows + v * kLanes; };
     multiply<kVectors, V>(
-        keys_ + skipped * key_words, key_words, 1, tile.queries, count, ceil_div(a_.key_dim, kEach),
-        ahead,
+        keys_ + skipped * key_words, key_words, 1, kPairs ? tile.paired_queries : tile.queries, count,
+        ceil_div(a_.key_dim, kEach), ahead,
         [&](int64_t j, int v, V sum) __attribute__((always_inline)) {
           if constexpr (!kPairs) store(at(scores, j, v), sum);
           else store(at(scores, j, v), to_float(sum) * key_scales[j] * load<F32>(at(tile.scales, 0, v)));
@@ -278,9 +281,9 @@ class Worker {
       if (count % kEach) store(at(scores, count, v), splat(kNever));
       F32 total = {};
       for (int64_t j = 0; j < ceil_div(count, kEach); ++j) {
-        const F32 share = weight(load<F32>(at(scores, j * kEach, v)) - tops[v]);
+        const F32 share = weight<kPairs>(load<F32>(at(scores, j * kEach, v)) - tops[v]);
         if constexpr (kPairs) {
-          const F32 next = weight(load<F32>(at(scores, 2 * j + 1, v)) - tops[v]);
+          const F32 next = weight<kPairs>(load<F32>(at(scores, 2 * j + 1, v)) - tops[v]);
           store(at(scores, j, v), pairs::paired(share, next, splat(pairs::kTopWeight)));
           total += share + next;
         } else {
@@ -351,6 +354,7 @@ class Worker {
   const Mask mask_{a_};
   Tile* const tiles_ = own_.take<Tile>(kItemTiles);
   float* const queries_ = own_.take(kItemTiles * kTileRows * a_.key_floats());
+  float* const paired_queries_ = own_.take(kItemTiles * kTileRows * a_.key_floats() / 2);
   float* const sums_ = own_.take(kItemTiles * kTileRows * a_.value_floats());
   float* const keys_ = own_.take((kBlock + kLongestStep) * a_.key_floats());
   float* const values_ = own_.take(kBlock * a_.value_floats());
@@ -364,9 +368,7 @@ inline Needs needs(const Args& a, bool parallel) {
   const Spans spans{a, nullptr};
   Arena own{nullptr};
   Worker(a, spans, own);
-  // An item's blocks of keys start at its first needed key, and the team decides what an item is.
-  const bool may_split = a.keys > kBlock && a.rows() > kTileRows;
-  return {parallel || may_split, own.used, rows_of(spans.sizes) * int64_t{sizeof(Span)}};
+  return {parallel, own.used, rows_of(spans.sizes) * int64_t{sizeof(Span)}};
 }
 
 inline void run(const Args& a, Team& team) {
