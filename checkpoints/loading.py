@@ -1,4 +1,4 @@
-"""`fxlathe.load`: builds a checkpoint's model, or fills the one that it is given."""
+"""Builds a checkpoint's model, or fills the one that it is given."""
 
 import os
 import warnings
@@ -25,18 +25,7 @@ def load(
     verify: bool | None = None,
     mmap: bool = False,
 ) -> Any:
-    """The model of a checkpoint, in eval mode.
-
-    Args:
-        folder: What `save` or `fxlathe compress` wrote. It may be read-only.
-        model: A skeleton to fill in place, on the meta device too. A Hugging Face model or a
-            SentenceTransformer needs none.
-        verify: By default every file has to match its checksum, except the generation settings,
-            the tokenizer's settings and the chat template, which may be edited. True checks those
-            too, and False only a config that the model is built from.
-        mmap: Whether to leave the tensors in the file, for a model that is too large for memory.
-            The file must then stay as it is for as long as the model lives.
-    """
+    """The work of `fxlathe.load`."""
     with torch.inference_mode(False):  # Or the model would work only inside that mode.
         checkpoint = Checkpoint(folder, verify=verify, mmap=mmap)
         if model is None:
@@ -111,6 +100,6 @@ def _to_overrule(changed: Outline, model: nn.Module, checkpoint: Checkpoint) -> 
             warnings.warn(
                 f"the model {verb} {len(found)} of its settings from {checkpoint.folder}, such as "
                 f"{found[0]} = {changed[found[0]]}. For another value, set it after loading.",
-                stacklevel=4,
+                stacklevel=5,
             )
     return taken

@@ -1,7 +1,9 @@
-"""Copies what a model has read by itself, into transformers' cache, to a `State`."""
+"""Copies what a model has read from transformers' cache to a `State`, and back."""
 
 import dataclasses
 from typing import Any
+
+import torch
 
 from fxlathe.generation.errors import CacheOverflowError, UntraceableError
 from fxlathe.generation.paths import value_at
@@ -41,3 +43,30 @@ def adopted(form: Form, cache: Any, model: Any, rows: int, length: int) -> State
 def _require_shape(tensor: Any, shape: Any) -> None:
     if getattr(tensor, "shape", None) != shape:
         raise UntraceableError("its cache holds other positions than those of its tokens")
+
+
+def can_fill(cache: Any, form: Form) -> bool:
+    """Whether the cache holds nothing but keys and values, and in the same windows."""
+    from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+    if type(cache) is not DynamicCache or cache.offloading or form.carried:
+        return False
+    layers = cache.layers or [DynamicLayer() for _ in form.slots]
+    return len(layers) == len(form.slots) and all(
+        type(layer) in (DynamicLayer, DynamicSlidingWindowLayer)
+        and not getattr(layer, "record_past", False)
+        and (not slots or getattr(layer, "sliding_window", 0) == window)
+        for layer, slots, window in zip(layers, form.slots, form.windows, strict=True)
+    )
+
+
+def fill(cache: Any, state: State, start: int, stop: int, dtype: torch.dtype) -> None:
+    """Adds these positions of a state of floats to a cache that holds those before them."""
+    for at, (sides, window) in enumerate(zip(state.layers, state.form.windows, strict=True)):
+        if sides:
+            first = state.recent.first if window else 0
+            span = slice(max(start - first, 0), stop - first)
+            keys, values = (side[0][:, :, span].to(dtype) for side in sides)
+            cache.update(keys, values, at)
+            if cache.layers[at].is_sliding:
+                cache.layers[at].cumulative_length = stop

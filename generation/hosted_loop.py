@@ -13,6 +13,7 @@ from fxlathe.compression.language_models import context_of
 from fxlathe.generation.errors import UntraceableError, too_long_past
 from fxlathe.generation.host import Host
 from fxlathe.generation.learnt_call import Text
+from fxlathe.generation.own_class import own_class
 from fxlathe.generation.request import Request
 from fxlathe.generation.takeover import Takeover, subclass, takeover_of, with_ones
 
@@ -30,6 +31,7 @@ class Driver:
 
     def __enter__(self) -> None:
         for module in self.host.generating:
+            module.__class__ = own_class(module)
             module.__class__, vars(module)["fxlathe_driver"] = subclass(_Loops, module), self
 
     def __exit__(self, *_: Any) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from fxlathe.backends.dynamo.entry import compiled_options
 from fxlathe.generation.inputs import as_tensors
+from fxlathe.generation.own_class import own_class
 from fxlathe.generation.planning import engine_of
 from fxlathe.generation.request import Request
 from fxlathe.generation.sequence import KVCache
@@ -41,8 +42,9 @@ def is_own(
     if extras and all_given(config, chosen).get("num_return_sequences", 1) != 1:
         return True
     inner = getattr(root, "get_base_model", lambda: root)()
-    methods = (getattr(getattr(inner, name, None), "__func__", None) for name in _OWN_WAYS)
-    if [*methods] == [getattr(GenerationMixin, name) for name in _OWN_WAYS]:
+    methods = [vars(inner).get(x) or getattr(own_class(inner), x, None) for x in _OWN_WAYS]
+    usual = [getattr(GenerationMixin, name) for name in _OWN_WAYS]
+    if [getattr(method, "__func__", method) for method in methods] == usual:
         return False
     return bool(extras) or isinstance(engine_of(model, kv_dtype), str)
 
@@ -61,8 +63,9 @@ def run(
     kv_dtype: Any,
     emit: Emit | None = None,
     note: Callable[[StepPlan | str], None] = _warn,
+    args: tuple[Any, ...] = (),
 ) -> Any:
-    """`model.generate(**arguments)`. Each of its loops goes by a request from `request_for`."""
+    """`model.generate(*args, **arguments)`. Each loop goes by a request from `request_for`."""
     from fxlathe.generation.host import Host  # Slow to import.
     from fxlathe.generation.hosted_loop import Driver
 
@@ -76,7 +79,7 @@ def run(
         arguments = {**arguments, "cache_implementation": "dynamic"}  # The plan has its own.
     host = Host(model, cache, kv_dtype, note)
     with host.lock, Driver(host, request_for, emit), host:
-        return host.twin.generate(**arguments)
+        return host.twin.generate(*args, **arguments)
 
 
 def finish(

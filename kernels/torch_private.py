@@ -163,6 +163,13 @@ without_autocast = _C._DisableAutocast
 without_torch_function = _C.DisableTorchFunctionSubclass
 
 
+def has_active_mode() -> bool:
+    """Whether a mode, such as a counter of operations, is to see each op of this thread."""
+    functions = (_C._get_function_stack_at(at) for at in range(_C._len_torch_function_stack()))
+    watching = any(type(mode).__name__ != "DeviceContext" for mode in functions)
+    return watching or _C._len_torch_dispatch_stack() > 0
+
+
 def in_forward_mode() -> bool:
     """Whether tensors may carry tangents, as under `torch.func.jvp`."""
     return torch.autograd.forward_ad._current_level >= 0

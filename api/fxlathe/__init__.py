@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     from fxlathe._explain import explain as explain
     from fxlathe._generate import generate as generate
     from fxlathe._generate import stream as stream
+    from fxlathe._load import load as load
     from fxlathe._text_stream import stream_text as stream_text
     from fxlathe._trace import trace as trace
-    from fxlathe.checkpoints.loading import load as load
     from fxlathe.checkpoints.writing import save as save
     from fxlathe.generation.sequence import KVCache as KVCache
     from fxlathe.nn._hadamard import hadamard_transform as hadamard_transform
@@ -32,7 +32,7 @@ _HOMES: dict[str, str] = {
     "compress": "fxlathe._compress",
     "compare": "fxlathe._compare",
     "save": "fxlathe.checkpoints.writing",
-    "load": "fxlathe.checkpoints.loading",
+    "load": "fxlathe._load",
 }
 _SUBMODULES = ("compression", "nn", "passes", "sharding_prop")
 __all__ = sorted(_HOMES)

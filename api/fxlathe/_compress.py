@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from fxlathe.compression.compress import compress_model
+from fxlathe.generation import stock
 from fxlathe.generation.own_text import sample_text
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -34,5 +35,7 @@ def compress(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"compress takes an nn.Module, not {type(model).__name__}.")
-    compress_model(model, calibration, example_inputs, options, sample_text)
+    with stock.suspended(model):
+        compress_model(model, calibration, example_inputs, options, sample_text)
+    stock.speed_up(model)
     return model

@@ -126,7 +126,7 @@ def test_a_chat_about_pictures_with_a_calibrated_checkpoint(capsys, monkeypatch)
 
     def expected(text):
         inputs = processor(pictures, f"<image> <image> {text} b", return_tensors="pt")
-        ids = fxlathe.load("small").generate(**inputs, max_new_tokens=4)
+        ids = fxlathe.load("small").generate(**inputs, max_new_tokens=4, disable_compile=True)
         return processor.decode(ids[0, inputs.input_ids.shape[1] :], skip_special_tokens=True)
 
     assert [first, second] == [expected("c d"), expected(f"c d {first} e")]

@@ -225,7 +225,7 @@ def test_the_tokenizer_and_generation_settings_travel_with_the_model(tmp_path):
     tiny_hf("llama").save_pretrained(tmp_path / "dense")
     word_tokenizer().save_pretrained(tmp_path / "dense")
     model = fxlathe.compress(AutoModelForCausalLM.from_pretrained(tmp_path / "dense"))
-    model.generation_config.max_new_tokens = 3
+    model.generation_config.update(max_new_tokens=3, disable_compile=True)
     fxlathe.save(model, tmp_path / "first")
     fxlathe.save(fxlathe.load(tmp_path / "first"), tmp_path / "second")
     assert AutoTokenizer.from_pretrained(tmp_path / "second")("b a").input_ids == [3, 2]

@@ -52,7 +52,7 @@ def test_a_compressed_model_generates():
     dense, prompt = tiny_hf("llama", tie_word_embeddings=True), torch.tensor([[5, 9, 21]])
     model = fxlathe.compress(copy.deepcopy(dense))
     model.tie_weights()
-    options = {"max_new_tokens": 4, "do_sample": False}
+    options = {"max_new_tokens": 4, "do_sample": False, "disable_compile": True}
     assert torch.equal(model.generate(prompt, **options), dense.generate(prompt, **options))
 
 

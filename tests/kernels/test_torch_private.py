@@ -224,6 +224,11 @@ def test_a_dispatch_mode_sees_overloads_and_their_nested_arguments():
     x = torch.ones(1)
     with Doubling():
         y = torch.cat([x, x])
+        assert private.has_active_mode()
+    with torch.overrides.BaseTorchFunctionMode():
+        assert private.has_active_mode()
+    with torch.device("cpu"):
+        assert not private.has_active_mode()
     assert y.tolist() == [2, 2]
     assert private.tree_map(max, (1, [4]), (2, [3])) == (2, [4])
 

@@ -270,6 +270,7 @@ def _generates_alike(model, mesh, **options):
     ids = torch.randint(101, (2, 6))
     mask = torch.ones_like(ids).index_fill(1, torch.tensor(0), 0).index_fill(0, torch.tensor(0), 1)
     settings = {"attention_mask": mask, "max_new_tokens": 5, "eos_token_id": None}
+    model.generation_config.disable_compile = True
     expected = model.generate(ids, **settings, output_logits=True, return_dict_in_generate=True)
     fxlathe.compile(model, mesh=mesh, **options)
     seen, cache = [], fxlathe.KVCache()
