@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.export import Dim
 from torch.overrides import TorchFunctionMode
 
 from fxlathe.backends import pipeline
@@ -16,7 +15,8 @@ from fxlathe.generation import fingerprint, probe
 from fxlathe.generation.block_plan import BlockPlan, Call, tensors_in, with_tensors
 from fxlathe.generation.errors import UntraceableError
 from fxlathe.generation.sources import Recorder
-from fxlathe.generation.unrolling import unrolled
+from fxlathe.generation.symbols import Symbols
+from fxlathe.generation.tracer import trace
 from fxlathe.kernels.torch_private import as_if_compiling, compile_lock
 from fxlathe.passes.program import Program
 
@@ -24,7 +24,7 @@ _READS_VALUES = "what it computes depends on the values of a tensor"
 
 
 class _NoReads(TorchFunctionMode):
-    """Stops a block that reads a tensor's values, on which export would print its whole graph."""
+    """Stops a block that reads a tensor's values, before anything is traced."""
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in (Tensor.tolist, Tensor.numpy):
@@ -74,10 +74,12 @@ def _export(
     results = expected if type(expected) is tuple else [expected]
     if not all(x is None or isinstance(x, Tensor) for x in results):
         raise UntraceableError("it gives more than a tensor or a tuple of them")
-    sizes = [[Dim.AUTO if size > 1 else Dim.STATIC for size in x.shape] for x in inputs]
-    export = functools.partial(torch.export.export, step, (copies,), dynamic_shapes=(sizes,))
-    gm = unrolled(lambda: export().module(check_guards=False))
-    if not _same(gm.forward(inputs), expected):
+    sizes = [
+        {axis: f"size_{at}_{axis}" for axis, size in enumerate(x.shape) if size > 1}
+        for at, x in enumerate(inputs)
+    ]
+    gm = trace(step, (inputs,), sizes, Symbols())
+    if not _same(gm.forward(*inputs), expected):
         raise UntraceableError("its trace computes something else")
     return gm, isinstance(expected, Tensor)
 
@@ -104,7 +106,7 @@ def trace_block(
 ) -> BlockPlan:
     """`block` is a twin. If it cannot be traced, the plan says why."""
     step, recorder = _BlockModule(block, call), Recorder()
-    # Dynamo fails on the `nn.Module` that an export has patched.
+    # A trace changes what Dynamo would see of torch and builtins.
     with compile_lock(), torch.inference_mode(False), torch.no_grad():
         inputs = [x.clone(memory_format=torch.contiguous_format) for x in tensors_in(call)]
         try:
@@ -117,6 +119,6 @@ def trace_block(
             return BlockPlan.of(
                 planned, results[0] if single else tuple(results), lowered, step, **facts
             )
-        except Exception as error:  # Model code and torch.export raise all kinds.
+        except Exception as error:  # Model code and fake tensors raise all kinds.
             cause = str(error).strip().partition("\n")[0] or type(error).__name__
             return BlockPlan(Program((), (), None), [], [], {}, recorder.sources(block), [], cause)

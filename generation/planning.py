@@ -30,7 +30,7 @@ KV_DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32,
 _Look = tuple[int, torch.dtype | None, Callable[[], Engine | None]]
 """When a model was last looked over, for which type of cache, and the engine that was found."""
 
-_lock = threading.RLock()  # A trace patches `nn.Module` for a while.
+_lock = threading.RLock()  # A trace changes torch's flags for a while.
 _untraceable: dict[str, tuple[str, sources.Sources]] = {}
 _running: weakref.WeakValueDictionary[Any, Engine] = weakref.WeakValueDictionary()
 _clock = itertools.count(1)
@@ -134,7 +134,8 @@ def _plan(
     from fxlathe.generation import tracing  # Slow to import.
 
     try:
-        plan = tracing.trace_step(model, options, kv_dtype, recorder, call)
+        with sources.no_collections():  # Nearly all that a trace makes lives until its end.
+            plan = tracing.trace_step(model, options, kv_dtype, recorder, call)
     except UntraceableError as error:
         _untraceable[key] = str(error), recorder.sources(model)
         raise

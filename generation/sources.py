@@ -28,6 +28,17 @@ def _is_machinery(module: str) -> bool:
     return torchs or package == "fxlathe" or package in sys.stdlib_module_names
 
 
+@contextlib.contextmanager
+def no_collections() -> Iterator[None]:
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collects:
+            gc.enable()
+
+
 class Recorder:
     def __init__(self) -> None:
         self._ran: dict[types.CodeType, dict[str, Any]] = {}
@@ -43,15 +54,12 @@ class Recorder:
             return before and before(frame, event, argument)  # A debugger's, or coverage's.
 
         # A collection would run the finalisers of unrelated objects, as if the model called them.
-        collects = gc.isenabled()
-        gc.disable()
-        sys.settrace(note)
-        try:
-            yield
-        finally:
-            sys.settrace(before)
-            if collects:
-                gc.enable()
+        with no_collections():
+            sys.settrace(note)
+            try:
+                yield
+            finally:
+                sys.settrace(before)
 
     def ran(self, function: Any) -> bool:
         return function.__code__ in self._ran

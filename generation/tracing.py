@@ -1,5 +1,6 @@
 """Traces one step of a Hugging Face model, for any batch, any tokens and any past."""
 
+import contextlib
 import copy
 import dataclasses
 from collections.abc import Callable
@@ -18,9 +19,7 @@ from fxlathe.compression.options import Options
 from fxlathe.compression.twin import twin_of
 from fxlathe.generation import branches, probe
 from fxlathe.generation.errors import NeedsValuesError, UntraceableError
-from fxlathe.generation.fingerprint import tensors_of
 from fxlathe.generation.learnt_call import LearntCall
-from fxlathe.generation.lengths import LONGEST, longest
 from fxlathe.generation.plans import ROOT
 from fxlathe.generation.recurrence import Recurrence, find_recurrence
 from fxlathe.generation.rehearsal import Call, rehearse
@@ -28,7 +27,8 @@ from fxlathe.generation.sources import Recorder
 from fxlathe.generation.stand_ins import layers_of, stand_in
 from fxlathe.generation.state import Form, State
 from fxlathe.generation.step_plan import StepPlan
-from fxlathe.generation.unrolling import unrolled
+from fxlathe.generation.symbols import LONGEST, NarrowedError, Symbols
+from fxlathe.generation.tracer import trace
 from fxlathe.kernels.carry import carry_in
 from fxlathe.kernels.torch_private import (
     as_if_compiling,
@@ -37,8 +37,6 @@ from fxlathe.kernels.torch_private import (
     tree_leaves,
     tree_map_only,
 )
-from fxlathe.passes.effects import SHAPE_CHECK
-from fxlathe.passes.graphs import attribute
 
 _WINDOWED_MASKS = (masking_utils.sliding_window_overlay, masking_utils.chunked_overlay)
 _ROOM, _PAST = 11, 4
@@ -56,12 +54,6 @@ class _StepModule(nn.Module):
         self, ids: Tensor, positions: Tensor, mask: Tensor, recent: Tensor, state: Any
     ) -> Tensor:
         layers, carried, given = state
-        # Each input comes with symbols of its own, until they are compared.
-        rows = [x.shape[0] for x in (mask, *carried)] if carried else []
-        assert all(count == ids.shape[0] for count in rows) and positions.shape == ids.shape
-        named: dict[int | str, Any] = {"batch": ids.shape[0]}
-        for x, sizes in zip(given, self.call.sizes, strict=True):
-            assert all(named.setdefault(a, b) == b for a, b in zip(sizes, x.shape, strict=True))
         lengths = [(recent if window else mask).shape[1] for window in self.windows]
         cache = stand_in(self.cache, ids.shape[1], mask.shape[1], layers, lengths)
         with self.recurrence.carrying(self.model, cache, carried, *ids.shape):
@@ -89,89 +81,41 @@ def _on_example(
     return run
 
 
-def _with_room(x: Tensor) -> Tensor:
-    """Stands for a tensor of the state in a check of sizes, with room for any text."""
-    grows = x.dim() > 2 and x.shape[2] == _ROOM
-    return x[:, :, :1].expand(-1, -1, LONGEST + 1, *x.shape[3:]) if grows else x
-
-
 def _export(
-    step: _StepModule, form: Form, limit: int | None, one_token: bool = False
+    step: _StepModule, model: nn.Module, form: Form, limit: int | None, one_token: bool = False
 ) -> tuple[fx.GraphModule, int | None]:
-    """The graph, and the longest text that it holds for."""
-    batch, *capacities = (torch.export.Dim(name, min=1) for name in ("batch", "whole", "recent"))
-    tokens, held = (torch.export.Dim(name, min=1, max=limit) for name in ("tokens", "held"))
-    # Masks ask if the text is longer than the windows' part, which to export is at least 2.
-    length = torch.export.Dim("length", min=3 if any(form.windows) else 1, max=limit)
-    if one_token:  # The last resort, so conditions that torch cannot prove are tried instead.
-        length = torch.export.Dim.DYNAMIC
-    rows, batch = (1, torch.export.Dim.STATIC) if step.call.one_row else (2, batch)
+    """The graph, and the longest text that it holds for. It serves sizes of 1 too."""
+    # Masks ask if the text is longer than the windows' part, which to a trace is at least 2.
+    shortest = 3 if any(form.windows) else 2
+    symbols = Symbols({"tokens": (2, limit), "held": (2, limit), "length": (shortest, limit)})
+    rows, batch = (1, {}) if step.call.one_row else (2, {0: "batch"})
     layers, carried, _ = state = _example(form, step.call, rows)
-    layer_sizes = [
-        [[{0: batch, 2: capacities[bool(window)]} for _ in side] for side in layer]
-        for layer, window in zip(layers, form.windows, strict=True)
-    ]
-    new = {0: batch} if one_token else {0: batch, 1: tokens}
-    names = {size for each in step.call.sizes for size in each if isinstance(size, str)}
-    dims = {name: torch.export.Dim(name, min=1) for name in names} | {"batch": batch}
-    given_sizes = [
-        {axis: dims[size] for axis, size in enumerate(each) if isinstance(size, str)}
-        for each in step.call.sizes
-    ]
-    state_sizes = layer_sizes, [{0: batch} for _ in carried], given_sizes
-    sizes = (new, new, {0: batch, 1: length}, {0: batch, 1: held}, state_sizes)
+    new = batch if one_token else batch | {1: "tokens"}
+    sizes = [new, new, batch | {1: "length"}, batch | {1: "held"}]
+    for layer, window in zip(layers, form.windows, strict=True):
+        sizes += [batch | {2: "recent" if window else "whole"} for _ in tree_leaves(layer)]
+    sizes += [batch for _ in carried]
+    for each in step.call.sizes:
+        named = ((axis, size) for axis, size in enumerate(each) if isinstance(size, str))
+        sizes.append({axis: size for axis, size in named if batch or size != "batch"})
     text = probe.inputs(rows, _PAST, 1 if one_token else 3)
-    inputs = (*text, text[2][:, 1:].clone(), state)
-    gm = unrolled(lambda: torch.export.export(step, inputs, dynamic_shapes=sizes).module())
-    if one_token:
-        rest = tree_map_only(Tensor, _with_room, tree_leaves(state))
-        check, mask = gm.get_submodule(SHAPE_CHECK), text[2]
-        limit = longest(
-            lambda n: check(*text[:2], mask[:, :1].expand(-1, n), inputs[3], *rest), mask.shape[1]
-        )
-    for node in gm.graph.find_nodes(op="call_module", target=SHAPE_CHECK):
-        gm.graph.erase_node(node)  # It refuses sizes of 1, for which the graph holds too.
-    gm.recompile()
-    return gm, limit
-
-
-def _name_reads(gm: fx.GraphModule, model: nn.Module, twin: nn.Module) -> None:
-    """Points a tensor that a closure reached in the model itself at the twin's, by its name.
-
-    The graph would hold it as a constant, and so would a plan that serves other weights too.
-    """
-
-    def place(x: Any) -> Any:
-        return isinstance(x, Tensor) and (
-            x.untyped_storage(),
-            x.storage_offset(),
-            x.stride(),
-            x.shape,
-            x.dtype,
-        )
-
-    names, own = {place(x): name for name, x in tensors_of(model).items()}, tensors_of(twin)
-    for node in gm.graph.find_nodes(op="get_attr"):
-        name = names.get(place(attribute(gm, node.target)))
-        if name is not None and node.target.removeprefix(ROOT) not in own:
-            node.target = f"{ROOT}{name}"
-    gm.recompile()
+    gm = trace(step, (*text, text[2][:, 1:], state), sizes, symbols, model)
+    # One token is the last resort, so conditions that torch cannot prove are tried instead.
+    symbols.check(but="length" if one_token else None)
+    return gm, symbols.longest("length", {"whole": LONGEST + 1}) if one_token else limit
 
 
 def _export_within(
-    step: _StepModule, form: Form, context: int | None
+    step: _StepModule, model: nn.Module, form: Form, context: int | None
 ) -> tuple[fx.GraphModule, int | None]:
     """The graph, and the longest text that it holds for."""
     # A model that slices a table by position traces only up to that table's end. If it slices from
     # the end, torch takes the whole table for a case of its own.
     *limits, last = (None,) if context is None else (None, context, context - 1)
     for limit in limits:
-        try:
-            return _export(step, form, limit)
-        except Exception as error:
-            if "Constraints violated" not in str(error):
-                raise
-    return _export(step, form, last)
+        with contextlib.suppress(NarrowedError):
+            return _export(step, model, form, limit)
+    return _export(step, model, form, last)
 
 
 def _cause(error: Exception) -> str:
@@ -213,21 +157,21 @@ def _trace(
         step.windows, steps = windows, probe.two_steps(1 if form.carried or one_token else 3)
         expected = probe.stateless_steps(_on_example(step, form, call), steps, [*twin.modules()])
     try:
-        exported = None if one_token else _export_within(step, form, context)
+        exported = None if one_token else _export_within(step, model, form, context)
     except Exception as error:
         if sharded or not (form.carried or learnt):
             raise
         exported, one_token = None, f"it exports only for one token ({_cause(error)})"
-    gm, limit = exported or _export(step, form, None, one_token=True)
+    gm, limit = exported or _export(step, model, form, None, one_token=True)
     if one_token:
         # Its conditions leave out the shortest texts, so each of those is compared.
         steps = [probe.inputs(1, past, 1) for past in range(_PAST + 1)]
         theirs = _on_example(step, form, call)
         with as_if_compiling():
             expected = [theirs(*each) for each in steps]
-    _name_reads(gm, model, twin)
     if not sharded:
-        probe.check_same(_on_example(gm.forward, form, call), steps, expected)
+        ours = _on_example(lambda *inputs: gm.forward(*tree_leaves(inputs))[0], form, call)
+        probe.check_same(ours, steps, expected)
     facts = form._asdict() | {"limit": limit, "context": context, "one_token": one_token}
     if limit is not None and limit != context:  # The model's own loop takes the last position.
         reach = min(reach or limit, limit)
@@ -248,7 +192,7 @@ def trace_step(
     """The step is the `learnt` call, or else what a rehearsal finds for text."""
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         try:
-            with compile_lock():  # Dynamo fails on the `nn.Module` that an export has patched.
+            with compile_lock():  # A trace changes what Dynamo would see of torch and builtins.
                 sharded = options.mesh is not None
                 try:
                     step, gm, facts = _trace(model, kv_dtype, sharded, recorder, learnt)
@@ -256,7 +200,7 @@ def trace_step(
                     step, gm, facts = _trace(model, kv_dtype, False, recorder, learnt)
         except UntraceableError:
             raise
-        except Exception as error:  # Model code and torch.export raise all kinds.
+        except Exception as error:  # Model code and fake tensors raise all kinds.
             raise UntraceableError(f"it does not export ({_cause(error)})") from error
         if options.mesh is not None:
             from fxlathe.generation import ranks

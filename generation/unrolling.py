@@ -1,4 +1,4 @@
-"""Lets a Python loop over experts be exported, by giving every expert its turn.
+"""Lets a Python loop over experts be traced, by giving every expert its turn.
 
 Such a loop skips the experts that no token picked, which a trace cannot know. A turn with no rows
 changes nothing, so the trace takes them all. The check of its logits then tries turns with none.
@@ -8,19 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fxlathe.kernels.torch_private import assume, traced_node
-from fxlathe.passes.reroll import cells_of, drop_size_checks, experts_behind
-
-
-def unrolled(export: Callable[[], fx.GraphModule]) -> fx.GraphModule:
-    with _EveryExpert():
-        gm = export()
-    if drop_size_checks(gm.graph):  # They include that no expert is without rows.
-        gm.recompile()
-    return gm
+from fxlathe.kernels.torch_private import assume
+from fxlathe.passes.reroll import cells_of, experts_behind
 
 
 class _Hit(int):
@@ -33,19 +25,23 @@ class _Hit(int):
         return int(self)
 
 
-class _EveryExpert(TorchFunctionMode):
+class EveryExpert(TorchFunctionMode):
+    def __init__(self, node_of: Callable[[Tensor], Any]) -> None:
+        super().__init__()
+        self._node_of = node_of
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (Tensor.unbind, Tensor.tolist) and args[1:] in ((), (0,)) and not kwargs:
-            if (count := experts_behind(traced_node(args[0]))) is not None:
+            if (count := experts_behind(self._node_of(args[0]))) is not None:
                 return list(map(_Hit, range(count)))
         elif func is Tensor.__getitem__ and isinstance(args[1], _Hit):
             return args[0][int(args[1])].unsqueeze(0)
         elif func is Tensor.__bool__:
-            node = traced_node(args[0])
-            if node and node.target is torch.ops.aten.any.default and cells_of(node.args[0]):
+            node = self._node_of(args[0])
+            if node.target is torch.ops.aten.any.default and cells_of(node.args[0]):
                 return True
         result = func(*args, **(kwargs or {}))
         finds = func in (torch.where, torch.nonzero, Tensor.nonzero) and isinstance(result, tuple)
-        if finds and cells_of(traced_node(args[0])):
+        if finds and cells_of(self._node_of(args[0])):
             assume(result[0].shape[0] > 0)
         return result

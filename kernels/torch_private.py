@@ -7,7 +7,7 @@ import contextlib
 import inspect
 import operator
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -124,6 +124,8 @@ exit_inference_mode = torch.autograd.grad_mode._exit_inference_mode
 
 def written_by(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors that a call of `op` writes to."""
+    if not op._schema.is_mutable:
+        return []
     given = [
         args[position] if position < len(args) else kwargs.get(formal.name)
         for position, formal in enumerate(op._schema.arguments)
@@ -137,13 +139,48 @@ def autograd_kernel(op: Any, setup_context: Any, backward: Any) -> Callable[...,
     return autograd.make_autograd_impl(op, autograd.Info(backward, setup_context))
 
 
-def traced_node(tensor: Tensor) -> Any:
-    """The node that the running trace has for a tensor. None if it has none."""
-    from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+def mark_as_parameter(fake: Any) -> None:
+    """Has a fake tensor pass for an `nn.Parameter`."""
+    fake._is_param = True
 
-    mode: Any = get_proxy_mode()
-    slot = mode and get_proxy_slot(tensor, mode.tracer, None)
-    return slot and slot.proxy.node
+
+def symbolic_mode() -> FakeTensorMode:
+    """Fake tensors as export has them. An `assert` on a size that depends on data is put off."""
+    from torch._functorch import config
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    class Sizes(ShapeEnv):
+        def _get_user_frame(self) -> Any:
+            """Torch's own imports 400 modules, to learn the names of their files."""
+            frame: Any = sys._getframe(1)
+            while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] == "torch":
+                frame = frame.f_back
+            return frame
+
+    with config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+        mode = FakeTensorMode(shape_env=Sizes(trace_asserts=True), allow_non_fake_inputs=True)
+    mode.cache_enabled = False  # With symbolic sizes, filling it costs more than it saves.
+    return mode
+
+
+def new_size(shape_env: Any, name: str, example: int, least: int, most: int | None) -> Any:
+    """A `SymInt` with a symbol of its own."""
+    from torch._dynamo.source import ConstantSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+    symbol = shape_env.create_symbol(example, ConstantSource(name), DimDynamic.DYNAMIC)
+    shape_env.constrain_symbol_range(symbol, least, most or shape_env.var_to_range[symbol].upper)
+    return shape_env.create_symintnode(symbol, hint=example)
+
+
+def as_function(expressions: Sequence[Any]) -> Callable[[Mapping[Any, int]], list[Any]]:
+    """Evaluates torch's sympy expressions for given values of the symbols, and quickly."""
+    from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+    from torch.utils._sympy.printers import PythonPrinter
+
+    text = ", ".join(PythonPrinter().doprint(each) for each in expressions)
+    code, scope = compile(f"[{text}]", "<sizes>", "eval"), dict(SYMPY_INTERP)
+    return lambda values: eval(code, scope, {x.name: value for x, value in values.items()})
 
 
 assume: Callable[[Any], None] = torch._check
@@ -190,6 +227,21 @@ def as_if_compiling() -> Iterator[None]:
         yield
     finally:
         compiler._is_compiling_flag = before
+
+
+@contextlib.contextmanager
+def as_if_exporting() -> Iterator[None]:
+    """As for export, `max`, `min`, an index and a convolution assume nothing of symbolic sizes."""
+    from torch._export import non_strict_utils, utils
+
+    with contextlib.ExitStack() as stack:
+        backend: Any
+        for backend in (torch.backends.mkldnn, torch.backends.nnpack):
+            stack.callback(backend.set_flags, *backend.set_flags(False))
+        stack.enter_context(utils._compiling_state_context())
+        stack.enter_context(non_strict_utils._override_builtin_ops())
+        stack.enter_context(non_strict_utils._NonStrictTorchFunctionHandler())
+        yield
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import sympy
 import torch
 import torch.distributed as dist
 from torch import fx, nn
@@ -12,6 +13,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from fxlathe.kernels import torch_private as private
+from fxlathe.passes.values import expression
 
 aten = torch.ops.aten
 
@@ -364,13 +366,20 @@ def test_pending_guards_are_read_replaced_and_added():
         graphs_after_a_call()
 
 
-def test_a_trace_tells_its_nodes_and_takes_assumptions():
-    class Finds(nn.Module):
-        def forward(self, x):
-            places = x.nonzero()
-            assert private.traced_node(places).target is aten.nonzero.default
-            private.assume(places.shape[0] > 0)
-            return places + 1 if places.shape[0] else places
-
-    assert torch.export.export(Finds(), (torch.ones(2),)).module()(torch.ones(2)).sum() == 3
-    assert private.traced_node(torch.ones(1)) is None
+def test_symbolic_sizes_keep_their_range_and_take_assumptions():
+    mode = private.symbolic_mode()
+    known = mode.shape_env
+    size = private.new_size(known, "size", 5, 3, 9)
+    with mode, private.as_if_exporting():
+        x = torch.empty(size)
+        assert torch.compiler.is_exporting() and 3 <= size <= 9
+        sizes = max(size, 4), min(size, 6), x[size - 2 :].shape[0], (size + 1) // 2
+        found = x.nonzero().shape[0]
+        private.assume(found > 0)
+        assert found
+        exec("assert found != 2")  # Which pytest does not rewrite.
+        private.mark_as_parameter(x)
+    assert not known.guards and known.num_deferred_runtime_asserts >= 2
+    assert isinstance(x, nn.Parameter) and isinstance(max, types.BuiltinFunctionType)
+    evaluate = private.as_function([sympy.sympify(expression(each)) for each in sizes])
+    assert evaluate({size.node.expr: 7}) == [7, 6, 2, 4]

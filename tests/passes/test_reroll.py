@@ -1,4 +1,4 @@
-"""Python loops over experts, exported for any number of tokens and lowered to one product."""
+"""Python loops over experts, traced for any number of tokens and lowered to one product."""
 
 import pytest
 import torch
@@ -11,7 +11,8 @@ from fxlathe.backends.parameters import Treatment
 from fxlathe.backends.plan.planner import plan
 from fxlathe.compression.options import Options
 from fxlathe.formats.experts import packed_experts
-from fxlathe.generation.unrolling import unrolled
+from fxlathe.generation.symbols import Symbols
+from fxlathe.generation.tracer import trace
 from fxlathe.passes.effects import op_of
 from fxlathe.passes.graphs import history
 
@@ -104,11 +105,8 @@ class Mixture(nn.Module):
 
 @torch.no_grad()
 def lowered_and_checked(loop):
-    model, sizes = Mixture(loop), [{0: torch.export.Dim.DYNAMIC}]
-    example = (torch.randn(5, WIDTH),)
-    gm = unrolled(
-        lambda: torch.export.export(model, example, dynamic_shapes=sizes).module(check_guards=False)
-    )
+    model = Mixture(loop)
+    gm = trace(model, (torch.randn(5, WIDTH),), [{0: "tokens"}], Symbols())
     weights = dict(model.named_parameters())
     treatments = dict.fromkeys(weights, Treatment("bf16"))
     lowered = pipeline.lower(gm, Options(weights="bf16"), treatments)
