@@ -32,7 +32,8 @@ def window():
     model = build("mistral", 4, DENSE | {"sliding_window": 512})
     streams, sequences = {}, {}
     for depth in DEPTHS:
-        streams[depth] = fxlathe.stream(model, torch.randint(3, 1000, (1, depth)), 1000)
+        prompt = torch.randint(3, 1000, (1, depth))
+        streams[depth] = fxlathe.stream(model, prompt, 1000, speculate=False)
         with watching(feeds := []):
             next(streams[depth])
         sequences[depth] = feeds[0].sequence

@@ -1,6 +1,6 @@
 """The one loop of generation: feed a request's text to the engine, choose a token, and again."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from fxlathe.generation.planning import engine_of
 from fxlathe.generation.request import Request
 from fxlathe.generation.runner import Feed, Runner
 from fxlathe.generation.sequence import KVCache, Sequence
+from fxlathe.generation.speculation.verifier import Verifier
 from fxlathe.generation.step_plan import CHUNK
 
 _REWRITTEN = 8
@@ -75,13 +76,17 @@ def _on_engine(
     every = request.copies if request.ids.shape[1] == prompt else 1  # A prompt is read once.
     sequence = _resume(engine.runner, cache, request, every)
     chunk, resumed = max(CHUNK // len(sequence.ids), 1), len(sequence)
+    verifier = Verifier.of(request, engine.runner)
+
+    def check_cache() -> None:
+        if cache._sequence is not sequence:
+            raise RuntimeError("another call has taken over this stream's cache. Use one each.")
 
     def next_feed() -> Feed | None:
         start, length = len(sequence), request.ids.shape[1]
         if not request.left or (plan.reach is not None and length > plan.reach):
             return None
-        if cache._sequence is not sequence:
-            raise RuntimeError("another call has taken over this stream's cache. Use one each.")
+        check_cache()
         stop = min(start + chunk, length)
         if plan.is_whole(length):  # In just the pieces that `model.generate` reads.
             piece = plan.reread if plan.reread and prompt < plan.reread <= length else prompt
@@ -93,30 +98,40 @@ def _on_engine(
                 sequence.snapshot()
             if start + _REWRITTEN < length - _REWRITTEN < stop:
                 stop = length - _REWRITTEN
-        return Feed(sequence, start, request.ids[::every, :stop], request.mask[::every, :stop])
+        feed = Feed(sequence, start, request.ids[::every, :stop], request.mask[::every, :stop])
+        return verifier.extended(feed) if verifier else feed
 
-    def advance(logits: Tensor) -> Tensor | None:
-        """The next tokens, once all of the prompt has been read."""
+    def advance(logits: Tensor) -> Iterable[Tensor]:
+        """Each position's tokens that a step gives, once all of the prompt has been read."""
         nonlocal sequence, every
+        if verifier and verifier.has_drafted:
+            return verifier.tokens(logits)
         if len(sequence) != request.ids.shape[1]:
-            return None
+            return ()
+        if verifier:
+            verifier.after_plain_step(logits)
         if every > 1:
             rows = torch.arange(len(logits)).repeat_interleave(every)
             sequence = cache._sequence = sequence.select(rows)
             logits, every = logits[rows], 1
-        return request.advance(logits)
+        return [request.advance(logits)]
 
     def onward(logits: Tensor) -> Feed | None:
-        advance(logits)
+        for _ in advance(logits):
+            pass
         return next_feed()
 
     # A reader sets the pace, and a user's processor belongs on the user's thread.
-    attended = streams or request.has_processors
+    attended = streams or request.has_processors or (verifier and verifier.attended)
     while feed := next_feed():
         try:
             logits = engine.step(feed, None if attended or every > 1 else onward)
         except (IndexError, RuntimeError) as error:
+            if verifier and verifier.gives_up():
+                continue
             reached = max(len(sequence) + chunk, feed.ids.shape[1])
             too_long_past(plan.context, min(reached, request.ids.shape[1]), error)
-        if logits is not None and (tokens := advance(logits)) is not None:
+        for tokens in () if logits is None else advance(logits):
             yield tokens
+            if request.left:
+                check_cache()

@@ -84,7 +84,7 @@ class RankRunner(Runner):
     def step(self, feeds: list[Feed]) -> list[Tensor]:
         tokens = b"".join(
             b"%a%b%b" % ((start, ids.shape), ids.tobytes(), mask.tobytes())
-            for _, start, ids, mask in feeds
+            for _, start, ids, mask, _ in feeds
         )
         agree(self._groups, {"the plan": self._digest, "the tokens": tokens})
         return super().step(feeds)

@@ -12,7 +12,7 @@ from torch import Tensor
 from fxlathe.generation.inputs import prompt_of
 from fxlathe.generation.outputs import Choice, output_of, with_logprobs
 from fxlathe.generation.runner import Runner
-from fxlathe.generation.sampling import Sampler
+from fxlathe.generation.sampling import Sampler, on_one_thread
 from fxlathe.generation.sequence import Array
 from fxlathe.generation.settings import CALLBACKS, Settings
 from fxlathe.generation.speculation.costs import costs_of
@@ -77,7 +77,8 @@ class Request:
         """Of each step, if the settings ask for more than the tokens."""
         self._scores: tuple[Tensor, ...] | None = None
         self._pad, self._detailed = settings.pad, settings.return_dict_in_generate
-        self._padded = self._ending.finished if self._ending.is_padded else set()
+        self.padded = self._ending.finished if self._ending.is_padded else set()
+        """The rows that have ended, and get the pad token."""
         self._ones = np.ones((len(self.ids), 1), np.int64)
 
     @contextlib.contextmanager
@@ -99,8 +100,11 @@ class Request:
 
     def advance(self, logits: Tensor) -> Tensor:
         """Chooses each row's next token, and adds it to the text."""
-        settings, padded = self.settings, self._padded
-        raw = logits.clone() if self._detailed else None
+        settings, padded = self.settings, self.padded
+        raw = None
+        if self._detailed:
+            with on_one_thread(logits):
+                raw = logits.clone()
         chosen, scores = self.sampler(self.ids, logits, padded)
         if padded:
             chosen = [self._pad if row in padded else token for row, token in enumerate(chosen)]
@@ -118,8 +122,9 @@ class Request:
 
     def _record(self, choice: Choice, logits: Tensor) -> None:
         if self.settings.with_logprobs:
-            ended = choice.tokens.new_tensor([row in self._padded for row in range(len(logits))])
-            choice = with_logprobs(choice, logits, ended.bool(), self.settings.top_logprobs)
+            ended = choice.tokens.new_tensor([row in self.padded for row in range(len(logits))])
+            with on_one_thread(logits):
+                choice = with_logprobs(choice, logits, ended.bool(), self.settings.top_logprobs)
         if choice.scores is not None:
             self._scores = (*(self._scores or ()), choice.scores)
         self.choices.append(choice)

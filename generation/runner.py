@@ -6,6 +6,7 @@ padded to another's length, and each gets to the bit the logits that it gets alo
 """
 
 import dataclasses
+import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -19,9 +20,11 @@ from fxlathe.generation.adoption import adopted
 from fxlathe.generation.errors import CacheOverflowError, TooLongError
 from fxlathe.generation.sequence import Array, Sequence
 from fxlathe.generation.state import State
-from fxlathe.generation.step_plan import CHUNK, TEXT_INPUTS, StepPlan
+from fxlathe.generation.step_plan import CHUNK, DRAFT_INPUTS, TEXT_INPUTS, StepPlan
 from fxlathe.kernels.torch_private import address_of
 from fxlathe.passes.program import OpCall
+
+_CHANGING = TEXT_INPUTS + DRAFT_INPUTS
 
 
 class Feed(NamedTuple):
@@ -31,6 +34,8 @@ class Feed(NamedTuple):
     start: int
     ids: Array
     mask: Array
+    drafted: int = 0
+    """How many of the last ids are guesses. With any, the sequence keeps only what it `accept`s."""
 
 
 class _Frame(NamedTuple):
@@ -51,7 +56,8 @@ class Runner:
         self._weights, self._sample = plan.weights(tensors, *models), next(iter(tensors.values()))
         self._frames: weakref.WeakKeyDictionary[State, _Frame] = weakref.WeakKeyDictionary()
         self._slides = any(plan.windows)
-        self._fixed = range(TEXT_INPUTS, len(plan.program.inputs))
+        self._fixed = range(_CHANGING, len(plan.program.inputs))
+        self._no_journal = torch.empty(0, 1, plan.journal, dtype=torch.float32, device="cpu")
         calls = tuple(map(self._without_fixed, plan.program.calls))
         self._program = dataclasses.replace(plan.program, calls=calls)
 
@@ -75,25 +81,42 @@ class Runner:
         return sequence
 
     def step(self, feeds: list[Feed]) -> list[Tensor]:
-        """For each feed, float32 logits of [rows, vocabulary]. After an error none has advanced."""
+        """For each feed, float32 logits of [rows, vocabulary]. After an error none has advanced.
+
+        With a draft, those that follow each of its tokens come after them, as further rows.
+        """
+        began, logits = time.perf_counter(), self.read(feeds)
+        if len(feeds) == 1:
+            feeds[0].sequence.seconds, feeds[0].sequence.company = time.perf_counter() - began, 0
+            return logits
+        rows = sum(len(feed.ids) for feed in feeds)
+        for feed in feeds:
+            feed.sequence.seconds, feed.sequence.company = None, rows - len(feed.ids)
+        return logits
+
+    def read(self, feeds: list[Feed]) -> list[Tensor]:
+        """A step that is neither timed nor compared with other ranks'."""
         if torch.is_autocast_enabled("cpu"):
             with torch.autocast("cpu", enabled=False):  # The plan holds every cast that it needs.
-                return Runner.step(self, feeds)
+                return self.read(feeds)
         frames = list(map(self._frame, feeds))
         for feed in feeds if self.plan.carried else ():
             feed.sequence.spoiled = True
         logits = self._run(frames)
         if any(map(self._overflowed, feeds, logits)):
             raise CacheOverflowError
-        for sequence, _, ids, mask in feeds:
-            sequence.ids, sequence.mask, sequence.spoiled = ids, mask, False
+        for sequence, _, ids, mask, drafted in feeds:
+            sequence.owed, sequence.spoiled = None, False
+            if not drafted:
+                sequence.ids, sequence.mask = ids, mask
         return logits
 
     def _overflowed(self, feed: Feed, logits: Tensor) -> bool:
-        return feed.sequence.state.overflowed(feed.start, feed.ids.shape[1])
+        """A wrong guess must not widen the cache, so a draft is left to whoever checks it."""
+        return not feed.drafted and feed.sequence.state.overflowed(feed.start, feed.ids.shape[1])
 
     def _frame(self, feed: Feed) -> _Frame:
-        sequence, start, ids, mask = feed
+        sequence, start, ids, mask, drafted = feed
         if self.plan.limit is not None and ids.shape[1] > self.plan.limit:
             raise TooLongError(self.plan.limit, ids.shape[1])
         if self.plan.one_token and ids.shape[1] != start + 1:
@@ -111,11 +134,23 @@ class Runner:
         *tokens, whole = map(torch.from_numpy, map(np.ascontiguousarray, text))
         first = sequence.state.recent.first
         frame.values[:TEXT_INPUTS] = *tokens, whole, whole[:, first:] if first else whole
+        frame.values[TEXT_INPUTS] = drafted + 1
+        if self.plan.journal:
+            frame.values[TEXT_INPUTS + 1 : _CHANGING] = self._journals(feed)
         return frame
+
+    def _journals(self, feed: Feed) -> tuple[Tensor, Tensor]:
+        sequence, start, ids, _, drafted = feed
+        form = len(ids) if drafted else 0, ids.shape[1] - start, self.plan.journal
+        journal, owed = np.empty(form, np.float32), self._no_journal
+        sequence.journal = journal if drafted else None
+        if sequence.owed is not None:
+            owed = torch.from_numpy(np.ascontiguousarray(sequence.owed))
+        return owed, torch.from_numpy(journal)
 
     def _return_to(self, feed: Feed) -> None:
         """Reads again what lies between the last snapshot and the feed's start."""
-        sequence, start, ids, mask = feed
+        sequence, start, ids, mask, _ = feed
         sequence.rewind(start)
         if len(sequence) < sequence.floor:
             raise ValueError(f"this sequence cannot go back before position {sequence.floor}.")
@@ -124,7 +159,7 @@ class Runner:
             Runner.step(self, [Feed(sequence, at, ids[:, :stop], mask[:, :stop])])
 
     def _bind(self, state: State, address: int) -> _Frame:
-        values: list[Any] = [None] * TEXT_INPUTS + state.tensors + self._weights
+        values: list[Any] = [None] * _CHANGING + state.tensors + self._weights
         segments = {
             at: function.partial(
                 {i: values[ref.index] for i, ref in enumerate(args) if ref.index in self._fixed}

@@ -1,8 +1,10 @@
 """The choice of each token."""
 
+import contextlib
+import dataclasses
 import math
 from collections.abc import Container, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,10 +12,13 @@ from torch import Tensor
 from fxlathe.generation.processors import before_the_draw, warpers
 from fxlathe.generation.sequence import Array
 from fxlathe.generation.settings import Processor, Settings
+from fxlathe.kernels import native
 
 _LOGITS = "the model's logits are not finite, so they give no token. Look for NaN or infinity in "
 _LOGITS += "its weights and inputs, and load a float16 model in bfloat16 or float32."
 _SCORES = "the settings and logits processors left no token with a finite score. Relax them."
+
+_WORTH_THREADS = 1 << 20
 
 Drawn = tuple[list[int], Tensor | None]
 """Each row's token, and the scores that they were drawn by, if the settings ask for those."""
@@ -47,6 +52,11 @@ def parts_of(settings: Settings, mask: Tensor) -> list[Part]:
     ]
 
 
+def on_one_thread(logits: Tensor) -> contextlib.AbstractContextManager[None]:
+    """For ops on a few rows of logits. torch would share those, and wait for a busy core."""
+    return native.on_this_thread() if logits.numel() < _WORTH_THREADS else contextlib.nullcontext()
+
+
 def _finite_best(logits: Tensor, message: str) -> list[int]:
     """Each row's likeliest token. `argmax` takes a NaN for the highest."""
     values = logits.numpy() if logits.is_cpu else logits  # Ten times as fast over a vocabulary.
@@ -76,6 +86,7 @@ class _Drawer:
         self.processors = before_the_draw(settings, prompt[text], mask[text], first, outer)
         self._warpers, self.generator = warpers(settings, device), None
         self._keeps_scores = settings.output_scores and settings.return_dict_in_generate
+        self._is_argmax = not (settings.samples or self._warpers or self._keeps_scores)
         if settings.seed is not None:
             self.generator = torch.Generator(device).manual_seed(settings.seed)
 
@@ -87,8 +98,23 @@ class _Drawer:
     def check(self, logits: Tensor) -> list[int] | None:
         return None if self._settings.remove_invalid_values else _finite_best(logits, _LOGITS)
 
+    def process(self, ids: Array, logits: Tensor) -> Tensor:
+        if self._settings.logits_processor:  # One of the caller's may run a whole model.
+            return _apply(self.processors, ids, logits)
+        with on_one_thread(logits):
+            return _apply(self.processors, ids, logits)
+
     def draw(self, ids: Array, scores: Tensor, best: list[int] | None = None) -> Drawn:
         """`best` has each row's highest score, if that is known."""
+        if self._is_argmax:
+            return best or _finite_best(scores, _SCORES), None
+        with on_one_thread(scores):
+            return self._draw(ids, scores, best)
+
+    def _pick(self, chances: Tensor) -> Tensor:
+        return torch.multinomial(chances, 1, generator=self.generator)
+
+    def _draw(self, ids: Array, scores: Tensor, best: list[int] | None) -> Drawn:
         if self._warpers is not None:
             _finite_best(scores, _SCORES)
             scores, best = _apply(self._warpers, ids, scores), None
@@ -96,8 +122,7 @@ class _Drawer:
         if self._settings.samples and self._warpers is None:
             tokens, scores = self._sample(scores)
         elif self._settings.samples:
-            drawn = torch.multinomial(scores.softmax(1), 1, generator=self.generator)
-            tokens = drawn.squeeze(1).tolist()
+            tokens = self._pick(scores.softmax(1)).squeeze(1).tolist()
         if not self._keeps_scores:
             return tokens, None
         kept = scores.log_softmax(1) if self._settings.renormalize_logits else scores.clone()
@@ -114,7 +139,7 @@ class _Drawer:
             chances[:, 1:].masked_fill_(chances.cumsum(1)[:, :-1] >= settings.top_p, 0)
         if settings.min_p:
             chances.masked_fill_(chances < settings.min_p * chances.amax(1, keepdim=True), 0)
-        drawn = torch.multinomial(chances, 1, generator=self.generator)
+        drawn = self._pick(chances)
         if self._keeps_scores:
             top = top / settings.temperature
             if settings.top_p < 1 or settings.min_p:
@@ -149,7 +174,7 @@ class Sampler:
         drawer = self._drawers[0]
         best = drawer.check(logits)
         if drawer.processors:
-            logits, best = _apply(drawer.processors, ids, logits), None
+            logits, best = drawer.process(ids, logits), None
         return drawer.draw(ids, logits, best)
 
     def _by_prompt(self, ids: Array, logits: Tensor, finished: Container[int]) -> Drawn:
@@ -159,15 +184,61 @@ class Sampler:
         for drawer in busy:
             drawer.check(own := logits[drawer.part.rows])
             if drawer.processors:
-                own.copy_(_apply(drawer.processors, ids[drawer.part.text], own))
+                processed = drawer.process(ids[drawer.part.text], own)
+                with on_one_thread(own):
+                    own.copy_(processed)
         scores = _apply(self._outer, ids, logits)
-        scores = scores.clone() if self._keeps_scores else scores
-        for drawer in busy:
-            part = drawer.part
-            tokens[part.rows], kept = drawer.draw(ids[part.text], scores[part.rows])
-            if kept is not None:
-                scores[part.rows] = kept
+        with on_one_thread(scores):
+            scores = scores.clone() if self._keeps_scores else scores
+            for drawer in busy:
+                part = drawer.part
+                tokens[part.rows], kept = drawer.draw(ids[part.text], scores[part.rows])
+                if kept is not None:
+                    scores[part.rows] = kept
         return tokens, scores if self._keeps_scores else None
+
+
+class _GuessingDrawer(_Drawer):
+    odds: Tensor | None = None
+
+    def _pick(self, chances: Tensor) -> Tensor:
+        """As `torch.multinomial` does, which keeps its odds to itself."""
+        self.odds = chances / torch.empty_like(chances).exponential_(generator=self.generator)
+        return self.odds.argmax(1, keepdim=True)
+
+
+class Guesser:
+    """Picks from a smaller model's logits with the random numbers that a sampler will draw next.
+
+    It calls none of the caller's functions, and leaves the sampler as it is.
+    """
+
+    def __init__(self, settings: Settings, prompt: Tensor, mask: Tensor) -> None:
+        def without_callers(part: Part) -> Part:
+            off: Any = dict.fromkeys(("prefix_allowed_tokens_fn", "watermarking_config"))
+            off |= {"logits_processor": (), "output_scores": False}
+            return part._replace(settings=dataclasses.replace(part.settings, **off))
+
+        parts = map(without_callers, parts_of(settings, mask))
+        self._drawers = [_GuessingDrawer(part, prompt, mask, ()) for part in parts]
+
+    def follow(self, sampler: Sampler) -> None:
+        """Starts a draft."""
+        for drawer, real in zip(self._drawers, sampler._drawers, strict=True):
+            if drawer.part.settings.samples:
+                drawer.generator = (real.generator or torch.default_generator).clone_state()
+
+    def guess(self, ids: Array, logits: Tensor) -> tuple[list[int], list[float]]:
+        """Each row's next token, and its share of the odds. It may overwrite the logits."""
+        tokens, shares = list[int](), list[float]()
+        with on_one_thread(logits):
+            for drawer in self._drawers:
+                text = ids[drawer.part.text]
+                scores = _apply(drawer.processors, text, logits[drawer.part.rows])
+                tokens += drawer.draw(text, scores)[0]
+                odds = scores.softmax(1) if drawer.odds is None else drawer.odds
+                shares += (odds.amax(1) / odds.sum(1)).tolist()
+        return tokens, shares
 
 
 def _highest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:

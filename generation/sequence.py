@@ -10,6 +10,8 @@ from torch import Tensor
 from fxlathe.generation.state import Entries, State, copies
 
 Array = np.ndarray[Any, np.dtype[np.int64]]
+Journal = np.ndarray[Any, np.dtype[np.float32]]
+"""What a step's recurrences have read, as [rows, tokens, floats]."""
 
 _BLOCK = 64  # Attention sums keys in blocks of this many, so a window drops whole ones.
 _MOST_SNAPSHOTS, _MOST_SNAPSHOT_BYTES = 32, 1 << 30
@@ -21,6 +23,7 @@ class _Snapshot(NamedTuple):
     position: int
     recent: Entries
     carried: list[Tensor]
+    owed: Journal | None
     rows: Tensor
     """Which of its rows the sequence has now."""
 
@@ -39,6 +42,14 @@ class Sequence:
     spoiled: bool = False
     """Whether a step that did not finish may have changed the recurrent state."""
     snapshots: tuple[_Snapshot, ...] = ()
+    journal: Journal | None = None
+    """Of the last step, if that had a draft."""
+    owed: Journal | None = None
+    """Of the last tokens of `ids`, which the recurrent state takes in when the next step starts."""
+    seconds: float | None = None
+    """What its last step took, unless that was shared."""
+    company: int = 0
+    """The rows of the other sequences in that step."""
 
     def __len__(self) -> int:
         return int(self.ids.shape[1])
@@ -57,6 +68,13 @@ class Sequence:
             recent = recent.copy(first, len(self), length - first + spare)
             self.state = dataclasses.replace(self.state, recent=recent)
 
+    def accept(self, ids: Array, mask: Array) -> None:
+        """A step with a draft leaves the text as it was. This keeps the tokens up to here."""
+        if self.journal is not None:
+            owed = 0 if self.owed is None else self.owed.shape[1]
+            self.owed = self.journal[:, : owed + ids.shape[1] - len(self)]
+        self.ids, self.mask = ids, mask
+
     def _first_seen(self, position: int) -> int:
         """The first position that the windows need for a step from this one."""
         first = (position + 1 - max(self.state.form.windows, default=0)) // _BLOCK * _BLOCK
@@ -71,7 +89,7 @@ class Sequence:
             return
         first, kept = self._first_seen(end), [s for s in self.snapshots if s.position < end]
         recent, rows = state.recent.copy(first, end, end - first), torch.arange(len(self.ids))
-        kept.append(_Snapshot(end, recent, copies(state.carried), rows))
+        kept.append(_Snapshot(end, recent, copies(state.carried), _rows(self.owed, rows), rows))
         size = sum(tensor.nbytes for tensor in (*recent.tensors, *state.carried))
         while len(kept) > min(max(_MOST_SNAPSHOT_BYTES // size, 2), _MOST_SNAPSHOTS):
             # The gaps grow with the distance from the end. The first stays: it may be the floor.
@@ -87,11 +105,12 @@ class Sequence:
         lost = slid or length < state.earliest or (state.carried and length < len(self))
         if lost or self.spoiled:
             if self.snapshots:
-                length, held, carried, rows = self.snapshots[-1]
+                length, held, carried, owed, rows = self.snapshots[-1]
+                self.owed = _rows(owed, rows)
                 recent = held.copy(held.first, length, held.capacity, rows)
                 state = dataclasses.replace(state, recent=recent, carried=copies(carried, rows))
             else:
-                length, empty = 0, State.empty(state.form, len(self.ids))
+                length, self.owed, empty = 0, None, State.empty(state.form, len(self.ids))
                 state = dataclasses.replace(empty, whole=state.whole, given=state.given)
         ids, mask = self.ids[:, :length], self.mask[:, :length]
         self.state, self.ids, self.mask, self.spoiled = state, ids, mask, False
@@ -126,6 +145,7 @@ class Sequence:
 
     def _select_text(self, rows: Tensor) -> None:
         self.ids, self.mask = self.ids[rows.numpy()], self.mask[rows.numpy()]
+        self.journal, self.owed = None, _rows(self.owed, rows)
         self.snapshots = tuple(each._replace(rows=each.rows[rows]) for each in self.snapshots)
 
     def shared_with(self, ids: Array, mask: Array) -> int:
@@ -135,6 +155,10 @@ class Sequence:
         count = min(len(self), ids.shape[1] - 1)
         same = (ids[:, :count] == self.ids[:, :count]) & (mask[:, :count] == self.mask[:, :count])
         return int(same.all(0).cumprod(0).sum())
+
+
+def _rows(journal: Journal | None, rows: Tensor) -> Journal | None:
+    return None if journal is None else journal[rows.numpy()]
 
 
 def _crowding(positions: list[int], index: int) -> float:

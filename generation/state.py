@@ -74,7 +74,13 @@ class Entries:
     def overflowed(self, start: int, stop: int) -> bool:
         """Whether float16 made one of these positions infinite. The logits may not show it."""
         span = slice(max(start - self.first, 0), stop - self.first)
-        return any(((x[:, :, :, span] & 0x7FFF) == 0x7C00).any() for x in self._halves)
+        return any(_has_infinity(x[:, :, :, span]) for x in self._halves)
+
+
+def _has_infinity(bits: Any) -> bool:
+    """Two maxima need no temporaries, and rule out all but infinity and NaN."""
+    large = bits.view(np.int16).max(initial=0) >= 0x7C00 or bits.max(initial=0) >= 0xFC00
+    return bool(large and ((bits & 0x7FFF) == 0x7C00).any())
 
 
 def _with_scales(cache: Tensor) -> list[Tensor]:

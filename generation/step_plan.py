@@ -1,6 +1,7 @@
 """A model's step, planned, as plain data. It holds no code and no weight."""
 
 import dataclasses
+import sys
 from typing import Any
 
 import torch
@@ -12,13 +13,17 @@ TEXT_INPUTS = 4
 """A step's first inputs: the new tokens, their positions, the mask of all tokens so far, and the
 part of it that the windows hold, of which only the size is read."""
 
+DRAFT_INPUTS = 3
+"""The next: how many of the last positions get logits, the journal of the tokens that were accepted
+from the last step's, and that of this step's. `speculation/widening.py` explains them."""
+
 CHUNK = 1024
 """The most tokens of a prompt, over its rows, to read in one step."""
 
 
 @dataclasses.dataclass(frozen=True)
 class StepPlan(Plan):
-    """It takes the text, a `State`'s tensors and `weights`, and gives the last logits."""
+    """It takes the text, `DRAFT_INPUTS`, a `State`'s tensors and `weights`, and gives logits."""
 
     slots: Slots
     kv_dtype: torch.dtype
@@ -38,12 +43,22 @@ class StepPlan(Plan):
     """The length of text past which they do, if they do not always."""
     reread: int | None
     """The length at which `model.generate` drops its cache and reads the text again."""
+    undrafted: str | None
+    """Why it may not check drafts."""
+    journal: int
+    """How many floats its recurrences read for a token, if it takes journals."""
     ranks: dict[str, Any] | None = None
     """On a mesh, this rank's process `groups` and the `digest` of the sharding."""
 
     @property
     def form(self) -> Form:
         return Form(self.slots, self.kv_dtype, self.windows, self.carried)
+
+    @property
+    def longest_drafted(self) -> int:
+        """The longest text, with its draft, for which a step gives what plain ones do."""
+        bounds = (self.limit, self.reach, self.steady)
+        return min((each for each in bounds if each is not None), default=sys.maxsize)
 
     def is_whole(self, length: int) -> bool:
         return self.whole or (self.steady is not None and length > self.steady)

@@ -46,7 +46,7 @@ class StockRequest(Request):
         super().__init__(inputs, settings, ready=True)
         self.sampler = _Sampler(settings, self.prompt, mask)
         is_padded = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
-        self._padded = self._ending.finished if is_padded else set()
+        self.padded = self._ending.finished if is_padded else set()
 
 
 class _Sampler(Sampler):

@@ -12,7 +12,6 @@ from transformers import masking_utils
 
 from fxlathe.backends import pipeline
 from fxlathe.backends.parameters import Roots
-from fxlathe.backends.plan.planner import plan
 from fxlathe.compression.grouping import drop_loops
 from fxlathe.compression.language_models import context_of
 from fxlathe.compression.options import Options
@@ -24,6 +23,7 @@ from fxlathe.generation.plans import ROOT
 from fxlathe.generation.recurrence import Recurrence, find_recurrence
 from fxlathe.generation.rehearsal import Call, rehearse
 from fxlathe.generation.sources import Recorder
+from fxlathe.generation.speculation.planning import planned_for_drafts, tried
 from fxlathe.generation.stand_ins import layers_of, stand_in
 from fxlathe.generation.state import Form, State
 from fxlathe.generation.step_plan import StepPlan
@@ -212,6 +212,16 @@ def trace_step(
             facts |= ranks.facts_of(lowered.graph, lowered.sharded, options.mesh, facts["slots"])
         if lowered.graph.graph.find_nodes(op="call_function", target=carry_in):
             facts["one_token"] = facts["one_token"] or "its recurrence is not one that a scan runs"
-        planned = plan(lowered.graph)
+        planned, drafts = planned_for_drafts(lowered.graph, _undrafted(facts, learnt))
     logits = planned.graph.output_node().all_input_nodes[0]
-    return StepPlan.of(planned, logits, lowered, step, sources=recorder.sources(model), **facts)
+    facts |= drafts | {"sources": recorder.sources(model)}
+    return tried(StepPlan.of(planned, logits, lowered, step, **facts), model)
+
+
+def _undrafted(facts: dict[str, Any], learnt: LearntCall | None) -> str | None:
+    reasons = {
+        "the ranks of a mesh add up their parts by the batch": "ranks" in facts,
+        "its keys depend on later tokens": facts["whole"],
+        "its own generate hosts the call": learnt is not None,
+    }
+    return facts["one_token"] or next((why for why, holds in reasons.items() if holds), None)

@@ -4,6 +4,7 @@ This folder has no `__init__.py`, or from the root it would hide transformers' `
 """
 
 import contextlib
+import ctypes
 import functools
 import os
 from collections.abc import Callable, Iterator
@@ -18,6 +19,7 @@ from fxlathe.kernels.quota import cpu_quota
 
 DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})  # Of activations.
 LIBRARY = Path(_native.__file__)
+_set_own_threads = ctypes.PyDLL(LIBRARY).omp_set_num_threads  # Of the runtime that it links.
 OPERATIONS: dict[str, int] = _native.OPERATIONS  # With which a `Plan` computes sizes.
 Plan = _native.Plan
 DictWalk = _native.DictWalk
@@ -39,6 +41,20 @@ _kernel = functools.cache(_native.Kernel)
 def threads() -> int:
     """The threads that share a kernel: torch's, up to the CPUs and the CPU quota of the process."""
     return min(torch.get_num_threads(), _LARGEST_TEAM)
+
+
+@contextlib.contextmanager
+def on_this_thread() -> Iterator[None]:
+    """Keeps torch's ops from waking others, which on a busy machine they would wait for.
+
+    Unlike `torch.set_num_threads`, it is quick and changes nothing for other callers.
+    """
+    before = torch.get_num_threads()
+    try:
+        _set_own_threads(1)
+        yield
+    finally:
+        _set_own_threads(before)
 
 
 def _checked(name: str, source: str) -> str:

@@ -126,7 +126,7 @@ def test_tokens_are_drawn_by_transformers_scores(llama, settings):
     assert torch.equal(found.sequences, ours(llama, seed=0, num_return_sequences=500, **settings))
 
 
-def test_a_repeated_prompt_is_read_once(llama, monkeypatch):
+def test_a_repeated_prompt_is_read_once(llama, monkeypatch, no_drafts):
     cache, read, step = fxlathe.KVCache(), [], Runner.step
     settings = {"max_new_tokens": 3, "temperature": 2, "seed": 0}
     expected = ours(llama, IDS.repeat_interleave(3, 0), **settings)

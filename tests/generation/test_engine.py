@@ -68,7 +68,7 @@ def test_a_neighbour_that_starts_more_threads_changes_no_bit():
 
 
 @pytest.fixture
-def sizes(monkeypatch):
+def sizes(monkeypatch, no_drafts):
     """The number of feeds in each step."""
     seen, step = [], Runner.step
 

@@ -109,7 +109,7 @@ def test_chunks_and_a_growing_cache_change_nothing(llama, monkeypatch, traces):
     assert not traces
 
 
-def test_a_cache_reads_only_what_is_new(llama, monkeypatch):
+def test_a_cache_reads_only_what_is_new(llama, monkeypatch, no_drafts):
     cache, read = fxlathe.KVCache(), []
     first = fxlathe.generate(llama, PROMPT, 5, cache=cache, kv_dtype="f32")
     assert len(cache) == 11

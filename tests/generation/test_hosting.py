@@ -21,7 +21,7 @@ IMAGE, START = 60, 61
 
 
 @pytest.fixture
-def fed(monkeypatch):
+def fed(monkeypatch, no_drafts):
     """How many tokens each step of a plan has read."""
     counts, step = [], Runner.step
 

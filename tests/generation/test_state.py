@@ -50,7 +50,7 @@ def model(request):
 
 
 @pytest.fixture
-def read(monkeypatch):
+def read(monkeypatch, no_drafts):
     """The number of tokens in each step."""
     counts, step = [], Runner.step
 

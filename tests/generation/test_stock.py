@@ -26,7 +26,7 @@ NEAR = {"atol": 0.02, "rtol": 0.01}  # The plan keeps its keys and values in flo
 
 
 @pytest.fixture
-def steps(monkeypatch):
+def steps(monkeypatch, no_drafts):
     """Grows with each step of a plan."""
     seen, step = [], Runner.step
     monkeypatch.setattr(Runner, "step", lambda self, feeds: seen.append(1) or step(self, feeds))

@@ -14,6 +14,7 @@ import transformers
 import fxlathe
 from fxlathe.backends.plan.segment import Segment
 from fxlathe.generation import loop
+from fxlathe.generation.request import Request
 from fxlathe.generation.runner import Runner
 from support.zoo import prompts
 from support.zoo.checks import error
@@ -207,6 +208,7 @@ def compare(name, weights=None):
     for inputs, (tokens, steps) in answers:
         with (
             mock.patch.object(loop, "CHUNK", 5),
+            mock.patch.object(Request, "drafter", return_value=None),
             watch.patched(),
             warnings.catch_warnings(record=True) as caught,
         ):
