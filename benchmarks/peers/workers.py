@@ -11,7 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 HERE = Path(__file__).resolve().parent
 INSTALLED = HERE.parents[1] / "build" / "peers"
@@ -28,6 +28,32 @@ OPTIONS = """options, after a model and each after a comma:
 
 Samples = dict[str, dict[str, list[Any]]]
 """For each case and each worker's label, the result of each round."""
+
+
+class Spec(NamedTuple):
+    engine: str
+    model: str
+    threads: int | None
+    options: dict[str, str]
+    label: str
+
+    @classmethod
+    def of(cls, text: str) -> "Spec":
+        head, *pairs = text.split(",")
+        engine, _, model = head.partition(":")
+        if not model or not all("=" in pair for pair in pairs):
+            sys.exit(f"{text!r} is not {SPEC}.")
+        options = dict(pair.split("=", 1) for pair in pairs)
+        shown = [
+            f"{name}={value if name == 'python' else Path(value).name}"
+            for name, value in options.items()
+            if name != "only"
+        ]
+        label = " ".join([engine, Path(model).name, *shown])
+        path, _, count = model.rpartition("@")
+        if path and count.isdigit():
+            return cls(engine, path, int(count), options, label)
+        return cls(engine, model, None, options, label)
 
 
 def installed(path: str, by: str) -> Path:
@@ -51,30 +77,22 @@ class Worker:
     def __init__(
         self, modules: Mapping[str, str], spec: str, threads: int, **variables: str
     ) -> None:
-        head, *pairs = spec.split(",")
-        self.engine, _, self.model = head.partition(":")
-        if self.engine not in modules or not self.model or not all("=" in p for p in pairs):
-            sys.exit(f"{spec!r} is not {SPEC}. The engines are {', '.join(modules)}.")
-        options = dict(pair.split("=", 1) for pair in pairs)
+        self.engine, self.model, own_threads, options, self.label = Spec.of(spec)
+        if self.engine not in modules:
+            sys.exit(f"{self.engine!r} is no engine here. They are {', '.join(modules)}.")
+        self.threads = threads = own_threads or threads
         self.only = options.pop("only").split("+") if "only" in options else None
-        shown = [f"{name}={Path(value).name}" for name, value in options.items()]
-        if python := options.pop("python", None):
-            shown[shown.index(f"python={Path(python).name}")] = python
-        self.label = " ".join([self.engine, Path(self.model).name, *shown])
-        model, _, count = self.model.rpartition("@")
-        if model and count.isdigit():
-            self.model, threads = model, int(count)
-        self.threads = threads
+        self.isa, python = options.pop("isa", None), options.pop("python", sys.executable)
         paths = [HERE]
         if self.engine in PEERS:
             paths.append(installed(self.engine, self.engine))
-        if isa := options.pop("isa", None):
-            variables.update(capped(self.engine, isa))
+        if self.isa:
+            variables.update(capped(self.engine, self.isa))
         variables.update(PYTHONPATH=os.pathsep.join(map(str, paths)), OMP_NUM_THREADS=str(threads))
         variables.update({name: options.pop(name) for name in list(options) if name.isupper()})
         arguments = [modules[self.engine], self.engine, self.model, str(threads)]
         self._process = subprocess.Popen(
-            [python or sys.executable, "-P", "-m", "engines", *arguments, json.dumps(options)],
+            [python, "-P", "-m", "engines", *arguments, json.dumps(options)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -120,21 +138,26 @@ def parser_for(
 
 
 @contextlib.contextmanager
+def empty_caches() -> Iterator[dict[str, str]]:
+    """The environment of a worker that finds nothing compiled or traced."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty:
+        yield dict.fromkeys(CACHE_VARIABLES, empty)
+
+
+@contextlib.contextmanager
 def warmed(
     modules: Mapping[str, str], arguments: argparse.Namespace, warm: Callable[[Worker, str], Any]
 ) -> Iterator[list[Worker]]:
     """Workers that have loaded and compiled whatever their cases need."""
+    labels = [Spec.of(spec).label for spec in arguments.specs]
+    if twice := [label for label in labels if labels.count(label) > 1]:
+        sys.exit(f"Two workers would be called {twice[0]!r}. Rename a model.")
     with contextlib.ExitStack() as stack:
         workers = []
         for spec in reversed(arguments.specs):
-            caches = {}
-            if arguments.cold:
-                empty = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-                caches = dict.fromkeys(CACHE_VARIABLES, empty)
+            caches = stack.enter_context(empty_caches()) if arguments.cold else {}
             worker = Worker(modules, spec, arguments.threads, **caches)
             stack.callback(worker.close)
-            if any(worker.label == other.label for other in workers):
-                sys.exit(f"Two workers would be called {worker.label!r}. Rename a model.")
             workers.insert(0, worker)
             for case in filter(worker.takes, arguments.cases):
                 warm(worker, case)
