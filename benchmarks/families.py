@@ -166,7 +166,9 @@ def compare(name, rounds):
     megabytes = "".join(f"{size / 1e6:6.0f}" for size in sizes)
     line = f"{name:17}{calls_of(model)}{megabytes}"
     for ids, tokens in ((prompt[:, :2], NEW_TOKENS), (prompt, 1)):
-        run = functools.partial(fxlathe.generate, max_new_tokens=tokens, do_sample=False)
+        run = functools.partial(
+            fxlathe.generate, max_new_tokens=tokens, do_sample=False, speculate=False
+        )
         cases = {at: functools.partial(run, each, ids) for at, each in enumerate(models)}
         ours, plain = (1e3 * seconds / tokens for seconds in medians(cases, rounds).values())
         line += f"{ours:9.2f}{plain:8.2f}{ours / plain:6.2f}x"

@@ -79,6 +79,7 @@ def main():
     dense = AutoModelForImageTextToText.from_pretrained(arguments.model, dtype=torch.float32)
     half = AutoModelForImageTextToText.from_pretrained(arguments.model, dtype=torch.bfloat16)
     small = fxlathe.compress(copy.deepcopy(dense))
+    small.generation_config.speculate = False
     engines = {
         "fxlathe int8": lambda inputs, **settings: fxlathe.generate(small, inputs, **settings),
         "eager f32": lambda inputs, **settings: dense.generate(**inputs, **settings),

@@ -29,7 +29,8 @@ def main() -> None:
     prompts = torch.randint(100, 10_000, (arguments.threads, PROMPT), generator=random)
 
     def generate(ids: torch.Tensor) -> list[list[int]]:
-        return fxlathe.generate(model, ids, NEW, do_sample=False, eos_token_id=[]).tolist()
+        plain = {"do_sample": False, "eos_token_id": [], "speculate": False}
+        return fxlathe.generate(model, ids, NEW, **plain).tolist()
 
     def on_threads() -> None:
         with ThreadPoolExecutor(len(prompts)) as pool:
