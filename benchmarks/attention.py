@@ -5,8 +5,8 @@ Every call goes through torch's dispatcher, as in a graph. `FXLATHE_ISA` picks t
 Decode cycles through 512 MB of caches, so that keys come from memory, as in a model. Its speed-up
 is over the faster of SDPA with `enable_gqa` and SDPA with a key/value head's queries stacked as
 rows, and its share of bandwidth is of a plain read in the same rounds. `slots` decodes from 32
-used slots of a small and a large cache, and `memory` gives the growth of peak resident memory in
-one prefill.
+used slots of a small and a large cache, `depth` takes steps of several sizes at the end of a long
+text, and `memory` gives the growth of peak resident memory in one prefill.
 """
 
 import argparse
@@ -126,6 +126,26 @@ def encoder() -> None:
         )
 
 
+def depth() -> None:
+    keys, heads = 8000, 32
+    k, v = torch.randn(2, 1, heads, keys, WIDTH)
+    (k_codes, k_scales), (v_codes, v_scales) = to_int8(k, rotate=True), to_int8(v, rotate=False)
+    caches = {
+        "f16": {"k": k.half(), "v": v.half()},
+        "int8": {"k": k_codes, "v": v_codes, "k_scales": k_scales, "v_scales": v_scales},
+    }
+    table(f"Queries on {keys} keys, {heads}/{heads} heads", "f16 cache, ms", "int8 cache")
+    for queries, coarse in (*((n, False) for n in (1, 4, 8, 16, 512)), (512, True)):
+        q, out = torch.randn(2, 1, heads, queries, WIDTH)
+        given = functools.partial(kernel_arguments, out, q, scale=SCALE, diagonal=keys - queries)
+        cases = {
+            name: functools.partial(native.run, "attention", **given(**cache) | {"coarse": coarse})
+            for name, cache in caches.items()
+        }
+        times = (f"{each * 1e3:.2f}" for each in medians(cases, rounds=7).values())
+        row(f"{queries}, in 16-bit integers" if coarse else queries, *times)
+
+
 def slots() -> None:
     table("Mask", "Ours in 128, µs", "In 8192", "Ratio", "SDPA in 128", "In 8192")
     q = torch.randn(1, 9, 1, WIDTH)
@@ -155,7 +175,7 @@ def memory() -> None:
 
 
 # Memory is first, because a process's peak never falls again.
-PARTS = {part.__name__: part for part in (memory, decode, slots, prefill, encoder)}
+PARTS = {part.__name__: part for part in (memory, decode, slots, prefill, encoder, depth)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

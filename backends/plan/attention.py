@@ -95,6 +95,7 @@ def _attention(plan: Builder, y: View, q: View, k: View, v: View, *rest: Any, **
     require(all(isinstance(x, int | float) for x in reals), "its scale is not a constant")
     require(len(k.shape) == len(v.shape) == 4, "its keys or values do not have 4 dimensions")
     batch, heads, queries, width = q.shape
+    require(width != 0, "its heads are empty")
     plan.check_equal((batch, *v.shape[1:3], width), k.shape)
     plan.check_equal((batch, 0), (v.shape[0], heads % k.shape[1]))
     for name in filter(options.get, ("mask", "bias", "sinks")):
