@@ -19,7 +19,7 @@ from fxlathe.kernels.quota import cpu_quota
 
 DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})  # Of activations.
 LIBRARY = Path(_native.__file__)
-_set_own_threads = ctypes.PyDLL(LIBRARY).omp_set_num_threads  # Of the runtime that it links.
+_set_own_threads = ctypes.PyDLL(str(LIBRARY)).omp_set_num_threads  # Of the runtime that it links.
 OPERATIONS: dict[str, int] = _native.OPERATIONS  # With which a `Plan` computes sizes.
 Plan = _native.Plan
 DictWalk = _native.DictWalk

@@ -33,7 +33,7 @@ class Verifier:
         if why_not:
             return None
         drafter = request.drafter(runner)
-        return drafter and cls(request, plan, drafter)
+        return None if drafter is None else cls(request, plan, drafter)
 
     def extended(self, feed: Feed) -> Feed:
         """The feed of a plain step, with a draft if that pays."""

@@ -135,8 +135,8 @@ class Widening:
             starts[node, x] = width
             width += -(-math.prod(shape(x)[1:]) // _LINE) * _LINE
         tokens = self._ids.meta["val"].shape[1]
-        accepted = self._symbol("accepted_rows"), self._symbol("accepted_tokens"), width
-        forms = accepted, (self._symbol("journal_rows"), tokens, width)
+        earlier = self._symbol("accepted_rows"), self._symbol("accepted_tokens"), width
+        forms = earlier, (self._symbol("journal_rows"), tokens, width)
         with self._values.running():
             self._accepted.meta["val"], self._journal.meta["val"] = (
                 torch.empty(form, dtype=torch.float32, device="cpu") for form in forms
