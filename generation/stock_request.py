@@ -9,14 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fxlathe.generation.processors import stock_name
+from fxlathe.generation.processors import AFTER_THE_CALLS, stock_name
 from fxlathe.generation.request import Request
-from fxlathe.generation.sampling import Drawn, Sampler
+from fxlathe.generation.sampling import Drawn, Sampler, on_one_thread
 from fxlathe.generation.sequence import Array
 from fxlathe.generation.settings import OUTPUTS, Settings
 
 _BY_VALUE = ("TopKLogitsWarper", "TopPLogitsWarper", "MinPLogitsWarper")
 """These look only at the values of the scores, and not at whose they are."""
+_LIGHT = {*AFTER_THE_CALLS, "RepetitionPenaltyLogitsProcessor", "SuppressTokensLogitsProcessor"}
+_LIGHT |= {"MinLengthLogitsProcessor", "MinNewTokensLengthLogitsProcessor"}
 
 
 class StockRequest(Request):
@@ -68,11 +70,17 @@ class _Sampler(Sampler):
     def __call__(self, ids: Array, logits: Tensor, finished: Container[int] = ()) -> Drawn:
         text, scores = torch.from_numpy(ids), logits
         for process in self._first:
-            scores = process(text, scores)
+            if stock_name(process) in _LIGHT:
+                with on_one_thread(scores):
+                    scores = process(text, scores)
+            else:  # It may run a whole model.
+                scores = process(text, scores)
         if self._last:
-            scores = self._narrowed(text, scores)
+            with on_one_thread(scores):
+                scores = self._narrowed(text, scores)
         if self._samples:
-            tokens = _draw(scores.softmax(-1))
+            with on_one_thread(scores):
+                tokens = _draw(scores.softmax(-1))
         else:  # NumPy's is ten times as fast over a vocabulary.
             values = scores.numpy() if scores.dtype == torch.float32 else scores
             tokens = values.argmax(-1).tolist()

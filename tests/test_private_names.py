@@ -19,6 +19,7 @@ NAMED_TUPLES = {"_asdict", "_field_defaults", "_fields", "_make", "_replace"}
 TRANSFORMERS = {
     "_attn_implementation",
     "_from_config",
+    "_pad_token_tensor",
     "_prefill",
     "_update_model_kwargs_for_generation",
 }
