@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,9 +16,10 @@ from fxlathe.generation.runner import Runner
 from fxlathe.generation.sampling import Sampler, on_one_thread
 from fxlathe.generation.sequence import Array
 from fxlathe.generation.settings import CALLBACKS, Settings
+from fxlathe.generation.speculation.assistant import Assistant, DraftModel, warn_unused
 from fxlathe.generation.speculation.costs import costs_of
 from fxlathe.generation.speculation.drafter import Drafter
-from fxlathe.generation.speculation.drafting import Drafting
+from fxlathe.generation.speculation.drafting import Drafting, Sources, Tally
 from fxlathe.generation.stopping import Ending
 from fxlathe.kernels import native
 
@@ -75,6 +77,8 @@ class Request:
         """How many more tokens it wants."""
         self.choices: list[Choice] = []
         """Of each step, if the settings ask for more than the tokens."""
+        self.draft_model: DraftModel | None = None
+        self.tally = Tally()
         self._scores: tuple[Tensor, ...] | None = None
         self._pad, self._detailed = settings.pad, settings.return_dict_in_generate
         self.padded = self._ending.finished if self._ending.is_padded else set()
@@ -94,9 +98,24 @@ class Request:
                 streamer.end()
 
     def drafter(self, runner: Runner) -> Drafter | None:
-        if not self.settings.speculate:
+        settings, model, assistant = self.settings, self.draft_model, None
+        if not settings.speculate:
             return None
-        return Drafting(costs_of(runner.owner, len(self.ids), native.threads()))
+        if model is not None:
+            mask = torch.from_numpy(self.mask[:, : self.prompt.shape[1]])
+            assistant = Assistant(model, self.sampler, settings, self.prompt, mask)
+        limits = settings.prompt_lookup_num_tokens, settings.num_assistant_tokens
+        lookups, questions = (math.inf if limit is None else limit for limit in limits)
+        rows, length = self.ids.shape
+        depth = (length // 1024).bit_length()  # Attention's part of a step grows with the text.
+        owners = runner.owner, model and model.engine.runner.owner
+        costs = costs_of(*owners, rows, depth, native.threads())
+        sources = Sources(lookups, questions, assistant)
+        return Drafting(costs, sources, self._ending.finished, self.tally)
+
+    def cannot_draft(self, why: str) -> None:
+        if self.draft_model is not None:
+            warn_unused(why)
 
     def advance(self, logits: Tensor) -> Tensor:
         """Chooses each row's next token, and adds it to the text."""

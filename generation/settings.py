@@ -23,20 +23,23 @@ _IRRELEVANT = frozenset(
     {"bos_token_id", "decoder_start_token_id", "num_beam_groups", "diversity_penalty"}
     | {"cache_implementation", "cache_config", "compile_config", "disable_compile", "max_cache_len"}
     | {"early_stopping", "length_penalty", "prefill_chunk_size", "synced_gpus"}
+    | {"num_assistant_tokens_schedule", "assistant_confidence_threshold", "max_matching_ngram_size"}
+    | {"assistant_lookbehind", "target_lookbehind"}
 )
 WARPS = {"temperature", "top_k", "top_p", "min_p", "top_h", "typical_p"}
 WARPS |= {"epsilon_cutoff", "eta_cutoff"}
 OUTPUTS = ("return_dict_in_generate", "output_scores", "output_logits")
 # These need that loop too, but change no token, so a model's own config may hold them to no effect.
-_ON_REQUEST = {"output_attentions", "output_hidden_states", "prompt_lookup_num_tokens"}
+_ON_REQUEST = {"output_attentions", "output_hidden_states", "assistant_ensemble_weight"}
 _ON_REQUEST |= {"assistant_early_exit", "use_mtp", "speculation_type"}
+DRAFTS = ("assistant_model", "num_assistant_tokens", "prompt_lookup_num_tokens")
 LOGPROBS = ("logprobs", "top_logprobs")
 # A model's own config decides neither the type of the result nor these.
-_OF_THE_CALL = frozenset({*OUTPUTS, *LOGPROBS, "max_length", "seed", "tokenizer", "per_prompt"})
+_OF_THE_CALL = {*OUTPUTS, *LOGPROBS, *DRAFTS, "max_length", "seed", "tokenizer", "per_prompt"}
 SHARED = frozenset(
     {*OUTPUTS, *LOGPROBS, "num_return_sequences", "pad_token_id", "use_cache", "per_prompt"}
     | {"streamer", "tokenizer", "encoder_repetition_penalty", "encoder_no_repeat_ngram_size"}
-    | {"speculate"}
+    | {"speculate", *DRAFTS}
 )
 """Those that all prompts of a call have in common."""
 
@@ -197,6 +200,11 @@ class Settings:
     begin_suppress_tokens: tuple[int, ...] = _field((), _tokens)
     logits_processor: tuple[Processor, ...] = _field((), _functions)
 
+    speculate: bool = _field(True, _flag)
+    assistant_model: Any = _field(None, _having("a causal language model", "generate", "config"))
+    num_assistant_tokens: int | None = _field(None, _count)
+    prompt_lookup_num_tokens: int | None = _field(None, _count)
+
     num_return_sequences: int = _field(1, _copies)
     streamer: Any = _field(None, _having("an object with put and end", "put", "end"))
     return_dict_in_generate: bool = _field(False, _flag)
@@ -205,7 +213,6 @@ class Settings:
     logprobs: bool = _field(False, _flag)
     top_logprobs: int = _field(0, _count)
     use_cache: bool = _field(True, _flag)
-    speculate: bool = _field(True, _flag)
     per_prompt: tuple["Settings", ...] = _field((), lambda _, value: value)
     """If they differ, all the settings of each prompt, less the call's processors and criteria."""
 
@@ -291,7 +298,7 @@ FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
 OURS = ("seed", "presence_penalty", "frequency_penalty", "per_prompt", "speculate", *LOGPROBS)
 """Those that transformers does not have."""
 CALLBACKS = ("logits_processor", "stopping_criteria")
-ARGUMENTS = ("prefix_allowed_tokens_fn", "streamer", "tokenizer")
+ARGUMENTS = ("prefix_allowed_tokens_fn", "streamer", "tokenizer", "assistant_model")
 """With `CALLBACKS`, those that `model.generate` takes and no config holds."""
 
 
@@ -322,7 +329,7 @@ def needs_own_loop(config: Mapping[str, Any], given: Mapping[str, Any]) -> bool:
     _copies("num_beams", merged.get("num_beams", 1))
     _number("guidance_scale", merged.get("guidance_scale", 1))
     asked = all_given({}, given)
-    if any(asked.get(name) for name in _ON_REQUEST) or "assistant_model" in asked:
+    if any(asked.get(name) for name in _ON_REQUEST) or "assistant_tokenizer" in asked:
         return True
     return any(_is_on(name, merged.get(name)) for name in OWN_LOOP)
 

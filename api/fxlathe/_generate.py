@@ -17,7 +17,8 @@ from fxlathe.generation.outputs import add_logprobs
 from fxlathe.generation.planning import checked_kv_dtype, engine_of
 from fxlathe.generation.request import Request
 from fxlathe.generation.sequence import KVCache
-from fxlathe.generation.settings import Settings
+from fxlathe.generation.settings import DRAFTS, Settings
+from fxlathe.generation.speculation.assistant import check_sizes, draft_model, warn_unused
 
 
 def generate(
@@ -64,7 +65,8 @@ def stream(
         settings: The arguments of `model.generate`, and OpenAI's presence_penalty,
             frequency_penalty, logprobs and top_logprobs. A number may be a list with one for each
             prompt, and `per_prompt` a list of dicts of settings. Any further input of the model
-            goes here too.
+            goes here too. `assistant_model` is a smaller model that drafts tokens, and
+            `speculate=False` turns all drafts off. Neither changes the text.
     """
     settings |= {"attention_mask": attention_mask, "seed": seed}
     call = _checked(model, input_ids, cache, kv_dtype, max_new_tokens=max_new_tokens, **settings)
@@ -100,16 +102,25 @@ def _checked(
     generation_config(root)
     if cache is not None and not isinstance(cache, KVCache):
         raise TypeError(f"cache must be an fxlathe.KVCache(), not {type(cache).__name__}.")
+    if keywords.get("speculate") is False:  # A model's own generate would follow them.
+        keywords |= dict.fromkeys(DRAFTS)
     return _Call(model, *split_inputs(root, given, keywords), cache, checked_kv_dtype(kv_dtype))
 
 
 def _prepare(call: _Call) -> tuple[Request, Callable[..., Iterator[Tensor]]]:
     """The request, and the function that starts it."""
     model, inputs, chosen, cache, kv_dtype = call
-    settings = Settings.of(generation_config(checked_root(model, "generate")), chosen)
+    root = checked_root(model, "generate")
+    settings = Settings.of(generation_config(root), chosen)
+    if (smaller := settings.assistant_model) is not None:
+        check_sizes(root, smaller)
     request = Request(inputs, settings, compiled_options(model).mesh)
     is_text = not request.extras and request.mask[:, -1].all()
     engine = engine_of(model, kv_dtype) if is_text else "only the model can read this prompt"
+    if smaller is not None and isinstance(engine, str):
+        warn_unused(engine)
+    elif smaller is not None:
+        request.draft_model = draft_model(engine_of(smaller, kv_dtype), cache)
     return request, functools.partial(
         decode, engine, lambda: model, request, cache, kv_dtype=kv_dtype
     )

@@ -8,11 +8,13 @@ from typing import NamedTuple
 from fxlathe.generation.speculation.drafter import MOST_CHECKED
 
 _SAMPLES = 15
-_LIFETIME = 2048
+_LIFETIME = 1024
 """In steps. A length that once seemed dear is then tried again."""
 _REFIT = 32
 _FIRST_GUESS, _LEAST = 0.06, 0.03
 """For each drafted token. The least covers the work around a step, which is not timed."""
+_VOTES, _VOTES_FOR_NOISE = 3, 25
+"""Of a guess among samples. They outweigh one slow step, which spoils two pairs."""
 _ASSISTANT = 0.15
 
 
@@ -25,6 +27,8 @@ class _Sample(NamedTuple):
     step: int
     shorter: int
     ratio: float
+    slope: float
+    """What each drafted token adds, if all add the same."""
 
 
 class Costs:
@@ -37,7 +41,8 @@ class Costs:
     def __init__(self) -> None:
         self.assistant = _ASSISTANT
         """One step of the smaller model."""
-        self._steps = 0
+        self._steps, self._noise = 0, 0.0
+        """The noise is by how much equal steps differ."""
         self._samples: list[tuple[_Sample, ...]] = [()] * MOST_CHECKED
         self._assistant: tuple[float, ...] = (_ASSISTANT,)
         self.checking = self._fitted()
@@ -46,29 +51,40 @@ class Costs:
     def note(self, before: Timing | None, step: Timing) -> None:
         self._steps += 1
         is_due = self._steps % _REFIT == 0
-        if before is not None and before.drafted != step.drafted:
+        if before is not None and before.drafted == step.drafted:
+            change = abs(step.seconds - before.seconds) / max(step.seconds, before.seconds)
+            self._noise += (change - self._noise) / min(self._steps, _REFIT)
+        elif before is not None:
             short, long = sorted((before, step))
             kept = self._samples[long.drafted][1 - _SAMPLES :]
-            sample = _Sample(self._steps, short.drafted, long.seconds / short.seconds)
+            ratio = min(long.seconds / short.seconds, (1 + long.drafted) / (1 + short.drafted))
+            slope = (ratio - 1) / (long.drafted - ratio * short.drafted)
+            sample = _Sample(self._steps, short.drafted, ratio, slope)
             self._samples[long.drafted] = (*kept, sample)
             is_due |= len(kept) < _SAMPLES // 2
         if is_due:
             self.checking = self._fitted()
+
+    def knows(self, drafted: int) -> bool:
+        return len(self._samples[drafted]) > _VOTES
 
     def note_assistant(self, cost: float) -> None:
         self._assistant = (*self._assistant[1 - _SAMPLES :], cost)
         self.assistant = median(self._assistant)
 
     def _fitted(self) -> list[float]:
-        costs, oldest = [1.0], self._steps - _LIFETIME
-        for drafted in range(1, MOST_CHECKED):
-            samples = self._samples[drafted] = tuple(
-                each for each in self._samples[drafted] if each.step > oldest
-            )
-            # The guess is low, so that a length gets tried, and outvotes a slow first run.
-            guess = costs[-1] + (_FIRST_GUESS + (costs[-1] - 1) / drafted) / 2
+        oldest = self._steps - _LIFETIME
+        self._samples = [tuple(x for x in each if x.step > oldest) for each in self._samples]
+        costs, votes = [1.0], _VOTES + int(_VOTES_FOR_NOISE * self._noise)
+        slopes = [_FIRST_GUESS] * votes
+        for drafted, samples in enumerate(self._samples[1:], 1):
+            # With few samples, a length goes by a line through those up to twice as long. A leap
+            # in cost further on must not keep it from being tried.
+            slopes += (x.slope for each in self._samples[2 * drafted - 1 :][:2] for x in each)
+            slopes.sort()
+            guess = max(1 + slopes[len(slopes) // 2] * drafted, costs[-1])
             measured = [costs[each.shorter] * each.ratio for each in samples]
-            costs.append(max(median([guess, guess, *measured]), 1 + _LEAST * drafted))
+            costs.append(max(median([guess] * votes + measured), 1 + _LEAST * drafted))
         return costs
 
 

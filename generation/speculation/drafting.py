@@ -1,48 +1,156 @@
-"""Chooses each step's draft."""
+"""Chooses each step's draft: where its tokens come from, and how many are worth checking.
+
+All is reckoned in plain steps. A drafted token saves what a token has cost of late, if it and all
+before it are right. It costs its part of the step, and the smaller model's step if that is asked.
+"""
+
+import dataclasses
+import math
+import time
+from collections.abc import Container, Mapping
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from fxlathe.generation.sequence import Array
 from fxlathe.generation.speculation.costs import Costs, Timing
-from fxlathe.generation.speculation.lookup import Lookup
+from fxlathe.generation.speculation.lookup import Lead, Lookup
+from fxlathe.generation.speculation.opinions import Guess, Opinion, Opinions
+
+if TYPE_CHECKING:
+    from fxlathe.generation.speculation.assistant import Assistant
+
+_MEMORY = 0.9
+"""How much of the recent cost of a token each step keeps."""
+_ONWARD = 0.2
+"""The further tokens that a right guess is counted to bring within reach."""
+_HOPELESS = 0.1
+_TRIALS = 0.01
+"""The share of the time for asking a model that does not pay, in case it has begun to."""
+_CATCHING_UP = 8
+"""What such a trial costs, in its steps: it has first to read what it has missed."""
+
+
+@dataclasses.dataclass
+class Tally:
+    drafted: int = 0
+    accepted: int = 0
+
+
+class Sources(NamedTuple):
+    lookups: float
+    """The most tokens of a draft to take from the text alone."""
+    questions: float
+    """The most to ask the assistant for."""
+    assistant: "Assistant | None"
 
 
 class Drafting:
-    attended = False
-
-    def __init__(self, costs: Costs) -> None:
-        self._costs, self._read = costs, 0
-        self._lookups: list[Lookup] = []
+    def __init__(self, costs: Costs, sources: Sources, finished: Container[int], tally: Tally):
+        self.attended = sources.assistant is not None
+        self._costs, self._sources, self._finished, self._tally = costs, sources, finished, tally
+        self._lookups: dict[int, Lookup] = {}
+        """For each row that has not finished."""
+        self._opinions, self._read = (
+            Opinions(bool(sources.assistant and sources.assistant.samples)),
+            0,
+        )
+        self._guessed: list[tuple[list[int], dict[int, Opinion]]] = []
+        """The last draft by columns, with those that were not checked."""
         self._last: Timing | None = None
+        self._spent = self._gained = 1.0
+        self._asked = self._savings = 0.0
+        self._asking: float | None = None
+        """The seconds of the assistant's last step, until a step of the model gives them a unit."""
 
     def draft(self, ids: Array, mask: Array, most: int) -> Array | None:
-        if self._lookups:
-            for lookup, new in zip(self._lookups, ids[:, self._read :].tolist(), strict=True):
-                for token in new:
-                    lookup.read(token)
-        else:
-            self._lookups = [
-                Lookup(row[real > 0].tolist()) for row, real in zip(ids, mask, strict=True)
-            ]
-        self._read = ids.shape[1]
-        leads, columns = [each.lead for each in self._lookups], []
-        reach, tokens, best, length = 1.0, 1.0, 0.0, 0
-        for cost in self._costs.checking[1 : most + 1]:
-            for lead in leads:
-                reach *= lead.chance
-            if reach < 0.05:
+        self._follow(ids, mask)
+        costs, worth = self._costs.checking, min(self._spent / self._gained, 1)
+        leads = {row: lookup.lead for row, lookup in self._lookups.items()}
+        lookups, questions = self._sources[:2]
+        reach, saved, best, length = 1.0, 0.0, 0.0, 0
+        for at in range(min(most, len(costs) - 1)):
+            chance = math.prod(x.chance for x in leads.values()) if lookups else 0.0
+            column, opinions = [0] * len(ids), {}
+            if questions and self._pays(leads, chance, reach * worth, costs[at + 1] - costs[at]):
+                questions, opinions = questions - 1, self._ask(ids, mask, leads)
+            guesses: Mapping[int, Guess | Lead] = leads
+            if opinions:
+                guesses = {row: self._opinions.best(each) for row, each in opinions.items()}
+                chance = math.prod(each.chance for each in guesses.values())
+            elif reach * chance < _HOPELESS:
                 break
-            columns.append([lead.token for lead in leads])
-            tokens += reach
-            if tokens - cost > best:
-                best, length = tokens - cost, len(columns)
-            leads = [each.suppose(x, x.token) for each, x in zip(self._lookups, leads, strict=True)]
-        for lookup in self._lookups:
-            lookup.take_back()
-        return np.array(columns[:length], np.int64).T if length else None
+            else:
+                lookups -= 1
+            for row, guess in guesses.items():
+                column[row] = guess.token
+                leads[row] = self._lookups[row].suppose(leads[row], guess.token)
+            self._guessed.append((column, opinions))
+            reach *= chance
+            saved += reach * worth
+            if (net := saved + 1 - costs[at + 1]) > best:
+                best, length = net, at + 1
+        if self._last and self._last.drafted == length and not self._costs.knows(length):
+            length //= 2  # Equal steps tell nothing about their cost.
+        return self._columns(length) if length else None
 
     def note(self, drafted: int, accepted: int, seconds: float | None) -> None:
+        self._tally.drafted += drafted
+        self._tally.accepted += accepted
+        cost = self._costs.checking[drafted]
+        self._spent = _MEMORY * self._spent + cost + self._asked * self._costs.assistant
+        self._gained = _MEMORY * self._gained + 1 + accepted
+        self._savings = 0.0 if self._asked else self._savings + _TRIALS
         step = Timing(drafted, seconds) if seconds else None
         if step:
             self._costs.note(self._last, step)
-        self._last = step
+            if self._asking:
+                self._costs.note_assistant(self._asking * cost / step.seconds)
+        self._last, self._asked, self._asking = step, 0.0, None
+
+    def _follow(self, ids: Array, mask: Array) -> None:
+        """Reads the new tokens, and learns from them which guesses were right."""
+        if not self._read:
+            rows = enumerate(zip(ids, mask, strict=True))
+            self._lookups = {row: Lookup(text[real > 0].tolist()) for row, (text, real) in rows}
+            self._read = ids.shape[1]
+        new, self._read = ids[:, self._read :].tolist(), ids.shape[1]
+        self._lookups = {row: x for row, x in self._lookups.items() if row not in self._finished}
+        for row, lookup in self._lookups.items():
+            lookup.read(new[row])
+            for actual, (column, opinions) in zip(new[row], self._guessed, strict=False):
+                if opinions:
+                    self._opinions.learn(opinions[row], actual)
+                if column[row] != actual:
+                    break
+        self._guessed = []
+
+    def _pays(self, leads: dict[int, Lead], chance: float, worth: float, checking: float) -> bool:
+        """Whether asking beats both the text's own guess, with its `chance`, and no guess."""
+        if self._sources.assistant is None:
+            return False
+        cost = self._costs.assistant
+        if self._savings > cost * _CATCHING_UP and not self._asked:
+            return True
+        expected = math.prod(map(self._opinions.expected, leads.values()))
+        worth *= 1 + _ONWARD
+        return expected * worth - cost > max(chance * worth, checking)
+
+    def _ask(self, ids: Array, mask: Array, leads: dict[int, Lead]) -> dict[int, Opinion]:
+        assistant, settled, start = self._sources.assistant, ids.shape[1], time.perf_counter()
+        assert assistant is not None
+        if self._guessed:
+            guessed = self._columns(len(self._guessed))
+            ids = np.concatenate([ids, guessed], 1)
+            mask = np.concatenate([mask, np.ones_like(guessed)], 1)
+        if (answer := assistant.guess(ids, mask, settled)) is None:
+            self._sources = self._sources._replace(assistant=None)
+            return {}
+        tokens, sureness = answer
+        self._asked += 1
+        if assistant.was_read <= 2:
+            self._asking = time.perf_counter() - start
+        return {row: self._opinions.of(tokens[row], sureness[row], x) for row, x in leads.items()}
+
+    def _columns(self, count: int) -> Array:
+        return np.array([column for column, _ in self._guessed[:count]], np.int64).T

@@ -1,69 +1,110 @@
-"""Guesses that a text goes on as it did where its last tokens came before."""
+"""Guesses that a text goes on as it did where its last tokens came before.
+
+A few earlier places compete as the source that the text is copying. A place gains with each token
+that it foretells. One that fails waits, and is taken up again if the text returns to what lies just
+past it, as after an edit, or after a field's value in a list of records. New places come from an
+index of the latest n-grams, so a token takes the same time however long the text is.
+"""
 
 import math
 from typing import NamedTuple
 
 from fxlathe.generation.speculation.odds import Odds, Signs
 
-_ORDERS = (1, 2, 4)
-_TRIED = 4
+# The numbers are fitted to a small chat model's edits, extractions and free answers.
+_ORDERS = (3, 2, 1)
+_TRIED, _KEPT, _WAITING = 2, 6, 3
+_FIRST, _MOST = 1.0, 8.0
+"""A place's score is about the length of its match, up to a limit."""
+_FAILED, _WAITED, _SKIPPED, _AHEAD = 0.5, 0.95, 0.05, 24
+"""What a score keeps on a failure and for each token of waiting, and loses for each one skipped."""
+_VOTE = 1.0
+_WEIGHTS, _RATES = (-6.1, 1.1, 5.1, 1.2), (0.1, 0.02, 0.0, 0.0)
+_RECORD = 0.05
+
+Places = dict[int, float]
+"""By the position of the token that each foretells, its score."""
 
 
 class Lead(NamedTuple):
-    """Where the text may be copying from, and so its next token."""
+    """What is known at one position, and the guess for it."""
 
-    sources: dict[int, float]
-    token: int
-    signs: Signs
-    chance: float
+    places: Places
+    waiting: Places
+    record: float
+    """The share of the recent guesses that were right."""
+    token: int = -1
+    signs: Signs = ()
+    chance: float = 0.0
 
 
 class Lookup:
     def __init__(self, prompt: list[int]) -> None:
-        self.text: list[int] = []
+        self._text, self._odds = list[int](), Odds(_WEIGHTS, _RATES)
         self._latest: dict[tuple[int, ...], int] = {}
+        """Where each n-gram last ended."""
         self._earlier: dict[int, list[int]] = {order: [] for order in _ORDERS}
-        self._odds = Odds((-3.0, 1.3, 1.5), (0.1, 0.01, 0.0))
-        for token in prompt:
+        """For each such end, the one before it, or 0."""
+        for token in prompt[:-1]:
             self._index()
-            self.text.append(token)
-        self.lead = self._lead({})
-
-    def _index(self) -> None:
-        end = len(self.text)
-        for order, earlier in self._earlier.items():
-            earlier.append(self._latest.get(key := tuple(self.text[-order:]), 0))
-            self._latest[key] = end
-
-    def read(self, token: int) -> None:
-        if self.lead.signs:
-            self._odds.learn(self.lead.signs, token == self.lead.token)
+            self._text.append(token)
+        self.lead = Lead({}, {}, 0.0)
         self._index()
-        self.lead = self.suppose(self.lead, token)
+        self.lead = self.suppose(self.lead, prompt[-1])
+
+    def read(self, tokens: list[int]) -> None:
+        """Adds to the text, and drops what was supposed."""
+        del self._text[len(self._earlier[1]) :]
+        for token in tokens:
+            if self.lead.signs:
+                self._odds.learn(self.lead.signs, token == self.lead.token)
+            self._index()
+            self.lead = self.suppose(self.lead, token)
 
     def suppose(self, lead: Lead, token: int) -> Lead:
-        text = self.text
+        """What follows if `token` comes at the position of `lead`, which is the text's end."""
+        text, places = self._text, Places()
         text.append(token)
-        return self._lead({at + 1: n + 1 for at, n in lead.sources.items() if text[at] == token})
-
-    def take_back(self) -> None:
-        del self.text[len(self._earlier[1]) :]
-
-    def _lead(self, sources: dict[int, float]) -> Lead:
-        text = self.text
-        for order in reversed(_ORDERS):
+        waiting = {at: score * _WAITED for at, score in lead.waiting.items()}
+        for at, score in lead.places.items():
+            if text[at] == token:
+                places[at + 1] = min(score + 1, _MOST)
+            elif score * _FAILED > max(waiting.get(at, 0), _FIRST):
+                waiting[at] = score * _FAILED
+        waiting = _best(waiting, _WAITING)
+        for at, score in waiting.items():
+            if token in (ahead := text[at : min(at + _AHEAD, len(text) - 1)]):
+                skipped = ahead.index(token)
+                score = _FIRST + score / (1 + _SKIPPED * skipped)
+                places[at + skipped + 1] = max(places.get(at + skipped + 1, 0), score)
+        for order in _ORDERS:
             at = self._latest.get(tuple(text[-order:]), 0)
             for _ in range(_TRIED):
-                if not at:
-                    break
-                sources.setdefault(at, order)
-                at = self._earlier[order][at]
-        if not sources:
-            return Lead(sources, 0, (), 0.0)
-        sources = dict(sorted(sources.items(), key=lambda x: -x[1])[:12])
+                if at:
+                    places[at] = max(places.get(at, 0), order)
+                    at = self._earlier[order][at]
+        record = lead.record + _RECORD * ((token == lead.token) - lead.record)
+        return self._voted(_best(places, _KEPT), waiting, record)
+
+    def _voted(self, places: Places, waiting: Places, record: float) -> Lead:
+        if not places:
+            return Lead(places, waiting, record)
         votes: dict[int, float] = {}
-        for at, length in sources.items():
-            votes[text[at]] = votes.get(text[at], 0) + length**2
+        for at, score in places.items():
+            votes[self._text[at]] = votes.get(self._text[at], 0) + math.exp(_VOTE * score)
         token = max(votes, key=votes.__getitem__)
-        signs = 1.0, math.log(max(sources.values())), votes[token] / sum(votes.values())
-        return Lead(sources, token, signs, self._odds.chance(signs))
+        score = math.log(votes[token]) / _VOTE
+        signs = 1.0, math.log(score), votes[token] / sum(votes.values()), record
+        return Lead(places, waiting, record, token, signs, self._odds.chance(signs))
+
+    def _index(self) -> None:
+        """Of the n-grams that end here. A token is about to follow them."""
+        for order, earlier in self._earlier.items():
+            earlier.append(self._latest.get(gram := tuple(self._text[-order:]), 0))
+            self._latest[gram] = len(self._text)
+
+
+def _best(places: Places, count: int) -> Places:
+    if len(places) <= count:
+        return places
+    return {at: places[at] for at in sorted(places, key=places.__getitem__, reverse=True)[:count]}

@@ -31,6 +31,7 @@ class Verifier:
         elif plan.is_whole(length):
             why_not = "its keys depend on later tokens"
         if why_not:
+            request.cannot_draft(why_not)
             return None
         drafter = request.drafter(runner)
         return None if drafter is None else cls(request, plan, drafter)

@@ -306,16 +306,19 @@ def test_no_two_prompts_or_loops_of_a_call_draw_alike(t5, monkeypatch):
     assert torch.equal(first, again) and not torch.equal(*first)
 
 
+THEIR_GUESSES = {"prompt_lookup_num_tokens": 3, "output_hidden_states": True}
+
+
 def test_penalties_count_all_new_tokens_when_guesses_are_taken_back(llama):
     warnings.filterwarnings("ignore", ".*plain loop")
     ids, settings = IDS[1:].repeat(1, 2), {"max_new_tokens": 12, "sequence_bias": {(6,): 9.0}}
-    found = ours(llama, ids, frequency_penalty=3, prompt_lookup_num_tokens=3, **settings)
+    found = ours(llama, ids, frequency_penalty=3, **THEIR_GUESSES, **settings)
     assert torch.equal(found, llama.generate(ids, logits_processor=[openai(0, 3, 14)], **settings))
 
 
 def test_what_needs_transformers_loop_gets_it(llama):
     warnings.filterwarnings("ignore", ".*plain loop")
-    inputs, guess = {"input_ids": IDS[1:].repeat(1, 2)}, {"prompt_lookup_num_tokens": 3}
+    inputs, guess = {"input_ids": IDS[1:].repeat(1, 2)}, THEIR_GUESSES
     for settings in ({"guidance_scale": 2.0}, {"output_hidden_states": True}, guess):
         settings = {"max_new_tokens": 6, "sequence_bias": {(5,): 9.0}, **settings, **DETAILS}
         found, expected = ours(llama, inputs, **settings), llama.generate(**inputs, **settings)

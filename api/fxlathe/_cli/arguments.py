@@ -25,6 +25,9 @@ def _generate(parser: ArgumentParser) -> None:
     parser.add_argument("--top-p", type=float, metavar="P")
     parser.add_argument("--repetition-penalty", type=float, metavar="PENALTY")
     parser.add_argument("--seed", type=int)
+    drafts = parser.add_mutually_exclusive_group().add_argument
+    drafts("--draft", metavar="MODEL", help="a smaller model with the same tokenizer, for speed")
+    drafts("--no-speculation", action="store_true", help="draft no tokens, not even from the text")
 
 
 def _eval(parser: ArgumentParser) -> None:

@@ -25,6 +25,7 @@ from fxlathe.generation.planning import checked_kv_dtype, engine_of
 from fxlathe.generation.request import Request
 from fxlathe.generation.sequence import KVCache
 from fxlathe.generation.settings import Settings
+from fxlathe.generation.speculation.assistant import draft_model, warn_unused
 from fxlathe.kernels.torch_private import address_of
 
 
@@ -39,13 +40,24 @@ class Opened(NamedTuple):
     """Of all the model's tensors."""
     mesh: Any
     kv_dtype: Any
+    draft: Engine | str | None = None
+    """The engine of a smaller model, or why it has none."""
 
     def stream(self, ids: Tensor, cache: KVCache | None = None, **given: Any) -> Iterator[Tensor]:
+        return self.start(ids, cache, **given)[1]
+
+    def start(
+        self, ids: Tensor, cache: KVCache | None, **given: Any
+    ) -> tuple[Request, Iterator[Tensor]]:
         if self.engine is None:
             raise ValueError("this takes a causal language model, not an encoder-decoder.")
         inputs = {"input_ids": ids, "attention_mask": ids.new_ones(ids.shape)}
         request = Request(inputs, Settings.of(self.config, given), self.mesh)
-        return decode(self.engine, self.model, request, cache, kv_dtype=self.kv_dtype)
+        if self.draft is not None and isinstance(self.engine, str):
+            warn_unused(self.engine)
+        elif self.draft is not None:
+            request.draft_model = draft_model(self.draft, cache)
+        return request, decode(self.engine, self.model, request, cache, kv_dtype=self.kv_dtype)
 
 
 def _nbytes(tensors: Any) -> int:
@@ -109,3 +121,12 @@ def open_model(
         stored.keep(key, engine.runner.plan, model, imported)
     nbytes = _nbytes([*model.parameters(), *model.buffers()])
     return Opened(engine, built, generation_config(model), nbytes, mesh, kv_dtype)
+
+
+def with_draft(opened: Opened, arguments: Namespace) -> Opened:
+    """The format's flags are for MODEL: a dense `--draft` is compressed as by default."""
+    if opened.engine is not None:
+        own = {"model": arguments.draft, "weights": None, "override": None, "hadamard": "auto"}
+        if (engine := open_model(Namespace(**vars(arguments) | own)).engine) is not None:
+            return opened._replace(draft=engine)
+    raise ValueError("--draft takes causal language models, not an encoder-decoder. Leave it out.")

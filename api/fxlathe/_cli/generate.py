@@ -10,13 +10,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from fxlathe._cli import ranks
-from fxlathe._cli.decoding import Opened, open_model
+from fxlathe._cli.decoding import Opened, open_model, with_draft
 from fxlathe._cli.media import Media, check_takes_text, default_new_tokens, in_type_of
 from fxlathe._generate import generate, stream
 from fxlathe._text_stream import end_tokens, pieces_of_text
 from fxlathe.checkpoints.opening import load_tokenizer
 from fxlathe.generation.sequence import KVCache
 from fxlathe.generation.settings import Settings
+from fxlathe.generation.speculation.assistant import check_vocabularies
 
 _SETTINGS = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "seed")
 
@@ -66,6 +67,8 @@ def _answer(tokens: Iterator[Any], tokenizer: Any, before: list[int], echo: bool
         "new_tokens": count,
         "first_token_seconds": times[1] - times[0],
         "tokens_per_second": (count - 1) / (times[-1] - times[1]) if count > 1 else None,
+        "drafted_tokens": 0,
+        "accepted_tokens": 0,
     }
 
 
@@ -98,8 +101,11 @@ def _report(answer: dict[str, Any], inputs: Any, opened: Opened, as_json: bool) 
         print(json.dumps({"prompt_tokens": read, **answer}), flush=True)
     elif rate and ranks.is_first(opened.mesh):
         # Of a model with encoders, a step reads only a part.
-        read_rate = "" if len(inputs) > 1 else f", {rate * opened.nbytes / 1e9:.1f} GB/s"
-        print(f"[{count} tokens, {rate:.1f} tokens/s{read_rate}]", file=sys.stderr)
+        drafted, accepted = answer["drafted_tokens"], answer["accepted_tokens"]
+        steps = rate * (1 - accepted / (count - 1))
+        read_rate = "" if len(inputs) > 1 else f", {steps * opened.nbytes / 1e9:.1f} GB/s"
+        drafts = f", {accepted} of {drafted} drafted tokens right" if drafted else ""
+        print(f"[{count} tokens, {rate:.1f} tokens/s{read_rate}{drafts}]", file=sys.stderr)
     elif "seconds" in answer and ranks.is_first(opened.mesh):
         print(f"[{count} tokens in {answer['seconds']:.2f} s]", file=sys.stderr)
 
@@ -115,14 +121,22 @@ def _run(arguments: Namespace, mesh: Any) -> None:
     has_files = bool(arguments.image or arguments.audio)
     if arguments.language and not arguments.audio:
         raise ValueError("--language is that of the speech in a file. Give --audio too.")
+    if arguments.draft and has_files:
+        raise ValueError("--draft is for text alone. Leave it out, or --image and --audio.")
     settings |= {"language": arguments.language} if arguments.language else {}
+    settings |= {"speculate": False} if arguments.no_speculation else {}
 
     @functools.cache
     def read() -> tuple[Any, Media | None]:
         media = Media(arguments, arguments.model) if has_files else None
-        return load_tokenizer(arguments.model), media
+        tokenizer = load_tokenizer(arguments.model)
+        if arguments.draft:
+            check_vocabularies(tokenizer.get_vocab(), load_tokenizer(arguments.draft).get_vocab())
+        return tokenizer, media
 
     opened = open_model(arguments, mesh, read, text_only=not has_files)
+    if arguments.draft:
+        opened = with_draft(opened, arguments)
     (tokenizer, media), model = read(), opened.model() if opened.engine is None else None
     settings["max_new_tokens"] = arguments.max_new_tokens or default_new_tokens(model)
     if model is not None:
@@ -164,6 +178,11 @@ def _converse(
         else:
             ids = inputs["input_ids"]
             before = ids[0].tolist() if raw else []  # An answer in a chat is a text of its own.
-            answer = _answer(opened.stream(ids, cache, **settings), tokenizer, before, echo)
+            request, tokens = opened.start(ids, cache, **settings)
+            answer = _answer(tokens, tokenizer, before, echo)
+            answer |= {
+                "drafted_tokens": request.tally.drafted,
+                "accepted_tokens": request.tally.accepted,
+            }
         messages.append({"role": "assistant", "content": answer["text"]})
         _report(answer, inputs, opened, arguments.json)
