@@ -68,7 +68,8 @@ def looking_ahead(twin: nn.Module) -> Iterator[list[nn.Module]]:
 
 
 def _attributes(owners: list[Any]) -> list[Any]:
-    return tree_leaves([{**vars(owner), CHILDREN: None} for owner in owners])
+    held = (x for owner in owners for name, x in vars(owner).items() if name != CHILDREN)
+    return tree_leaves([x for x in held if not isinstance(x, dict) or x])  # Most tables are empty.
 
 
 def stateless_steps(step: Callable[..., Tensor], steps: Steps, owners: list[Any]) -> list[Tensor]:

@@ -99,6 +99,8 @@ class Recorder:
 
 def _imports(code: types.CodeType, package: str | None) -> Iterator[types.ModuleType]:
     """The modules that a function has imported in its body."""
+    if dis.opmap["IMPORT_NAME"] not in code.co_code[::2]:  # Taking code apart is slow.
+        return
     steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     for level, step in zip(steps, steps[2:], strict=False):
         if step.opname == "IMPORT_NAME" and (package or not level.argval):

@@ -48,6 +48,11 @@ def _place(x: Tensor) -> Any:
     return x.untyped_storage(), x.storage_offset(), x.stride(), x.shape, x.dtype
 
 
+@functools.cache
+def _may_reshape(op: Any) -> bool:
+    return torch.Tag.inplace_view in op.tags or any(x.is_out for x in schema_of(op).arguments)
+
+
 class _Tracer(TorchDispatchMode):
     def __init__(self, inputs: Sequence[Tensor], names: Mapping[Any, tuple[str, Tensor]]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -148,10 +153,9 @@ class _Tracer(TorchDispatchMode):
 
     def _key(self, op: Any, given: Any, operands: Mapping[fx.Node, Any]) -> Any:
         """All that a result's form depends on. None for a call that has to run each time."""
-        reshapes = torch.Tag.inplace_view in op.tags or "out" in given[1]
         # Torch keeps the value of a tensor that was made from one number, for code that reads it.
         known = (getattr(x, "constant", None) is not None for x in operands.values())
-        if reshapes or op is aten.lift_fresh.default or any(known):
+        if _may_reshape(op) or op is aten.lift_fresh.default or any(known):
             return None
         try:
             return op, self._values.signature(given, {})
