@@ -41,7 +41,8 @@ def no_collections() -> Iterator[None]:
 
 class Recorder:
     def __init__(self) -> None:
-        self._ran: dict[types.CodeType, dict[str, Any]] = {}
+        # By id, since code is slow to hash, and equal code may have other globals.
+        self._ran: dict[int, tuple[types.CodeType, dict[str, Any]]] = {}
         self._imported = set(sys.modules)
 
     @contextlib.contextmanager
@@ -50,7 +51,7 @@ class Recorder:
         before = sys.gettrace()
 
         def note(frame: types.FrameType, event: Any, argument: Any) -> Any:
-            self._ran[frame.f_code] = frame.f_globals
+            self._ran[id(frame.f_code)] = frame.f_code, frame.f_globals
             return before and before(frame, event, argument)  # A debugger's, or coverage's.
 
         # A collection would run the finalisers of unrelated objects, as if the model called them.
@@ -62,7 +63,7 @@ class Recorder:
                 sys.settrace(before)
 
     def ran(self, function: Any) -> bool:
-        return function.__code__ in self._ran
+        return id(function.__code__) in self._ran
 
     def sources(self, model: nn.Module) -> Sources:
         configs = (vars(module).get("config") for module in model.modules())
@@ -79,7 +80,7 @@ class Recorder:
                 elif name in attributes and not _is_standard(value):
                     follow(vars(value), attributes - {name}, attributes - {name})
 
-        for code, scope in self._ran.items():
+        for code, scope in self._ran.values():
             name = str(scope.get("__name__"))
             # A function from elsewhere is digested whole, with the name by which it was reached.
             if not _is_machinery(name) and _scope_of(name) is scope:
