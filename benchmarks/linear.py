@@ -1,8 +1,9 @@
 """Packed linear layers against the machine's read bandwidth and against torch's float32 mm.
 
-One row times a 1 GiB weight takes turns with a plain read of as much memory. 512 x 2048 times
-2048 x 8192, with its rotation and rounding, takes turns with mm. A figure is the median of the
-rounds' ratios. Expect lower ratios on a machine where mm comes nearer to its peak.
+One row times a 1 GiB weight takes turns with a plain read of as much memory, and with the few rows
+that speculation verifies. 512 x 2048 times 2048 x 8192, with its rotation and rounding, takes turns
+with mm. A figure is the median of the rounds' ratios. Expect lower ratios on a machine where mm
+comes nearer to its peak.
 """
 
 import argparse
@@ -20,6 +21,7 @@ from fxlathe.formats.table import FORMATS
 from fxlathe.kernels.memory import empty_in_large_pages
 
 COLS, ROWS, TOKENS = 2048, 8192, 512
+FEW = (4, 8, 16)
 
 
 def tall(data: torch.Tensor, layout: Layout, nbytes: int) -> tuple[torch.Tensor, Layout]:
@@ -48,7 +50,8 @@ def main() -> None:
     weight, tokens = torch.randn(ROWS, COLS) / 8, torch.randn(TOKENS, COLS)
     bandwidth = Bandwidth()
     print(machine())
-    print("format  matrix-vector GB/s  of bandwidth  512-row Gop/s  of f32 mm")
+    heading = "format  matrix-vector GB/s  of bandwidth  512-row Gop/s  of f32 mm"
+    print(heading + "".join(f"  {rows:2} rows / 1" for rows in FEW))
     for format in arguments.formats:
         layout = Layout.choose(format, ROWS, COLS)
         data = pack(weight, str(layout))
@@ -56,6 +59,7 @@ def main() -> None:
         cases = {
             "read": bandwidth,
             "vector": product(tokens[:1], *large),
+            **{str(rows): product(tokens[:rows], *large) for rows in FEW},
             "mm": lambda: torch.mm(tokens, weight.T),
             "matrix": product(tokens, data, layout),
         }
@@ -66,6 +70,7 @@ def main() -> None:
             f"{format:6}  {size / median(seconds['vector']) / 1e9:18.1f}  {share:12.0%}  "
             f"{2e-9 * TOKENS * COLS * ROWS / median(seconds['matrix']):13.0f}  "
             f"{ratio(seconds['mm'], seconds['matrix']):8.2f}x"
+            + "".join(f"{ratio(seconds[str(rows)], seconds['vector']):13.2f}" for rows in FEW)
         )
 
 

@@ -17,7 +17,7 @@ _native.set_largest_team(64)
 # Tracing makes millions of objects, and each full collection walks all that torch has imported.
 gc.set_threshold(50_000, 20, 100)
 
-ISAS = ("portable", "avx2", "avx512", "avx512_vnni", "neon")
+ISAS = ("portable", "avx2", "avx_vnni", "avx512", "avx512_vnni", "neon", "neon_i8mm")
 
 
 @pytest.fixture(autouse=True)
@@ -55,6 +55,8 @@ def isa(request, monkeypatch, _emulators):
     """
     name, emulate = request.param, os.environ.get("FXLATHE_EMULATE")
     on_host = name in native.available_isas()
+    if name == "neon_i8mm" and request.path.stem not in ("test_linear", "test_experts"):
+        pytest.skip("its other kernels are NEON's")
     if name in RUNNERS and (emulate == "all" or (emulate and not on_host)):
         monkeypatch.setattr(native, "launch", _emulators[name].launch)
         yield name
@@ -62,4 +64,4 @@ def isa(request, monkeypatch, _emulators):
         with native.forced_isa(name):
             yield name
     else:
-        pytest.skip(f"this CPU lacks {name}; .ci/run emulates NEON and AVX-512")
+        pytest.skip(f"this CPU lacks {name}; .ci/run emulates Arm and AVX-512")

@@ -15,10 +15,11 @@ def stack(format, rows=21, cols=40, count=3):
 
 
 def row_by_row(x, data, experts, layout):
-    """Each expert through `packed_linear`, and zeros for the rows of none."""
+    """Each row alone through `packed_linear`, and zeros for the rows of no expert."""
     y = x.new_zeros(len(x), Layout.parse(layout).rows)
-    for index, part in enumerate(data):
-        y[experts == index] = packed_linear(x[experts == index], part, None, layout)
+    for row, expert in enumerate(experts.tolist()):
+        if 0 <= expert < len(data):
+            y[row] = packed_linear(x[row], data[expert], None, layout)
     return y
 
 
@@ -28,7 +29,7 @@ def test_each_row_meets_its_own_expert(format, isa):
     for picks in ([2, 0], [1] * 10 + [2], [2, -1, 0, 3, 2, 2, 0]):
         experts, x = torch.tensor(picks), torch.randn(len(picks), 40)
         expected = row_by_row(x, data, experts, layout)
-        torch.testing.assert_close(packed_experts(x, data, experts, layout), expected)
+        assert torch.equal(packed_experts(x, data, experts, layout), expected)
 
 
 @pytest.mark.parametrize("format", ["int4", "bf16", "nuq"])
@@ -44,7 +45,7 @@ def test_threads_share_experts_with_any_numbers_of_rows(format, counts):
         actual = packed_experts(x, data, experts, layout)
     finally:
         torch.set_num_threads(threads)
-    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-5)
+    assert torch.equal(actual, expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])

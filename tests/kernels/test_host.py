@@ -20,13 +20,15 @@ def test_an_unknown_instruction_set_is_refused():
 
 @pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="no flags")
 def test_instruction_sets_follow_the_flags_that_linux_lists():
-    flags, needed = set(Path("/proc/cpuinfo").read_text().split()), set()
-    for isa, more in (
-        ("avx2", "avx2 fma f16c"),
-        ("avx512", "avx512f avx512bw avx512dq avx512vl"),
-        ("avx512_vnni", "avx512_vnni"),
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    avx2 = {"avx2", "fma", "f16c"}
+    avx512 = avx2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
+    for isa, needed in (
+        ("avx2", avx2),
+        ("avx_vnni", avx2 | {"avx_vnni"}),
+        ("avx512", avx512),
+        ("avx512_vnni", avx512 | {"avx512_vnni"}),
     ):
-        needed.update(more.split())
         assert (isa in native.available_isas()) == (needed <= flags)
     assert "neon" not in native.available_isas()
 

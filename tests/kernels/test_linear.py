@@ -73,6 +73,26 @@ def test_extremes_do_not_saturate(isa, format, batch):
     assert_product(packed_linear(x, data, None, str(layout)), x, dense)
 
 
+@pytest.mark.parametrize("format", INTEGER_FORMATS)
+def test_sums_that_just_pass_16_bits_are_exact(isa, format):
+    layout = Layout.choose(format, 16, 512, rotate=False)
+    top = torch.full((16, 512), len(layout.spec.levels) - 1, dtype=torch.uint8)
+    data, dense = from_codes(layout, top)
+    # A row for each mean size, so that some runs of columns fall on either side of any limit.
+    x = torch.arange(-127, 127.0)[:, None] + torch.randint(2, (254, 512))
+    x[:, 0] = 127
+    assert_product(packed_linear(x, data, None, str(layout)), x, dense)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_row_is_the_same_to_the_bit_among_any_number_of_rows(isa, format):
+    _, data, layout = packed(format, 33, 600)
+    x = torch.randn(97, 600)
+    many = packed_linear(x, data, None, layout)
+    for count in (*range(1, 19), 47):
+        assert torch.equal(packed_linear(x[-count:], data, None, layout), many[-count:]), count
+
+
 @pytest.mark.parametrize("format", ["bf16", "sfp"])
 @pytest.mark.parametrize(("rows", "cols"), [(1, 1), (33, 171), (70, 1100)])
 def test_float_products_match_float64(isa, format, rows, cols):

@@ -9,8 +9,10 @@ import torch
 from fxlathe.kernels import native
 
 _BUILD = Path(__file__).parents[2] / "build"
+_QEMU = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
 RUNNERS = {
-    "neon": ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", _BUILD / "neon/runner"],
+    "neon": [*_QEMU, "-cpu", "neoverse-n1", _BUILD / "neon/runner"],  # Which has no i8mm.
+    "neon_i8mm": [*_QEMU, _BUILD / "neon/runner"],
     "avx512": [_BUILD / "simde/runner"],
     "avx512_vnni": [_BUILD / "simde/runner"],
 }

@@ -5,8 +5,7 @@
 #include <numeric>
 #include <span>
 
-#include "isa/dot.h"
-#include "product.h"
+#include "layer.h"
 #include "routing/matrix.h"
 
 namespace fxlathe::FXLATHE_BASE_ISA {
@@ -163,13 +162,6 @@ class Experts {
     }
   }
 
-  // With VNNI, decoding in registers is nearly free. So a few streaming passes over a weight that
-  // stays in the cache beat one that decodes it to memory, and cannot sum while it waits for it.
-  bool streams(Block block) const {
-    return kDotTakesUnsigned && is<IntegerFormat>(a_.shape.format) && block.rows <= 8 * kStreamRows &&
-           a_.bytes <= 4 << 20;
-  }
-
   // For one row a linear kernel has a single phase, so the team may be given a part of it.
   void multiply(Block block, Team& team) const {
     const int64_t* const rows = order_ + block.first;
@@ -181,12 +173,8 @@ class Experts {
       return kernel_.run(&one, inner);
     }
     team.for_each(block.rows, [&](int64_t m) { read_input(rows[m], as<float>(x + m * x_row_)); });
-    const int64_t passes = streams(block) ? ceil_div(block.rows, kStreamRows) : 1;
-    for (int64_t pass = 0; pass < passes; ++pass) {
-      const int64_t m = block.rows * pass / passes, count = block.rows * (pass + 1) / passes - m;
-      const LinearArgs some = layer(x + m * x_row_, count, weight(block.expert, y + m * y_row_));
-      kernel_.run(&some, inner);
-    }
+    const LinearArgs all = layer(x, block.rows, weight(block.expert, y));
+    kernel_.run(&all, inner);
     team.for_each(block.rows, [&](int64_t m) { std::memcpy(a_.y + rows[m] * y_row_, y + m * y_row_, y_row_); });
   }
 
@@ -207,14 +195,14 @@ Needs needs(const ExpertsArgs& a, int) { return Experts(a).needs(); }
 
 void run(const ExpertsArgs& a, Team& team) { Experts(a).run(team); }
 
-// As `join_rows`. In NUQ the order of a sum depends on the number of rows.
+// As `join_rows`.
 bool join(ExpertsArgs& a, const ExpertsArgs& b) {
   ExpertsArgs next = a;
   next.rows = b.rows;
   for (Matrix* input : {&next.x, &next.factor}) input->data = input->at(a.rows / a.repeats);
   next.experts += a.rows;
   next.y += a.rows * a.outputs * size_of(a.type);
-  if (is<Nuq>(a.shape.format) || std::memcmp(&next, &b, sizeof b)) return false;
+  if (std::memcmp(&next, &b, sizeof b)) return false;
   a.rows += b.rows;
   return true;
 }

@@ -15,9 +15,10 @@ struct FloatProduct {
   static constexpr int kAccumulators = kRegisters == 16 ? 12 : 24;
   static constexpr int kTileRows = kAccumulators / kTileVectors;
   static constexpr int kStreams = kSetPanels;  // One row needs four sums to hide their latency.
-
-  // One line more than the row, so that rows fall in different cache sets.
-  static int64_t row_bytes(const Shape& shape) { return 4 * shape.padded_cols() + kLine; }
+  static constexpr int kPassRows = kPortable ? 2 : kRegisters == 16 ? 4 : 8;
+  static constexpr int kStreamRows = kPortable ? 2 : 2 * kPassRows;
+  // One line more than the floats, so that rows fall in different cache sets.
+  static constexpr int64_t kRowBytes = 4 * kChunk + kLine;
 
   static float output_scale(const LinearArgs& a, const Weight& weight, const char*) {
     float unit = 0;
@@ -25,8 +26,10 @@ struct FloatProduct {
     return unit * a.shape.scale(weight.data, weight.rows);
   }
 
-  static void prepare(const LinearArgs& a, const float* x, float*, char* row) {
-    __builtin_memcpy(row, x, 4 * a.shape.padded_cols());
+  static void prepare(const LinearArgs& a, const float* x, float*, char* row, int64_t chunk_bytes) {
+    const int64_t cols = a.shape.padded_cols();
+    for (int64_t first = 0; first < cols; first += kChunk, row += chunk_bytes)
+      __builtin_memcpy(row, x + first, 4 * min(kChunk, cols - first));
   }
 
   template <class F>
@@ -38,10 +41,9 @@ struct FloatProduct {
   }
 
   template <class F, int kV, int kM>
-  static FXLATHE_INLINE void quad(const uint8_t* const* codes, const char* x, int64_t stride,
-                                  F32 (&sums)[kM][kV]) {
+  static FXLATHE_INLINE void quad(const uint8_t* const* codes, const char* x, F32 (&sums)[kM][kV]) {
     const auto at = [&](int v) { return codes[v / kPanelVectors] + v % kPanelVectors * kVectorBytes; };
-    const auto input = [&](int m, int i) { return splat(load<float>(x + m * stride + 4 * i)); };
+    const auto input = [&](int m, int i) { return splat(load<float>(x + m * kRowBytes + 4 * i)); };
     if constexpr (std::is_same_v<F, Plain>) {
       FXLATHE_UNROLL for (int i = 0; i < 4; ++i)
         FXLATHE_UNROLL for (int m = 0; m < kM; ++m)
@@ -60,15 +62,19 @@ struct FloatProduct {
   template <class F, int kV, int kM, bool kStream>
   static __attribute__((noinline)) void tile(const Tile& t) {
     constexpr int kPanels = ceil_div(kV, kPanelVectors), kQuadBytes = kStepBytes<F> / kQuads;
-    const uint8_t* codes[kPanels];
-    FXLATHE_UNROLL for (int p = 0; p < kPanels; ++p) codes[p] = t.panels[p].codes + 4 * t.offset;
+    const uint8_t *codes[kPanels], *ahead[kPanels];
+    FXLATHE_UNROLL for (int p = 0; p < kPanels; ++p) {
+      codes[p] = t.codes(p * kPanelVectors);
+      ahead[p] = codes[p] + t.ahead;
+    }
+    const char* next_rows = t.x + kM * kRowBytes;
     F32 sums[kM][kV] = {};
-    const int64_t stride = t.x_stride;
-    for (const char *x = t.x + 4 * t.first, *const end = x + 4 * t.cols; x < end; x += 16) {
-      quad<F>(codes, x, stride, sums);
+    for (const char *x = t.x, *const end = x + 4 * t.cols; x < end; x += 16, next_rows += 16 * kM) {
+      quad<F>(codes, x, sums);
+      if (!kStream) prefetch_lines(next_rows, 16 * kM);
       FXLATHE_UNROLL for (int p = 0; p < kPanels; ++p) {
         if (kStream)
-          for (int at = 0; at < kQuadBytes; at += kLine) __builtin_prefetch(codes[p] + kPrefetchBytes + at);
+          for (int at = 0; at < kQuadBytes; at += kLine, ahead[p] += t.pace) __builtin_prefetch(ahead[p]);
         codes[p] += kQuadBytes;
       }
     }

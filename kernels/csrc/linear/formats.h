@@ -21,7 +21,7 @@ FXLATHE_INLINE U8 field(U8 bytes, int shift, uint8_t mask) { return (U8)((U16)by
 struct AnyFormat {};
 
 // An integer format's `quad` gives each row's 4 levels, plus kCentre, as unsigned bytes. Under 8
-// bits they stay below 64, so that two pairs of products add in 16 bits.
+// bits they stay below 64, so that a step's products can be added in 16 bits.
 struct IntegerFormat : AnyFormat {
   static constexpr bool kLevels = false;  // An uneven grid lists them, plus kCentre, in 16 bytes.
 };

@@ -1,12 +1,12 @@
 // A linear layer in an integer format: each input row is smoothed, rotated and rounded to int8.
-#include "isa/dot.h"
+#include "int_steps.h"
 #include "product.h"
 #include "rows/walsh.h"
 
 namespace fxlathe::FXLATHE_ISA {
 namespace {
 
-// What a chunk is decoded to: one byte per weight, as `dot` takes it.
+// What a chunk is decoded to: one byte per weight, as the steps take it.
 struct Bytes {
   static constexpr int kBits = 8;
   static FXLATHE_INLINE U8 quad(const uint8_t* step, int q) { return line(step, q); }
@@ -17,26 +17,45 @@ alignas(kLine) constexpr float kNoSums[8 * kSetRows] = {};  // For the most rows
 // Keeps a pointer's value from the optimiser, whose copies of what it points to would spill.
 FXLATHE_INLINE void hide(auto*& pointer) { asm volatile("" : "+r"(pointer)); }
 
-// A prepared row is its scale (in a line of its own), its int8 values, then for each span of columns
-// the sum that cancels the weights' centre. A span is a group, or in int8 a chunk.
-template <bool kSigned>
+template <class F>
+constexpr int largest_code() {
+  if constexpr (std::is_array_v<decltype(F::kLevels)>) return std::end(F::kLevels)[-1];
+  else return (1 << F::kBits) - 1;
+}
+
+// kWide is for weights of 8 bits, where `dot` does not take them as they are.
+template <bool kWide>
 struct IntProduct {
+  using Short = ShortSums<kWide ? 1 : kQuads>;
+#if defined(FXLATHE_NEON_I8MM)
+  using Steps = Matrices;
+#else
+  using Steps = std::conditional_t<kHasDot, Dots, Short>;
+#endif
+  // For a streaming tile of kM rows. A lone row would waste half of a matrix instruction.
+  template <int kM>
+  using FewSteps =
+      std::conditional_t<kHasDot && kM == 1, Dots,
+                         std::conditional_t<!kHasDot && kWide && kM <= 2, MovedSigns, Steps>>;
+  template <class S>
+  static constexpr bool kSigned = kWide && (kHasDot || std::is_same_v<S, MovedSigns>);
+
   using Decoded = Bytes;
-  static constexpr int64_t kChunk = 1024;
-  static constexpr int kAccumulators = kRegisters == 16 ? 8 : kHasDot && kLanes == 16 ? 24 : 16;
-  static constexpr int kTileRows = kAccumulators / kTileVectors;
+  static constexpr int64_t kChunk = IntRow::kCols, kRowBytes = sizeof(IntRow);
+  // NEON holds activations in registers too, and int8 needs a constant where 16 have no room for it.
+  static constexpr int kTileRows = kLanes == 4 || (kRegisters == 16 && kWide) ? 4 : 6;
+  static constexpr int kAccumulators = kRegisters == 16 ? 8 : 16;
+  static constexpr int kPassRows = kPortable ? 2 : kRegisters == 16 ? kTileRows : 8;
+  // VNNI leaves ports free for decoding, so it can afford to do that again in more passes.
+  static constexpr int kPasses = kPortable ? 1 : !kDotTakesUnsigned ? 2 : kLanes == 8 ? 3 : 6;
+  static constexpr int kStreamRows = kPasses * kPassRows;
   static constexpr int kStreams = 2;  // Four lose a twentieth of the bandwidth on Zen 5.
 
-  static int64_t row_bytes(const Shape& shape) {
-    const int64_t bytes = kLine + shape.padded_cols() + 4 * shape.padded_cols() / kStep;
-    return (ceil_div(bytes, kLine) | 1) * kLine;  // Odd, so that rows fall in different cache sets.
-  }
-
   static float output_scale(const LinearArgs&, const Weight&, const char* row) {
-    return load<float>(row);
+    return as<IntRow>(row)->scale;
   }
 
-  static void prepare(const LinearArgs& a, const float* input, float* x, char* row) {
+  static void prepare(const LinearArgs& a, const float* input, float* x, char* to, int64_t chunk_bytes) {
     const int64_t cols = a.shape.padded_cols(), span = a.shape.group ? a.shape.group : kChunk;
     const BF16* const channels = a.shape.channels(a.weights[0].data, a.weights[0].rows);
     walsh(x, cols, a.shape.block,
@@ -44,84 +63,108 @@ struct IntProduct {
 
     const float peak = largest_magnitude(x, cols), inverse = 127 / peak;
     const bool finite = peak == peak;
-    store(row, peak / (127 * __builtin_sqrtf(a.shape.block)));
+    as<IntRow>(to)->scale = peak / (127 * __builtin_sqrtf(a.shape.block));
 
-    int centre = 0;
-    if (!kSigned) with_format<IntegerFormat>(a.shape.format, [&](auto f) { centre = f.kCentre; });
-    char* offset = row + kLine + cols;
-    for (int64_t first = 0; first < cols; first += span, offset += 4) {
-      I32 sum = {};
-      for (int64_t step = first; step < min(first + span, cols); step += kStep)
-        FXLATHE_UNROLL for (int i = 0; i < kStep; i += kLanes) {
-          const I32 rounded = finite ? round_to_int(load<F32>(x + step + i) * inverse) : I32{};
-          store_bytes(row + kLine + step + i, rounded);
-          sum += rounded;
-        }
-      store(offset, -centre * reduce_sum(sum));
+    int centre = 0, largest = 0;
+    with_format<IntegerFormat>(a.shape.format, [&]<class F>(F) {
+      centre = F::kCentre, largest = largest_code<F>();
+    });
+    for (int64_t chunk = 0; chunk < cols; chunk += kChunk, to += chunk_bytes) {
+      IntRow& row = *as<IntRow>(to);
+      const int64_t count = min(kChunk, cols - chunk);
+      int32_t* offset = row.offsets;
+      for (int64_t first = 0; first < count; first += span) {
+        I32 sum = {};
+        for (int64_t step = first; step < min(first + span, count); step += kStep)
+          FXLATHE_UNROLL for (int i = 0; i < kStep; i += kLanes) {
+            const I32 rounded = finite ? round_to_int(load<F32>(x + chunk + step + i) * inverse) : I32{};
+            store_bytes(row.values + step + i, rounded);
+            sum += rounded;
+          }
+        *offset++ = -centre * reduce_sum(sum);
+      }
+      if constexpr (!kHasDot) Short::mark(row, count, span, largest);
     }
   }
 
-  template <class F>
-  static FXLATHE_INLINE U8 quad(const uint8_t* step, int q) {
-    return kSigned ? line(step, q) : F::quad(step, q);
+  // The weights that kind S takes together, from quad q on.
+  template <class F, class S>
+  static FXLATHE_INLINE void quads(const uint8_t* step, int q, U8* w) {
+    FXLATHE_UNROLL for (int i = 0; i < S::kQuadsAtOnce; ++i)
+      w[i] = kSigned<S> ? line(step, q + i) : F::quad(step, q + i);
+    if (!std::is_same_v<F, Bytes>) S::arrange(w);
   }
 
   template <class F>
   static FXLATHE_INLINE void decode(const uint8_t* from, uint8_t* to) {
-    FXLATHE_UNROLL for (int q = 0; q < kQuads; ++q) store(to + q * kLine, quad<F>(from, q));
+    U8 w[kQuads];
+    FXLATHE_UNROLL for (int q = 0; q < kQuads; q += Steps::kQuadsAtOnce) quads<F, Steps>(from, q, w + q);
+    FXLATHE_UNROLL for (int q = 0; q < kQuads; ++q) store(to + q * kLine, w[q]);
   }
 
-  template <class F, bool kStream, int kV, int kM>
-  static FXLATHE_INLINE void step(const uint8_t* const* codes, const char* x, int64_t stride,
-                                  I32 (&sums)[kM][kV]) {
-    constexpr int kAtOnce = kHasDot || kSigned ? 1 : 2;
-    FXLATHE_UNROLL for (int q = 0; q < kQuads; q += kAtOnce) {
-      // A line at a time: prefetches sent in a burst wait for each other.
-      if (kStream)
-        FXLATHE_UNROLL for (int at = q * F::kBits / 8; at < (q + kAtOnce) * F::kBits / 8; ++at)
-          FXLATHE_UNROLL for (int v = 0; v < kV; v += kPanelVectors)
-            __builtin_prefetch(codes[v / kPanelVectors] + kPrefetchBytes + at * kLine);
-      U8 w[kAtOnce][kV];
-      FXLATHE_UNROLL for (int v = 0; v < kV; ++v)
-        FXLATHE_UNROLL for (int i = 0; i < kAtOnce; ++i)
-          w[i][v] = quad<F>(codes[v / kPanelVectors] + v % kPanelVectors * kVectorBytes, q + i);
-      FXLATHE_UNROLL for (int m = 0; m < kM; ++m) {
-        const char* const at = x + m * stride + 4 * q;
-        const I8 x0 = (I8)splat(load<int32_t>(at));
-        FXLATHE_UNROLL for (int v = 0; v < kV; ++v) {
-          I32& sum = sums[m][v];
-          if constexpr (kSigned) sum = dot_signed(sum, (I8)w[0][v], x0);
-          else if constexpr (kHasDot) sum = dot(sum, w[0][v], x0);
-          else sum = dot_twice(sum, w[0][v], x0, w[1][v], (I8)splat(load<int32_t>(at + 4)));
-        }
-      }
+  // Works on a copy, so that the tile's own sums can stay in registers.
+  template <class F, int kM, int kV>
+  static FXLATHE_INLINE void mend(const Tile& t, int span, int cols, I32 (&sums)[kM][kV]) {
+    const uint8_t* codes[kV];
+    I32 mended[kM][kV];
+    FXLATHE_UNROLL for (int v = 0; v < kV; ++v) {
+      codes[v] = t.codes(v);
+      FXLATHE_UNROLL for (int m = 0; m < kM; ++m) mended[m][v] = sums[m][v];
     }
+    const IntRow* const rows = as<IntRow>(t.x);
+    for (int m = 0; m < kM; ++m)
+      if (rows[m].risky_spans >> span & 1)
+        Short::template mend<F>(rows[m], span * cols, (span + 1) * cols, codes, mended[m]);
+    FXLATHE_UNROLL for (int v = 0; v < kV; ++v)
+      FXLATHE_UNROLL for (int m = 0; m < kM; ++m) sums[m][v] = mended[m][v];
   }
 
   template <class F, int kV, int kM, bool kStream>
   static __attribute__((noinline)) void tile(const Tile& t) {
     static_assert(kM * kSetRows <= std::size(kNoSums));
-    constexpr int kPanels = ceil_div(kV, kPanelVectors);
-    const int64_t span = t.group ? t.group : t.cols, stride = t.x_stride;
-    const int64_t first_span = t.first >> __builtin_ctzll(t.group ? t.group : kChunk);
-    const uint8_t* codes[kPanels];
-    FXLATHE_UNROLL for (int p = 0; p < kPanels; ++p) codes[p] = t.panels[p].codes + 4 * t.offset;
-    int64_t scale = (t.group ? first_span * kPanelRows : 0) + t.offset;
-    const char *x = t.x + kLine + t.first, *const end = x + t.cols;
-    const char* offsets = t.x + kLine + t.padded_cols + 4 * first_span;
+    using S = std::conditional_t<kStream, FewSteps<kM>, Steps>;
+    constexpr bool kMended = !kHasDot && !kSigned<S>;
+    constexpr int kPanels = ceil_div(kV, kPanelVectors), kSummed = round_up(kM, S::kRowsAtOnce);
+    const int64_t span_cols = t.group ? t.group : t.cols, pace = t.pace;
+    const uint8_t *codes[kPanels], *ahead[kPanels];
+    FXLATHE_UNROLL for (int p = 0; p < kPanels; ++p) {
+      codes[p] = t.codes(p * kPanelVectors);
+      ahead[p] = codes[p] + t.ahead;
+    }
+    int64_t scale = (t.group ? (t.first >> __builtin_ctzll(t.group)) * kPanelRows : 0) + t.offset;
+    const IntRow* const rows = as<IntRow>(t.x);
+    const int8_t *x = rows->values, *const end = x + t.cols;
+    const char* next_rows = as<char>(rows + kM);
     const float* earlier = t.first ? t.sums : kNoSums;
+    uint32_t risky = 0;
+    if (kMended) FXLATHE_UNROLL for (int m = 0; m < kM; ++m) risky |= rows[m].risky_spans;
 
-    for (; x < end; offsets += 4, scale += kPanelRows) {
-      I32 sums[kM][kV];
+    const auto weights = [&](int q, int v, U8* w) __attribute__((always_inline)) {
+      const int p = v / kPanelVectors, next = q + S::kQuadsAtOnce;
+      // A line at a time: prefetches sent in a burst wait for each other.
+      if (kStream && v % kPanelVectors == 0)
+        FXLATHE_UNROLL for (int at = q * F::kBits / 8; at < next * F::kBits / 8; ++at, ahead[p] += pace)
+          __builtin_prefetch(ahead[p]);
+      quads<F, S>(codes[p] + v % kPanelVectors * kVectorBytes, q, w);
+    };
+    for (int span = 0; x < end; ++span, scale += kPanelRows) {
+      I32 sums[kSummed][kV] = {};
       FXLATHE_UNROLL for (int m = 0; m < kM; ++m)
         FXLATHE_UNROLL for (int v = 0; v < kV; ++v)
-          sums[m][v] = splat(load<int32_t>(offsets + m * stride));
-      const char* span_end = x + span;
+          sums[m][v] = splat(kSigned<S> ? 0 : rows[m].offsets[span]);
+      S::reorder(sums);
+      const int8_t* span_end = x + span_cols;
       do {
         hide(span_end);
-        step<F, kStream>(codes, x, stride, sums);
+        S::add(sums, x, weights);
         FXLATHE_UNROLL for (int p = 0; p < kPanels; ++p) codes[p] += kStepBytes<F>;
+        // The input of many rows outgrows L2.
+        constexpr int kNextBytes = kM * kRowBytes * kStep / kChunk;
+        if (!kStream) prefetch_lines(std::exchange(next_rows, next_rows + kNextBytes), kNextBytes);
       } while ((x += kStep) < span_end);
+      S::reorder(sums);
+      if constexpr (kMended)
+        if (risky >> span & 1) [[unlikely]] mend<F>(t, span, span_cols, sums);
       float* out = t.sums;
       hide(out);
       FXLATHE_UNROLL for (int v = 0; v < kV; ++v) {

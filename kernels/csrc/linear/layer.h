@@ -1,7 +1,8 @@
 // What all linear kernels do around their products: the norm before, and the epilogue after.
 //
 // A `Product` supplies:
-//   prepare(args, x, spare, row)     makes a row of input from padded floats; `spare` may be `x`
+//   prepare(args, x, spare, row, n)  makes a row of input from padded floats, in chunks that are `n`
+//                                    bytes apart; `spare` may be `x`
 //   output_scale(args, weight, row)  what the sums of that row are to be multiplied by
 //   kTileRows                        how many rows it usually finishes at once
 #pragma once
@@ -61,7 +62,8 @@ struct Panel {
   const BF16* scales;
 };
 
-// The start of something that is about to be read; the hardware follows from there.
+// The start of something that is about to be read; the hardware follows from there. A function
+// that only prefetches must be inlined, or GCC drops its calls as having no effect.
 FXLATHE_INLINE void prefetch(const void* data, int64_t bytes) {
   prefetch_lines(data, min(bytes, kPrefetchBytes));
 }
@@ -75,15 +77,17 @@ class Layer {
     int count = 0;
   };
 
-  // `spare_bytes` are for the product, in each thread.
-  Layer(const LinearArgs& a, int64_t row_bytes, int64_t most_rows, int64_t spare_bytes)
-      : a_(a), row_bytes_(row_bytes), most_rows_(min(a.rows, most_rows)), spare_bytes_(spare_bytes) {
+  // Prepared input is [chunks][rows][row_bytes]. `spare_bytes` are for the product, in each thread.
+  Layer(const LinearArgs& a, int64_t chunks, int64_t row_bytes, int64_t most_rows, int64_t spare_bytes)
+      : a_(a), chunks_(chunks), row_bytes_(row_bytes), most_rows_(min(a.rows, most_rows)),
+        spare_bytes_(spare_bytes) {
     for (const Weight& weight : a.weights) panels_ += ceil_div(weight.rows, kPanelRows);
   }
 
   Needs needs(int64_t work_for_threads) const {
     return {a_.rows * panels_ * kPanelRows * cols_ >= work_for_threads,
-            4 * (cols_ + most_rows_ * kSetRows) + row_bytes_ + spare_bytes_, most_rows_ * row_bytes_};
+            4 * (cols_ + most_rows_ * kSetRows) + chunks_ * row_bytes_ + spare_bytes_,
+            chunks_ * chunk_bytes_ + row_bytes_};  // A tile may read one row more than it has.
   }
 
   // Prepares the input a block at a time, and calls `multiply` with the block's number of rows.
@@ -93,7 +97,7 @@ class Layer {
     floats_ = as<float>(team.own);
     sums_ = floats_ + cols_;
     char* const own_row = as<char>(sums_ + most_rows_ * kSetRows);
-    spare_ = as<uint8_t>(own_row + row_bytes_);
+    spare_ = as<uint8_t>(own_row + chunks_ * row_bytes_);
     if ((unprepared_ = a_.rows == 1)) {
       prepared_ = own_row;
       return multiply(1);
@@ -137,6 +141,19 @@ class Layer {
     for (int p = set.count++; p < kSetPanels; ++p) set.panels[p] = panel;
   }
 
+  // Asks for what `finish` will touch. Its rows are far apart, so the hardware would not.
+  FXLATHE_INLINE void prefetch_outputs(const Set& set, int64_t begin, int64_t end) const {
+    const int64_t size = size_of(a_.y_type);
+    for (int p = 0; p < set.count; p += a_.gated ? 2 : 1) {
+      const Weight& weight = *set.weight[p];
+      for (int64_t m = first_row_ + begin; m < first_row_ + end; ++m) {
+        const int64_t at = (m * weight.rows + set.first_output[p]) * size;
+        __builtin_prefetch(as<char>(weight.y) + at, 1);
+        if (a_.residual && &weight == a_.weights) __builtin_prefetch(as<char>(a_.residual) + at);
+      }
+    }
+  }
+
   // Writes rows [begin, end) of the block, from their `sums`.
   template <class Product>
   void finish(const Set& set, const float* sums, int64_t begin, int64_t end) const {
@@ -156,7 +173,7 @@ class Layer {
   }
 
   const LinearArgs& a_;
-  const int64_t row_bytes_, most_rows_, spare_bytes_;
+  const int64_t chunks_, row_bytes_, most_rows_, spare_bytes_, chunk_bytes_ = most_rows_ * row_bytes_;
   const int64_t cols_ = a_.shape.padded_cols(), groups_ = a_.shape.groups();
   const int64_t panel_bytes_ = a_.shape.panel_bytes();
   int64_t block_rows_ = most_rows_, panels_ = 0, first_row_ = 0;
@@ -177,7 +194,7 @@ class Layer {
       normalise_row(a_.norm, a_.parameter_type, x, a_.shape.cols, floats_);
       x = floats_;
     }
-    Product::prepare(a_, x, floats_, prepared_ + slot * row_bytes_);
+    Product::prepare(a_, x, floats_, prepared_ + slot * row_bytes_, chunk_bytes_);
   }
 
   // Takes kM rows at a time, so that their long chains of arithmetic overlap.

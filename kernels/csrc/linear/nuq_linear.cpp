@@ -8,8 +8,10 @@ namespace {
 
 // Up to this many input rows, weights are decoded in registers; for more, a panel is decoded first.
 constexpr int kFewRows = 4;
-// Up to this many, there are registers for four chains of sums in place of two.
-constexpr int kFewestRows = 2;
+// A row's vectors take turns at this many sums, so that one addition need not wait for the one before.
+// Every path sums in that order, which makes a result independent of the number of rows.
+constexpr int kChains = 4;
+constexpr int kPassRows = kRegisters == 32 ? 4 : 2;  // Whose chains fit in the registers.
 // Input rows that share one decoding of a panel, and stay in L2 with it.
 constexpr int64_t kManyRows = 96;
 // 4 x 6 or 4 x 3 sums leave registers for one operand and a column of the other.
@@ -20,14 +22,18 @@ class NuqLinear : Layer {
   static constexpr int kTileRows = 1;
 
   explicit NuqLinear(const LinearArgs& a)
-      : Layer(a, row_bytes(a), kManyRows, kPanelRows * row_bytes(a)), stride_(row_bytes_ / 4) {}
+      : Layer(a, 1, row_bytes(a), kManyRows, kPanelRows * row_bytes(a)), stride_(row_bytes_ / 4) {}
 
   Needs needs() const { return Layer::needs(1 << 16); }
 
-  static void prepare(const LinearArgs& a, const float* x, float*, char* row) {
-    float* const to = as<float>(row);
+  static void prepare(const LinearArgs& a, const float* x, float*, char* row, int64_t) {
+    const int64_t length = chain_length(a);
     for (int64_t k = 0, cols = a.shape.padded_cols(); k < cols; k += kStep)
-      FXLATHE_UNROLL for (int slot = 0; slot < kStep; ++slot) to[k + slot] = x[k + Centres::column(slot)];
+      FXLATHE_UNROLL for (int v = 0; v < kStepVectors; ++v) {
+        const int64_t at = k + v * kLanes;
+        float* const to = as<float>(row) + (a.rows > kFewRows ? by_chain(at, length) : at);
+        FXLATHE_UNROLL for (int i = 0; i < kLanes; ++i) to[i] = x[k + Centres::column(v * kLanes + i)];
+      }
   }
 
   static float output_scale(const LinearArgs&, const Weight&, const char*) { return 1; }
@@ -49,30 +55,48 @@ class NuqLinear : Layer {
   }
 
  private:
+  static int64_t chain_length(const LinearArgs& a) {
+    return round_up(a.shape.padded_cols(), kChains * kLanes) / kChains;
+  }
+
+  // A tile sums one chain after another, so its operands have each chain's vectors together.
+  static int64_t by_chain(uint64_t k, int64_t length) {
+    return k / kLanes % kChains * length + k / (kLanes * kChains) * kLanes;
+  }
+
   // One line more than the row, so that rows fall in different cache sets.
-  static int64_t row_bytes(const LinearArgs& a) { return 4 * a.shape.padded_cols() + kLine; }
+  static int64_t row_bytes(const LinearArgs& a) { return 4 * kChains * chain_length(a) + kLine; }
+
+  // The same whichever chain comes first, since `stream` leaves them rotated.
+  static FXLATHE_INLINE float total(const F32 (&chains)[kChains]) {
+    return reduce_sum((chains[0] + chains[2]) + (chains[1] + chains[3]));
+  }
 
   void multiply(const uint8_t* panel, float scale, int64_t rows, float* sums) const {
-    if (rows <= kFewRows)
-      return with_count<kFewRows>(rows, [&](auto count) { stream<count>(panel, scale, sums); });
+    if (a_.rows <= kFewRows) {
+      for (int64_t m = 0; m < rows; m += kPassRows)
+        with_count<kPassRows>(rows - m, [&](auto count) {
+          stream<count>(as<float>(prepared_) + m * stride_, panel, scale, sums + m * kSetRows);
+        });
+      return;
+    }
     float* const decoded = as<float>(spare_);
+    const int64_t length = chain_length(a_);
     for (int n = 0; n < kPanelRows; ++n)
-      for_nuq_steps(panel, cols_, n, [to = decoded + n * stride_](int64_t k, const F32* weights) {
-        FXLATHE_UNROLL for (int v = 0; v < kStepVectors; ++v) store(to + k + v * kLanes, weights[v]);
+      for_nuq_steps(panel, cols_, n, [length, to = decoded + n * stride_](int64_t k, const F32* weights) {
+        FXLATHE_UNROLL for (int v = 0; v < kStepVectors; ++v)
+          store(to + by_chain(k + v * kLanes, length), weights[v]);
       });
     for (int64_t m = 0; m < rows; m += kTileInputs)
       for (int n = 0; n < kPanelRows; n += kTileOutputs)
         with_count<kTileInputs>(rows - m, [&](auto count) {
           tile<count>(as<float>(prepared_) + m * stride_, decoded + n * stride_,
-                      scale, sums + m * kSetRows + n);
+                      length, scale, sums + m * kSetRows + n);
         });
   }
 
   template <int kM>
-  void stream(const uint8_t* panel, float scale, float* sums) const {
-    // Sums take turns, so that one addition need not wait for the one before it.
-    constexpr int kChains = kM <= kFewestRows ? 4 : 2;
-    const float* const inputs = as<float>(prepared_);
+  void stream(const float* inputs, const uint8_t* panel, float scale, float* sums) const {
     const int64_t stride = stride_;
     for (int n = 0; n < kPanelRows; ++n) {
       F32 totals[kM][kChains] = {};
@@ -85,24 +109,28 @@ class NuqLinear : Layer {
             totals[m][kChains - 1] = oldest;
           }
       });
-      FXLATHE_UNROLL for (int m = 0; m < kM; ++m) {
-        FXLATHE_UNROLL for (int c = 1; c < kChains; ++c) totals[m][0] += totals[m][c];
-        sums[m * kSetRows + n] = reduce_sum(totals[m][0]) * scale;
-      }
+      FXLATHE_UNROLL for (int m = 0; m < kM; ++m) sums[m * kSetRows + n] = total(totals[m]) * scale;
     }
   }
 
   template <int kM>
-  void tile(const float* x, const float* w, float scale, float* sums) const {
-    F32 totals[kM][kTileOutputs] = {};
-    for (int64_t k = 0; k < cols_; k += kLanes)
+  __attribute__((noinline)) void tile(const float* x, const float* w, int64_t length, float scale,
+                                      float* sums) const {
+    F32 chains[kM][kTileOutputs][kChains];
+    for (int c = 0; c < kChains; ++c) {
+      F32 totals[kM][kTileOutputs] = {};
+      const int64_t end = c * length + ceil_div(cols_ / kLanes - c, kChains) * kLanes;
+      for (int64_t k = c * length; k < end; k += kLanes)
+        FXLATHE_UNROLL for (int n = 0; n < kTileOutputs; ++n)
+          FXLATHE_UNROLL for (int m = 0; m < kM; ++m)
+            totals[m][n] = mul_add(load<F32>(w + n * stride_ + k), load<F32>(x + m * stride_ + k),
+                                   totals[m][n]);
+      FXLATHE_UNROLL for (int m = 0; m < kM; ++m)
+        FXLATHE_UNROLL for (int n = 0; n < kTileOutputs; ++n) chains[m][n][c] = totals[m][n];
+    }
+    for (int m = 0; m < kM; ++m)
       FXLATHE_UNROLL for (int n = 0; n < kTileOutputs; ++n)
-        FXLATHE_UNROLL for (int m = 0; m < kM; ++m)
-          totals[m][n] = mul_add(load<F32>(w + n * stride_ + k), load<F32>(x + m * stride_ + k),
-                                 totals[m][n]);
-    FXLATHE_UNROLL for (int m = 0; m < kM; ++m)
-      FXLATHE_UNROLL for (int n = 0; n < kTileOutputs; ++n)
-        sums[m * kSetRows + n] = reduce_sum(totals[m][n]) * scale;
+        sums[m * kSetRows + n] = total(chains[m][n]) * scale;
   }
 
   const int64_t stride_;
@@ -115,10 +143,7 @@ Needs needs(const LinearArgs& a, int) {
 
 void run(const LinearArgs& a, Team& team) { NuqLinear(a).run(team); }
 
-// The order of a sum depends on the number of rows, and each call has to give what it gives alone.
-bool join(LinearArgs& a, const LinearArgs& b) {
-  return a.rows + b.rows <= kFewestRows && join_rows(a, b);
-}
+bool join(LinearArgs& a, const LinearArgs& b) { return join_rows(a, b); }
 
 }  // namespace
 

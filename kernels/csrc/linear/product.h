@@ -1,18 +1,18 @@
 // The loops around a product with panels of packed weights: threads, streams and cache blocks.
 //
 // Besides what layer.h asks for, a `Product` supplies:
-//   row_bytes(shape)                 the size of one prepared input row
-//   tile<F, kV, kM, kStream>(...)    sums kV vectors of outputs for kM rows, over a chunk of columns
-//   Decoded, decode<F>(from, to)     the format that a chunk is unpacked to, for many rows to share
-//   kChunk, kAccumulators, kStreams
+//   kChunk, kRowBytes                the columns of a chunk, and the size of a prepared row of it
+//   tile<F, kV, kM, kStream>(...)    sums kV vectors of outputs for kM rows, over a chunk
+//   kStreamRows                      the most rows for which weights are decoded in registers
+//   kPassRows, kAccumulators         the most rows of a tile that does so, and the sums that it aims for
+//   kStreams                         the panels that are read side by side
+//   Decoded, decode<F>(from, to)     the format that a chunk is unpacked to, for more rows to share
 #pragma once
 
 #include "layer.h"
 
 namespace fxlathe::FXLATHE_ISA {
 
-// Up to this many rows, weights are decoded in registers as they stream from memory.
-constexpr int kStreamRows = kPortable ? 2 : 8;
 // Rows prepared at once: enough to pay for decoding, few enough for their sums to stay in L2.
 constexpr int64_t kBlockRows = 576;
 constexpr int kTileVectors = kRegisters == 16 ? 2 : 4;  // Of outputs, in a tile of many rows.
@@ -22,9 +22,14 @@ struct Tile {
   const Panel* panels;  // Codes start at column `first`; scales at column 0.
   int offset;           // The first vector's place within its panel, in rows.
   const char* x;
-  int64_t x_stride, first, cols;
-  int64_t group, padded_cols;
+  int64_t first, cols, group;
   float* sums;
+  // A streaming tile prefetches from this far past its codes, and goes on by `pace` for each line.
+  int64_t ahead, pace;
+
+  const uint8_t* codes(int vector) const {
+    return panels[vector / kPanelVectors].codes + 4 * offset + vector % kPanelVectors * kVectorBytes;
+  }
 };
 
 template <class Product>
@@ -32,7 +37,8 @@ class Linear : Layer {
  public:
   // All weights must have the first's channel factors.
   explicit Linear(const LinearArgs& a, bool residual_multiplies = false)
-      : Layer(a, Product::row_bytes(a.shape), kBlockRows, kSetPanels * kDecodedBytes) {
+      : Layer(a, ceil_div(a.shape.padded_cols(), kChunk), Product::kRowBytes, kBlockRows,
+              kSetPanels * kDecodedBytes) {
     residual_multiplies_ = residual_multiplies;
     if (a.rows > kBlockRows) block_rows_ = ceil_div(a.rows, ceil_div(a.rows, kBlockRows));
   }
@@ -42,7 +48,7 @@ class Linear : Layer {
   template <class F>
   void run(Team& team) {
     for_blocks<Product>(team, [&](int64_t rows) {
-      if (a_.rows <= kStreamRows) stream<F>(team);
+      if (a_.rows <= Product::kStreamRows) stream<F>(team);
       else blocked<F>(team, rows);
     });
   }
@@ -50,35 +56,44 @@ class Linear : Layer {
  private:
   using Decoded = typename Product::Decoded;
   static constexpr int kTileRows = Product::kTileRows;
-  static constexpr int64_t kDecodedBytes = Product::kChunk / kStep * kStepBytes<Decoded> + kLine;
+  static constexpr int64_t kChunk = Product::kChunk;
+  static constexpr int64_t kDecodedBytes = kChunk / kStep * kStepBytes<Decoded> + kLine;
 
-  // Sums up to kMost rows for the first `count` of a tile's panels.
+  // Sums up to kMost rows for the first `count` of a tile's panels. The tile is changed in place, since
+  // a copy would wait for all earlier stores to drain.
   template <class F, int kMost, bool kStream>
-  static void tiles(int64_t rows, const Tile& first, int count) {
+  static FXLATHE_INLINE void tiles(int64_t rows, Tile& tile, int count) {
+    const Panel* const panels = tile.panels;
+    float* const sums = tile.sums;
     with_count<kMost>(rows, [&]<int kM>(std::integral_constant<int, kM>) {
       constexpr int kFit = std::min(Product::kAccumulators / kM, Product::kStreams * kPanelVectors);
-      constexpr int kV = kStream ? (kFit >= 4 ? 4 : kFit >= 2 ? 2 : 1) : kTileVectors;
-      Tile tile = first;
+      constexpr int kV = kStream ? (kFit >= 4 ? 4 : 2) : kTileVectors;
       for (int output = 0; output < count * kPanelRows; output += kV * kLanes) {
-        tile.panels = first.panels + output / kPanelRows;
+        tile.panels = panels + output / kPanelRows;
         tile.offset = output % kPanelRows;
-        tile.sums = first.sums + output;
+        tile.sums = sums + output;
         Product::template tile<F, kV, kM, kStream>(tile);
       }
     });
   }
 
+  int64_t chunk_cols(int64_t first) const { return min(kChunk, cols_ - first); }
+
   Tile tile_at(const Panel* panels, int64_t row, int64_t first) const {
-    return {panels, 0, prepared_ + row * row_bytes_, row_bytes_, first,
-            min(Product::kChunk, cols_ - first), a_.shape.group, cols_, sums_};
+    const char* const x = prepared_ + first / kChunk * chunk_bytes_ + row * Product::kRowBytes;
+    return {panels, 0, x, first, chunk_cols(first), a_.shape.group, sums_ + row * kSetRows};
   }
 
   // Panels are read as a few long streams side by side, which keeps prefetches useful from one
-  // panel to the next.
+  // panel to the next. Where the rows take several passes over a chunk, each pass asks for its share
+  // of the next one, so that memory is never idle.
   template <class F>
   void stream(Team& team) {
-    const int unit = a_.gated ? 2 : 1;
+    const int unit = a_.gated ? 2 : 1, rows = a_.rows;
+    const int passes = max<int>(ceil_div(rows, Product::kPassRows), 1);
+    const int pass_rows = ceil_div(rows, passes), pace = ceil_div(kLine, passes);
     const int64_t units = panels_ / unit, length = ceil_div(units, Product::kStreams / unit);
+    const int64_t ahead = kPrefetchBytes + chunk_cols(0) / kStep * F::kBits * (kLine - pace);
     int64_t expected = -1;
     team.for_each(length, [&](int64_t item) {
       Set set;
@@ -86,20 +101,31 @@ class Linear : Layer {
         for (int i = 0; i < unit; ++i) add(set, index * unit + i);
       if (item != std::exchange(expected, item + 1)) start_streams(set);
       prepare_lone_row<Product>();
-      for (int64_t first = 0; first < cols_; first += Product::kChunk) {
-        tiles<F, kStreamRows, true>(a_.rows, tile_at(set.panels, 0, first), set.count);
-        for (Panel& panel : set.panels) panel.codes += Product::kChunk / kStep * kStepBytes<F>;
+      for (int64_t first = 0; first < cols_; first += kChunk) {
+        for (int m = 0, pass = 0; m < rows; m += pass_rows, ++pass) {
+          Tile tile = tile_at(set.panels, m, first);
+          tile.ahead = ahead + pass * (tile.cols / kStep * F::kBits) * pace;
+          tile.pace = pace;
+          tiles<F, Product::kPassRows, true>(min(rows - m, pass_rows), tile, set.count);
+        }
+        for (Panel& panel : set.panels) panel.codes += kChunk / kStep * kStepBytes<F>;
       }
-      finish<Product>(set, sums_, 0, a_.rows);
+      finish<Product>(set, sums_, 0, rows);
     });
   }
 
   // Memory works on these while the input is prepared.
-  static void start_streams(const Set& set) {
+  static FXLATHE_INLINE void start_streams(const Set& set) {
     for (int p = 0; p < set.count; ++p) {
       prefetch(set.panels[p].scales, 4 * kLine);
       prefetch(set.panels[p].codes, kPrefetchBytes);
     }
+  }
+
+  Set set_at(int64_t index) const {
+    Set set;
+    for (int64_t p = index * kSetPanels; p < min((index + 1) * kSetPanels, panels_); ++p) add(set, p);
+    return set;
   }
 
   template <class F>
@@ -108,39 +134,52 @@ class Linear : Layer {
     // A narrow layer has too few sets to share evenly, so its rows are cut as well.
     const int64_t parts = sets >= 16 * team.size ? 1 : min<int64_t>(team.size, ceil_div(rows, 96));
     team.for_each(sets * parts, [&](int64_t item) {
-      const int64_t part = item % parts, first_panel = item / parts * kSetPanels;
-      const int64_t begin = row_tiles * part / parts * kTileRows;
+      const int64_t part = item % parts, begin = row_tiles * part / parts * kTileRows;
       const int64_t end = min(row_tiles * (part + 1) / parts * kTileRows, rows);
-      Set set;
-      for (int64_t p = first_panel; p < min(first_panel + kSetPanels, panels_); ++p) add(set, p);
-      for (int64_t first = 0; first < cols_; first += Product::kChunk) {
-        Panel decoded[kSetPanels];
-        for (int p = 0; p < kSetPanels; ++p)
-          decoded[p] = {spare_ + p * kDecodedBytes, set.panels[p].scales};
+      const Set set = set_at(item / parts), next_set = set_at((item + 1) / parts);
+      Panel decoded[kSetPanels];
+      for (int p = 0; p < kSetPanels; ++p)
+        decoded[p] = {spare_ + p * kDecodedBytes, set.panels[p].scales};
+      for (int64_t first = 0; first < cols_; first += kChunk) {
         decode_chunk<F>(set, first);
-        for (int64_t m = begin; m < end; m += kTileRows) {
+        const bool last = first + kChunk >= cols_;
+        const int64_t next = last ? 0 : first + kChunk, lines = chunk_cols(next) / kStep * F::kBits;
+        const int64_t share = ceil_div(lines, ceil_div(end - begin, kTileRows));
+        for (int64_t m = begin, line = 0; m < end; m += kTileRows, line += share) {
+          const int64_t tile_end = min(m + kTileRows, end);
+          prefetch_chunk<F>(last ? next_set : set, next, line, min(line + share, lines));
+          if (last) prefetch_outputs(set, m, tile_end);
           Tile tile = tile_at(decoded, m, first);
-          if (cols_ > Product::kChunk) tile.sums += m * kSetRows;
+          const float* const sums = chunks_ > 1 ? tile.sums : tile.sums = sums_;
           tiles<Decoded, kTileRows, false>(end - m, tile, set.count);
           // At once, so that the stores drain while the next tile is summed.
-          if (first + tile.cols == cols_) finish<Product>(set, tile.sums, m, min(m + kTileRows, end));
+          if (last) finish<Product>(set, sums, m, tile_end);
         }
       }
     });
   }
 
+  // Some lines of each panel's chunk, into L2.
+  template <class F>
+  FXLATHE_INLINE void prefetch_chunk(const Set& set, int64_t first, int64_t begin, int64_t end) const {
+    for (int p = 0; p < set.count; ++p) {
+      const Panel& panel = set.panels[p];
+      for (int64_t line = begin; line < end; ++line)
+        __builtin_prefetch(panel.codes + first / kStep * kStepBytes<F> + line * kLine, 0, 2);
+      if (begin == 0) prefetch(panel.scales + first * groups_ / cols_ * kPanelRows, 3 * kLine);
+    }
+  }
+
   template <class F>
   void decode_chunk(const Set& set, int64_t first) {
-    const int64_t steps = min(Product::kChunk, cols_ - first) / kStep;
-    for (int64_t step = 0; step < steps; ++step)
-      for (int p = 0; p < kSetPanels; ++p) {
-        const uint8_t* const from = set.panels[p].codes + (first / kStep + step) * kStepBytes<F>;
-        uint8_t* const to = spare_ + p * kDecodedBytes + step * kStepBytes<Decoded>;
-        for (int at = 0; at < kStepBytes<F>; at += kLine)
-          __builtin_prefetch(from + kPrefetchBytes + at);
-        for (int at = 0; at < kLine; at += kVectorBytes)
+    const int64_t steps = chunk_cols(first) / kStep;
+    for (int p = 0; p < kSetPanels; ++p) {
+      const uint8_t* from = set.panels[p].codes + first / kStep * kStepBytes<F>;
+      uint8_t* to = spare_ + p * kDecodedBytes;
+      for (int64_t step = 0; step < steps; ++step, from += kStepBytes<F>, to += kStepBytes<Decoded>)
+        FXLATHE_UNROLL for (int at = 0; at < kLine; at += kVectorBytes)
           Product::template decode<F>(from + at, to + at);
-      }
+    }
   }
 };
 

@@ -10,6 +10,8 @@
 #elif defined(__aarch64__) && defined(__linux__)
 #include <asm/hwcap.h>
 #include <sys/auxv.h>
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
 #endif
 
 // Written by CMake: `kListed`, with the name and the code of each kernel on each instruction set.
@@ -23,14 +25,20 @@ bool cpu_has(const std::string& isa) {
   unsigned a, b, c, d;  // Older compilers' __builtin_cpu_supports does not know F16C.
   static const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
   if (isa == "avx2") return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c;
+  static const bool vnni = __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & bit_AVXVNNI);
+  if (isa == "avx_vnni") return cpu_has("avx2") && vnni;
   if (isa == "avx512")
     return cpu_has("avx2") && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   if (isa == "avx512_vnni") return cpu_has("avx512") && __builtin_cpu_supports("avx512vnni");
 #elif defined(__aarch64__) && defined(__linux__)
   if (isa == "neon") return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+  if (isa == "neon_i8mm") return cpu_has("neon") && (getauxval(AT_HWCAP2) & HWCAP2_I8MM);
 #elif defined(__aarch64__) && defined(__APPLE__)
   if (isa == "neon") return true;  // Every Mac with an Arm CPU has the dot products.
+  int i8mm = 0;
+  size_t size = sizeof i8mm;
+  if (isa == "neon_i8mm") return !sysctlbyname("hw.optional.arm.FEAT_I8MM", &i8mm, &size, nullptr, 0) && i8mm;
 #endif
   return isa == "portable";
 }
