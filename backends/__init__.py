@@ -1,5 +1,13 @@
 """The `torch.compile` backend."""
 
-from fxlathe.backends.dynamo.entry import backend
+from typing import Any
 
-__all__ = ["backend"]
+
+def __getattr__(name: str) -> Any:
+    """`torch.compile` asks for `backend` before it traces anything."""
+    if name != "backend":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from fxlathe.backends.dynamo import entry, hooks
+
+    hooks.watch_frames()
+    return entry.backend

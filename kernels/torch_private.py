@@ -6,6 +6,7 @@ Dynamo is slow to import, so only the functions that need it import it.
 import contextlib
 import inspect
 import operator
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -259,6 +260,26 @@ def dynamo_is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
+def dynamo() -> Any:
+    """The package itself, for the hooks in `backends/dynamo/`, which use its tracer's objects."""
+    import torch._dynamo.symbolic_convert
+
+    return torch._dynamo
+
+
+def dynamo_logs() -> bool:
+    """Whether `TORCH_LOGS`, `TORCH_TRACE` or `set_logs` asks for anything."""
+    logs = torch._logging._internal
+    state = logs.log_state
+    return bool(state.log_qname_to_level or state.artifact_names or os.getenv(logs.TRACE_ENV_VAR))
+
+
+def tracer_state() -> Callable[[], bool]:
+    """A test that the modes which Dynamo guards, such as gradients and autocast, are as now."""
+    check: Callable[[], bool] = _C._dynamo.guards.GlobalStateGuard().check
+    return check
+
+
 def compile_lock() -> contextlib.AbstractContextManager[Any]:
     """While one thread holds it, Dynamo compiles on no other."""
     from torch._dynamo import convert_frame
@@ -311,7 +332,11 @@ def compiled_backend(module: nn.Module) -> tuple[Any, Any]:
     while inspect.isfunction(call) and not _is_compile_wrapper(call.__code__):
         call = getattr(call, "__wrapped__", None) or getattr(call, "compiled", None)
     scope = inspect.getclosurevars(call).nonlocals if inspect.isfunction(call) else {}
-    wrapper: Any = getattr(scope.get("self"), "callback", None)
+    return backend_of(getattr(scope.get("self"), "callback", None))
+
+
+def backend_of(wrapper: Any) -> tuple[Any, Any]:
+    """The same, from one of the wrappers that Dynamo puts around a backend."""
     while hasattr(wrapper, "_torchdynamo_orig_backend"):
         wrapper = wrapper._torchdynamo_orig_backend
     return getattr(wrapper, "compiler_fn", None), getattr(wrapper, "kwargs", {}).get("options")

@@ -26,6 +26,8 @@ def compile(
     `nn.Sequential`, and shares no limit on recompiles with other models. `dynamic` and `fullgraph`
     are those of `torch.compile`.
     """
+    from fxlathe.backends.dynamo.hooks import watch_frames  # It imports Dynamo.
+
     root = checked_root(model, "compile")
     parsed = backend_options(options, root)
     refresh(root)  # Frees what earlier options packed.
@@ -34,6 +36,7 @@ def compile(
     fullgraph = fullgraph or parsed.hadamard == "prerotated"
     if parsed.compresses or packed_weights(root):
         drop_loops(root)
+    watch_frames()
     compile_in_place(root, backend, dynamic=dynamic, fullgraph=fullgraph)
     pack_loops(root, compiled_options)
     if parsed.mesh is not None:

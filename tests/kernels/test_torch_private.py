@@ -66,6 +66,32 @@ def test_torch_calls_the_methods_that_compressed_modules_override(method, action
     assert calls == [1]
 
 
+def test_the_backend_is_known_while_dynamo_traces():
+    def backend(gm, inputs):
+        output = private.dynamo().symbolic_convert.InstructionTranslator.current_tx().output
+        found.append(private.backend_of(output.compiler_fn))
+        return gm
+
+    found = []
+    torch.compile(lambda x: -x, backend=backend)(torch.ones(1))
+    assert found == [(backend, None)]
+
+
+def test_the_tracers_state_includes_gradients_and_autocast():
+    unchanged = private.tracer_state()
+    for mode in (torch.no_grad, lambda: torch.autocast("cpu")):
+        with mode():
+            assert not unchanged()
+        assert unchanged()
+
+
+def test_a_request_for_logs_is_seen():
+    torch._logging.set_logs(side_effects=True)
+    asked = private.dynamo_logs()
+    torch._logging.set_logs()
+    assert asked and not private.dynamo_logs()
+
+
 def test_what_a_module_was_compiled_with():
     def backend(gm, inputs, options):
         return gm
