@@ -13,11 +13,14 @@ from fxlathe.kernels.torch_private import COMPILED_CALL
 
 Model = TypeVar("Model", bound=nn.Module)
 _TABLES = frozenset({dict, collections.OrderedDict, set})
+_CONTAINERS = (dict, list, set)
+_PLAIN = frozenset({type(None), bool, int, float, str})
 
 
 def twin_of(model: Model) -> Model:
     """Uncompiled, with modules and buffers of its own. It shares the weights, dense or packed."""
-    twins: dict[int, Any] = {id(module): object.__new__(type(module)) for module in model.modules()}
+    modules = [*model.modules()]
+    twins: dict[int, Any] = {id(module): object.__new__(type(module)) for module in modules}
     twins |= {id(weight.data): weight.data for weight in packed_weights(model).values()}
     twins |= {id(t): t.detach().clone() for t in model.buffers() if id(t) not in twins}
 
@@ -26,7 +29,7 @@ def twin_of(model: Model) -> Model:
             return twins[id(value)]
         if type(value) in _TABLES and not value:  # A module has a dozen, and a call makes a twin.
             return twins.setdefault(id(value), type(value)())
-        if isinstance(value, dict | list | set):
+        if isinstance(value, _CONTAINERS):
             new = twins[id(value)] = copy.copy(value)
             if isinstance(new, dict):
                 new.update({key: mapped(item) for key, item in new.items()})
@@ -43,8 +46,10 @@ def twin_of(model: Model) -> Model:
             return call
         return value
 
-    for module in model.modules():
-        own = {name: value for name, value in vars(module).items() if name != COMPILED_CALL}
-        vars(twins[id(module)]).update({name: mapped(value) for name, value in own.items()})
+    for module in modules:
+        own = vars(module).copy()
+        own.pop(COMPILED_CALL, None)
+        own |= {name: mapped(value) for name, value in own.items() if type(value) not in _PLAIN}
+        vars(twins[id(module)]).update(own)
     twin: Model = twins[id(model)]
     return twin

@@ -82,8 +82,12 @@ class _Loops:
             host.prefills = before
 
     def _assisted_decoding(self: Any, input_ids: Tensor, /, inputs_tensor: Any, **rest: Any) -> Any:
-        theirs = super()._assisted_decoding  # type: ignore[misc]
-        return theirs(input_ids, inputs_tensor=inputs_tensor, **_tapped(self.fxlathe_driver, rest))
+        driver, theirs = self.fxlathe_driver, super()._assisted_decoding  # type: ignore[misc]
+        before, driver.looping = driver.looping, True  # The assistant may be this model.
+        try:
+            return theirs(input_ids, inputs_tensor=inputs_tensor, **_tapped(driver, rest))
+        finally:
+            driver.looping = before
 
     def _beam_search(self: Any, input_ids: Tensor, /, **arguments: Any) -> Any:
         driver = self.fxlathe_driver

@@ -234,3 +234,10 @@ def test_a_compiled_model_reads_its_prompt_with_its_options():
     with torch.no_grad():
         packed, dense = (call(**inputs).logits[:, -1] for call in (model, model.forward))
     assert (seen[0] - packed).norm() < 0.01 * (seen[0] - dense).norm()
+
+
+def test_a_model_may_be_its_own_assistant():
+    model, settings = causal(num_hidden_layers=2), {"max_new_tokens": 6, "assistant_early_exit": 1}
+    with pytest.warns(UserWarning, match="plain loop"):
+        ours = fxlathe.generate(model, IDS[1:], **settings)
+    assert torch.equal(ours, model.generate(IDS[1:], **settings))
