@@ -6,6 +6,8 @@
 The engines are those of decoders.py. A fair scheduler gives each runnable thread the same time, so
 an engine's fair share is its idle rate of the same round, times the part of their cores that its
 threads keep. With a thread for each core, that is threads / (threads + busy).
+
+llama.cpp's threads wait for each other at barriers, so on a busy machine try it with fewer.
 """
 
 import contextlib

@@ -9,6 +9,7 @@ Answers are greedy, and end at the end token. A rate leaves out the reading of t
 its range is over the prompts and rounds. Every fxlathe worker on one model has to give the same
 tokens. llama.cpp has other weights and so other answers, which --show prints. Its settings are
 the flags of `llama-speculative-simple`, with + for a comma, and with no spec-type it never drafts.
+Its default n-gram of 12 drafts too seldom here: try size-n=3 with size-m=15, and 2 with 7.
 """
 
 import argparse
@@ -21,7 +22,8 @@ import workers
 from prompts import PROMPTS
 
 MODULES = {"fxlathe": "fxlathe_speculator", "llama.cpp": "llama_cpp_speculator"}
-WARMING = "Repeat this sentence three times: the spindle turns, and the chisel stays still."
+WARMING = "Write this three times, then explain it: the spindle turns, and the chisel stays still."
+WARMING_TOKENS = 96  # fxlathe measures what its steps cost in the first answer of a process.
 
 
 def differences(team: list[workers.Worker], answers: dict[str, list[Any]]) -> list[str]:
@@ -60,7 +62,7 @@ def main() -> None:
 
     def warm(worker: workers.Worker, case: str) -> None:
         if worker.engine == "fxlathe" and case == next(filter(worker.takes, arguments.cases)):
-            ask(worker, WARMING, 32)
+            ask(worker, WARMING, WARMING_TOKENS)
 
     prompts = defaultdict(dict)
 
