@@ -110,7 +110,7 @@ class Request:
         depth = (length // 1024).bit_length()  # Attention's part of a step grows with the text.
         owners = runner.owner, model and model.engine.runner.owner
         costs = costs_of(*owners, rows, depth, native.threads())
-        sources = Sources(lookups, questions, assistant)
+        sources = Sources(lookups, questions, assistant, settings.tokenizer)
         return Drafting(costs, sources, self._ending.finished, self.tally)
 
     def cannot_draft(self, why: str) -> None:

@@ -41,10 +41,12 @@ class Costs:
     def __init__(self) -> None:
         self.assistant = _ASSISTANT
         """One step of the smaller model."""
+        self.since_asked = 0
+        """The steps since it last drafted."""
         self._steps, self._noise = 0, 0.0
         """The noise is by how much equal steps differ."""
         self._samples: list[tuple[_Sample, ...]] = [()] * MOST_CHECKED
-        self._assistant: tuple[float, ...] = (_ASSISTANT,)
+        self._assistant: tuple[float, ...] = (_ASSISTANT,) * _VOTES
         self.checking = self._fitted()
         """A step, by the length of its draft."""
 
@@ -69,7 +71,7 @@ class Costs:
         return len(self._samples[drafted]) > _VOTES
 
     def note_assistant(self, cost: float) -> None:
-        self._assistant = (*self._assistant[1 - _SAMPLES :], cost)
+        self._assistant = (*self._assistant[-2 * _VOTES :], cost)
         self.assistant = median(self._assistant)
 
     def _fitted(self) -> list[float]:

@@ -8,7 +8,7 @@ import dataclasses
 import math
 import time
 from collections.abc import Container, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from fxlathe.generation.sequence import Array
 from fxlathe.generation.speculation.costs import Costs, Timing
 from fxlathe.generation.speculation.lookup import Lead, Lookup
 from fxlathe.generation.speculation.opinions import Guess, Opinion, Opinions
+from fxlathe.generation.speculation.spelling import respelt
 
 if TYPE_CHECKING:
     from fxlathe.generation.speculation.assistant import Assistant
@@ -25,10 +26,9 @@ _MEMORY = 0.9
 _ONWARD = 0.2
 """The further tokens that a right guess is counted to bring within reach."""
 _HOPELESS = 0.1
-_TRIALS = 0.01
-"""The share of the time for asking a model that does not pay, in case it has begun to."""
-_CATCHING_UP = 8
-"""What such a trial costs, in its steps: it has first to read what it has missed."""
+_TRIAL, _BETWEEN_TRIALS = 5, 800
+"""A model that does not pay is now and then asked for a few tokens, in case it has begun to. It
+first rests for as long as so many of its own steps take, so that trials cost about 1%."""
 
 
 @dataclasses.dataclass
@@ -43,6 +43,7 @@ class Sources(NamedTuple):
     questions: float
     """The most to ask the assistant for."""
     assistant: "Assistant | None"
+    tokenizer: Any = None
 
 
 class Drafting:
@@ -59,9 +60,8 @@ class Drafting:
         """The last draft by columns, with those that were not checked."""
         self._last: Timing | None = None
         self._spent = self._gained = 1.0
-        self._asked = self._savings = 0.0
-        self._asking: float | None = None
-        """The seconds of the assistant's last step, until a step of the model gives them a unit."""
+        self._asked, self._asking = 0, list[float]()
+        """The seconds of the assistant's steps, until a step of the model gives them a unit."""
 
     def draft(self, ids: Array, mask: Array, most: int) -> Array | None:
         self._follow(ids, mask)
@@ -100,19 +100,20 @@ class Drafting:
         cost = self._costs.checking[drafted]
         self._spent = _MEMORY * self._spent + cost + self._asked * self._costs.assistant
         self._gained = _MEMORY * self._gained + 1 + accepted
-        self._savings = 0.0 if self._asked else self._savings + _TRIALS
+        self._costs.since_asked = 0 if self._asked else self._costs.since_asked + 1
         step = Timing(drafted, seconds) if seconds else None
         if step:
             self._costs.note(self._last, step)
-            if self._asking:
-                self._costs.note_assistant(self._asking * cost / step.seconds)
-        self._last, self._asked, self._asking = step, 0.0, None
+            for asking in self._asking:
+                self._costs.note_assistant(asking * cost / step.seconds)
+        self._last, self._asked, self._asking = step, 0, []
 
     def _follow(self, ids: Array, mask: Array) -> None:
         """Reads the new tokens, and learns from them which guesses were right."""
         if not self._read:
-            rows = enumerate(zip(ids, mask, strict=True))
-            self._lookups = {row: Lookup(text[real > 0].tolist()) for row, (text, real) in rows}
+            for row in range(len(ids)):
+                text = ids[row, mask[row] > 0].tolist()
+                self._lookups[row] = Lookup(text, respelt(self._sources.tokenizer, text))
             self._read = ids.shape[1]
         new, self._read = ids[:, self._read :].tolist(), ids.shape[1]
         self._lookups = {row: x for row, x in self._lookups.items() if row not in self._finished}
@@ -130,7 +131,11 @@ class Drafting:
         if self._sources.assistant is None:
             return False
         cost = self._costs.assistant
-        if self._savings > cost * _CATCHING_UP and not self._asked:
+        if (
+            self._costs.since_asked > cost * _BETWEEN_TRIALS
+            and self._asked < _TRIAL
+            and chance < 0.5
+        ):
             return True
         expected = math.prod(map(self._opinions.expected, leads.values()))
         worth *= 1 + _ONWARD
@@ -149,7 +154,7 @@ class Drafting:
         tokens, sureness = answer
         self._asked += 1
         if assistant.was_read <= 2:
-            self._asking = time.perf_counter() - start
+            self._asking.append(time.perf_counter() - start)
         return {row: self._opinions.of(tokens[row], sureness[row], x) for row, x in leads.items()}
 
     def _columns(self, count: int) -> Array:

@@ -6,10 +6,13 @@ past it, as after an edit, or after a field's value in a list of records. New pl
 index of the latest n-grams, so a token takes the same time however long the text is.
 """
 
+import bisect
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from fxlathe.generation.speculation.odds import Odds, Signs
+from fxlathe.generation.speculation.spelling import Respelt
 
 # The numbers are fitted to a small chat model's edits, extractions and free answers.
 _ORDERS = (3, 2, 1)
@@ -18,6 +21,8 @@ _FIRST, _MOST = 1.0, 8.0
 """A place's score is about the length of its match, up to a limit."""
 _FAILED, _WAITED, _SKIPPED, _AHEAD = 0.5, 0.95, 0.05, 24
 """What a score keeps on a failure and for each token of waiting, and loses for each one skipped."""
+_QUOTED, _FOLLOWING = 1.5, 4
+"""The score of a respelt word's place, and how many of the tokens after the word come with it."""
 _VOTE = 1.0
 _WEIGHTS, _RATES = (-6.1, 1.1, 5.1, 1.2), (0.1, 0.02, 0.0, 0.0)
 _RECORD = 0.05
@@ -39,11 +44,17 @@ class Lead(NamedTuple):
 
 
 class Lookup:
-    def __init__(self, prompt: list[int]) -> None:
+    def __init__(self, prompt: list[int], words: Iterable[Respelt] = ()) -> None:
         self._text, self._odds = list[int](), Odds(_WEIGHTS, _RATES)
+        self._words: dict[int, list[int]] = {}
+        """By its first token, the places in each respelt word. They lie before the real text."""
+        for tokens, end in words:
+            self._words.setdefault(tokens[0], []).append(len(self._text) + 1)
+            self._text += (*tokens, *prompt[end : end + _FOLLOWING])
+        self._start, self._last_word = len(self._text), 0
         self._latest: dict[tuple[int, ...], int] = {}
         """Where each n-gram last ended."""
-        self._earlier: dict[int, list[int]] = {order: [] for order in _ORDERS}
+        self._earlier: dict[int, list[int]] = {n: [0] * self._start for n in _ORDERS}
         """For each such end, the one before it, or 0."""
         for token in prompt[:-1]:
             self._index()
@@ -58,6 +69,9 @@ class Lookup:
         for token in tokens:
             if self.lead.signs:
                 self._odds.learn(self.lead.signs, token == self.lead.token)
+            for at in self.lead.places:
+                if at < self._start and self._text[at] == token == self.lead.token:
+                    self._last_word = at
             self._index()
             self.lead = self.suppose(self.lead, token)
 
@@ -83,6 +97,9 @@ class Lookup:
                 if at:
                     places[at] = max(places.get(at, 0), order)
                     at = self._earlier[order][at]
+        if words := self._words.get(token):  # Words tend to be quoted in order.
+            at = words[bisect.bisect(words, self._last_word) % len(words)]
+            places[at] = max(places.get(at, 0), _QUOTED)
         record = lead.record + _RECORD * ((token == lead.token) - lead.record)
         return self._voted(_best(places, _KEPT), waiting, record)
 

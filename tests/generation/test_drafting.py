@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+import re
 import types
 
 import numpy as np
@@ -22,6 +23,7 @@ from fxlathe.generation.speculation.assistant import Assistant, draft_model
 from fxlathe.generation.speculation.costs import Costs, Timing
 from fxlathe.generation.speculation.drafting import Drafting, Sources, Tally
 from fxlathe.generation.speculation.lookup import Lookup
+from fxlathe.generation.speculation.spelling import respelt
 from support.causal import causal
 from support.checkpoints import word_tokenizer
 
@@ -51,9 +53,9 @@ class Scripted:
         return ([self.text[at]], [0.9]) if self.knows(at) else ([0], [0.1])
 
 
-def speed_up(text, start, cost=cheap, assistant=None, limits=(math.inf, math.inf)):
+def speed_up(text, start, cost=cheap, assistant=None, limits=(math.inf, math.inf), costs=None):
     """Over plain decoding, on `text` past `start`. Also the length of each draft."""
-    drafter = Drafting(Costs(), Sources(*limits, assistant), (), Tally())
+    drafter = Drafting(costs or Costs(), Sources(*limits, assistant), (), Tally())
     ids, at, lengths = np.array([text]), start, []
     while at < len(text) - 1:
         draft = drafter.draft(ids[:, :at], np.ones((1, at)), min(15, len(text) - at - 1))
@@ -70,6 +72,23 @@ def test_a_copy_is_taken_up_again_right_after_an_edit():
     lookup = Lookup([*source, source[33], 1, source[33], 2])
     lookup.read([*source[:30], 7001, 7002, source[33]])
     assert lookup.lead.token == source[34]
+
+
+def test_a_word_is_followed_when_it_is_quoted_without_its_space():
+    pieces = ["\n", " in", " Ber", "gen", " harbour", '"', "B", "erg", "en", "in", "harbour"]
+
+    class Tokenizer:
+        def encode(self, text, **_):
+            return [pieces.index(x) for x in re.findall("\n|B|erg|en|in|harbour", text)]
+
+        def decode(self, ids, **_):
+            return "".join(pieces[each] for each in ids)
+
+    prompt = [0, 1, 2, 3, 4, 5]
+    lookup = Lookup(prompt, respelt(Tokenizer(), prompt))
+    for token, following in ((6, 7), (7, 8), (8, 4)):
+        lookup.read([token])
+        assert lookup.lead.token == following
 
 
 def test_confidence_follows_a_matchs_length_and_record():
@@ -108,17 +127,20 @@ def test_costs_outlast_pauses_and_a_change_of_load_and_are_tried_again():
 
 
 def test_a_draft_model_is_asked_only_as_far_as_it_pays(monkeypatch):
-    def with_model(text, cost, knows):
+    def with_model(text, cost, knows, costs=None):
         model = Scripted(text, cost, knows)
         clock = types.SimpleNamespace(perf_counter=lambda: model.spent)
         monkeypatch.setattr(drafting, "time", clock)
-        return *speed_up(text, 100, assistant=model), model.spent / cost
+        return *speed_up(text, 100, assistant=model, costs=costs), model.spent / cost
 
     gain, _, asked = with_model(words(700), 0.1, lambda at: at % 4)
     assert gain > 2.3 and asked < 640, "it goes on past a token that it is unsure of"
     assert with_model(words(700), 0.1, lambda _: False)[0] > 0.97
     assert with_model(words(700), 1.5, lambda _: True)[0] > 0.97
     assert with_model(words(1300), 0.1, lambda at: at > 300)[0] > 1.7, "it gets no second chance"
+    with_model(words(120), 0.9, lambda _: False, costs := Costs())  # As on a busy machine.
+    gains = [with_model(words(400), 0.1, lambda _: True, costs)[0] for _ in range(4)]
+    assert gains[0] < 1.1 and gains[-1] > 3
     gain, _, asked = with_model(words(100) * 7, 0.1, lambda _: True)
     assert gain > 7 and asked < 40, "it is asked for what the text tells"
 
