@@ -65,6 +65,7 @@ def measure_profiles(model: nn.Module) -> dict[int, Profile]:
     """By the `id` of each parameter that the model multiplies by. They follow from its weights."""
     weights = [Weight([""], parameter) for parameter in matrices_of(model)]
     inputs: dict[tuple[Weight, View], list[Tensor]] = collections.defaultdict(list)
+    last = [torch.empty(0, dtype=torch.bfloat16, device="cpu")]
 
     def listen(weight: Weight, x: Tensor, view: View, bias: Tensor | None) -> Tensor:
         if not x.is_floating_point():
@@ -72,16 +73,19 @@ def measure_profiles(model: nn.Module) -> dict[int, Profile]:
         weight.note_product(view)
         if not (view.rows and view.transposed):
             rows = x.reshape(-1, x.shape[-1]).to("cpu", torch.bfloat16, copy=True)
+            # Layers that follow one another with the same input share the work of its profile.
+            rows = last[0] = last[0] if torch.equal(rows, last[0]) else rows
             inputs[weight, dataclasses.replace(view, rows=None)].append(rows)
         return _linear(x, weight.values(view), bias)
 
     if weights:
         dry_run(model, {id(weight.parameter): Tap(weight, listen) for weight in weights})
     profiles = {}
+    profile_of = functools.lru_cache(1)(lambda *rows: _profile_of(list(rows)))
     with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
         for weight in weights:
             views = (dataclasses.replace(weight.form, index=index) for index in weight.indices)
-            found = [_profile_of(inputs.pop((weight, view), [])) for view in views]
+            found = [profile_of(*inputs.pop((weight, view), [])) for view in views]
             if (known := next((each for each in found if each is not None), None)) is not None:
                 plain = F.pad(torch.ones_like(known[:, :1]), (0, DIRECTIONS))
                 values = weight.stacked([plain if each is None else each for each in found])
@@ -95,8 +99,9 @@ def _linear(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
     """For few rows. With the weights on the left, they need no transposing."""
     parts = matrix.split(max(_WEIGHTS_AT_ONCE // max(matrix.shape[1], 1), 1))
     columns = x.reshape(-1, x.shape[-1]).T.to(quick_dtype())
-    y = torch.cat([part.to(quick_dtype()) @ columns for part in parts])
-    y = y.T.to(x.dtype).contiguous().view(*x.shape[:-1], len(matrix))
+    products = [part.to(quick_dtype()) @ columns for part in parts]
+    y = products[0] if len(products) == 1 else torch.cat(products)
+    y = y.T.contiguous().to(x.dtype).view(*x.shape[:-1], len(matrix))
     return y if bias is None else y.add_(bias)
 
 
