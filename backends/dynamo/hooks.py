@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -31,7 +30,7 @@ def watch_frames() -> None:
         is_ours = function is backend or getattr(function, "func", None) is compile_graph
         if not is_ours or dynamo().config.nested_graph_breaks:
             return original(translator)
-        with _one_collection(), _without_logs(), _hooks(translator):
+        with _without_logs(), _hooks(translator):
             return original(translator)
 
     if knows_tracer():
@@ -78,16 +77,3 @@ def _without_logs() -> Iterator[None]:
         _around(tracer, "get_line_of_code_header", lambda *_, **__: ""),
     ):
         yield
-
-
-@contextlib.contextmanager
-def _one_collection() -> Iterator[None]:
-    """Most of what a trace makes lives until it ends, so each earlier collection is in vain."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.collect(1)
-            gc.enable()

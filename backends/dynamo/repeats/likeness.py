@@ -11,6 +11,13 @@ from torch import Tensor, nn
 _LITERALS = (type(None), bool, int, float, str, torch.dtype, torch.device)
 
 
+def _is_plain_module(kind: type) -> bool:
+    """Whether all of its state is in its `__dict__`."""
+    if not issubclass(kind, nn.Module) or issubclass(kind, (list, dict)):
+        return False
+    return not any(vars(each).get("__slots__") for each in kind.__mro__)
+
+
 class Likeness:
     """Modules with equal keys differ only in their tensors' values and in their `numbers`."""
 
@@ -43,7 +50,7 @@ class Likeness:
         is_tensor = is_plain and value.layout == torch.strided and not value.is_nested
         is_container = kind in (list, set, dict, collections.OrderedDict)
         is_partial = kind is functools.partial and not vars(value)
-        if not (is_container or is_tensor or is_partial or isinstance(value, nn.Module)):
+        if not (is_container or is_tensor or is_partial or _is_plain_module(kind)):
             return id(value)
         self.positions[id(value)] = len(self.objects)
         self.objects.append(value)

@@ -19,9 +19,9 @@ from fxlathe.backends.dynamo.repeats.variables import (
     Variable,
     example_of,
     is_below,
-    is_module,
     is_tensor,
     kinds,
+    object_of,
     reachable,
 )
 from fxlathe.kernels.torch_private import fast_detach
@@ -70,8 +70,6 @@ class Recording:
             self._read(translator.symbolic_locals[instruction.argval])
         if name == "IS_OP" and any(_is_none(x) for x in stack[-2:]):
             return []
-        if name == "IS_OP":
-            self.require(not any(is_module(x.realize()) for x in stack[-2:]))
         free = [(at, x) for at, x in enumerate(stack) if id(x) in self._free]
         if free and free[-1][0] == len(stack) - 1:
             self.require(name.startswith(_BLIND))
@@ -93,15 +91,15 @@ class Recording:
         if self.in_hole:
             self._changed_in_holes.add(id(variable))
         elif not self._is_local(variable):
-            self.require(not self.is_own(variable.source) and self._position(variable) is None)
+            self.require(not self.is_own(variable.source))
+            self.require(id(object_of(variable)) not in self._call.likeness.positions)
             self.template.before_change(variable, attribute)
             self.template.restored.add(id(variable))
             self._read(variable)
 
     def on_input(self, source: Source, value: Any) -> None:
-        position = self._call.likeness.positions.get(id(value))
-        if position is not None and not self.is_own(source):
-            self.template.shared.add(position)
+        if not self.is_own(source):
+            self.template.shared.add(id(value))
 
     def on_copy(self, inner: Template, call: ModuleCall) -> None:
         """Some of the call is a copy, which read what its template did."""
@@ -110,8 +108,7 @@ class Recording:
         for variable in inner.read.values():
             if not is_below(variable.source, inner.call.module.source) and not is_tensor(variable):
                 self._read(variable)
-        for position in inner.shared:
-            self.on_input(None, call.likeness.objects[position])
+        self.template.shared |= inner.shared
         self.template.shared_nodes |= inner.shared_nodes
 
     @contextlib.contextmanager
@@ -175,21 +172,15 @@ class Recording:
             if not self.is_own(variable.source):
                 self.require(not (variable.source and is_below(self._root, variable.source)))
                 self._share(variable)
+            elif id(object_of(variable)) not in self._call.likeness.positions:
+                self._share(variable)  # It lies in something that all the modules hold.
         for variable in template.arguments.tensors:
             if variable.source or variable in side_effects.store_attr_mutations:
                 template.shared_nodes.add(variable.proxy.node)
                 self._share(variable)
 
-    def _position(self, variable: Variable) -> int | None:
-        """That of the module's object for which a variable stands."""
-        if is_tensor(variable):
-            argument = variable.proxy.node.meta.get("grapharg")
-            return self._call.likeness.positions.get(id(argument and argument.example))
-        return self._call.likeness.positions.get(id(vars(variable).get("value")))
-
     def _share(self, variable: Variable) -> None:
-        if (position := self._position(variable)) is not None:
-            self.template.shared.add(position)
+        self.template.shared.add(id(object_of(variable)))
 
     def _take_inputs(self) -> None:
         template, positions = self.template, self._call.likeness.positions
@@ -223,7 +214,7 @@ class Recording:
             if template.free and free.search(source.name.replace(self._root.name, "")):
                 self.require(source in self._free.values())
             if kind() not in _STRUCTURAL:
-                self.on_input(None, self._output.resolve_source_value(source))
+                template.shared.add(id(self._output.resolve_source_value(source)))
         template.ordered = list(filter(self.is_own, self._output.guard_on_key_order))
 
     def _hand_on(self, nest: Nest) -> None:

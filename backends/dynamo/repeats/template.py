@@ -73,9 +73,9 @@ class Template:
     ordered: list[Source] = dataclasses.field(default_factory=list)
     """The dicts whose order of keys is guarded."""
     shared: set[int] = dataclasses.field(default_factory=set)
-    """The positions of the module's objects that it also reached by another path."""
+    """The `id`s of the objects that it reached by another path than through its module."""
     shared_nodes: set[fx.Node] = dataclasses.field(default_factory=set)
-    """And the same for the arguments."""
+    """The tensors that it could reach other than as arguments."""
     read: dict[int, Variable] = dataclasses.field(default_factory=dict)
     """By `id`, each variable that it saw outside of holes. A change to one spoils it."""
     attributes: dict[tuple[Variable, str], Variable] = dataclasses.field(default_factory=dict)
@@ -106,15 +106,14 @@ class Template:
             return False
         attributes = call.translator.output.side_effects.store_attr_mutations
         for old, new in zip(self.arguments.tensors, arguments.tensors, strict=True):
-            if old.proxy.node is not new.proxy.node and (
-                old.proxy.node in self.shared_nodes or new.source or new in attributes
-            ):
+            pair = {old.proxy.node, new.proxy.node}
+            if len(pair) > 1 and (pair & self.shared_nodes or new.source or new in attributes):
                 return False
         nodes = self.inputs(arguments)
         return (
             type(call.module.source) is type(self.call.module.source)
             and ours.differences(theirs) <= self.free
-            and all(ours.objects[at] is theirs.objects[at] for at in self.shared)
+            and all(ours.positions.get(x) == theirs.positions.get(x) for x in self.shared)
             and all(f.matches(Form.of(example_of(nodes.get(n, n)))) for n, f in self.forms.items())
         )
 

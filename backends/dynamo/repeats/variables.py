@@ -4,6 +4,7 @@
 """
 
 import dataclasses
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -31,6 +32,16 @@ def is_tensor(variable: Variable) -> bool:
 
 def is_module(variable: Variable) -> bool:
     return issubclass(type(variable), kinds.UnspecializedNNModuleVariable)
+
+
+def object_of(variable: Variable) -> Any:
+    """The module, tensor or other object for which an unwrapped variable stands, if it knows."""
+    if is_tensor(variable):
+        argument = variable.proxy.node.meta.get("grapharg")
+        return argument and argument.example
+    is_lazy = type(variable) is kinds.LazyVariableTracker
+    value = variable.peek_value() if is_lazy else vars(variable).get("value")
+    return value() if isinstance(value, weakref.ref) else value
 
 
 def same(one: Variable, other: Variable) -> bool:
@@ -140,6 +151,8 @@ def reachable(roots: Iterable[Variable], side_effects: Any = None) -> dict[int, 
     def note(variable: Variable) -> None:
         found[id(variable)] = variable
         pending.append(vars(variable).get("_base_vt"))  # The items of a container's subclass.
+        if isinstance(items := vars(variable).get("items"), dict):
+            pending.extend(getattr(key, "vt", None) for key in items)
 
     while pending:
         kinds.base.VariableTracker.visit(note, pending.pop(), visited, side_effects)
@@ -161,7 +174,9 @@ class Rebase:
         if not is_below(source, self._old):
             return source
         if source.name == self._old.name:
-            return self._new if type(source) is type(self._old) else self._new.base
+            # A module's source is a wrapper with the name of what it wraps.
+            is_wrapped = type(source) is not type(self._old) and self._old.base.name == source.name
+            return self._new.base if is_wrapped else self._new
         fields = {field.name: getattr(source, field.name) for field in dataclasses.fields(source)}
         moved = {name: self(x) for name, x in fields.items() if isinstance(x, _Source)}
         return dataclasses.replace(source, **moved)

@@ -195,7 +195,8 @@ TRAPS = {
     "gets one tensor twice": (lambda m, x, s, f: x + f, lambda at, m, x, s: None if at > 1 else x),
     "finds its argument elsewhere": (keeps_second, keep_second),
     "finds its weight elsewhere": (lambda m, x, s, f: x + ALIAS[0],),
-    "finds itself elsewhere": (lambda m, x, s, f: -x if m is ALIAS[1] else x,),
+    "is singled out in a dict": (lambda m, x, s, f: -x if m in ALIAS[1] else x,),
+    "has the weight that is singled out": (lambda m, x, s, f: -x if m.weight is ALIAS[2] else x,),
 }
 
 
@@ -206,7 +207,8 @@ def test_a_layer_that_only_looks_like_the_last(trap, copies, monkeypatch):
     twin, results = copy.deepcopy(model), []
     for net, run in [(model, torch.compile(model, backend=backend)), (twin, twin)]:
         monkeypatch.setitem(globals(), "TOTAL", 0)
-        monkeypatch.setitem(globals(), "ALIAS", [net.layers[1].weight, net.layers[1]])
+        _, second, _, last = net.layers
+        monkeypatch.setitem(globals(), "ALIAS", [second.weight, {last: 0}, last.weight])
         store = Store()
         results.append((run(x, store), store.slots, store.count, store.scale))
     assert traces
