@@ -38,6 +38,20 @@ def _feeds(ids: Tensor, positions: Tensor, mask: Tensor) -> dict[str, Tensor]:
     return feeds | {"cache_position": slots}
 
 
+class _Last(int):
+    """A symbolic `logits_to_keep`. Models skip work only for an int, which they negate to slice."""
+
+    count: Any
+
+    def __new__(cls, count: Any) -> "_Last":
+        last = super().__new__(cls, 2)  # With 1 they may skip the causal mask too.
+        last.count = count
+        return last
+
+    def __neg__(self) -> Any:
+        return -self.count
+
+
 @dataclasses.dataclass(frozen=True)
 class Call:
     """What `generate` does at each step."""
@@ -59,17 +73,29 @@ class Call:
         return []
 
     def __call__(
-        self, model: nn.Module, ids: Tensor, positions: Tensor, mask: Tensor, cache: Any, *_: Any
+        self,
+        model: nn.Module,
+        ids: Tensor,
+        positions: Tensor,
+        mask: Tensor,
+        cache: Any,
+        *_: Any,
+        kept: Any = None,
     ) -> Tensor:
-        """The last position's logits."""
+        """The last position's logits, or as further rows those of the last `kept`."""
         given = {name: x for name, x in _feeds(ids, positions, mask).items() if name in self.feeds}
         if not self.masks_past:
             given["attention_mask"] = mask[:, -ids.shape[1] :]
-        output = model.get_submodule(self.path)(**given, **self.constants, cache=cache)
+        constants = dict(self.constants)
+        if kept is not None and constants.get("logits_to_keep"):
+            constants["logits_to_keep"] = _Last(kept)
+        output = model.get_submodule(self.path)(**given, **constants, cache=cache)
         if output.get("cache", cache) is not cache:
             raise UntraceableError(OTHER_STATE)
-        logits: Tensor = output.logits[:, -1].float()
-        return logits
+        logits: Tensor = output.logits
+        if kept is None:
+            return logits[:, -1].float()
+        return logits[:, -kept:].reshape(ids.shape[0] * kept, logits.shape[2]).float()
 
 
 class _Rehearsal:

@@ -19,12 +19,15 @@ from fxlathe.backends.plan.segment import Run, Segment
 from fxlathe.generation.adoption import adopted
 from fxlathe.generation.errors import CacheOverflowError, TooLongError
 from fxlathe.generation.sequence import Array, Sequence
+from fxlathe.generation.speculation.drafter import MOST_CHECKED
 from fxlathe.generation.state import State
-from fxlathe.generation.step_plan import CHUNK, DRAFT_INPUTS, TEXT_INPUTS, StepPlan
+from fxlathe.generation.step_plan import CHUNK, JOURNALS, TEXT_INPUTS, StepPlan
 from fxlathe.kernels.torch_private import address_of
 from fxlathe.passes.program import OpCall
 
-_CHANGING = TEXT_INPUTS + DRAFT_INPUTS
+_CHANGING = TEXT_INPUTS + JOURNALS
+_KEPT = [torch.empty(n + 1, dtype=torch.long, device="cpu") for n in range(MOST_CHECKED)]
+"""By the length of the draft."""
 
 
 class Feed(NamedTuple):
@@ -83,7 +86,7 @@ class Runner:
     def step(self, feeds: list[Feed]) -> list[Tensor]:
         """For each feed, float32 logits of [rows, vocabulary]. After an error none has advanced.
 
-        With a draft, those that follow each of its tokens come after them, as further rows.
+        With a draft, each row is followed by one for each of its guesses.
         """
         began, logits = time.perf_counter(), self.read(feeds)
         if len(feeds) == 1:
@@ -133,10 +136,10 @@ class Runner:
         text = ids[:, start:], _positions(mask, start), mask
         *tokens, whole = map(torch.from_numpy, map(np.ascontiguousarray, text))
         first = sequence.state.recent.first
-        frame.values[:TEXT_INPUTS] = *tokens, whole, whole[:, first:] if first else whole
-        frame.values[TEXT_INPUTS] = drafted + 1
+        recent = whole[:, first:] if first else whole
+        frame.values[:TEXT_INPUTS] = *tokens, whole, recent, _KEPT[drafted]
         if self.plan.journal:
-            frame.values[TEXT_INPUTS + 1 : _CHANGING] = self._journals(feed)
+            frame.values[TEXT_INPUTS:_CHANGING] = self._journals(feed)
         return frame
 
     def _journals(self, feed: Feed) -> tuple[Tensor, Tensor]:

@@ -246,8 +246,8 @@ def _highest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
     top, tokens = logits.topk(min(count + 1, logits.shape[1]))
     if count >= logits.shape[1]:
         return top, tokens
-    last = top[:, count - 1, None]
-    if not (top[:, count, None] == last).logical_and(last > -math.inf).any():
+    if not any(last == first_out > -math.inf for last, first_out in top[:, count - 1 :].tolist()):
         return top[:, :count], tokens[:, :count]
+    last = top[:, count - 1, None]
     top, tokens = logits.topk(int((logits >= last).sum(1).max()))
     return top.masked_fill(top < last, -math.inf), tokens

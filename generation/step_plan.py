@@ -9,13 +9,13 @@ import torch
 from fxlathe.generation.plans import Plan
 from fxlathe.generation.state import Form, Slots
 
-TEXT_INPUTS = 4
-"""A step's first inputs: the new tokens, their positions, the mask of all tokens so far, and the
-part of it that the windows hold, of which only the size is read."""
+TEXT_INPUTS = 5
+"""A step's first inputs: the new tokens, their positions, the mask of all tokens so far, the part
+of it that the windows hold, and the last tokens, which get logits. Of the last two only the size is
+read."""
 
-DRAFT_INPUTS = 3
-"""The next: how many of the last positions get logits, the journal of the tokens that were accepted
-from the last step's, and that of this step's. `speculation/widening.py` explains them."""
+JOURNALS = 2
+"""Its next inputs, which `speculation/journals.py` explains."""
 
 CHUNK = 1024
 """The most tokens of a prompt, over its rows, to read in one step."""
@@ -23,7 +23,7 @@ CHUNK = 1024
 
 @dataclasses.dataclass(frozen=True)
 class StepPlan(Plan):
-    """It takes the text, `DRAFT_INPUTS`, a `State`'s tensors and `weights`, and gives logits."""
+    """It takes the text, `JOURNALS`, a `State`'s tensors and `weights`, and gives logits."""
 
     slots: Slots
     kv_dtype: torch.dtype

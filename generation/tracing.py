@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -49,16 +50,18 @@ class _StepModule(nn.Module):
         super().__init__()
         self.model, self.call, self.cache, self.recurrence = model, call, cache, recurrence
         self.windows: list[int] = []
+        self.keeps_several = False
 
     def forward(
-        self, ids: Tensor, positions: Tensor, mask: Tensor, recent: Tensor, state: Any
+        self, ids: Tensor, positions: Tensor, mask: Tensor, recent: Tensor, kept: Tensor, state: Any
     ) -> Tensor:
         layers, carried, given = state
         lengths = [(recent if window else mask).shape[1] for window in self.windows]
         cache = stand_in(self.cache, ids.shape[1], mask.shape[1], layers, lengths)
+        several = {"kept": kept.shape[0]} if self.keeps_several else {}
         with self.recurrence.carrying(self.model, cache, carried, *ids.shape):
             # As an op's result, not a view, they leave the plan in float32 and need no slicing.
-            return self.call(self.model, ids, positions, mask, cache, given) * 1.0
+            return self.call(self.model, ids, positions, mask, cache, given, **several) * 1.0
 
 
 def _example(form: Form, call: Call | LearntCall, rows: int) -> Any:
@@ -76,7 +79,7 @@ def _on_example(
 
     def run(ids: Tensor, positions: Tensor, mask: Tensor) -> Tensor:
         mask = nn.functional.pad(mask, (past, 0), value=1)
-        return step(ids, positions + past, mask, mask, state)
+        return step(ids, positions + past, mask, mask, ids[0, -1:], state)
 
     return run
 
@@ -87,11 +90,13 @@ def _export(
     """The graph, and the longest text that it holds for. It serves sizes of 1 too."""
     # Masks ask if the text is longer than the windows' part, which to a trace is at least 2.
     shortest = 3 if any(form.windows) else 2
-    symbols = Symbols({"tokens": (2, limit), "held": (2, limit), "length": (shortest, limit)})
+    ranges = dict.fromkeys(("tokens", "held", "kept"), (2, limit))
+    symbols = Symbols(ranges | {"length": (shortest, limit)})
     rows, batch = (1, {}) if step.call.one_row else (2, {0: "batch"})
     layers, carried, _ = state = _example(form, step.call, rows)
     new = batch if one_token else batch | {1: "tokens"}
     sizes = [new, new, batch | {1: "length"}, batch | {1: "held"}]
+    sizes.append({0: "kept"} if step.keeps_several else {})
     for layer, window in zip(layers, form.windows, strict=True):
         sizes += [batch | {2: "recent" if window else "whole"} for _ in tree_leaves(layer)]
     sizes += [batch for _ in carried]
@@ -99,7 +104,7 @@ def _export(
         named = ((axis, size) for axis, size in enumerate(each) if isinstance(size, str))
         sizes.append({axis: size for axis, size in named if batch or size != "batch"})
     text = probe.inputs(rows, _PAST, 1 if one_token else 3)
-    gm = trace(step, (*text, text[2][:, 1:], state), sizes, symbols, model)
+    gm = trace(step, (*text, text[2][:, 1:], text[0][0, -2:], state), sizes, symbols, model)
     # One token is the last resort, so conditions that torch cannot prove are tried instead.
     symbols.check(but="length" if one_token else None)
     return gm, symbols.longest("length", {"whole": LONGEST + 1}) if one_token else limit
@@ -118,6 +123,17 @@ def _export_within(
     return _export(step, model, form, last)
 
 
+def _export_for_drafts(
+    step: _StepModule, model: nn.Module, form: Form, context: int | None
+) -> tuple[fx.GraphModule, int | None] | None:
+    """With logits for any number of the last tokens, if the model's code allows that."""
+    step.keeps_several = True
+    with contextlib.suppress(Exception):
+        return _export_within(step, model, form, context)
+    step.keeps_several = False
+    return None
+
+
 def _cause(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
 
@@ -125,9 +141,10 @@ def _cause(error: Exception) -> str:
 def _trace(
     model: nn.Module,
     kv_dtype: torch.dtype,
-    sharded: bool,
     recorder: Recorder,
     learnt: LearntCall | None,
+    drafts: bool,
+    sharded: bool,
 ) -> tuple[_StepModule, fx.GraphModule, dict[str, Any]]:
     with recorder.recording():
         twin, call, reach = (twin_of(model), learnt, None) if learnt else rehearse(model)
@@ -156,8 +173,10 @@ def _trace(
         step, one_token = _StepModule(twin, call, cache, recurrence), recurrence.one_token
         step.windows, steps = windows, probe.two_steps(1 if form.carried or one_token else 3)
         expected = probe.stateless_steps(_on_example(step, form, call), steps, [*twin.modules()])
+    drafts = drafts and not (one_token or learnt)
+    exported = _export_for_drafts(step, model, form, context) if drafts else None
     try:
-        exported = None if one_token else _export_within(step, model, form, context)
+        exported = exported or (None if one_token else _export_within(step, model, form, context))
     except Exception as error:
         if sharded or not (form.carried or learnt):
             raise
@@ -194,10 +213,11 @@ def trace_step(
         try:
             with compile_lock():  # A trace changes what Dynamo would see of torch and builtins.
                 sharded = options.mesh is not None
+                trace_it = functools.partial(_trace, model, kv_dtype, recorder, learnt, not sharded)
                 try:
-                    step, gm, facts = _trace(model, kv_dtype, sharded, recorder, learnt)
+                    step, gm, facts = trace_it(sharded)
                 except NeedsValuesError:  # Then each rank reads all weights, this once.
-                    step, gm, facts = _trace(model, kv_dtype, False, recorder, learnt)
+                    step, gm, facts = trace_it(False)
         except UntraceableError:
             raise
         except Exception as error:  # Model code and fake tensors raise all kinds.
@@ -212,16 +232,17 @@ def trace_step(
             facts |= ranks.facts_of(lowered.graph, lowered.sharded, options.mesh, facts["slots"])
         if lowered.graph.graph.find_nodes(op="call_function", target=carry_in):
             facts["one_token"] = facts["one_token"] or "its recurrence is not one that a scan runs"
-        planned, drafts = planned_for_drafts(lowered.graph, _undrafted(facts, learnt))
+        planned, drafts = planned_for_drafts(lowered.graph, _undrafted(facts, step))
     logits = planned.graph.output_node().all_input_nodes[0]
     facts |= drafts | {"sources": recorder.sources(model)}
     return tried(StepPlan.of(planned, logits, lowered, step, **facts), model)
 
 
-def _undrafted(facts: dict[str, Any], learnt: LearntCall | None) -> str | None:
+def _undrafted(facts: dict[str, Any], step: _StepModule) -> str | None:
     reasons = {
         "the ranks of a mesh add up their parts by the batch": "ranks" in facts,
         "its keys depend on later tokens": facts["whole"],
-        "its own generate hosts the call": learnt is not None,
+        "its own generate hosts the call": isinstance(step.call, LearntCall),
+        "it gives the logits of only one token a step": not step.keeps_several,
     }
     return facts["one_token"] or next((why for why, holds in reasons.items() if holds), None)

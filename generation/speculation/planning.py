@@ -10,23 +10,27 @@ from fxlathe.backends.plan.planner import plan
 from fxlathe.generation.errors import CacheOverflowError
 from fxlathe.generation.fingerprint import tensors_of
 from fxlathe.generation.runner import Feed, Runner
+from fxlathe.generation.speculation import exactness, journals
 from fxlathe.generation.speculation.drafter import MOST_CHECKED
-from fxlathe.generation.speculation.exactness import require_exact_torch_ops
-from fxlathe.generation.speculation.widening import Widening
 from fxlathe.generation.step_plan import StepPlan
 from fxlathe.passes.driver import Declined
+from fxlathe.passes.fusion.nodes import shape
 
 
 def planned_for_drafts(gm: fx.GraphModule, why_not: str | None) -> tuple[fx.GraphModule, Any]:
     """The plan of a lowered step, and its `undrafted` and `journal`."""
-    widening, width = Widening(gm.graph), 0
+    rows, length = shape(gm.graph.find_nodes(op="placeholder")[2])
+    inputs, width = journals.add_inputs(gm.graph), 0
     try:
-        width = 0 if why_not else widening.widen()
+        if not why_not:
+            exactness.require_no_sums_over_the_text(gm.graph, rows)
+            exactness.require_positions_from_the_start(gm.graph, length)
+            width = journals.keep_journals(gm.graph, inputs)
     except Declined as declined:
         why_not = declined.reason
     planned = plan(gm)
     try:
-        require_exact_torch_ops(planned.graph, widening.rows)
+        exactness.require_exact_torch_ops(planned.graph, rows)
     except Declined as declined:
         why_not = why_not or declined.reason
     return planned, {"undrafted": why_not, "journal": width}

@@ -74,7 +74,7 @@ class Verifier:
         """Those that the request picks from a step with a draft. All but the last were drafted."""
         assert self._asked is not None
         request, (sequence, start, ids, mask, drafted) = self._request, self._asked
-        values = logits.numpy().reshape(drafted + 1, len(ids), -1)
+        values = logits.numpy().reshape(len(ids), drafted + 1, -1)
         # Attention gives a later token's values no weight, but zero times infinity is NaN.
         if np.isnan(values[:, :, 0]).any() or sequence.state.overflowed(start, ids.shape[1]):
             self.gives_up()
@@ -82,7 +82,7 @@ class Verifier:
         self._asked, guesses = None, ids[:, start + 1 :].T.tolist()
         for at, guess in enumerate([*guesses, None]):
             sequence.accept(ids[:, : start + at + 1], mask[:, : start + at + 1])
-            tokens = request.advance(_as_new(values[at]))
+            tokens = request.advance(_as_new(values[:, at]))
             if not request.left or request.ids[:, -1].tolist() != guess:
                 break
             yield tokens
@@ -91,9 +91,9 @@ class Verifier:
 
 
 def _as_new(values: np.ndarray) -> Tensor:
-    """Aligned as a plain step's logits are. The order of torch's sums may depend on that."""
+    """Dense and aligned, like a plain step's logits. The order of torch's sums may depend on it."""
     logits = torch.from_numpy(values)
-    if address_of(logits) % 64:
+    if address_of(logits) % 64 or len(values) > 1:
         logits = logits.new_empty(values.shape)
         np.copyto(logits.numpy(), values)
     return logits

@@ -112,6 +112,13 @@ def test_rows_with_padding_go_on_together_and_end_apart(kind, models, knowing):
     assert oracle.accepted > 15
 
 
+def test_layers_that_run_only_for_the_last_tokens_run_for_all_of_a_draft(knowing):
+    sizes = {"vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 16}
+    layers = {"num_hidden_layers": 2, "layer_types": ["full_attention"] * 2, "global_head_dim": 16}
+    model = causal("gemma4_text", num_kv_shared_layers=1, **sizes, **layers)
+    assert _both(model, knowing, _text(5), 20).accepted >= 15
+
+
 def test_the_callers_functions_see_what_they_see_in_plain_steps(models, knowing):
     class Watcher(list):
         def put(self, tokens):
