@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fxlathe
 from fxlathe.generation.runner import Runner
+from fxlathe.generation.state import State
 from support.causal import causal
 from support.checkpoints import tiny_hf
 from support.rewriting import randomised
@@ -101,6 +102,17 @@ def test_a_cache_goes_in_and_comes_out(llama, steps, window):
     model.generate(later, max_new_tokens=8, cache=ours.cache)
     assert_same_cache(ours.cache, second.cache)
     both(model, steps, IDS[1:], cache=transformers.DynamicCache(), planned=not window)
+
+
+def test_a_given_cache_outlasts_an_overflow(llama, steps, monkeypatch):
+    def overflowed(state, start, stop):
+        return state.form.kv_dtype == torch.float16 and stop > 9
+
+    monkeypatch.setattr(State, "overflowed", overflowed)
+    with torch.no_grad():
+        cache = llama(IDS[1:, 4:]).cache
+    ours, theirs = both(llama, steps, IDS[1:], cache=cache, **DETAILS)
+    assert_same_cache(ours.cache, theirs.cache)
 
 
 def test_beams_and_encoder_decoders_are_hosted(llama, steps):
