@@ -68,6 +68,7 @@ def test_a_model_whose_floats_are_dynamic_too(spy):
 def test_prompts_of_many_lengths_share_a_few_graphs(spy):
     model = tiny_llama()
     reference = compressed(model, weights="bf16")
+    reference.generation_config.disable_compile = True
     fxlathe.compile(model, weights="bf16")
     for length in (2, 3, 4, 8, 13, 21):
         ids, settings = (
