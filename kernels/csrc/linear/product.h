@@ -131,12 +131,13 @@ class Linear : Layer {
   template <class F>
   void blocked(Team& team, int64_t rows) {
     const int64_t sets = ceil_div(panels_, kSetPanels), row_tiles = ceil_div(rows, kTileRows);
-    // A narrow layer has too few sets to share evenly, so its rows are cut as well.
+    // A narrow layer has too few sets to share evenly, so its rows are cut as well. A thread then
+    // tends to get the rows that it prepared.
     const int64_t parts = sets >= 16 * team.size ? 1 : min<int64_t>(team.size, ceil_div(rows, 96));
     team.for_each(sets * parts, [&](int64_t item) {
-      const int64_t part = item % parts, begin = row_tiles * part / parts * kTileRows;
+      const int64_t part = item / sets, begin = row_tiles * part / parts * kTileRows;
       const int64_t end = min(row_tiles * (part + 1) / parts * kTileRows, rows);
-      const Set set = set_at(item / parts), next_set = set_at((item + 1) / parts);
+      const Set set = set_at(item % sets), next_set = set_at((item + 1) % sets);
       Panel decoded[kSetPanels];
       for (int p = 0; p < kSetPanels; ++p)
         decoded[p] = {spare_ + p * kDecodedBytes, set.panels[p].scales};
