@@ -30,7 +30,8 @@ struct IntProduct {
 #if defined(FXLATHE_NEON_I8MM)
   using Steps = Matrices;
 #else
-  using Steps = std::conditional_t<kHasDot, Dots, Short>;
+  // In portable code, a pair of wide products would overflow where x86 saturates.
+  using Steps = std::conditional_t<kHasDot, Dots, std::conditional_t<kPortable && kWide, MovedSigns, Short>>;
 #endif
   // For a streaming tile of kM rows. A lone row would waste half of a matrix instruction.
   template <int kM>
@@ -83,7 +84,7 @@ struct IntProduct {
           }
         *offset++ = -centre * reduce_sum(sum);
       }
-      if constexpr (!kHasDot) Short::mark(row, count, span, largest);
+      if constexpr (std::is_same_v<Steps, Short>) Short::mark(row, count, span, largest);
     }
   }
 
@@ -123,7 +124,7 @@ struct IntProduct {
   static __attribute__((noinline)) void tile(const Tile& t) {
     static_assert(kM * kSetRows <= std::size(kNoSums));
     using S = std::conditional_t<kStream, FewSteps<kM>, Steps>;
-    constexpr bool kMended = !kHasDot && !kSigned<S>;
+    constexpr bool kMended = std::is_same_v<S, Short>;
     constexpr int kPanels = ceil_div(kV, kPanelVectors), kSummed = round_up(kM, S::kRowsAtOnce);
     const int64_t span_cols = t.group ? t.group : t.cols, pace = t.pace;
     const uint8_t *codes[kPanels], *ahead[kPanels];

@@ -72,10 +72,12 @@ struct ShortSums : Dots {
     row.risky_spans = 0;
     for (uint64_t& quads : row.risky_quads) quads = 0;
     for (int k = 0; k < cols; k += kWidth) {
-      const auto total = [&](int8_t sign) {
+      const auto total = [&](bool negative) {
         I32 sum = {};
-        FXLATHE_UNROLL for (int at = k; at < k + kWidth; at += kVectorBytes)
-          sum += (I32)pair_products(1 - U8{}, max(load<I8>(row.values + at) * sign, I8{}));
+        FXLATHE_UNROLL for (int at = k; at < k + kWidth; at += kVectorBytes) {
+          const U8 x = load<U8>(row.values + at);
+          sum += (I32)pair_products(1 - U8{}, max((I8)(negative ? -x : x), I8{}));
+        }
         if constexpr (kRun > 1) {
           sum += shuffle<exchanged<1>>(sum, sum);
           sum += shuffle<exchanged<2>>(sum, sum);
@@ -83,7 +85,7 @@ struct ShortSums : Dots {
         }
         return (I16)sum;
       };
-      const I32 over = (I32)(max(total(1), total(-1)) > limit);
+      const I32 over = (I32)(max(total(false), total(true)) > limit);
       if (!any_bit((U32)over)) continue;
       // A bit for the first quad of each run.
       const I32 first = ((iota() & (kRun - 1)) == 0) & (iota() < (cols - k) / 4);
