@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from fxlathe.kernels.torch_private import schema_of
-from fxlathe.passes.effects import aliased_by, name_of, op_of, written_by
+from fxlathe.passes.effects import aliased_by, is_random, name_of, op_of, written_by
 from fxlathe.passes.fusion.nodes import SAME_ORDER, require, shape
 from fxlathe.passes.values import argument, expression, tensor_of
 
@@ -63,6 +63,7 @@ def require_positions_from_the_start(graph: fx.Graph, length: Any) -> None:
 def require_exact_torch_ops(planned: fx.Graph, rows: Any) -> None:
     exact = {*_EXACT.split(), *SAME_ORDER}
     for node in planned.nodes:
+        require(not is_random(node), "its steps draw random numbers")
         namespace = getattr(node.target, "namespace", "fxlathe")
         is_view = aliased_by(node) and not written_by(node) and op_of(node) != "einsum"
         if namespace == "fxlathe" or is_view:

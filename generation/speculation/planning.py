@@ -48,7 +48,7 @@ def tried(step: StepPlan, model: nn.Module) -> StepPlan:
         [together] = runner.read([Feed(sequence, 0, ids, mask, length - 1)])
         sequence.accept(ids[:, :middle], mask[:, :middle])
         [alone] = runner.read([Feed(sequence, middle, ids[:, : middle + 1], mask[:, : middle + 1])])
-    except (CacheOverflowError, IndexError) as error:
+    except (CacheOverflowError, IndexError, RuntimeError) as error:
         return dataclasses.replace(step, undrafted=f"a trial of its step failed ({error!r})")
     if np.array_equal(together[middle].numpy(), alone[0].numpy(), equal_nan=True):
         return step

@@ -75,8 +75,7 @@ class Verifier:
         assert self._asked is not None
         request, (sequence, start, ids, mask, drafted) = self._request, self._asked
         values = logits.numpy().reshape(len(ids), drafted + 1, -1)
-        # Attention gives a later token's values no weight, but zero times infinity is NaN.
-        if np.isnan(values[:, :, 0]).any() or sequence.state.overflowed(start, ids.shape[1]):
+        if sequence.state.overflowed(start, ids.shape[1]):  # Plain steps tell if the text does too.
             self.gives_up()
             return
         self._asked, guesses = None, ids[:, start + 1 :].T.tolist()

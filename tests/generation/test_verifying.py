@@ -189,8 +189,8 @@ def test_threads_that_share_steps_each_check_their_own_drafts(models, knowing, m
     assert [feed.drafted for feed in steps[1]] == [4, 4, 4]
 
 
-@pytest.mark.parametrize("value", [float("nan"), 1e30])
-def test_a_wrong_guess_that_is_not_finite_spoils_nothing(value, knowing):
+@pytest.mark.parametrize(("value", "goes_on"), [(float("nan"), True), (1e30, False)])
+def test_a_wrong_guess_that_is_not_finite_spoils_nothing(value, goes_on, knowing):
     """With no norm to tame it, the large one overflows the cache."""
     model = causal("opt", do_layer_norm_before=False, tie_word_embeddings=False)
     with torch.no_grad():
@@ -199,7 +199,7 @@ def test_a_wrong_guess_that_is_not_finite_spoils_nothing(value, knowing):
     plain = fxlathe.generate(model, _text(5), 25, speculate=False, **settings)
     oracle = knowing(plain.sequences, lambda tokens: 2)
     _assert_same(fxlathe.generate(model, _text(5), 25, **settings), plain)
-    assert oracle.notes == [(15, 15)]
+    assert oracle.notes[:2] == [(15, 15), (3, 0)][: 1 + goes_on]
 
 
 def test_no_draft_reaches_a_length_that_changes_the_keys_before_it(knowing):
