@@ -10,8 +10,8 @@ from fxlathe.generation.speculation.drafter import MOST_CHECKED
 _SAMPLES = 15
 _LIFETIME = 1024
 """In steps. A length that once seemed dear is then tried again."""
-_REFIT = 32
-_FIRST_GUESS, _LEAST = 0.06, 0.03
+_REFIT = 64
+_FIRST_GUESS, _LEAST = 0.08, 0.04
 """For each drafted token. The least covers the work around a step, which is not timed."""
 _VOTES, _VOTES_FOR_NOISE = 3, 25
 """Of a guess among samples. They outweigh one slow step, which spoils two pairs."""
@@ -27,8 +27,6 @@ class _Sample(NamedTuple):
     step: int
     shorter: int
     ratio: float
-    slope: float
-    """What each drafted token adds, if all add the same."""
 
 
 class Costs:
@@ -59,11 +57,9 @@ class Costs:
         elif before is not None:
             short, long = sorted((before, step))
             kept = self._samples[long.drafted][1 - _SAMPLES :]
-            ratio = min(long.seconds / short.seconds, (1 + long.drafted) / (1 + short.drafted))
-            slope = (ratio - 1) / (long.drafted - ratio * short.drafted)
-            sample = _Sample(self._steps, short.drafted, ratio, slope)
+            sample = _Sample(self._steps, short.drafted, long.seconds / short.seconds)
             self._samples[long.drafted] = (*kept, sample)
-            is_due |= len(kept) < _SAMPLES // 2
+            is_due |= len(kept) < 2 * _VOTES
         if is_due:
             self.checking = self._fitted()
 
@@ -78,15 +74,17 @@ class Costs:
         oldest = self._steps - _LIFETIME
         self._samples = [tuple(x for x in each if x.step > oldest) for each in self._samples]
         costs, votes = [1.0], _VOTES + int(_VOTES_FOR_NOISE * self._noise)
-        slopes = [_FIRST_GUESS] * votes
+        slope = _FIRST_GUESS
         for drafted, samples in enumerate(self._samples[1:], 1):
-            # With few samples, a length goes by a line through those up to twice as long. A leap
-            # in cost further on must not keep it from being tried.
-            slopes += (x.slope for each in self._samples[2 * drafted - 1 :][:2] for x in each)
-            slopes.sort()
-            guess = max(1 + slopes[len(slopes) // 2] * drafted, costs[-1])
+            # With few samples, a length goes by those near it. A leap in cost further on must not
+            # keep it from being tried.
+            known = costs + [1 + slope * n for n in range(drafted, MOST_CHECKED)]
+            near = range(drafted - drafted // 4, min(drafted + drafted // 2 + 2, MOST_CHECKED))
+            slopes = [(known[x.shorter] * x.ratio - 1) / n for n in near for x in self._samples[n]]
+            slope = median([slope] * votes + slopes)
             measured = [costs[each.shorter] * each.ratio for each in samples]
-            costs.append(max(median([guess] * votes + measured), 1 + _LEAST * drafted))
+            cost = median([1 + slope * drafted] * votes + measured)
+            costs.append(max(cost, 1 + _LEAST * drafted))
         return costs
 
 

@@ -26,6 +26,9 @@ _MEMORY = 0.9
 _ONWARD = 0.2
 """The further tokens that a right guess is counted to bring within reach."""
 _HOPELESS = 0.1
+_QUICK_STEP, _LONGEST_REST, _UNPROMISING = 0.015, 4, 0.25
+"""A look at the text takes 1% of a step of so many seconds, mostly in cache misses. With quicker
+steps, a text in which few guesses are right is looked at only every few."""
 _TRIAL, _BETWEEN_TRIALS = 5, 800
 """A model that does not pay is now and then asked for a few tokens, in case it has begun to. It
 first rests for as long as so many of its own steps take, so that trials cost about 1%."""
@@ -60,10 +63,13 @@ class Drafting:
         """The last draft by columns, with those that were not checked."""
         self._last: Timing | None = None
         self._spent = self._gained = 1.0
+        self._resting = 0
         self._asked, self._asking = 0, list[float]()
         """The seconds of the assistant's steps, until a step of the model gives them a unit."""
 
     def draft(self, ids: Array, mask: Array, most: int) -> Array | None:
+        if self._resting:
+            return None
         self._follow(ids, mask)
         costs, worth = self._costs.checking, min(self._spent / self._gained, 1)
         leads = {row: lookup.lead for row, lookup in self._lookups.items()}
@@ -95,18 +101,26 @@ class Drafting:
         return self._columns(length) if length else None
 
     def note(self, drafted: int, accepted: int, seconds: float | None) -> None:
+        step = Timing(drafted, seconds) if seconds else None
+        if self._resting and not (self._last and self._last.drafted):
+            self._resting, self._last = self._resting - 1, step
+            return
+        if seconds and not (accepted or self.attended or self._resting) and self._is_unpromising():
+            self._resting = min(int(_QUICK_STEP / seconds), _LONGEST_REST)
         self._tally.drafted += drafted
         self._tally.accepted += accepted
         cost = self._costs.checking[drafted]
         self._spent = _MEMORY * self._spent + cost + self._asked * self._costs.assistant
         self._gained = _MEMORY * self._gained + 1 + accepted
         self._costs.since_asked = 0 if self._asked else self._costs.since_asked + 1
-        step = Timing(drafted, seconds) if seconds else None
         if step:
             self._costs.note(self._last, step)
             for asking in self._asking:
                 self._costs.note_assistant(asking * cost / step.seconds)
         self._last, self._asked, self._asking = step, 0, []
+
+    def _is_unpromising(self) -> bool:
+        return any(each.lead.record < _UNPROMISING for each in self._lookups.values())
 
     def _follow(self, ids: Array, mask: Array) -> None:
         """Reads the new tokens, and learns from them which guesses were right."""

@@ -114,6 +114,13 @@ def test_a_drafts_length_follows_its_chances_and_its_cost():
     assert speed_up(words(900, 4), 300, lambda n: 1 + 2 * n)[0] > 0.96
 
 
+def test_quick_steps_look_at_a_text_less_often_until_it_repeats(monkeypatch):
+    looks, read, source = [], Lookup.read, words(400)
+    monkeypatch.setattr(Lookup, "read", lambda *given: looks.append(1) or read(*given))
+    lengths = speed_up(source + source[:100], 100, lambda n: 0.003 * cheap(n))[1]
+    assert len(looks) < 80 and len(lengths) < 325
+
+
 def test_costs_outlast_pauses_and_a_change_of_load_and_are_tried_again():
     random, costs, before = np.random.default_rng(0), Costs(), None
     for at, drafted in enumerate(random.choice([0, 3, 7], 400).tolist()):
@@ -152,11 +159,13 @@ def llama():
 
 @pytest.fixture
 def tally(monkeypatch):
-    """Of all calls, whose costs stay at their first guesses, and whose draft model is a twin."""
+    """Of all calls, whose drafts cost little whatever the clock says, and come from a twin."""
+    costs = Costs()
+    costs.assistant, costs.checking = 0.03, [1 + 0.02 * drafted for drafted in range(16)]
     monkeypatch.setattr(assistants, "_SHARPER", 1)
     monkeypatch.setattr(Costs, "note", lambda *_: None)
     monkeypatch.setattr(Costs, "note_assistant", lambda *_: None)
-    monkeypatch.setattr(requests, "costs_of", lambda *_: Costs())
+    monkeypatch.setattr(requests, "costs_of", lambda *_: costs)
     monkeypatch.setattr(requests, "Tally", lambda shared=Tally(): shared)  # noqa: B008
     return requests.Tally()
 
