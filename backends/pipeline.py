@@ -46,11 +46,14 @@ def lower(
     options: Options,
     treatments: Mapping[str, Treatment] | None = None,
     observe: Callable[[str, fx.GraphModule], None] = lambda stage, gm: None,
+    *,
+    recompile: bool = True,
 ) -> Lowered:
     """Runs every pass on a copy of `program`.
 
     `treatments` go by each parameter's `meta["source"]`; one without stays dense and live.
     `observe` sees the graph once "normalised" and once "packed", and must not change it.
+    Without `recompile` the graph gets no code: it can be planned, but not called.
     """
     treatments = treatments or {}
     gm = normalised(program, recompile=False)
@@ -77,7 +80,8 @@ def lower(
     fixed = {name for name, treatment in treatments.items() if treatment.live is None}
     recipes = fold(gm, fixed, rotations=options.hadamard in ("ffn", "all"))
     gm.graph.set_codegen(fx.graph.CodeGen())
-    gm.recompile()
+    if recompile:
+        gm.recompile()
     return Lowered(gm, tuple(recipes), sharded)
 
 

@@ -111,7 +111,7 @@ def trace_block(
         inputs = [x.clone(memory_format=torch.contiguous_format) for x in tensors_in(call)]
         try:
             gm, single = _export(step, inputs, recorder)
-            lowered = pipeline.lower(gm, options, treatments)
+            lowered = pipeline.lower(gm, options, treatments, recompile=False)
             planned = plan(lowered.graph)
             results: Any = planned.graph.output_node().args[0]
             sizes = _sizes(planned.graph.find_nodes(op="placeholder")[: len(inputs)], inputs)

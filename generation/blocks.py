@@ -1,7 +1,7 @@
 """Runs the blocks of a twin's encoders on plans. Equal blocks share one trace.
 
-An encoder as a whole rarely exports: its positions and masks depend on the pictures' sizes. Its
-blocks do nearly all the work, and one of them traces in a second whatever the depth.
+An encoder as a whole rarely traces: its positions and masks depend on the pictures' sizes. Its
+blocks do nearly all the work, and one trace serves any depth.
 """
 
 import contextvars

@@ -40,7 +40,7 @@ class Plan:
         traced: nn.Module,
         **rest: Any,
     ) -> Self:
-        """`traced` is the module that was exported, and `result` a nest of `planned`'s nodes."""
+        """`traced` is the module that was traced, and `result` a nest of `planned`'s nodes."""
         inputs, reads = (planned.graph.find_nodes(op=op) for op in ("placeholder", "get_attr"))
         held = [(node.target, attribute(planned, node.target)) for node in reads]
         if not all(isinstance(value, Tensor) for _, value in held):

@@ -101,10 +101,12 @@ class Call:
 class _Rehearsal:
     """One `generate` on a padded batch. Raises `UntraceableError` unless a plan would do alike."""
 
-    def __init__(self, model: nn.Module, length: int, spare: Any = None) -> None:
+    def __init__(
+        self, model: nn.Module, length: int, spare: Any = None, keeps_twin: bool = False
+    ) -> None:
         """With a `spare` cache, `generate` may drop its own."""
         self.model, self.calls = twin_of(model), list[Call]()
-        self._spare, self.drops = spare, list[int]()
+        self._spare, self.drops, self._keeps_twin = spare, list[int](), keeps_twin
         self._ids = torch.arange(length + _STEPS).remainder(5).add(3).repeat(2, 1)
         self._mask = torch.ones_like(self._ids)
         self._mask[0, 0] = 0
@@ -136,8 +138,9 @@ class _Rehearsal:
             self.drops.append(self._length + len(self.calls))
         if not self.calls:
             check_hooks(self.model)
-            self.as_called, self._cache = twin_of(self.model), cache
-            self._empty = copy.deepcopy(cache)
+            self._cache, self._empty = cache, copy.deepcopy(cache)
+            if self._keeps_twin:
+                self.as_called = twin_of(self.model)
         if not isinstance(cache, DynamicCache) or cache is not self._cache:
             raise UntraceableError(OTHER_STATE)
         start, stop = self._read, self._length + len(self.calls)
@@ -176,7 +179,7 @@ def _same(given: Any, ours: Tensor) -> bool:
 
 def rehearse(model: nn.Module) -> tuple[nn.Module, Call, int | None]:
     """A twin of the model as `generate` calls it, the call, and the longest text that gets it."""
-    rehearsal = _Rehearsal(model, _PROMPT)
+    rehearsal = _Rehearsal(model, _PROMPT, keeps_twin=True)
     call = rehearsal.run()
 
     def differs(length: int) -> bool:

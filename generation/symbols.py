@@ -36,7 +36,8 @@ class Symbols:
             shape = [self._size(names.get(axis), size) for axis, size in enumerate(example.shape)]
             strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
             with self.mode:
-                self._fakes[form] = torch.empty_strided(shape, strides, dtype=form[0], device="cpu")
+                fake = torch.empty_strided(shape, strides, dtype=example.dtype, device="cpu")
+            self._fakes[form] = fake
         return self._fakes[form]
 
     def _size(self, name: str | None, example: int) -> Any:

@@ -227,7 +227,7 @@ def trace_step(
 
             ranks.describe_inputs(gm, step.model, options)
         treatments = Roots([step.model]).treatments(step.model, options, ROOT)
-        lowered = pipeline.lower(gm, options, treatments)
+        lowered = pipeline.lower(gm, options, treatments, recompile=False)
         if lowered.sharded is not None:
             facts |= ranks.facts_of(lowered.graph, lowered.sharded, options.mesh, facts["slots"])
         if lowered.graph.graph.find_nodes(op="call_function", target=carry_in):
