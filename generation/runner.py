@@ -128,7 +128,7 @@ class Runner:
             self._return_to(feed)
         sequence.reserve(ids.shape[1])
         if self._slides:
-            sequence.slide(ids.shape[1])
+            sequence.slide(ids.shape[1] - drafted)
         # A frame holds addresses, and `model.share_memory()` moves every tensor.
         frame, address = self._frames.get(sequence.state), address_of(self._sample)
         if frame is None or frame.address != address:

@@ -1,6 +1,7 @@
 """A sequence owns the tokens that a model has read, and the state that they left."""
 
 import dataclasses
+import sys
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,10 +64,19 @@ class Sequence:
     def slide(self, length: int) -> None:
         """Makes room in the windows for a step up to `length`, and drops what it will not see."""
         recent, first = self.state.recent, self._first_seen(len(self))
-        spare = max(min(max(self.state.form.windows), length) // 4, 2 * _BLOCK)
-        if not length - recent.first <= recent.capacity <= length - first + spare + _BLOCK:
+        window = min(max(self.state.form.windows), length)
+        spare = max(window // 4, 2 * _BLOCK)
+        # This never falls from one token to the next, so a draft cannot skip a step that shrinks.
+        most = window + length - len(self) - 1 + spare + 2 * _BLOCK
+        if not length - recent.first <= recent.capacity <= most:
             recent = recent.copy(first, len(self), length - first + spare)
             self.state = dataclasses.replace(self.state, recent=recent)
+
+    @property
+    def longest_unslid(self) -> int:
+        """The longest text that the windows have room for as they are."""
+        recent = self.state.recent
+        return recent.first + recent.capacity if any(self.state.form.windows) else sys.maxsize
 
     def accept(self, ids: Array, mask: Array) -> None:
         """A step with a draft leaves the text as it was. This keeps the tokens up to here."""

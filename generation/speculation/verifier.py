@@ -41,7 +41,9 @@ class Verifier:
         sequence, start, ids, mask, _ = feed
         rows, length = ids.shape
         room = MOST_CHECKED // (rows + sequence.company) - 1
-        most = min(room, self._request.left - 1, self._longest - length)
+        # When a window slides decides how later tokens round, so only a plain step may slide it.
+        longest = min(self._longest, sequence.longest_unslid)
+        most = min(room, self._request.left - 1, longest - length)
         if most < 1 or not self._vocabulary or start != length - 1:
             return feed
         draft = self._drafter.draft(ids, mask, most)

@@ -166,6 +166,19 @@ def test_a_conversation_goes_on_and_back_from_a_stream_that_was_left_in_a_draft(
         _assert_same(ours, theirs)
 
 
+def test_a_window_moves_at_the_positions_at_which_plain_steps_move_it(models, knowing):
+    """What it still holds decides attention's blocks, and what a later turn has to read again."""
+
+    def run(**settings):
+        cache = fxlathe.KVCache()
+        tokens = fxlathe.stream(models["mixtral"], _text(70), 300, cache=cache, **settings)
+        return [(int(token), cache._sequence.state.recent.first) for token in tokens]
+
+    plain = run(speculate=False)
+    oracle = knowing(torch.cat([_text(70), torch.tensor(plain).T[:1]], 1))
+    assert run() == plain and len({first for _, first in plain}) > 2 and oracle.accepted > 150
+
+
 def test_threads_that_share_steps_each_check_their_own_drafts(models, knowing, monkeypatch):
     model, steps, step = models["qwen3_5_text"], [], Runner.step
     monkeypatch.setattr(engines, "_SHARE_OF_A_STEP", 1000)  # This model's steps take no time.
