@@ -20,6 +20,7 @@ from fxlathe.generation.speculation.assistant import Assistant, DraftModel, warn
 from fxlathe.generation.speculation.costs import costs_of
 from fxlathe.generation.speculation.drafter import Drafter
 from fxlathe.generation.speculation.drafting import Drafting, Sources, Tally
+from fxlathe.generation.speculation.spelling import respelt
 from fxlathe.generation.stopping import Ending
 from fxlathe.kernels import native
 
@@ -79,6 +80,7 @@ class Request:
         """Of each step, if the settings ask for more than the tokens."""
         self.draft_model: DraftModel | None = None
         self.tally = Tally()
+        self._assistant: Assistant | None = None
         self._scores: tuple[Tensor, ...] | None = None
         self._pad, self._detailed = settings.pad, settings.return_dict_in_generate
         self.padded = self._ending.finished if self._ending.is_padded else set()
@@ -98,19 +100,23 @@ class Request:
                 streamer.end()
 
     def drafter(self, runner: Runner) -> Drafter | None:
-        settings, model, assistant = self.settings, self.draft_model, None
+        settings, model = self.settings, self.draft_model
         if not settings.speculate:
             return None
         if model is not None:
             mask = torch.from_numpy(self.mask[:, : self.prompt.shape[1]])
-            assistant = Assistant(model, self.sampler, settings, self.prompt, mask)
+            self._assistant = Assistant(model, self.sampler, settings, self.prompt, mask)
         limits = settings.prompt_lookup_num_tokens, settings.num_assistant_tokens
         lookups, questions = (math.inf if limit is None else limit for limit in limits)
         rows, length = self.ids.shape
         depth = (length // 1024).bit_length()  # Attention's part of a step grows with the text.
         owners = runner.owner, model and model.engine.runner.owner
         costs = costs_of(*owners, rows, depth, native.threads())
-        sources = Sources(lookups, questions, assistant, settings.tokenizer)
+        words = []  # Now, since a tokenizer belongs on its caller's thread.
+        if settings.tokenizer is not None and self.left > 2:
+            texts = (self.ids[row, self.mask[row] > 0].tolist() for row in range(rows))
+            words = [respelt(settings.tokenizer, text) for text in texts]
+        sources = Sources(lookups, questions, self._assistant, words)
         return Drafting(costs, sources, self._ending.finished, self.tally)
 
     def cannot_draft(self, why: str) -> None:
@@ -124,6 +130,8 @@ class Request:
         if self._detailed:
             with on_one_thread(logits):
                 raw = logits.clone()
+        if self._assistant is not None:
+            self._assistant.vocabulary = logits.shape[1]
         chosen, scores = self.sampler(self.ids, logits, padded)
         if padded:
             chosen = [self._pad if row in padded else token for row, token in enumerate(chosen)]

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -80,6 +81,8 @@ class Assistant:
         self._guesser, self._sampler = Guesser(_sharper(settings), prompt, mask), sampler
         self.samples = any(row.samples for row in settings.per_prompt or (settings,))
         self._settled = self._drawn = 0
+        self.vocabulary = 0
+        """The width of the request's own logits, once it is known."""
         self.was_read = 0
         """How many positions the last guess had to read."""
 
@@ -101,6 +104,10 @@ class Assistant:
         return None
 
     def _pick(self, ids: Array, logits: Tensor, settled: int) -> tuple[list[int], list[float]]:
+        if self.vocabulary not in (0, logits.shape[1]):  # The settings and the draws go by it.
+            fitted = np.full((len(logits), self.vocabulary), -np.inf, np.float32)
+            fitted[:, : logits.shape[1]] = logits.numpy()[:, : self.vocabulary]
+            logits = torch.from_numpy(fitted)
         if settled != self._settled:
             self._guesser.follow(self._sampler)
             self._settled = self._drawn = settled

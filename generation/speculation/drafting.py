@@ -7,8 +7,8 @@ before it are right. It costs its part of the step, and the smaller model's step
 import dataclasses
 import math
 import time
-from collections.abc import Container, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Container, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from fxlathe.generation.sequence import Array
 from fxlathe.generation.speculation.costs import Costs, Timing
 from fxlathe.generation.speculation.lookup import Lead, Lookup
 from fxlathe.generation.speculation.opinions import Guess, Opinion, Opinions
-from fxlathe.generation.speculation.spelling import respelt
+from fxlathe.generation.speculation.spelling import Respelt
 
 if TYPE_CHECKING:
     from fxlathe.generation.speculation.assistant import Assistant
@@ -46,7 +46,8 @@ class Sources(NamedTuple):
     questions: float
     """The most to ask the assistant for."""
     assistant: "Assistant | None"
-    tokenizer: Any = None
+    words: Sequence[list[Respelt]] = ()
+    """Of each row's prompt, if there is a tokenizer."""
 
 
 class Drafting:
@@ -55,15 +56,12 @@ class Drafting:
         self._costs, self._sources, self._finished, self._tally = costs, sources, finished, tally
         self._lookups: dict[int, Lookup] = {}
         """For each row that has not finished."""
-        self._opinions, self._read = (
-            Opinions(bool(sources.assistant and sources.assistant.samples)),
-            0,
-        )
+        self._opinions = Opinions(bool(sources.assistant and sources.assistant.samples))
         self._guessed: list[tuple[list[int], dict[int, Opinion]]] = []
         """The last draft by columns, with those that were not checked."""
         self._last: Timing | None = None
         self._spent = self._gained = 1.0
-        self._resting = 0
+        self._read = self._resting = 0
         self._asked, self._asking = 0, list[float]()
         """The seconds of the assistant's steps, until a step of the model gives them a unit."""
 
@@ -126,8 +124,8 @@ class Drafting:
         """Reads the new tokens, and learns from them which guesses were right."""
         if not self._read:
             for row in range(len(ids)):
-                text = ids[row, mask[row] > 0].tolist()
-                self._lookups[row] = Lookup(text, respelt(self._sources.tokenizer, text))
+                words = self._sources.words[row] if self._sources.words else ()
+                self._lookups[row] = Lookup(ids[row, mask[row] > 0].tolist(), words)
             self._read = ids.shape[1]
         new, self._read = ids[:, self._read :].tolist(), ids.shape[1]
         self._lookups = {row: x for row, x in self._lookups.items() if row not in self._finished}
@@ -145,11 +143,8 @@ class Drafting:
         if self._sources.assistant is None:
             return False
         cost = self._costs.assistant
-        if (
-            self._costs.since_asked > cost * _BETWEEN_TRIALS
-            and self._asked < _TRIAL
-            and chance < 0.5
-        ):
+        has_rested = self._costs.since_asked > cost * _BETWEEN_TRIALS
+        if has_rested and self._asked < _TRIAL and chance < 0.5:
             return True
         expected = math.prod(map(self._opinions.expected, leads.values()))
         worth *= 1 + _ONWARD

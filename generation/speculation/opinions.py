@@ -47,7 +47,7 @@ class Opinions:
         if token == lead.token:
             return Guess(token, self._agreed.chance(signs))
         ours, theirs = self._model.chance(signs), self._lookup.chance(signs)
-        return Guess(token, ours) if ours >= theirs else Guess(lead.token, theirs)
+        return Guess(lead.token, theirs) if lead.places and theirs > ours else Guess(token, ours)
 
     def learn(self, opinion: Opinion, actual: int) -> None:
         token, lead, signs = opinion

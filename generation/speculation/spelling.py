@@ -53,8 +53,6 @@ _spellers: weakref.WeakKeyDictionary[Any, Speller] = weakref.WeakKeyDictionary()
 
 
 def respelt(tokenizer: Any, text: list[int]) -> list[Respelt]:
-    if tokenizer is None:
-        return []
     try:
         if tokenizer not in _spellers:
             _spellers[tokenizer] = Speller(tokenizer)

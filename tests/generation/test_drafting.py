@@ -23,6 +23,7 @@ from fxlathe.generation.speculation.assistant import Assistant, draft_model
 from fxlathe.generation.speculation.costs import Costs, Timing
 from fxlathe.generation.speculation.drafting import Drafting, Sources, Tally
 from fxlathe.generation.speculation.lookup import Lookup
+from fxlathe.generation.speculation.opinions import Opinions
 from fxlathe.generation.speculation.spelling import respelt
 from support.causal import causal
 from support.checkpoints import word_tokenizer
@@ -188,6 +189,20 @@ def test_a_draft_model_skips_the_draws_of_positions_that_it_is_not_asked_for(lla
     assistant = Assistant(model, Sampler(*made), *made)
     for at in (9, 10, 14, 15):
         assert assistant.guess(text[:, :at], np.ones((1, at), int), 7)[0] == [text[0, at]]
+
+
+@pytest.mark.parametrize("width", [63, 65])
+def test_a_draft_models_logits_take_the_models_width(llama, width):
+    others = [[token] for token in range(width) if token != 62]
+    made = Settings(bad_words_ids=others), IDS[1:], IDS[1:] > 0
+    assistant = Assistant(draft_model(engine_of(llama), None), Sampler(*made), *made)
+    assistant.vocabulary = width
+    assert assistant.guess(IDS[1:].numpy(), np.ones((1, 7), int), 7) == ([62], [1.0])
+
+
+def test_an_unsure_model_still_beats_no_guess_at_all():
+    opinions = Opinions(samples=True)
+    assert opinions.best(opinions.of(5, 0.001, Lookup([1, 2]).lead)).token == 5
 
 
 def test_a_recurrent_draft_model_takes_back_wrong_guesses():
