@@ -47,7 +47,8 @@ FXLATHE_INLINE void multiply(const float* a, int64_t a_outer, int64_t a_inner, c
     ahead.fetch();
     V sums[kStep][kVectors] = {};
     const float *from_a = a, *from_b = b;
-    _Pragma("GCC unroll 2") for (int64_t i = 0; i < inner; ++i) {
+    int64_t left = inner;
+    do {  // From a loop that may not run, GCC copies the sums out at every turn.
       V rows[kVectors];
       FXLATHE_UNROLL for (int v = 0; v < kVectors; ++v) rows[v] = load<V>(from_b + v * kLanes);
       FXLATHE_UNROLL for (int s = 0; s < kStep; ++s) {
@@ -58,7 +59,7 @@ FXLATHE_INLINE void multiply(const float* a, int64_t a_outer, int64_t a_inner, c
       }
       from_a += a_inner;
       from_b += kTileRows;
-    }
+    } while (--left);
     FXLATHE_UNROLL for (int s = 0; s < kStep; ++s)
       FXLATHE_UNROLL for (int v = 0; v < kVectors; ++v) done(n + s, v, sums[s][v]);
   }
