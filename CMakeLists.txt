@@ -47,7 +47,7 @@ endif()
 
 # A set that extends another compiles only the kernels that gain from it, and shares the others.
 set(base_avx_vnni avx2)
-set(own_avx_vnni int_linear experts)
+set(own_avx_vnni int_linear experts attention)
 set(base_avx512_vnni avx512)
 set(own_avx512_vnni int_linear experts attention)
 set(base_neon_i8mm neon)

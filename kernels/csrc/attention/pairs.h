@@ -15,34 +15,13 @@ constexpr bool kFaster = true;
 constexpr bool kFaster = false;
 #endif
 
-// Whether a product and its sum are one instruction, which needs no register in between.
-#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
-constexpr bool kFused = true;
-#else
-constexpr bool kFused = false;
-#endif
-
 // The norm of a query or a key, that of a block's column of values, and a block's largest weight.
 constexpr float kRowNorm = 32700, kColumnNorm = 16300, kTopWeight = 16384;
 static_assert(kBlock <= 64, "the norm of a block's weights is at most 8 * kTopWeight");
 
-// The sum plus both products of each lane's halves.
-FXLATHE_INLINE I32 mul_add(I32 a, I32 b, I32 sum) {
-#if defined(__AVX512VNNI__)
-  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-#elif defined(__AVXVNNI__)
-  asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
-#elif defined(FXLATHE_X86)
-  sum = settled(sum + (I32)FXLATHE_X86(madd_epi16)((Whole)a, (Whole)b));
-#else
-  sum += (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
-#endif
-  return sum;
-}
-
 // x * factor, rounded, in the low half of each lane.
 FXLATHE_INLINE U32 rounded(F32 x, F32 factor) {
-  return (U32)FXLATHE_ISA::mul_add(x, factor, splat(kRounder));
+  return (U32)mul_add(x, factor, splat(kRounder));
 }
 
 FXLATHE_INLINE U32 paired(F32 first, F32 second, F32 factor) {

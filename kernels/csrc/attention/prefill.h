@@ -41,7 +41,8 @@ struct Ahead {
 template <int kVectors, class V>
 FXLATHE_INLINE void multiply(const float* a, int64_t a_outer, int64_t a_inner, const float* b,
                              int64_t outer, int64_t inner, Ahead& ahead, auto done) {
-  constexpr bool kCramped = kRegisters < 32 && kVectors == 3 && std::is_same_v<V, I32> && !pairs::kFused;
+  // Without VNNI, a product of pairs takes one more register.
+  constexpr bool kCramped = kRegisters < 32 && kVectors == 3 && std::is_same_v<V, I32> && !kHasDot;
   constexpr int kStep = kVectors == 1 ? kLongestStep : kCramped ? 2 : 4;
   for (int64_t n = 0; n < outer; n += kStep, a += kStep * a_outer) {
     ahead.fetch();
@@ -55,7 +56,7 @@ FXLATHE_INLINE void multiply(const float* a, int64_t a_outer, int64_t a_inner, c
         const V factor = splat(load<std::decay_t<decltype(V{}[0])>>(from_a + s * a_outer));
         FXLATHE_UNROLL for (int v = 0; v < kVectors; ++v)
           if constexpr (std::is_same_v<V, F32>) sums[s][v] = mul_add(factor, rows[v], sums[s][v]);
-          else sums[s][v] = pairs::mul_add(factor, rows[v], sums[s][v]);
+          else sums[s][v] = dot(sums[s][v], (I16)factor, (I16)rows[v]);
       }
       from_a += a_inner;
       from_b += kTileRows;
@@ -184,9 +185,10 @@ class Worker {
 
   // A decoder with a cache of floats keeps to floats, and so reads a prompt alike in any pieces.
   bool takes_pairs(const Tile& tile) const {
-    const bool pays = a_.rows() >= kFewestPairedRows && tile.all.end - tile.all.begin >= kFewestPairedKeys;
-    const bool encodes = same(tile.all, tile.any) && tile.rows[0].position < tile.rows[tile.count - 1].position;
-    return pairs::kFaster && a_.coarse && pays && !tile.masked && (encodes || a_.k.type != Stored::kFloat32);
+    if (!pairs::kFaster || !a_.coarse || tile.masked) return false;
+    if (a_.rows() < kFewestPairedRows || tile.all.end - tile.all.begin < kFewestPairedKeys) return false;
+    const bool several_queries = tile.rows[0].position < tile.rows[tile.count - 1].position;
+    return a_.k.type != Stored::kFloat32 || (several_queries && same(tile.all, tile.any));
   }
 
   bool needs_any(const Tile& tile, Range keys) const {
@@ -382,15 +384,10 @@ inline void run(const Args& a, Team& team) {
   const int64_t tiles = Worker::tiles_per_unit(a);
   const int64_t to_share = team.size > 1 ? ceil_div(kItemsPerThread * team.size, a.units()) : 1;
   const int64_t items = std::clamp(to_share, ceil_div(tiles, kItemTiles), tiles);
-  // Neighbouring heads are neighbours in memory, so a thread takes several where there are many.
-  const int64_t all = a.units() * items,
-                claims = items > 1 ? all : min(all, kItemsPerThread * team.size);
-  team.for_each(claims, [&](int64_t claim) {
-    for (int64_t index = all * claim / claims; index < all * (claim + 1) / claims; ++index) {
-      // Last rows first: under a causal mask they take longest, and short items even out the end.
-      const int64_t item = items - 1 - index % items;
-      worker.attend({a, index / items}, {tiles * item / items, tiles * (item + 1) / items});
-    }
+  team.for_each(a.units() * items, [&](int64_t index) {
+    // Last rows first: under a causal mask they take longest, and short items even out the end.
+    const int64_t item = items - 1 - index % items;
+    worker.attend({a, index / items}, {tiles * item / items, tiles * (item + 1) / items});
   });
 }
 
