@@ -24,8 +24,36 @@ constexpr int64_t kFewestPairedRows = 64, kFewestPairedKeys = 128;
 struct Ahead {
   Entries keys, values;
   Range left;
+  // A short text is done before that gains much. So all of its next head is fetched too.
+  Entries next[4] = {};
+  Range next_left = {};
+
+  void add_next(const Unit& unit) {
+    constexpr int64_t kLongest = 256;
+    const Args& a = unit.a;
+    if (unit.index == a.units() || a.rows() != a.keys || a.queries != a.keys || a.keys > kLongest) return;
+    const auto rows = [&](const auto& x, int64_t width) {
+      return Entries{Stored(x.type), as<char>(x.data) + start_of(x, unit.row(0)) * size_of(x.type),
+                     x.strides[2], width};
+    };
+    next[0] = unit.keys(), next[1] = unit.values();
+    next[2] = rows(a.q, a.key_dim), next[3] = rows(a.out, a.value_dim);
+    next_left = {0, a.keys};
+  }
+
+  __attribute__((noinline)) void fetch_next() {
+    const int64_t stop = min(next_left.begin + 3, next_left.end);
+    for (const Entries& each : next) {
+      const int64_t size = size_of(each.type);
+      const char* row = each.address(next_left.begin);
+      for (int64_t j = next_left.begin; j < stop; ++j, row += each.stride * size)
+        for (int64_t at = 0; at < each.width * size; at += kCacheLine) __builtin_prefetch(row + at, 0, 2);
+    }
+    next_left.begin = stop;
+  }
 
   FXLATHE_INLINE void fetch() {
+    if (next_left.begin < next_left.end) fetch_next();
     if (left.begin >= left.end) return;
     for (const Entries* each : {&keys, &values})
       for (auto *at = each->address(left.begin), *end = at + each->width * size_of(each->type);
@@ -117,6 +145,7 @@ class Worker {
       needed = covering(needed, tiles_[t].any);
     }
     Ahead ahead = {unit.keys(), unit.values()};
+    if (count == tiles_per_unit(a_)) ahead.add_next({a_, unit.index + 1});
     // Blocks lie at fixed places, so that a tile's result does not depend on the item's other tiles.
     for (int64_t first = needed.begin / kBlock * kBlock; first < needed.end; first += kBlock) {
       const Range block = {max(first, needed.begin), min(first + kBlock, needed.end)};
