@@ -19,6 +19,7 @@ from fxlathe.backends.dynamo.repeats.variables import (
     Variable,
     example_of,
     is_below,
+    is_iterator,
     is_tensor,
     kinds,
     object_of,
@@ -45,7 +46,6 @@ class Recording:
         self._older = reachable([call.arguments, *changed], self._output.side_effects)
         self._last = self._last_node()
         self._effects = self._count_effects()
-        self._frames: set[Any] = set()
         self._free: dict[int, Source] = {}  # By the `id` of a variable for one of those numbers.
         self._changed_in_holes: set[int] = set()
 
@@ -60,9 +60,6 @@ class Recording:
             translator.stack,
             translator.instructions[translator.instruction_pointer],
         )
-        if translator not in self._frames:  # A generator that is under way has a state.
-            self.require(translator.instruction_pointer == 0)
-            self._frames.add(translator)
         for variable in stack:
             self._read(variable)
         name = instruction.opname
@@ -90,6 +87,8 @@ class Recording:
     def before_change(self, variable: Variable, attribute: str | None) -> None:
         if self.in_hole:
             self._changed_in_holes.add(id(variable))
+        elif is_tensor(variable):  # A hole may have kept it.
+            self.template.spoilt = True
         elif not self._is_local(variable):
             self.require(not self.is_own(variable.source))
             self.require(id(object_of(variable)) not in self._call.likeness.positions)
@@ -132,6 +131,8 @@ class Recording:
         result = Nest(translator.stack[-1], given.tensors)
         self.require(all(type(x) is kinds.ConstantVariable for x in result.leaves))
         self.require(all(map(self._is_local, result.containers)))
+        # The hole may have kept these, so a later change to one would show outside of the call.
+        self._older |= {id(x): x for x in (*given.containers, *result.containers)}
         forms = [Form.of(example_of(x.proxy.node)) for x in result.tensors]
         self.template.steps.append(hole := Hole(function, given, result, forms))
         self.require(set(self._new_nodes()).issuperset(hole.made()))
@@ -169,6 +170,8 @@ class Recording:
             self._share(variable)
         for variable in template.read.values():
             self.require(not vars(variable).get("is_constant"))  # `assume_constant_result`
+            # Dynamo advances most iterators without noting a change.
+            self.require(self._is_local(variable) or not is_iterator(variable))
             if not self.is_own(variable.source):
                 self.require(not (variable.source and is_below(self._root, variable.source)))
                 self._share(variable)
@@ -197,6 +200,8 @@ class Recording:
         inputs = {x.proxy.node for nest in nests for x in nest.tensors}
         inputs |= {x for node in nodes for x in node.all_input_nodes}
         inputs |= {node for _, _, node in template.weights}
+        # Under some of Dynamo's settings a weight is a constant, which no source leads to.
+        self.require(all(node.op != "get_attr" for node in inputs))
         template.forms = {node: Form.of(example_of(node)) for node in inputs - made}
         # An op in place may change the shape of an input, which a copy would not.
         values = {id(example_of(node)) for node in inputs - {*nodes}}

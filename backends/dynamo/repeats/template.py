@@ -15,8 +15,10 @@ from fxlathe.backends.dynamo.repeats.variables import (
     Variable,
     build,
     example_of,
+    identities,
     is_below,
     kinds,
+    object_of,
     same,
 )
 from fxlathe.kernels.torch_private import fast_detach, tracer_state
@@ -114,6 +116,7 @@ class Template:
             type(call.module.source) is type(self.call.module.source)
             and ours.differences(theirs) <= self.free
             and all(ours.positions.get(x) == theirs.positions.get(x) for x in self.shared)
+            and identities(self.forms) == identities(nodes.get(n, n) for n in self.forms)
             and all(f.matches(Form.of(example_of(nodes.get(n, n)))) for n, f in self.forms.items())
         )
 
@@ -133,8 +136,15 @@ class Copy:
         self._variables: dict[fx.Node, Variable] = {}
         self._examples: dict[int, Any] = {}  # Dynamo answers `x is y` by their fake values.
         self._stacks: dict[tuple[str, ...], dict[str, Any]] = {}
+        self._containers = [*arguments.containers]
         for old, new in zip(template.arguments.tensors, arguments.tensors, strict=True):
             self._note(old.proxy.node, new)
+
+    def relies_on(self, variable: Variable) -> bool:
+        """Whether it stands in for one that the template read, so that no hole may change it."""
+        held = (*self._containers, *self._variables.values())
+        is_own = id(object_of(variable)) in self._call.likeness.positions
+        return is_own or any(variable is each for each in held)
 
     def takes_weights(self) -> bool:
         """Has Dynamo make inputs of the module's tensors, and says whether it made them alike."""
@@ -187,10 +197,13 @@ class Copy:
 
     def _fill(self, hole: Hole) -> None:
         arguments = self._build(hole.arguments)
-        given = Nest(arguments).tensors
+        given = Nest(arguments)
+        self._containers += given.containers
         self._translator.call_function(hole.function, *arguments)
-        result = Nest(self._translator.pop(), given)
-        if result.shape != hole.result.shape or not self.template.holds():
+        result = Nest(self._translator.pop(), given.tensors)
+        self._containers += result.containers
+        ours, theirs = (identities(x.proxy.node for x in n.tensors) for n in (hole.result, result))
+        if result.shape != hole.result.shape or ours != theirs or not self.template.holds():
             raise Diverged
         for old, new, form in zip(hole.result.tensors, result.tensors, hole.forms, strict=True):
             if not form.matches(Form.of(example_of(new.proxy.node)), guard=True):

@@ -38,7 +38,7 @@ class Repeats:
         self._first: dict[Hashable, Likeness] = {}
         self._templates: dict[Hashable, list[Template]] = collections.defaultdict(list)
         self._recordings: list[Recording] = []
-        self._copying: list[Template] = []
+        self._copying: list[Copy] = []
         self._changed: dict[int, Variable] = {}
         self._namespaces: dict[int, Variable] = {}
 
@@ -87,8 +87,8 @@ class Repeats:
         return load(owner, variable, *args, **kwargs)
 
     def _before_use(self, variable: Variable) -> None:
-        for template in self._copying:
-            template.spoilt |= id(variable.realize()) in template.restored
+        for copy in self._copying:
+            copy.template.spoilt |= id(variable.realize()) in copy.template.restored
 
     def _before_change(self, variable: Variable, attribute: str | None) -> None:
         self._changed[id(variable)] = variable
@@ -97,6 +97,8 @@ class Repeats:
         for each in self._recordings:
             each.require(not is_namespace)
             each.before_change(variable, attribute)
+        for copy in self._copying:
+            copy.template.spoilt |= copy.relies_on(variable)
         for template in itertools.chain(*self._templates.values()):
             if is_namespace or id(variable) in template.read:
                 template.before_change(variable, None if is_namespace else attribute)
@@ -156,7 +158,7 @@ class Repeats:
 
     def _copy(self, call: ModuleCall, copy: Copy) -> None:
         errors = dynamo().exc
-        self._copying.append(copy.template)
+        self._copying.append(copy)
         try:
             call.translator.push(copy.run())
         except errors.RestartAnalysis:

@@ -34,6 +34,17 @@ def is_module(variable: Variable) -> bool:
     return issubclass(type(variable), kinds.UnspecializedNNModuleVariable)
 
 
+def is_iterator(variable: Variable) -> bool:
+    iterators = kinds.iter.IteratorVariable, kinds.functions.LocalGeneratorObjectVariable
+    return issubclass(type(variable), iterators)
+
+
+def identities(nodes: Iterable[fx.Node]) -> list[int]:
+    """Which of them `is` which, as `x.contiguous()` may be `x`. Dynamo asks their fake values."""
+    seen: dict[int, int] = {}
+    return [seen.setdefault(id(example_of(node)), len(seen)) for node in nodes]
+
+
 def object_of(variable: Variable) -> Any:
     """The module, tensor or other object for which an unwrapped variable stands, if it knows."""
     if is_tensor(variable):

@@ -102,6 +102,28 @@ class Store:
     def is_last(self, index):
         return index == LAYERS - 1
 
+    def push(self, items, index):
+        if index == 3:
+            items.append(1)
+
+    def keep(self, value, index):
+        self.slots[index] = value
+
+    def fresh(self, index):
+        self.slots[index] = []
+        return self.slots[index]
+
+    def tag(self, x, index):
+        if index == 3:
+            x.tag = 3
+
+    def tune(self, index):
+        if index == 3:
+            ALIAS[3].gain = 7.0
+
+    def dense(self, x, index):
+        return x.contiguous() if index == 3 else x.clone()
+
     def breaking(self, x, index):
         if index == 3:
             torch._dynamo.graph_break()
@@ -176,7 +198,60 @@ def keeps_second(layer, x, store, first):
     return x if store.kept is None else x + store.kept
 
 
+def has_its_list_changed(layer, x, store, first):
+    store.push(items := [x], layer.index)
+    return sum(items)
+
+
+def changes_a_kept_list(layer, x, store, first):
+    store.keep(items := [x], layer.index)
+    items.append(-x)
+    return x
+
+
+def tags_a_kept_tensor(layer, x, store, first):
+    store.keep(x, layer.index)
+    x.tag = 3
+    return -x
+
+
+def hand_out(make):
+    def between(at, layer, x, store):
+        if at == 0:
+            store.kept = make()
+        return store.kept
+
+    return between
+
+
+def takes_next(layer, x, store, first):
+    return x + next(first)
+
+
 TRAPS = {
+    "advances a range": (takes_next, hand_out(lambda: iter(range(9)))),
+    "advances a dict": (takes_next, hand_out(lambda: iter({1: 0, 2: 0, 3: 0, 4: 0}))),
+    "advances a generator": (takes_next, hand_out(lambda: (n for n in range(9)))),
+    "advances what it finds": (
+        lambda m, x, s, f: x + next(s.kept),
+        lambda *args: hand_out(lambda: map(abs, range(9)))(*args) and None,
+    ),
+    "has a hole that changes its list": (has_its_list_changed,),
+    "has a hole that tags its tensor": (
+        lambda m, x, s, f: s.tag(x, m.index) or x * getattr(x, "tag", 1),
+    ),
+    "has a hole that changes it": (lambda m, x, s, f: s.tune(m.index) or x * m.gain,),
+    "has a hole that makes no copy": (lambda m, x, s, f: -x if s.dense(x, m.index) is x else x,),
+    "changes a list that a hole keeps": (changes_a_kept_list,),
+    "changes a list that a hole made": (lambda m, x, s, f: s.fresh(m.index).append(x) or x,),
+    "tags a tensor that a hole keeps": (
+        tags_a_kept_tensor,
+        lambda at, m, x, s: setattr(s, "count", getattr(s.slots[2], "tag", 0)) if at == 3 else None,
+    ),
+    "gets one tensor by two nodes": (
+        lambda m, x, s, f: -x if f[0] is f[1] else x,
+        lambda at, m, x, s: (x, x.contiguous() if at == 3 else x.clone()),
+    ),
     "branches on its index": (lambda m, x, s, f: x * 2 if m.index == 3 else x,),
     "computes with its index": (lambda m, x, s, f: x + m.index * 2,),
     "takes its index from its dict": (lambda m, x, s, f: x + vars(m)["index"],),
@@ -208,11 +283,19 @@ def test_a_layer_that_only_looks_like_the_last(trap, copies, monkeypatch):
     for net, run in [(model, torch.compile(model, backend=backend)), (twin, twin)]:
         monkeypatch.setitem(globals(), "TOTAL", 0)
         _, second, _, last = net.layers
-        monkeypatch.setitem(globals(), "ALIAS", [second.weight, {last: 0}, last.weight])
+        monkeypatch.setitem(globals(), "ALIAS", [second.weight, {last: 0}, last.weight, last])
         store = Store()
         results.append((run(x, store), store.slots, store.count, store.scale))
     assert traces
     torch.testing.assert_close(*results)
+
+
+def test_weights_that_dynamo_holds_as_constants(copies, monkeypatch):
+    backend, _ = record_traces(monkeypatch)
+    model = Net(lambda m, x, s, f: x, lambda at, m, x, s: m.weight.dim())
+    with torch._dynamo.config.patch(install_free_tensors=True):
+        result = torch.compile(model, backend=backend)(x := torch.rand(WIDTH), None)
+    torch.testing.assert_close(result, model(x, None))
 
 
 def test_each_layer_draws_its_own_number(copies, monkeypatch):
