@@ -11,12 +11,14 @@ from fxlathe.generation.state import Form, State
 from fxlathe.kernels.cache import store_entries
 
 _SPARE = 256
+_BLOCK = 64  # Attention sums keys in blocks of this many, so a window starts at one.
 
 
 def adopted(form: Form, cache: Any, model: Any, rows: int, length: int) -> State:
     """After `length` positions."""
     counts = [min(length, window - 1) if window else length for window in form.windows]
     held = max((n for n, window in zip(counts, form.windows, strict=True) if window), default=0)
+    held += (length - held) % _BLOCK if held else 0
     state = State.empty(form, rows, length + _SPARE, held)
     state.recent.first = length - held
     for tensor in state.recent.tensors:
