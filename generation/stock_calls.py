@@ -18,6 +18,7 @@ from fxlathe.generation.loop import decode
 from fxlathe.generation.own_class import own_class
 from fxlathe.generation.planning import engine_of
 from fxlathe.generation.probe import check_hooks
+from fxlathe.generation.processors import stock_name
 from fxlathe.generation.sequence import KVCache
 from fxlathe.generation.settings import all_given
 from fxlathe.generation.stock_request import StockRequest
@@ -41,10 +42,12 @@ def _is_left_alone(model: nn.Module) -> bool:
     """Whether nobody has asked for the model to run in some way of their own."""
     if torch_private.has_active_mode() or torch.is_autocast_enabled("cpu"):
         return False
-    # To plan, fxlathe calls `generate`. A wrapper around it would bring that call back here.
-    if vars(model).keys() & {"generate", "forward"}:
+    # A plan would not call a replaced method. Compression itself replaces `save_pretrained`.
+    names = vars(model).keys() - {"save_pretrained"}
+    if any(callable(getattr(type(model), name, None)) for name in names):
         return False
-    return not any(each.training or vars(each).get(COMPILED_CALL) for each in model.modules())
+    modules = map(vars, model.modules())
+    return not any(own["training"] or own.get(COMPILED_CALL) or "forward" in own for own in modules)
 
 
 def generate(model: Any, own: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -93,6 +96,9 @@ def sample(
     mask, past = _mask_of_text(ids, config, inputs), cache.get_seq_length() if is_kept else 0
     if mask is None or past >= ids.shape[1] or config.cache_implementation not in _EXACT_CACHES:
         return None
+    functions = (*logits_processor, *stopping_criteria)
+    if getattr(cache, "_is_user_defined", False) and not all(map(stock_name, functions)):
+        return None  # A function of the caller's may read the cache, which a plan fills at the end.
     if own_class(model)._sample is not GenerationMixin._sample:
         return None
     if isinstance(engine := engine_of(model), str):
@@ -130,7 +136,9 @@ def sample(
     if streamer is not None:
         streamer.end()
     output = request.output()
-    return output if isinstance(output, Tensor) else type(output)(**output, cache=cache)
+    if isinstance(output, Tensor):
+        return output.clone()  # NumPy's memory cannot be resized.
+    return type(output)(**{**output, "sequences": output.sequences.clone(), "cache": cache})
 
 
 def _mask_of_text(ids: Tensor, config: Any, inputs: Mapping[str, Any]) -> Tensor | None:

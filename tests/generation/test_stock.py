@@ -138,6 +138,10 @@ def test_what_no_plan_gives_is_left_to_transformers(llama, steps):
     wrapped = copy.deepcopy(llama)
     wrapped.generate = lambda *args, inner=wrapped.generate, **rest: inner(*args, **rest)
     assert_left(wrapped)
+    patched = copy.deepcopy(llama)
+    patched.model.norm.forward = patched.model.norm.forward
+    assert_left(patched)
+    assert_left(cache=transformers.DynamicCache(), logits_processor=[lambda ids, scores: scores])
     compiled, graphs = copy.deepcopy(llama), []
     compiled.compile(backend=lambda gm, _: graphs.append(gm) or gm)
     assert_left(compiled, max_new_tokens=1)
