@@ -110,7 +110,8 @@ def trace_block(
     with compile_lock(), torch.inference_mode(False), torch.no_grad():
         inputs = [x.clone(memory_format=torch.contiguous_format) for x in tensors_in(call)]
         try:
-            gm, single = _export(step, inputs, recorder)
+            with probe.no_draws_if_refused():
+                gm, single = _export(step, inputs, recorder)
             lowered = pipeline.lower(gm, options, treatments, recompile=False)
             planned = plan(lowered.graph)
             results: Any = planned.graph.output_node().args[0]

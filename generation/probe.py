@@ -57,6 +57,20 @@ class Writes(TorchDispatchMode):
 
 
 @contextlib.contextmanager
+def no_draws_if_refused() -> Iterator[None]:
+    """A model whose results are random fails its trace, and its own code then needs those numbers.
+
+    To put them back after every trace would repeat what other threads have drawn meanwhile.
+    """
+    state = torch.get_rng_state()
+    try:
+        yield
+    except Exception:
+        torch.set_rng_state(state)
+        raise
+
+
+@contextlib.contextmanager
 def looking_ahead(twin: nn.Module) -> Iterator[list[nn.Module]]:
     """Collects the attentions that run and are not causal."""
     ran: list[nn.Module] = []

@@ -211,7 +211,8 @@ def trace_step(
     """The step is the `learnt` call, or else what a rehearsal finds for text."""
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         try:
-            with compile_lock():  # A trace changes what Dynamo would see of torch and builtins.
+            # A trace changes what Dynamo would see of torch and builtins.
+            with compile_lock(), probe.no_draws_if_refused():
                 sharded = options.mesh is not None
                 trace_it = functools.partial(_trace, model, kv_dtype, recorder, learnt, not sharded)
                 try:

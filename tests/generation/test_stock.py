@@ -148,6 +148,18 @@ def test_what_no_plan_gives_is_left_to_transformers(llama, steps):
     assert graphs
 
 
+class Noise(torch.nn.Module):
+    def forward(self, x):
+        return x + torch.randn_like(x)
+
+
+def test_a_first_call_leaves_a_random_model_its_numbers(llama, steps):
+    model = copy.deepcopy(llama)
+    model.model.layers[0].mlp.act_fn = Noise()
+    both(model, steps, IDS, planned=False)
+    both(model, steps, IDS, planned=False, num_beams=2)
+
+
 def test_copies_and_changes_are_followed(llama, steps):
     [before, _] = both(llama, steps, IDS)
     for model in (copy.deepcopy(llama), pickle.loads(pickle.dumps(llama))):
