@@ -155,7 +155,7 @@ class Noise(torch.nn.Module):
 
 def test_a_first_call_leaves_a_random_model_its_numbers(llama, steps):
     model = copy.deepcopy(llama)
-    model.model.layers[0].mlp.act_fn = Noise()
+    model.model.layers[0].mlp.act_fn = Noise().eval()
     both(model, steps, IDS, planned=False)
     both(model, steps, IDS, planned=False, num_beams=2)
 
