@@ -5,6 +5,8 @@
         llama.cpp:FILE.gguf,spec-type=ngram-simple,spec-ngram-simple-size-n=3 \\
         llama.cpp:FILE.gguf,spec-type=draft-simple,spec-draft-model=SMALL.gguf
 
+fxlathe also takes tokenizer=FOLDER, which its drafts use.
+
 Answers are greedy, and end at the end token. A rate leaves out the reading of the prompt, and
 its range is over the prompts and rounds. Every fxlathe worker on one model has to give the same
 tokens. llama.cpp has other weights and so other answers, which --show prints. Its settings are

@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fxlathe
 from engines.pytorch import prepare
@@ -12,10 +12,18 @@ from engines.pytorch import prepare
 
 class Engine:
     def __init__(
-        self, name: str, source: str, threads: int, speculate: str = "on", draft: str = ""
+        self,
+        name: str,
+        source: str,
+        threads: int,
+        speculate: str = "on",
+        draft: str = "",
+        tokenizer: str = "",
     ) -> None:
         self.model = prepare(name, source, threads, AutoModelForCausalLM)
         self.settings = {"do_sample": False, "speculate": {"on": True, "off": False}[speculate]}
+        if tokenizer:  # As `stream_text` and the command pass it.
+            self.settings["tokenizer"] = AutoTokenizer.from_pretrained(tokenizer)
         if draft:
             self.settings["assistant_model"] = prepare(name, draft, threads, AutoModelForCausalLM)
 
