@@ -59,7 +59,7 @@ def _same(ours: Any, theirs: Any) -> bool:
     return all(torch.allclose(x, y, rtol=0, atol=0, equal_nan=True) for x, y in pairs)
 
 
-def _export(
+def _graph(
     step: _BlockModule, inputs: list[Tensor], recorder: Recorder
 ) -> tuple[fx.GraphModule, bool]:
     """The graph, and whether the block gives one tensor and not a tuple."""
@@ -111,7 +111,7 @@ def trace_block(
         inputs = [x.clone(memory_format=torch.contiguous_format) for x in tensors_in(call)]
         try:
             with probe.no_draws_if_refused():
-                gm, single = _export(step, inputs, recorder)
+                gm, single = _graph(step, inputs, recorder)
             lowered = pipeline.lower(gm, options, treatments, recompile=False)
             planned = plan(lowered.graph)
             results: Any = planned.graph.output_node().args[0]

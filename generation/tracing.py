@@ -84,7 +84,7 @@ def _on_example(
     return run
 
 
-def _export(
+def _graph(
     step: _StepModule, model: nn.Module, form: Form, limit: int | None, one_token: bool = False
 ) -> tuple[fx.GraphModule, int | None]:
     """The graph, and the longest text that it holds for. It serves sizes of 1 too."""
@@ -110,7 +110,7 @@ def _export(
     return gm, symbols.longest("length", {"whole": LONGEST + 1}) if one_token else limit
 
 
-def _export_within(
+def _graph_within(
     step: _StepModule, model: nn.Module, form: Form, context: int | None
 ) -> tuple[fx.GraphModule, int | None]:
     """The graph, and the longest text that it holds for."""
@@ -119,17 +119,17 @@ def _export_within(
     *limits, last = (None,) if context is None else (None, context, context - 1)
     for limit in limits:
         with contextlib.suppress(NarrowedError):
-            return _export(step, model, form, limit)
-    return _export(step, model, form, last)
+            return _graph(step, model, form, limit)
+    return _graph(step, model, form, last)
 
 
-def _export_for_drafts(
+def _graph_for_drafts(
     step: _StepModule, model: nn.Module, form: Form, context: int | None
 ) -> tuple[fx.GraphModule, int | None] | None:
     """With logits for any number of the last tokens, if the model's code allows that."""
     step.keeps_several = True
     with contextlib.suppress(Exception):
-        return _export_within(step, model, form, context)
+        return _graph_within(step, model, form, context)
     step.keeps_several = False
     return None
 
@@ -174,14 +174,14 @@ def _trace(
         step.windows, steps = windows, probe.two_steps(1 if form.carried or one_token else 3)
         expected = probe.stateless_steps(_on_example(step, form, call), steps, [*twin.modules()])
     drafts = drafts and not (one_token or learnt)
-    exported = _export_for_drafts(step, model, form, context) if drafts else None
+    traced = _graph_for_drafts(step, model, form, context) if drafts else None
     try:
-        exported = exported or (None if one_token else _export_within(step, model, form, context))
+        traced = traced or (None if one_token else _graph_within(step, model, form, context))
     except Exception as error:
         if sharded or not (form.carried or learnt):
             raise
-        exported, one_token = None, f"it exports only for one token ({_cause(error)})"
-    gm, limit = exported or _export(step, model, form, None, one_token=True)
+        traced, one_token = None, f"it exports only for one token ({_cause(error)})"
+    gm, limit = traced or _graph(step, model, form, None, one_token=True)
     if one_token:
         # Its conditions leave out the shortest texts, so each of those is compared.
         steps = [probe.inputs(1, past, 1) for past in range(_PAST + 1)]

@@ -252,6 +252,10 @@ TRAPS = {
         lambda m, x, s, f: -x if f[0] is f[1] else x,
         lambda at, m, x, s: (x, x.contiguous() if at == 3 else x.clone()),
     ),
+    "asks whether it got a view": (
+        lambda m, x, s, f: -x if f._base is None else x,
+        lambda at, m, x, s: x[:] if at == 3 else x + 1,
+    ),
     "branches on its index": (lambda m, x, s, f: x * 2 if m.index == 3 else x,),
     "computes with its index": (lambda m, x, s, f: x + m.index * 2,),
     "takes its index from its dict": (lambda m, x, s, f: x + vars(m)["index"],),
