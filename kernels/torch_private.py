@@ -40,6 +40,10 @@ non_persistent_of = operator.attrgetter("_non_persistent_buffers_set")
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
 """The keys of those tables in `vars(module)`."""
 
+TENSOR_ORIGINS = {"_base", "_is_view", "_version", "_cdata", "is_inference", "is_leaf", "grad"}
+TENSOR_ORIGINS |= {"data_ptr", "const_data_ptr", "storage", "untyped_storage", "is_set_to"}
+"""The attributes that tell where a tensor came from, or where it lies."""
+
 COMPILED_CALL = "_compiled_call_impl"
 """The attribute that `module(...)` calls in place of its hooks and `forward`, unless it is None."""
 

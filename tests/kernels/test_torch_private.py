@@ -31,6 +31,10 @@ def test_the_tables_are_the_modules_own():
     assert [next(iter(vars(module)[key])) for key in keys] == ["weight", "buffer", "child"]
 
 
+def test_a_tensors_origins_are_its_attributes():
+    assert set(dir(torch.Tensor)) >= private.TENSOR_ORIGINS
+
+
 def test_hooks_are_found():
     module, hooks = nn.ReLU(), [lambda *_: None for _ in range(4)]
     module.register_forward_hook(hooks[1], with_kwargs=True)

@@ -25,7 +25,7 @@ from fxlathe.backends.dynamo.repeats.variables import (
     object_of,
     reachable,
 )
-from fxlathe.kernels.torch_private import fast_detach
+from fxlathe.kernels.torch_private import TENSOR_ORIGINS, fast_detach
 from fxlathe.passes.effects import name_of
 
 # The guards that hold for any object with the same description. Others may ask which object it is.
@@ -34,9 +34,6 @@ _STRUCTURAL |= {"DICT_CONTAINS", "DICT_NOT_CONTAINS", "DICT_KEYS_MATCH"}
 _STRUCTURAL |= {"NOT_PRESENT_IN_GENERIC_DICT"}
 # The instructions that do not look at the top of the stack, or else take it off.
 _BLIND = ("LOAD_", "PUSH_NULL", "KW_NAMES", "PRECALL", "CALL", "IS_OP")
-# These tell where a tensor came from or where it lies, in which tensors of one `Form` may differ.
-_ORIGINS = {"_base", "_is_view", "_is_alias_of", "_version", "_cdata", "is_inference", "is_set_to"}
-_ORIGINS |= {"data_ptr", "const_data_ptr", "storage", "untyped_storage", "is_leaf", "grad"}
 
 
 class Recording:
@@ -66,7 +63,8 @@ class Recording:
         for variable in stack:
             self._read(variable)
         name, operand = instruction.opname, instruction.argval
-        self.require(not (type(operand) is str and operand in _ORIGINS))
+        # Tensors of one `Form` may differ in these.
+        self.require(not (type(operand) is str and operand in TENSOR_ORIGINS))
         if name == "LOAD_DEREF":
             self._read(translator.symbolic_locals[operand])
         if name == "IS_OP" and any(_is_none(x) for x in stack[-2:]):
