@@ -224,14 +224,32 @@ def saved_dispatch_keys() -> Callable[[], contextlib.AbstractContextManager[Any]
 
 
 @contextlib.contextmanager
-def as_if_compiling() -> Iterator[None]:
-    """Has code take the paths that it would take for a compiler."""
-    compiler: Any = torch.compiler
-    before, compiler._is_compiling_flag = compiler._is_compiling_flag, True
+def _hub_kernels_for_each_thread() -> Iterator[None]:
+    """Under the process's flag for compiling, Hugging Face's `kernels` shares one variable among
+    all threads, which breaks a model that another is running. Only Dynamo needs that.
+    """
+    names = getattr(sys.modules.get("kernels._internals.layer.layer"), "__dict__", {})
+    shared: Any = names.get("_ACTIVE_KERNEL_FUNCS")
+    if not hasattr(shared, "context_var"):
+        yield
+        return
+    names["_ACTIVE_KERNEL_FUNCS"] = shared.context_var
     try:
         yield
     finally:
-        compiler._is_compiling_flag = before
+        names["_ACTIVE_KERNEL_FUNCS"] = shared
+
+
+@contextlib.contextmanager
+def as_if_compiling() -> Iterator[None]:
+    """Has code take the paths that it would take for a compiler."""
+    compiler: Any = torch.compiler
+    with _hub_kernels_for_each_thread():
+        before, compiler._is_compiling_flag = compiler._is_compiling_flag, True
+        try:
+            yield
+        finally:
+            compiler._is_compiling_flag = before
 
 
 @contextlib.contextmanager
@@ -243,6 +261,7 @@ def as_if_exporting() -> Iterator[None]:
         backend: Any
         for backend in (torch.backends.mkldnn, torch.backends.nnpack):
             stack.callback(backend.set_flags, *backend.set_flags(False))
+        stack.enter_context(_hub_kernels_for_each_thread())
         stack.enter_context(utils._compiling_state_context())
         stack.enter_context(non_strict_utils._override_builtin_ops())
         stack.enter_context(non_strict_utils._NonStrictTorchFunctionHandler())

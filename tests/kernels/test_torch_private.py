@@ -247,6 +247,16 @@ def test_fake_tensors_have_shapes_that_the_python_dispatcher_keeps_symbolic():
         assert torch.compiler.is_compiling()
 
 
+@pytest.mark.parametrize("tracing", [private.as_if_compiling, private.as_if_exporting])
+def test_a_trace_keeps_its_hub_kernels_from_other_threads(tracing):
+    layer = pytest.importorskip("kernels._internals.layer.layer")
+    with tracing(), ThreadPoolExecutor(1) as pool:
+        token = layer._ACTIVE_KERNEL_FUNCS.set({})
+        seen = pool.submit(layer._ACTIVE_KERNEL_FUNCS.get).result()
+    layer._ACTIVE_KERNEL_FUNCS.reset(token)
+    assert seen is None and layer._ACTIVE_KERNEL_FUNCS.get() is None
+
+
 def test_a_dispatch_mode_sees_overloads_and_their_nested_arguments():
     class Doubling(private.TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
