@@ -16,7 +16,7 @@ install: .venv/built
 	touch $@
 
 .venv/built: .venv/tools pyproject.toml CMakeLists.txt $(shell find kernels/csrc -type f)
-	$(PIP) --no-build-isolation --editable ".[hf,media,dev]"
+	$(PIP) --no-build-isolation --editable ".[serve,dev]"
 	touch $@
 
 # Most of the time goes to tracing, on one core. Idle threads sleep, to leave the others' cores free.
@@ -34,7 +34,7 @@ lint:
 types:
 	mkdir -p build/types/fxlathe
 	find build/types -xtype l -delete
-	ln -sf $(addprefix $(CURDIR)/,$(wildcard api/fxlathe/* generation backends checkpoints compression sharding_prop passes formats kernels)) build/types/fxlathe/
+	ln -sf $(addprefix $(CURDIR)/,$(wildcard api/fxlathe/* serving generation backends checkpoints compression sharding_prop passes formats kernels)) build/types/fxlathe/
 	cd build/types && $(CURDIR)/$(BIN)/mypy --config-file $(CURDIR)/pyproject.toml --strict -p fxlathe
 
 clean:

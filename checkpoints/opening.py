@@ -118,6 +118,23 @@ def _is_of_a_layer(model: Any, name: str) -> bool:
     return False
 
 
+def has_file(source: str, name: str) -> bool:
+    """Whether the model's folder, or its repository on the hub, has a file."""
+    if is_sbs(Path(source)):
+        return False
+    try:
+        return import_transformers().utils.cached_file(locate(source), name) is not None
+    except OSError:  # Loading says so if all of the model is out of reach.
+        return False
+
+
+def model_type_of(source: str) -> str | None:
+    if not has_file(source, "config.json"):
+        return None
+    path = import_transformers().utils.cached_file(locate(source), "config.json")
+    return read_json(Path(path)).get("model_type")
+
+
 def load_tokenizer(source: str) -> Any:
     """The tokenizer that goes with `load_model(source)`."""
     place = source if is_sbs(path := Path(source)) and path.exists() else locate(source)

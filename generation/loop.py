@@ -15,7 +15,7 @@ from fxlathe.generation.sequence import KVCache, Sequence
 from fxlathe.generation.speculation.verifier import Verifier
 from fxlathe.generation.step_plan import CHUNK
 
-_REWRITTEN = 8
+REWRITTEN = 8
 """How many of a prompt's last tokens a chat template may write otherwise in the next turn."""
 
 
@@ -96,8 +96,8 @@ def _on_engine(
         elif kept and start < prompt and plan.form.forgets:
             if start == resumed or length - start <= chunk:  # Few edit the middle of a long turn.
                 sequence.snapshot()
-            if start + _REWRITTEN < length - _REWRITTEN < stop:
-                stop = length - _REWRITTEN
+            if start + REWRITTEN < length - REWRITTEN < stop:
+                stop = length - REWRITTEN
         feed = Feed(sequence, start, request.ids[::every, :stop], request.mask[::every, :stop])
         return verifier.extended(feed) if verifier else feed
 

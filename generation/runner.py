@@ -5,11 +5,12 @@ list, and so reads its weights once. Every other op runs for each sequence by it
 padded to another's length, and each gets to the bit the logits that it gets alone.
 """
 
+import copy
 import dataclasses
 import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -55,8 +56,12 @@ class Runner:
     def __init__(
         self, plan: StepPlan, tensors: Mapping[str, Tensor], owner: Any, *models: nn.Module
     ) -> None:
-        self.plan, self.owner = plan, owner
+        self.owner = owner
         self._weights, self._sample = plan.weights(tensors, *models), next(iter(tensors.values()))
+        self._follow(plan)
+
+    def _follow(self, plan: StepPlan) -> None:
+        self.plan = plan
         self._frames: weakref.WeakKeyDictionary[State, _Frame] = weakref.WeakKeyDictionary()
         self._slides = any(plan.windows)
         self._fixed = range(_CHANGING, len(plan.program.inputs))
@@ -68,6 +73,22 @@ class Runner:
         if not isinstance(call.function, Segment):
             return call
         return call._replace(args=[ref for ref in call.args if ref.index not in self._fixed])
+
+    def alike(self) -> Self:
+        """A runner whose attention gives a token the same bits however a text is cut into steps.
+
+        Otherwise that holds up to `MOST_CHECKED` tokens a step, and more take a quicker kernel.
+        """
+
+        def changed(call: OpCall) -> OpCall:
+            if not isinstance(call.function, Segment):
+                return call
+            return call._replace(function=call.function.with_flag("attention", "alike"))
+
+        runner, program = copy.copy(self), self.plan.program
+        program = dataclasses.replace(program, calls=tuple(map(changed, program.calls)))
+        runner._follow(dataclasses.replace(self.plan, program=program))
+        return runner
 
     def new_sequence(self, rows: int) -> Sequence:
         empty = np.empty((rows, 0), np.int64)

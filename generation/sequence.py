@@ -58,8 +58,11 @@ class Sequence:
     def reserve(self, length: int, spare: int = 256) -> None:
         """Makes room for `length` positions. If it has to grow, then by at least `spare` more."""
         if self.state.whole.capacity < length:
-            whole = self.state.whole.copy(0, len(self), length + max(length // 4, spare))
-            self.state = dataclasses.replace(self.state, whole=whole)
+            self.resize(length + max(length // 4, spare))
+
+    def resize(self, capacity: int) -> None:
+        whole = self.state.whole.copy(0, len(self), capacity)
+        self.state = dataclasses.replace(self.state, whole=whole)
 
     def slide(self, length: int) -> None:
         """Makes room in the windows for a step up to `length`, and drops what it will not see."""
@@ -107,13 +110,22 @@ class Sequence:
             del kept[min(range(1, len(at) - 1), key=lambda i: _crowding(at, i))]
         self.snapshots = tuple(kept)
 
-    def rewind(self, length: int) -> None:
-        """Goes back to `length` positions, or if the state has lost them, as near as it can."""
+    def _has_lost(self, length: int) -> bool:
         state, window = self.state, max(self.state.form.windows, default=0)
-        self.snapshots = tuple(each for each in self.snapshots if each.position <= length)
         slid = window and max(length + 1 - window, 0) < state.recent.first
         lost = slid or length < state.earliest or (state.carried and length < len(self))
-        if lost or self.spoiled:
+        return bool(lost or self.spoiled)
+
+    def nearest(self, length: int) -> int:
+        """Where `rewind` would end."""
+        earlier = (each.position for each in self.snapshots if each.position <= length)
+        return max(earlier, default=0) if self._has_lost(length) else length
+
+    def rewind(self, length: int) -> None:
+        """Goes back to `length` positions, or if the state has lost them, as near as it can."""
+        state = self.state
+        self.snapshots = tuple(each for each in self.snapshots if each.position <= length)
+        if self._has_lost(length):
             if self.snapshots:
                 length, held, carried, owed, rows = self.snapshots[-1]
                 self.owed = _rows(owed, rows)
@@ -130,6 +142,15 @@ class Sequence:
         sequence = dataclasses.replace(self)
         sequence.rewind(length)
         return sequence
+
+    def branch(self, length: int, capacity: int) -> "Sequence":
+        """As `cut_back`, but with a state of its own, which has room for `capacity` positions."""
+        branch = self.cut_back(length)
+        state, end = branch.state, len(branch)
+        recent = state.recent.copy(state.recent.first, end, state.recent.capacity)
+        whole, carried = state.whole.copy(0, end, capacity), copies(state.carried)
+        branch.state = dataclasses.replace(state, whole=whole, recent=recent, carried=carried)
+        return branch
 
     def select(self, rows: Any) -> "Sequence":
         """A copy with these rows, in any order and any number of times. It shares what is given."""

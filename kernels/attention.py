@@ -188,7 +188,7 @@ def kernel_arguments(out: Any, *args: Any, **kwargs: Any) -> native.Arguments:
     The last dimension of all but the scales must be dense and whole. `out` has `q`'s dtype.
     """
     call = _Call(*args, **kwargs)
-    given: dict[str, Any] = call._asdict() | {"out": out, "coarse": False}
+    given: dict[str, Any] = call._asdict() | {"out": out, "coarse": False, "alike": False}
     given |= {name: _strided(given[name]) for name in ("out", *"qkv", "mask", "bias", "sinks")}
     given |= {name: _strided(given[name], 0) for name in ("k_scales", "v_scales")}
     given |= zip(("batch", "heads", "queries", "key_dim"), call.q.shape, strict=True)

@@ -11,6 +11,7 @@ from fxlathe.generation import fingerprint
 ROOT = Path(__file__).parents[1]
 LAYERS = [
     "api/fxlathe",
+    "serving",
     "generation",
     "backends",
     "checkpoints",
@@ -59,5 +60,5 @@ def test_no_imports_form_a_circle():
     assert [each for each in nx.strongly_connected_components(_modules()) if len(each) > 1] == []
 
 
-def test_a_change_to_any_folder_below_the_api_drops_stored_plans():
-    assert fingerprint._FOLDERS.split() == LAYERS[1:]
+def test_a_change_to_any_folder_below_the_server_drops_stored_plans():
+    assert fingerprint._FOLDERS.split() == LAYERS[2:]

@@ -9,13 +9,13 @@ if TYPE_CHECKING:
     from fxlathe._compile import refresh as refresh
     from fxlathe._compress import compress as compress
     from fxlathe._explain import explain as explain
-    from fxlathe._generate import generate as generate
-    from fxlathe._generate import stream as stream
     from fxlathe._load import load as load
-    from fxlathe._text_stream import stream_text as stream_text
     from fxlathe._trace import trace as trace
     from fxlathe.checkpoints.writing import save as save
+    from fxlathe.generation.entry import generate as generate
+    from fxlathe.generation.entry import stream as stream
     from fxlathe.generation.sequence import KVCache as KVCache
+    from fxlathe.generation.text_stream import stream_text as stream_text
     from fxlathe.nn._hadamard import hadamard_transform as hadamard_transform
 
 # Names load on first use, so that the command line answers `--help` without importing torch.
@@ -24,9 +24,9 @@ _HOMES: dict[str, str] = {
     "refresh": "fxlathe._compile",
     "explain": "fxlathe._explain",
     "hadamard_transform": "fxlathe.nn._hadamard",
-    "generate": "fxlathe._generate",
-    "stream": "fxlathe._generate",
-    "stream_text": "fxlathe._text_stream",
+    "generate": "fxlathe.generation.entry",
+    "stream": "fxlathe.generation.entry",
+    "stream_text": "fxlathe.generation.text_stream",
     "KVCache": "fxlathe.generation.sequence",
     "trace": "fxlathe._trace",
     "compress": "fxlathe._compress",

@@ -53,6 +53,15 @@ class Segment:
     def __deepcopy__(self, memo: Any) -> "Segment":
         return self
 
+    def with_flag(self, kernel: str, field: str) -> "Segment":
+        """A copy that sets this field in every call of a kernel."""
+        at, on = native.signature(kernel).names.index(field), (native.Plan.PLAIN, 1)
+        steps = [
+            [name, [*words[:at], on, *words[at + 1 :]] if name == kernel else words]
+            for name, words in self.data["steps"]
+        ]
+        return Segment(self.data | {"steps": steps})
+
     def native_plan(self) -> Any:
         isa = native.isa()
         if isa not in self._plans:

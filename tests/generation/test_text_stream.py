@@ -8,7 +8,7 @@ import transformers
 
 import fxlathe
 from fxlathe._cli import main
-from fxlathe._text_stream import pieces_of_text
+from fxlathe.generation.text_stream import pieces_of_text
 from support.checkpoints import tiny_hf
 from support.spelling import TEXT, byte_level, sentence_pieces
 

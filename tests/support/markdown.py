@@ -7,7 +7,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
-SOURCES = "api generation backends checkpoints compression sharding_prop passes formats kernels"
+SOURCES = (
+    "api serving generation backends checkpoints compression sharding_prop passes formats kernels"
+)
 FOLDERS = [*SOURCES.split(), "tests", "benchmarks", "examples", ".ci"]
 _PATH = re.compile(rf"({'|'.join(map(re.escape, FOLDERS))})/[a-z0-9_./-]*")
 

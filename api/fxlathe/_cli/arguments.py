@@ -1,6 +1,7 @@
 """The commands and their flags. A function's docstring is its command's help."""
 
 import functools
+import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import Any, NoReturn
 
@@ -28,6 +29,27 @@ def _generate(parser: ArgumentParser) -> None:
     drafts = parser.add_mutually_exclusive_group().add_argument
     drafts("--draft", metavar="MODEL", help="a smaller model with the same tokenizer, for speed")
     drafts("--no-speculation", action="store_true", help="draft no tokens, not even from the text")
+
+
+def _serve(parser: ArgumentParser) -> None:
+    """Serve a language or embedding model behind the OpenAI API.
+
+    A dense model is compressed first. If FXLATHE_API_KEY is set, requests need that key, and only
+    then may the server listen beyond this machine. Under torchrun, the processes share the model.
+    """
+    add_decoding(parser)
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
+    add("--port", type=_port, default=8000, help="0 takes a free one (default: 8000)")
+    add("--name", action="append", help="of the model in requests; may be repeated")
+    origin = "a site whose pages may call it, such as http://localhost:3000; may be repeated"
+    add("--allow-origin", metavar="ORIGIN", action="append", default=[], help=origin)
+    add("--context", type=_count, metavar="N", help="the longest text (default: the model's)")
+    add("--memory", type=_gigabytes, metavar="GB", help="for state (default: a quarter of all)")
+    add("--parallel", type=_count, default=16, metavar="N", help="answers at once (default: 16)")
+    queue, waiting = functools.partial(_count, least=0), "requests that may wait (default: 64)"
+    add("--queue", type=queue, default=64, metavar="N", help=waiting)
+    add("--no-speculation", action="store_true", help="draft no tokens from the text")
 
 
 def _eval(parser: ArgumentParser) -> None:
@@ -100,7 +122,7 @@ def _compress_weights(parser: ArgumentParser) -> None:
 
 COMMANDS = {
     declare.__name__[1:].replace("_", "-"): declare
-    for declare in (_generate, _eval, _bench, _explain, _compress, _compress_weights)
+    for declare in (_generate, _serve, _eval, _bench, _explain, _compress, _compress_weights)
 }
 
 
@@ -156,6 +178,18 @@ def _count(text: str, least: int = 1) -> int:
     if not text.isdecimal() or int(text) < least:
         raise ArgumentTypeError(f"{text!r} is not a whole number of at least {least}")
     return int(text)
+
+
+def _port(text: str) -> int:
+    if (port := _count(text, least=0)) > 65535:
+        raise ArgumentTypeError(f"{text!r} is not a port, which is at most 65535")
+    return port
+
+
+def _gigabytes(text: str) -> int:
+    if not re.fullmatch(r"\d{0,9}\.?\d+", text) or not float(text):
+        raise ArgumentTypeError(f"{text!r} is not a number of gigabytes, such as 4 or 0.5")
+    return int(float(text) * 1e9)
 
 
 def _override(text: str) -> tuple[str, str | None]:

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from fxlathe._cli.decoding import Opened, open_model
+from fxlathe._cli.decoding import open_model
 from fxlathe.generation.errors import TooLongError
+from fxlathe.generation.opened import Opened
 from fxlathe.generation.sequence import KVCache
 from fxlathe.kernels.machine import Bandwidth, machine, peak_bytes
 

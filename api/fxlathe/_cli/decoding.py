@@ -3,11 +3,9 @@
 import functools
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
-
-from torch import Tensor
+from typing import Any
 
 from fxlathe._cli.arguments import options_from
 from fxlathe.checkpoints.files import read_json
@@ -20,44 +18,9 @@ from fxlathe.compression.modules import packed_weights
 from fxlathe.generation import stored
 from fxlathe.generation.engine import Engine
 from fxlathe.generation.inputs import generation_config
-from fxlathe.generation.loop import decode
+from fxlathe.generation.opened import Opened
 from fxlathe.generation.planning import checked_kv_dtype, engine_of
-from fxlathe.generation.request import Request
-from fxlathe.generation.sequence import KVCache
-from fxlathe.generation.settings import Settings
-from fxlathe.generation.speculation.assistant import draft_model, warn_unused
 from fxlathe.kernels.torch_private import address_of
-
-
-class Opened(NamedTuple):
-    engine: Engine | str | None
-    """The engine, or why there is none. None if an encoder runs first, in `fxlathe.generate`."""
-    model: Callable[[], Any]
-    """Builds the model, for a text that the plan cannot finish."""
-    config: dict[str, Any]
-    """The generation config."""
-    nbytes: int
-    """Of all the model's tensors."""
-    mesh: Any
-    kv_dtype: Any
-    draft: Engine | str | None = None
-    """The engine of a smaller model, or why it has none."""
-
-    def stream(self, ids: Tensor, cache: KVCache | None = None, **given: Any) -> Iterator[Tensor]:
-        return self.start(ids, cache, **given)[1]
-
-    def start(
-        self, ids: Tensor, cache: KVCache | None, **given: Any
-    ) -> tuple[Request, Iterator[Tensor]]:
-        if self.engine is None:
-            raise ValueError("this takes a causal language model, not an encoder-decoder.")
-        inputs = {"input_ids": ids, "attention_mask": ids.new_ones(ids.shape)}
-        request = Request(inputs, Settings.of(self.config, given), self.mesh)
-        if self.draft is not None and isinstance(self.engine, str):
-            warn_unused(self.engine)
-        elif self.draft is not None:
-            request.draft_model = draft_model(self.draft, cache)
-        return request, decode(self.engine, self.model, request, cache, kv_dtype=self.kv_dtype)
 
 
 def _nbytes(tensors: Any) -> int:
@@ -71,16 +34,24 @@ def _stored_config(folder: Path) -> dict[str, Any]:
     return {name: config.get(name) for name in ("eos_token_id", "pad_token_id")}
 
 
-def _build(arguments: Namespace, read: Checkpoint | None, asked: bool, mesh: Any) -> Any:
-    model = load_model(arguments.model, "auto") if read is None else build(read)
+def _asks_for_a_format(arguments: Namespace) -> bool:
+    return bool(arguments.weights or arguments.override or arguments.hadamard != "auto")
+
+
+def compress_as_asked(model: Any, arguments: Namespace) -> None:
     options = options_from(arguments)
-    generation_config(model)  # Refuses another kind of model before the slow part.
-    if packed_weights(model) and asked:
+    if packed_weights(model) and _asks_for_a_format(arguments):
         raise ValueError(f"{arguments.model} is compressed already. Leave out the format's flags.")
     if not packed_weights(model) and (options["weights"] or options["overrides"]):
         from fxlathe._compress import compress
 
         compress(model, **options)
+
+
+def _build(arguments: Namespace, read: Checkpoint | None, mesh: Any) -> Any:
+    model = load_model(arguments.model, "auto") if read is None else build(read)
+    generation_config(model)  # Refuses another kind of model before the slow part.
+    compress_as_asked(model, arguments)
     if mesh is not None:
         from fxlathe._compile import compile
 
@@ -101,11 +72,10 @@ def open_model(
     options_from(arguments)  # Refuses bad flags before the slow part.
     kv_dtype = checked_kv_dtype(arguments.kv_dtype)
     folder, checkpoint, key = Path(arguments.model), None, None
-    asked = bool(arguments.weights or arguments.override or arguments.hadamard != "auto")
-    if is_checkpoint(folder) and not asked:
+    if is_checkpoint(folder) and not _asks_for_a_format(arguments):
         # A rank copies only its share, so that a model that is too large for one of them fits.
         checkpoint = Checkpoint(folder, mmap=mesh is not None)
-    built = functools.cache(lambda: _build(arguments, checkpoint, asked, mesh))
+    built = functools.cache(lambda: _build(arguments, checkpoint, mesh))
     import_transformers()
     meanwhile()
     if checkpoint is not None and text_only:
@@ -115,7 +85,8 @@ def open_model(
             return Opened(found, built, _stored_config(folder), nbytes, mesh, kv_dtype)
     imported, model = set(sys.modules), built()
     print("Preparing the model, which takes longer the first time.", file=sys.stderr)
-    is_causal = text_only and not model.config.is_encoder_decoder
+    takes_text = text_only and model.main_input_name == "input_ids"
+    is_causal = takes_text and not model.config.is_encoder_decoder
     engine = engine_of(model, arguments.kv_dtype) if is_causal else None
     if key is not None and isinstance(engine, Engine):
         stored.keep(key, engine.runner.plan, model, imported)

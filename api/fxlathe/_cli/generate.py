@@ -10,14 +10,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from fxlathe._cli import ranks
-from fxlathe._cli.decoding import Opened, open_model, with_draft
-from fxlathe._cli.media import Media, check_takes_text, default_new_tokens, in_type_of
-from fxlathe._generate import generate, stream
-from fxlathe._text_stream import end_tokens, pieces_of_text
+from fxlathe._cli.decoding import open_model, with_draft
+from fxlathe._cli.media import Media, check_takes_text, default_new_tokens
 from fxlathe.checkpoints.opening import load_tokenizer
+from fxlathe.generation.entry import generate, stream
+from fxlathe.generation.media import in_type_of
+from fxlathe.generation.opened import Opened
 from fxlathe.generation.sequence import KVCache
 from fxlathe.generation.settings import Settings
 from fxlathe.generation.speculation.assistant import check_vocabularies
+from fxlathe.generation.text_stream import end_tokens, pieces_of_text
 
 _SETTINGS = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "seed")
 

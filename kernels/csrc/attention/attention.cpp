@@ -13,7 +13,7 @@ constexpr int64_t kMostAlike = 16;
 
 // Over a single block of keys, the decode path's steps across lanes are too large a share.
 bool has_few_rows(const Args& a) {
-  return a.queries <= kMostAlike || (kLanes >= 16 && a.rows() <= 24 && a.keys > kBlock);
+  return a.alike || a.queries <= kMostAlike || (kLanes >= 16 && a.rows() <= 24 && a.keys > kBlock);
 }
 
 Needs needs(const Args& a, int threads) {

@@ -27,9 +27,10 @@ struct Args {
   int64_t diagonal;    // Query i sees no key after i + diagonal.
   int64_t true_hides;  // Of a bool mask.
   int64_t coarse;      // Whether the precision of float16 will do.
+  int64_t alike;       // Whether each of any number of queries has to get the bits that it gets alone.
   double scale, softcap, fill;
   FXLATHE_FIELDS(out, q, k, v, mask, bias, sinks, k_scales, v_scales, batch, heads, kv_heads, queries,
-                 keys, key_dim, value_dim, diagonal, true_hides, coarse, scale, softcap, fill)
+                 keys, key_dim, value_dim, diagonal, true_hides, coarse, alike, scale, softcap, fill)
 
   int64_t group() const { return heads / kv_heads; }
   int64_t rows() const { return group() * queries; }

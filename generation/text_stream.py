@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxlathe._generate import stream
 from fxlathe.backends.dynamo.capture import checked_root
+from fxlathe.generation.entry import stream
 from fxlathe.generation.inputs import generation_config
 from fxlathe.generation.settings import LOGPROBS, OUTPUTS, Settings, all_given
 
@@ -58,23 +58,37 @@ def end_tokens(config: Mapping[str, Any], tokenizer: Any) -> list[int]:
     return [each for each in ends if each is not None]
 
 
-def pieces_of_text(tokenizer: Any, tokens: Iterable[int], before: Sequence[int]) -> Iterator[str]:
-    """The text that `tokens` add to that of `before`.
+class Detokenizer:
+    """The text that each token adds to that of `before`, in whole characters.
 
     A tokenizer drops the space that starts a text, so each piece is decoded after the last one.
     The `DecodeStream` of tokenizers does the same, but not for tokenizers that are written in
     Python, and it never gives up the text in front of a last, incomplete character.
     """
-    decode = functools.partial(
-        tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False
-    )
-    last, new, piece = list(before), [], ""
-    known = len(decode(last))
-    for token in tokens:
-        new.append(token)
-        piece = decode(last + new)[known:]
-        if piece and not piece.endswith(_INCOMPLETE):
-            yield piece
-            last, new, piece, known = new, [], "", len(decode(new))
-    if piece := piece.rstrip(_INCOMPLETE):
-        yield piece
+
+    def __init__(self, tokenizer: Any, before: Sequence[int], special: bool = False) -> None:
+        self._decode = functools.partial(
+            tokenizer.decode, skip_special_tokens=not special, clean_up_tokenization_spaces=False
+        )
+        self._last, self._new, self._held = list(before), list[int](), ""
+        self._known = len(self._decode(self._last))
+
+    def add(self, token: int) -> str:
+        self._new.append(token)
+        piece: str = self._decode(self._last + self._new)[self._known :]
+        if not piece or piece.endswith(_INCOMPLETE):
+            self._held = piece
+            return ""
+        self._last, self._new, self._held = self._new, [], ""
+        self._known = len(self._decode(self._last))
+        return piece
+
+    def rest(self) -> str:
+        return self._held.rstrip(_INCOMPLETE)
+
+
+def pieces_of_text(tokenizer: Any, tokens: Iterable[int], before: Sequence[int]) -> Iterator[str]:
+    text = Detokenizer(tokenizer, before)
+    yield from filter(None, map(text.add, tokens))
+    if rest := text.rest():
+        yield rest

@@ -1,0 +1,1 @@
+"""Runs many requests at once, within a budget of memory."""

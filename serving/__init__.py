@@ -1,0 +1,1 @@
+"""`fxlathe serve`: HTTP in, the scheduler's jobs out. docs/serving.md describes the API."""
