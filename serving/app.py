@@ -89,14 +89,14 @@ class _Routes:
     async def chat(self, body: Chat, request: Request) -> Response:
         name, choices = self._name(body.model), ChatChoices(self._writer().model, body)
         exchange = await self._start(request, lambda: self._chat(body))
-        return await reply(exchange, body, name, choices.kind, choices)
+        return await reply(exchange, body, name, choices)
 
     async def complete(self, body: Completion, request: Request) -> Response:
         name, writer = self._name(body.model), self._writer()
         texts = await asyncio.to_thread(Completions, writer.model, writer.prompts, body)
         parts = writer.worker, self.metrics, body, texts.orders, texts.reader
         exchange = await self._start(request, lambda: Exchange(*parts, copies=body.n))
-        return await reply(exchange, body, name, texts.kind, texts)
+        return await reply(exchange, body, name, texts)
 
     async def respond(self, body: ResponseBody, request: Request) -> Response:
         name = self._name(body.model)

@@ -107,6 +107,9 @@ class Completions:
         before = [] if self._model.crosses else order.prompt[-_BEFORE:]
         return PlainReader(self._model.tokenizer, before)
 
+    def opening(self, index: int) -> Json | None:
+        return None
+
     def __call__(self, delta: Delta) -> Json:
         body, text, tokens, offsets = self._body, delta.text, list[Token](), list[int]()
         if delta.index not in self._offsets:

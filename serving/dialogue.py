@@ -15,13 +15,9 @@ from fxlathe.serving.tools import Toolbox
 
 _TAIL = 64  # Of a prompt's tokens. They hold all that a template writes to start an answer.
 
-# A JSON string holds no line break, so neither mark can be mistaken inside one.
-_CALLS = {
-    "open_pattern": rf"\s*{OPEN_CALL}(?=\s*\n|\s*\{{\")",
-    "close_pattern": rf"(?:\n\s*|(?<=\}}\}})){CLOSE_CALL}",
-    "content": "json",
-    "repeats": True,
-}
+_CALLS = {"open": OPEN_CALL, "close": CLOSE_CALL, "content": "json", "repeats": True}
+# A grammar writes the line breaks. No JSON string holds one, so none can be taken for a mark.
+_BOUND_CALLS = _CALLS | {"open": f"{OPEN_CALL}\n", "close": f"\n{CLOSE_CALL}"}
 
 
 def response_template(tokenizer: Any, model_type: str | None) -> dict[str, Any] | None:
@@ -77,7 +73,7 @@ class Dialogue:
         def reader(_: Order) -> Reader:
             if is_native:
                 return self._native_reader(ids, offered)
-            return self._own_reader(thinking, tools is not None)
+            return self._own_reader(thinking, tools and (_BOUND_CALLS if is_bound else _CALLS))
 
         return Prepared(Order(ids, settings, grammar, extras=extras), reader, tools)
 
@@ -100,7 +96,7 @@ class Dialogue:
             return None
         if not self._prompts.template or self._model.crosses:
             raise RefusalError("tools needs a causal model with a chat template.", "tools")
-        reader = functools.partial(self._own_reader, None, calls=True)
+        reader = functools.partial(self._own_reader, None, _BOUND_CALLS)
         return Toolbox(body, self._model.grammars("tools"), reader)
 
     def _effort(self, effort: str | None) -> dict[str, Any]:
@@ -129,11 +125,11 @@ class Dialogue:
         template = self._native | {"fields": fields}
         return ParsedReader(self._model.tokenizer, template, ids[-_TAIL:], tools)
 
-    def _own_reader(self, thinking: Thinking | None, calls: bool) -> Reader:
+    def _own_reader(self, thinking: Thinking | None, calls: Any) -> Reader:
         """For what grammars let a model write, and for models with no response template."""
         if not (thinking or calls):
             return PlainReader(self._model.tokenizer)
-        fields: dict[str, Any] = {"content": {}} | ({"tool_calls": _CALLS} if calls else {})
+        fields: dict[str, Any] = {"content": {}} | ({"tool_calls": calls} if calls else {})
         if thinking:
             at_the_start = rf"\A\s*{re.escape(thinking.open.strip())}"
             fields["reasoning_content"] = {"open_pattern": at_the_start, "close": thinking.close}

@@ -77,7 +77,7 @@ class Guard:
             raise RefusalError(message, status=403)
         if policy.key is not None and request.scope["path"] != "/health":
             scheme, _, key = headers.get("authorization", "").partition(" ")
-            is_right = secrets.compare_digest(key.strip().encode(), policy.key.encode())
+            is_right = secrets.compare_digest(key.strip().encode("latin-1"), policy.key.encode())
             if scheme.lower() != "bearer" or not is_right:
                 message = "send the server's API key, as Authorization: Bearer KEY."
                 raise RefusalError(message, status=401, code="invalid_api_key")

@@ -99,9 +99,9 @@ class LanguageModel:
         return self._grammars
 
     def bytes_of(self, token: int) -> bytes:
-        if isinstance(self._grammars, str) or token >= self._grammars.tokenizer.vocab_size:
-            return bytes(self.tokenizer.decode([token]).encode())
-        return self._grammars.tokenizer.decode_bytes([token])
+        table = None if isinstance(self._grammars, str) else self._grammars.tokenizer
+        known = table.decode_bytes([token]) if table and token < table.vocab_size else None
+        return known or bytes(self.tokenizer.decode([token]).encode())
 
     def check_tokens(self, tokens: Any, param: str) -> None:
         if (last := max(tokens, default=0)) >= self.vocabulary:

@@ -2,15 +2,15 @@
 
 import json
 import time
-from collections.abc import AsyncIterator, Callable
-from typing import Any
+from collections.abc import AsyncIterator
+from typing import Any, Protocol
 
 from fastapi import Response
 from fastapi.responses import JSONResponse
 from fastapi.sse import EventSourceResponse, format_sse_event
 
 from fxlathe.generation.scheduling.job import Token
-from fxlathe.serving.bodies import Sampling
+from fxlathe.serving.bodies import Sampling, StreamOptions
 from fxlathe.serving.errors import as_refusal
 from fxlathe.serving.exchange import Delta, Exchange, new_id, usage_of
 from fxlathe.serving.language_model import LanguageModel
@@ -50,28 +50,41 @@ def stream_of(events: AsyncIterator[bytes]) -> Response:
     return EventSourceResponse(events, headers=headers)
 
 
-async def reply(
-    exchange: Exchange, body: Sampling, name: str, kind: str, choice: Callable[[Delta], Json]
-) -> Response:
-    """`kind` is the type of the object, and `choice` writes a delta, or a whole answer."""
-    prefix = "chatcmpl-" if kind.startswith("chat") else "cmpl-"
-    head = {"id": new_id(prefix), "object": kind, "created": int(time.time()), "model": name}
+class Choices(Protocol):
+    kind: str
+    """The type of the reply's object."""
+
+    def opening(self, index: int) -> Json | None:
+        """What goes before a choice's first delta."""
+
+    def __call__(self, delta: Delta) -> Json:
+        """Writes a delta, or a whole answer."""
+
+
+async def reply(exchange: Exchange, body: Sampling, name: str, choices: Choices) -> Response:
+    id = new_id("chatcmpl-" if choices.kind.startswith("chat") else "cmpl-")
+    head = {"id": id, "object": choices.kind, "created": int(time.time()), "model": name}
     if body.stream:
-        return stream_of(_chunks(exchange, body, head, choice))
-    choices = list(map(choice, await exchange.whole()))
-    return JSONResponse(head | {"choices": choices, "usage": usage_of(exchange)})
+        return stream_of(_chunks(exchange, body.stream_options, head, choices))
+    answers = list(map(choices, await exchange.whole()))
+    return JSONResponse(head | {"choices": answers, "usage": usage_of(exchange)})
 
 
 async def _chunks(
-    exchange: Exchange, body: Sampling, head: Json, choice: Callable[[Delta], Json]
+    exchange: Exchange, options: StreamOptions, head: Json, choices: Choices
 ) -> AsyncIterator[bytes]:
-    options = body.stream_options
+    def chunk(choice: Json) -> bytes:
+        usage = usage_of(exchange) if options.continuous_usage_stats else None
+        return event(
+            head | {"choices": [choice]} | ({"usage": usage} if options.include_usage else {})
+        )
+
+    begun = set[int]()
     try:
         async for delta in exchange.deltas():
-            chunk = head | {"choices": [choice(delta)]}
-            if options.include_usage:
-                chunk["usage"] = usage_of(exchange) if options.continuous_usage_stats else None
-            yield event(chunk)
+            opening = None if delta.index in begun else choices.opening(delta.index)
+            begun.add(delta.index)
+            yield (chunk(opening) if opening else b"") + chunk(choices(delta))
         if options.include_usage:
             yield event(head | {"choices": [], "usage": usage_of(exchange)})
     except Exception as error:

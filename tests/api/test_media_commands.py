@@ -8,7 +8,6 @@ import av
 import numpy as np
 import pytest
 import torch
-import transformers
 from PIL import Image
 
 import fxlathe
@@ -16,6 +15,7 @@ from fxlathe._cli import main
 from fxlathe._cli.media import read_picture, read_sound
 from support.checkpoints import tiny_hf, word_tokenizer
 from support.faults import command_error
+from support.stand_ins import save_model_of_pictures
 
 pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore:.*says little")]
 
@@ -90,33 +90,8 @@ def answers(capsys, *words):
     return [json.loads(line)["text"] for line in capsys.readouterr().out.splitlines()]
 
 
-def save_model_of_pictures():
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
-    tokenizer = word_tokenizer()
-    tokenizer.add_special_tokens({"extra_special_tokens": ["<image>"]})
-    config = transformers.LlavaConfig(
-        vision_config=transformers.CLIPVisionConfig(
-            **sizes, num_hidden_layers=2, image_size=16, patch_size=8
-        ),
-        text_config=transformers.LlamaConfig(
-            **sizes, num_hidden_layers=1, vocab_size=29, initializer_range=1.0
-        ),
-        image_token_index=28,
-    )
-    transformers.LlavaForConditionalGeneration(config).save_pretrained("dense")
-    template = "{% for m in messages %}{% for x in m.content %}{{ x.text or '<image>' }} "
-    processor = transformers.LlavaProcessor(
-        transformers.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size=16),
-        tokenizer,
-        patch_size=8,
-        chat_template=template + "{% endfor %}{% endfor %}b",
-    )
-    processor.save_pretrained("dense")
-    return processor
-
-
 def test_a_chat_about_pictures_with_a_calibrated_checkpoint(capsys, monkeypatch):
-    processor, files = save_model_of_pictures(), ["--image", "a.png", "--image", "b.png"]
+    processor, files = save_model_of_pictures("dense"), ["--image", "a.png", "--image", "b.png"]
     pictures = [Image.fromarray(x).convert("RGB") for x in (flag(), 255 - flag())]
     pictures[0].save("a.png"), pictures[1].save("b.png")
     monkeypatch.setattr("fxlathe.compression.compress._SAMPLED_TOKENS", 256)

@@ -15,22 +15,11 @@ from fxlathe.generation.request import Request
 from fxlathe.generation.runner import Runner
 from fxlathe.generation.sampling import Guesser, Sampler
 from fxlathe.generation.settings import Settings
-from support.causal import causal
+from support.causal import FAMILIES, causal
 from support.habits import on_threads, torch_threads
 
 pytestmark = pytest.mark.filterwarnings("error:fxlathe", "ignore:.*coarse")
 
-FAMILIES = {
-    "llama": {},
-    "mixtral": {"num_local_experts": 4, "sliding_window": 8, "max_position_embeddings": 1024},
-    "qwen3_5_text": {
-        "num_hidden_layers": 2,
-        "layer_types": ["linear_attention", "full_attention"],
-        **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 16),
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 4,
-    },
-}
 DETAILS = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
 
 

@@ -111,6 +111,16 @@ def test_a_query_gets_the_same_bits_alone_as_among_16(isa, threads, group, width
         assert torch.equal(alone[:, :, 0], together[:, :, i])
 
 
+def test_alike_queries_get_the_same_bits_in_any_number(isa):
+    q, k, v = inputs(70, 330, batch=1, heads=2, kv_heads=1, width=16)
+    together = torch.empty(1, 2, 70, 16)
+    arguments = kernel_arguments(together, q, k.half(), v.half(), 0.25, diagonal=260)
+    native.run("attention", **arguments | {"alike": True, "coarse": True})
+    for i in (0, 31, 32, 69):
+        seen = (x[:, :, : 261 + i].half() for x in (k, v))
+        assert torch.equal(attention(q[:, :, i : i + 1], *seen, 0.25)[:, :, 0], together[:, :, i])
+
+
 def coarsely(q, k, v, **options):
     out = torch.empty(*q.shape[:3], v.shape[3])
     native.run("attention", **kernel_arguments(out, q, k, v, 0.25, **options) | {"coarse": True})

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from fxlathe.kernels import native
-from fxlathe.kernels.quota import cpu_quota
+from fxlathe.kernels.quota import cpu_quota, memory_limit
 
 
 def test_an_unknown_instruction_set_is_refused():
@@ -60,12 +60,24 @@ def v1(quota):
     ],
 )
 def test_the_cpu_quota(tmp_path, kind, root, groups, files, cpus):
-    mounts = f"9 1 0:5 / / rw - ext4 /dev/a rw\n37 9 0:33 {root} {tmp_path}/fs rw shared:4 - {kind}"
+    assert cpu_quota(process(tmp_path, kind, root, groups, files)) == cpus
+
+
+def process(folder, kind, root, groups, files):
+    mounts = f"9 1 0:5 / / rw - ext4 /dev/a rw\n37 9 0:33 {root} {folder}/fs rw shared:4 - {kind}"
     files = {f"fs/{name}": text for name, text in files.items()}
     for name, text in (files | {"cgroup": groups, "mountinfo": mounts}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert cpu_quota(tmp_path) == cpus
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return folder
+
+
+def test_the_memory_limit(tmp_path):
+    files = {"a/memory.max": "5000\n", "a/b/memory.max": "max\n"}
+    assert memory_limit(process(tmp_path / "2", V2, "/", "0::/a/b", files)) == 5000
+    kind, files = "cgroup cgroup rw,memory", {"memory.limit_in_bytes": "7000\n"}
+    assert memory_limit(process(tmp_path / "1", kind, "/", "4:memory:/", files)) == 7000
+    assert memory_limit(tmp_path) > 1 << 28
 
 
 def test_a_system_without_cgroups_has_no_quota(tmp_path):

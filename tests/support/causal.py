@@ -6,6 +6,19 @@ import fxlathe
 from support.checkpoints import tiny_hf
 from support.rewriting import randomised
 
+# With all keys, with a window and experts, and with a recurrence.
+FAMILIES = {
+    "llama": {},
+    "mixtral": {"num_local_experts": 4, "sliding_window": 8, "max_position_embeddings": 1024},
+    "qwen3_5_text": {
+        "num_hidden_layers": 2,
+        "layer_types": ["linear_attention", "full_attention"],
+        **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 16),
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+    },
+}
+
 
 def causal(kind="llama", **settings):
     torch.manual_seed(0)
