@@ -53,7 +53,7 @@ class Worker {
     const Entries keys = unit().keys(), values = unit().values();
     const bool dense = keys.stride == keys.width && values.stride == values.width;
     const int slowdown =
-        dense ? 63 - __builtin_clzll(ceil_div(count_, kRowsAtOnce)) : Ahead::kStill;
+        dense ? 63 - __builtin_clzll(ceil_div(count_, kRowsAtOnce)) + widens(keys) : Ahead::kStill;
     Range range = {a_.keys, 0};
     for (int64_t r = 0; r < count_; ++r) {
       const int64_t begin = spans_[r].begin / kBlock * kBlock + chunk * kChunk;
@@ -125,6 +125,11 @@ class Worker {
  private:
   static bool in_place(const Entries& entries) { return entries.width % kLanes == 0; }
 
+  // For many rows, once and not for each set of them. That changes no bit, unless there are scales.
+  bool widens(const Entries& entries) const {
+    return count_ > 4 * kRowsAtOnce && entries.type != Stored::kFloat32 && !entries.scales;
+  }
+
   Unit unit() const { return {a_, unit_}; }
 
   int64_t select(const Unit& unit, int64_t first, int64_t count) {
@@ -169,7 +174,7 @@ class Worker {
   FXLATHE_INLINE void for_rows(const Entries& entries, int64_t first, int64_t count,
                                auto&& body) const {
     Entries block = {entries.type, entries.address(first), entries.stride, entries.width};
-    if (!in_place(entries)) {
+    if (!in_place(entries) || widens(entries)) {
       entries.read(first, count, entries_);
       block = {Stored::kFloat32, entries_, round_up(entries.width, kLanes), entries.width};
     }
