@@ -1,5 +1,6 @@
 """Pictures and sounds, decoded and put through a model's processor."""
 
+import contextlib
 import importlib.util
 import math
 import sys
@@ -30,6 +31,8 @@ def as_seen(file: Any) -> Any:
     picture = ImageOps.exif_transpose(file)
     if picture.mode.startswith("I"):  # Greys of 16 bits, which `convert` would clip.
         picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+    if not picture.has_transparency_data:
+        return picture.convert("RGB")
     page = Image.new("RGBA", picture.size, "white")
     return Image.alpha_composite(page, picture.convert("RGBA")).convert("RGB")
 
@@ -74,6 +77,13 @@ class Processor:
         """Of the sounds that it takes, or 0."""
         self.window: int = getattr(ear, "n_samples", sys.maxsize)
         self.chat_template = getattr(self._own, "chat_template", None)
+
+    def tokens_for(self, picture: Any) -> int:
+        """At least so many, without the work of preparing it. Most processors can tell."""
+        with contextlib.suppress(Exception):
+            sizes = [(picture.height, picture.width)]
+            return int(self._own._get_num_multimodal_tokens(sizes).num_image_tokens[0])
+        return 0
 
     def is_long(self, part: Part) -> bool:
         """Whether it is a sound that the feature extractor, left to itself, would cut short."""

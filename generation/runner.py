@@ -205,7 +205,10 @@ class Runner:
                 frame.values[index] = result
                 for spent in program.dead[at]:
                     frame.values[spent] = None
-        return [frame.values[program.result.index] for frame in frames]
+        logits = [frame.values[program.result.index] for frame in frames]
+        for frame in frames:  # It lives as long as its state, which may be kept for long.
+            frame.values[program.result.index] = None
+        return logits
 
 
 def _positions(mask: Array, start: int) -> Any:

@@ -13,6 +13,8 @@ from fxlathe.generation.inputs import generation_config
 from fxlathe.generation.settings import LOGPROBS, OUTPUTS, Settings, all_given
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+_MOST_HELD = 128  # Tokens that make no text. All are decoded again for each further one.
+_BEFORE = 16
 
 
 def stream_text(
@@ -70,13 +72,16 @@ class Detokenizer:
         self._decode = functools.partial(
             tokenizer.decode, skip_special_tokens=not special, clean_up_tokenization_spaces=False
         )
-        self._last, self._new, self._held = list(before), list[int](), ""
+        self._last, self._new, self._held = list(before[-_BEFORE:]), list[int](), ""
+        # Half a character would spoil the whole run of byte tokens that it is in.
+        while len(before) > _BEFORE and self._decode(self._last).startswith(_INCOMPLETE):
+            del self._last[0]
         self._known = len(self._decode(self._last))
 
     def add(self, token: int) -> str:
         self._new.append(token)
         piece: str = self._decode(self._last + self._new)[self._known :]
-        if not piece or piece.endswith(_INCOMPLETE):
+        if (not piece or piece.endswith(_INCOMPLETE)) and len(self._new) < _MOST_HELD:
             self._held = piece
             return ""
         self._last, self._new, self._held = self._new, [], ""

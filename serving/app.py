@@ -1,6 +1,5 @@
 """The routes."""
 
-import asyncio
 import dataclasses
 import time
 from collections.abc import Callable
@@ -20,8 +19,8 @@ from fxlathe.serving.completions import Completion, Completions
 from fxlathe.serving.dialogue import Dialogue
 from fxlathe.serving.embeddings import Embedder, Embedding
 from fxlathe.serving.errors import RefusalError, invalid_body
-from fxlathe.serving.exchange import Exchange
-from fxlathe.serving.guard import Guard, Policy
+from fxlathe.serving.exchange import Exchange, Rules
+from fxlathe.serving.guard import Guard, Policy, on_a_thread
 from fxlathe.serving.language_model import LanguageModel, choices_of
 from fxlathe.serving.messages import Chat
 from fxlathe.serving.metrics import Metrics
@@ -65,7 +64,7 @@ class _Routes:
         return self._served
 
     async def _start(self, request: Request, build: Callable[[], Exchange]) -> Exchange:
-        exchange = await asyncio.to_thread(build)
+        exchange = await on_a_thread(build)
         exchange.start(request.state.arrived)
         request.state.cleanup.callback(self._end, request, exchange)
         return exchange
@@ -82,9 +81,9 @@ class _Routes:
 
     def _chat(self, body: Chat) -> Exchange:
         writer = self._writer()
-        order, reader, tools = writer.dialogue.prepare(body)
+        order, rules = writer.dialogue.prepare(body)
         orders = choices_of(order, body.n)
-        return Exchange(writer.worker, self.metrics, body, orders, reader, tools, body.n)
+        return Exchange(writer.worker, self.metrics, body, orders, rules, body.n)
 
     async def chat(self, body: Chat, request: Request) -> Response:
         name, choices = self._name(body.model), ChatChoices(self._writer().model, body)
@@ -93,8 +92,14 @@ class _Routes:
 
     async def complete(self, body: Completion, request: Request) -> Response:
         name, writer = self._name(body.model), self._writer()
-        texts = await asyncio.to_thread(Completions, writer.model, writer.prompts, body)
-        parts = writer.worker, self.metrics, body, texts.orders, texts.reader
+        texts = await on_a_thread(lambda: Completions(writer.model, writer.prompts, body))
+        parts = (
+            writer.worker,
+            self.metrics,
+            body,
+            texts.orders,
+            Rules(texts.reader, format=texts.format),
+        )
         exchange = await self._start(request, lambda: Exchange(*parts, copies=body.n))
         return await reply(exchange, body, name, texts)
 

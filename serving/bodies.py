@@ -1,11 +1,15 @@
 """What requests have in common. A field that no body declares is refused by its name."""
 
+import itertools
 from typing import Annotated, Any, ClassVar, Literal
 
 import pydantic_core
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from fxlathe.serving.errors import RefusalError
+
 MOST_CHOICES, MOST_TOP_LOGPROBS = 128, 20
+_MOST_FIELDS = 64
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 TopCount = Annotated[int, Field(ge=0, le=MOST_TOP_LOGPROBS)]
@@ -32,13 +36,16 @@ class Part(BaseModel):
     def _present(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        return {name: x for name, x in given.items() if x is not None and name not in cls.harmless}
+        kept = {name: x for name, x in given.items() if x is not None and name not in cls.harmless}
+        # So many have an unknown one among them, and each would cost an error.
+        return dict(itertools.islice(kept.items(), _MOST_FIELDS))
 
 
 class Body(Part):
     harmless = (
         *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
         *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+        *("client_metadata", "max_tool_calls"),  # That counts only built-in tools.
     )
     model: str | None = None
 
@@ -76,6 +83,11 @@ class Sampling(Body):
     stop: _Stop | Annotated[list[_Stop], some(most=32)] = []
     min_tokens: Count = 0
     ignore_eos: bool = False
+
+    def check_can_end(self) -> None:
+        """A grammar's last token has to be able to end the answer."""
+        for name in (name for name in ("ignore_eos", "min_tokens") if getattr(self, name)):
+            raise RefusalError(f"{name} cannot go with a schema or with tools.", name)
 
 
 class Schema(Part):

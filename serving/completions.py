@@ -2,6 +2,7 @@
 
 import codecs
 import itertools
+import math
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -17,8 +18,7 @@ from fxlathe.serving.readers import PlainReader, Reader
 from fxlathe.serving.replies import Json, logprob_of
 
 _Tokens = Annotated[list[Count], some(1)]
-_BEFORE = 8  # Enough of a prompt's tokens to tell how the next one is spelt.
-_MOST_LISTED = 1 << 20
+_MOST_LISTED = 1 << 19
 
 
 class Completion(Sampling):
@@ -47,21 +47,21 @@ class Completions:
         is_one = isinstance(body.prompt, str) or isinstance(body.prompt[0], int)
         given: list[Any] = [body.prompt] if is_one else list(body.prompt)
         self._check(len(given))
-        grammar = None
+        grammar, self.format = None, None
         if (schema := body.response_format.enforced) is not None:
-            (grammars := model.grammars("response_format")).check(schema, "response_format")
-            grammar = grammars.of(schema)
+            body.check_can_end()
+            grammars = model.grammars("response_format")
+            self.format, grammar = grammars.checked(schema, "response_format"), grammars.of(schema)
         self.orders: list[Order] = []
         self._echoes: list[tuple[str, list[int]]] = []
         """Each prompt's text, and where its tokens start in that."""
+        listed, most = 0, _MOST_LISTED if body.echo else math.inf
         for prompt in given:
             ids = prompts.of_text(prompt) if isinstance(prompt, str) else prompt
+            if (listed := listed + len(ids) * body.n * ((body.logprobs or 0) + 1)) > most:
+                raise RefusalError(f"echo would list over {most} tokens. Ask for fewer.", "echo")
             self.orders += choices_of(self._order(ids, grammar), body.n)
             self._echoes.append(self._spelt(prompt, ids))
-        listed = sum(len(each.prompt) for each in self.orders) * ((body.logprobs or 0) + 1)
-        if body.echo and listed > _MOST_LISTED:
-            message = f"echo would list over {_MOST_LISTED} tokens. Send fewer prompts at once."
-            raise RefusalError(message, "echo")
         self._offsets: dict[int, tuple[int, codecs.IncrementalDecoder]] = {}
 
     def _check(self, prompts: int) -> None:
@@ -74,9 +74,6 @@ class Completions:
             raise RefusalError(f"n times the prompts may be at most {MOST_CHOICES}.", "n")
         if body.best_of not in (None, body.n):
             raise RefusalError("best_of is not supported. Use n, and choose.", "best_of")
-        if body.response_format.enforced is not None and (body.ignore_eos or body.min_tokens):
-            name = "ignore_eos" if body.ignore_eos else "min_tokens"
-            raise RefusalError(f"{name} cannot go with a schema.", name)
 
     def _order(self, ids: list[int], grammar: str | None) -> Order:
         model, body = self._model, self._body
@@ -104,8 +101,7 @@ class Completions:
         return shown, [min(max(end, 0), len(shown)) for end in ends]
 
     def reader(self, order: Order) -> Reader:
-        before = [] if self._model.crosses else order.prompt[-_BEFORE:]
-        return PlainReader(self._model.tokenizer, before)
+        return PlainReader(self._model.tokenizer, [] if self._model.crosses else order.prompt)
 
     def opening(self, index: int) -> Json | None:
         return None

@@ -3,19 +3,24 @@
 import functools
 import re
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
+
+from transformers.utils.chat_parsing.token_ids import MARKER
 
 from fxlathe.serving.errors import RefusalError
+from fxlathe.serving.exchange import Rules
 from fxlathe.serving.grammar import CLOSE_CALL, OPEN_CALL, Thinking
 from fxlathe.serving.language_model import LanguageModel, Order
 from fxlathe.serving.messages import Chat
 from fxlathe.serving.prompts import Prompts
 from fxlathe.serving.readers import REASONING_FIELDS, ParsedReader, PlainReader, Reader
-from fxlathe.serving.tools import Toolbox
+from fxlathe.serving.tools import Toolbox, with_types
 
 _TAIL = 64  # Of a prompt's tokens. They hold all that a template writes to start an answer.
 
-_CALLS = {"open": OPEN_CALL, "close": CLOSE_CALL, "content": "json", "repeats": True}
+# A prompt spells these marks out, even where they are tokens, and the model may do so too.
+_CALLS: dict[str, Any] = {"content": "json", "repeats": True}
+_CALLS |= {side: [x, MARKER.join(x)] for side, x in (("open", OPEN_CALL), ("close", CLOSE_CALL))}
 # A grammar writes the line breaks. No JSON string holds one, so none can be taken for a mark.
 _BOUND_CALLS = _CALLS | {"open": f"{OPEN_CALL}\n", "close": f"\n{CLOSE_CALL}"}
 
@@ -26,13 +31,6 @@ def response_template(tokenizer: Any, model_type: str | None) -> dict[str, Any] 
 
     config: Any = SimpleNamespace(model_type=model_type)
     return get_response_template(tokenizer, config) if tokenizer.is_fast else None
-
-
-class Prepared(NamedTuple):
-    order: Order
-    reader: Any
-    """Makes one for an order."""
-    tools: Toolbox | None
 
 
 class Dialogue:
@@ -49,33 +47,35 @@ class Dialogue:
         marks = [thinks.get(side) for side in ("open", "close")] if thinks else [None]
         self._marks: Any = marks if all(isinstance(mark, str) for mark in marks) else None
 
-    def prepare(self, body: Chat) -> Prepared:
+    def prepare(self, body: Chat) -> tuple[Order, Rules]:
         model, schema, tools = self._model, body.response_format.enforced, self._toolbox(body)
         if body.top_logprobs and not body.logprobs:
             raise RefusalError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        if schema is not None:
-            model.grammars("response_format").check(schema, "response_format")
         is_bound = schema is not None or bool(tools and tools.is_required)
-        for name in ("ignore_eos", "min_tokens") if is_bound or tools else ():
-            if getattr(body, name):
-                raise RefusalError(f"{name} cannot go with a schema or with tools.", name)
-        offered, variables = tools.offered if tools else [], self._effort(body.reasoning_effort)
-        ids, extras = self._prompts.of_chat(body, offered, self._knows_tools, variables)
+        if is_bound or tools:
+            body.check_can_end()
+        offered = tools.offered if tools else []
+        ids, extras = self._prompts.of_chat(body, offered, self._knows_tools, self._variables(body))
         if not (extras or model.takes_text):
             raise RefusalError("this model takes a picture or a sound, not text.", "messages")
         wanted = min(filter(None, (body.max_tokens, body.max_completion_tokens)), default=None)
         settings = model.settings(body, body.top_logprobs if body.logprobs else None)
         settings["max_new_tokens"] = model.room(len(ids), wanted, "messages", bool(extras))
-        thinking = self._thinking(ids)
+        thinking, format = self._thinking(ids), None
+        if schema is not None:
+            format = model.grammars("response_format").checked(schema, "response_format")
+        if tools:
+            tools.check_strict()
         grammar = self._grammar(schema, tools, thinking) if is_bound else None
         is_native = self._native and not is_bound and (self._knows_tools or not tools)
+        typed = with_types(offered) if is_native else []
 
         def reader(_: Order) -> Reader:
             if is_native:
-                return self._native_reader(ids, offered)
+                return self._native_reader(ids, typed)
             return self._own_reader(thinking, tools and (_BOUND_CALLS if is_bound else _CALLS))
 
-        return Prepared(Order(ids, settings, grammar, extras=extras), reader, tools)
+        return Order(ids, settings, grammar, extras=extras), Rules(reader, tools, format)
 
     def _grammar(self, schema: Any, tools: Toolbox | None, thinking: Thinking | None) -> str:
         grammars = self._model.grammars("tools")
@@ -98,6 +98,17 @@ class Dialogue:
             raise RefusalError("tools needs a causal model with a chat template.", "tools")
         reader = functools.partial(self._own_reader, None, _BOUND_CALLS)
         return Toolbox(body, self._model.grammars("tools"), reader)
+
+    def _variables(self, body: Chat) -> dict[str, Any]:
+        given, effort = dict(body.chat_template_kwargs), self._effort(body.reasoning_effort)
+        if given.get("enable_thinking") is False and not self._thinks:
+            given = {
+                n: x for n, x in given.items() if n != "enable_thinking" or self._prompts.reads(n)
+            }
+        if given | effort != effort | given:
+            message = "reasoning_effort and chat_template_kwargs contradict each other."
+            raise RefusalError(message, "reasoning_effort")
+        return given | effort
 
     def _effort(self, effort: str | None) -> dict[str, Any]:
         """The chat template's variables for it."""

@@ -11,6 +11,7 @@ from pydantic import Field, field_validator
 
 from fxlathe.serving.bodies import Body, some
 from fxlathe.serving.errors import RefusalError
+from fxlathe.serving.guard import on_a_thread
 from fxlathe.serving.prompts import check_length
 
 _MOST_INPUTS = 2048
@@ -71,7 +72,7 @@ class Embedder:
             [body.input] if type(body.input) is str else body.input,
             asyncio.get_running_loop(),
         )
-        lengths = await asyncio.to_thread(
+        lengths = await on_a_thread(
             lambda: [self._length(text, f"input[{at}]") for at, text in enumerate(texts)]
         )
         vectors = np.empty((len(texts), self._width), np.float32)

@@ -8,14 +8,19 @@ import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from jsonschema_rs import Validator
+
 from fxlathe.generation.errors import TooLongError
 from fxlathe.generation.scheduling.job import Ended, Event, Scored, Token
 from fxlathe.serving.bodies import Sampling
 from fxlathe.serving.errors import RefusalError, as_refusal
+from fxlathe.serving.guard import on_a_thread
 from fxlathe.serving.language_model import Order
 from fxlathe.serving.metrics import Metrics
 from fxlathe.serving.readers import Call, Read, Reader, StopFilter
 from fxlathe.serving.worker import Ticket, Worker
+
+_SIMPLIFY = "Its grammar lets too much through: widen any narrow range of numbers, or simplify it."
 
 
 def new_id(prefix: str) -> str:
@@ -46,7 +51,7 @@ class Delta:
     reasoning: str = ""
     calls: list[Made] = dataclasses.field(default_factory=list)
     tokens: list[Token] = dataclasses.field(default_factory=list)
-    """Those that were chosen since the last delta, an end token included."""
+    """Those chosen since the last delta, with an end token and without reasoning."""
     scored: list[Token] | None = None
     finish: str | None = None
 
@@ -59,11 +64,18 @@ class Delta:
         self.finish = other.finish
 
 
+class Rules(NamedTuple):
+    """What a request's answers are read by, and held to."""
+
+    reader: Callable[[Order], Reader]
+    tools: Tools | None = None
+    format: Validator | None = None
+
+
 class _Answer:
-    def __init__(
-        self, index: int, ticket: Ticket, reader: Reader, stops: Sequence[str], tools: Tools | None
-    ) -> None:
-        self.ticket, self.first, self.reader, self._tools = ticket, ticket, reader, tools
+    def __init__(self, index: int, ticket: Ticket, stops: Sequence[str], rules: Rules) -> None:
+        self.ticket, self.first, self.reader = ticket, ticket, rules.reader(ticket.order)
+        self._tools, self._format, self._text = rules.tools, rules.format, ""
         self._stop, self._pending = StopFilter(stops), Delta(index)
         self.tokens: list[int] = []
         self.sound = self.reasoned = self._calls = 0
@@ -76,15 +88,18 @@ class _Answer:
             delta.scored = event.tokens
         elif isinstance(event, Token):
             self.tokens.append(event.id)
-            delta.tokens.append(event)
+            reasoned = self.reader.reasoned
             if event.id in settings["eos_token_id"]:
                 self._end("stop")
             else:
                 self._add(self.reader.add(event.id))
+            if self.reader.reasoned > reasoned:
+                self.reasoned += 1
+            else:
+                delta.tokens.append(event)
         else:
             is_cut = len(self.tokens) >= self.first.order.settings["max_new_tokens"]
             self._end("length" if is_cut else "stop")
-        self.reasoned = (self.first is self.ticket and self.reader.reasoned) or self.reasoned
         if not (delta.text or delta.reasoning or delta.calls or delta.finish or delta.scored):
             return None
         self._pending, self.is_finished = Delta(delta.index), delta.finish is not None
@@ -94,11 +109,12 @@ class _Answer:
         delta = self._pending
         delta.text += self._stop.add(read.text)
         delta.reasoning += read.reasoning
+        self._text += read.text if self._format else ""
         if self._stop.has_stopped:
             return self._finish("stop")
         for call in read.calls if self._tools else ():
             assert self._tools is not None
-            if not (self.ticket.order.grammar and call.name) and not self._tools.allows(call):
+            if not self._tools.allows(call):
                 return self._reject()
             arguments = json.dumps(call.arguments, ensure_ascii=False)
             delta.calls.append(Made(new_id("call_")[:29], call.name, arguments))
@@ -107,15 +123,20 @@ class _Answer:
                 return self._finish("stop")
 
     def _reject(self) -> None:
-        has_room = len(self.tokens) < self.first.order.settings["max_new_tokens"]
-        self.has_bad_call = has_room and self.ticket is self.first
-        if not self.has_bad_call:
-            self._finish("length")
+        if len(self.tokens) >= self.first.order.settings["max_new_tokens"]:
+            return self._finish("length")
+        if self.ticket is not self.first:
+            raise RefusalError(f"a call broke its schema twice. {_SIMPLIFY}", "tools")
+        self.has_bad_call = True
 
     def _end(self, reason: str) -> None:
         self._add(self.reader.end(is_cut=reason == "length"))
-        if not (self._pending.finish or self.has_bad_call):
-            self._finish(reason)
+        if self._pending.finish or self.has_bad_call:
+            return
+        is_judged = reason == "stop" and not self._calls
+        if is_judged and self._format and not self._format.is_valid(json.loads(self._text)):
+            raise RefusalError(f"the answer broke its schema. {_SIMPLIFY}", "response_format")
+        self._finish(reason)
 
     def _finish(self, reason: str) -> None:
         self._pending.text += self._stop.held
@@ -138,25 +159,24 @@ class Exchange:
         metrics: Metrics,
         body: Sampling,
         orders: Sequence[Order],
-        reader: Callable[[Order], Reader],
-        tools: Tools | None = None,
+        rules: Rules,
         copies: int = 1,
     ) -> None:
         """Each prompt has `copies` orders in turn."""
-        self._worker, self._metrics, self._tools, self._copies = worker, metrics, tools, copies
+        self._worker, self._metrics, self._tools, self._copies = (
+            worker,
+            metrics,
+            rules.tools,
+            copies,
+        )
         self._events = asyncio.Queue[tuple[int, Event]]()
         self._running: dict[int, _Answer] = {}
         stops = [body.stop] if isinstance(body.stop, str) else body.stop
-        self.orders, self._answers = (
-            orders,
-            [
-                _Answer(index, worker.prepare(order, self._hear), reader(order), stops, tools)
-                for index, order in enumerate(orders)
-            ],
-        )
-
-    def _hear(self, number: int, event: Event) -> None:
-        self._events.put_nowait((number, event))
+        self.orders = orders
+        self._answers = [
+            _Answer(index, worker.prepare(order, self._events), stops, rules)
+            for index, order in enumerate(orders)
+        ]
 
     def start(self, arrived: float) -> None:
         self._worker.submit([answer.ticket for answer in self._answers])
@@ -191,7 +211,7 @@ class Exchange:
             if answer.is_finished or answer.has_bad_call:
                 self._worker.drop(self._running.pop(number).ticket)
             if answer.has_bad_call:
-                await asyncio.to_thread(self._call_again, answer)
+                await on_a_thread(lambda: self._call_again(answer))
                 self._worker.submit([answer.ticket])
                 self._running[answer.ticket.number] = answer
             if delta is not None:
@@ -203,7 +223,7 @@ class Exchange:
         order, kept = answer.ticket.order, answer.tokens[: max(answer.sound, answer.reader.settled)]
         grammar, answer.reader = self._tools.for_one_call()
         left = order.settings["max_new_tokens"] - len(answer.tokens)
-        answer.ticket = self._worker.prepare(order.continued(kept, left, grammar), self._hear)
+        answer.ticket = self._worker.prepare(order.continued(kept, left, grammar), self._events)
         answer.has_bad_call = False
 
     async def whole(self) -> list[Delta]:

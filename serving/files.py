@@ -18,9 +18,10 @@ _DATA_URL = re.compile(r"data:[^,]{0,256};base64,", re.IGNORECASE)
 
 
 class Files:
-    def __init__(self, processor: media.Processor | str) -> None:
+    def __init__(self, processor: media.Processor | str, context: int) -> None:
         """`processor` may be why there is none."""
         self._processor, self.count, self._pixels, self._seconds = processor, 0, 0, 0.0
+        self._room = context
 
     def read(self, part: ImagePart | AudioPart, param: str) -> media.Part:
         processor, self.count = self._processor, self.count + 1
@@ -30,7 +31,7 @@ class Files:
             raise RefusalError(f"a request takes at most {_MOST_FILES} files.", param)
         try:
             if isinstance(part, ImagePart) and processor.sees:
-                return {"type": "image", "image": self._picture(part.image_url)}
+                return {"type": "image", "image": self._picture(part.image_url, processor)}
             if isinstance(part, AudioPart) and processor.rate:
                 return {"type": "audio", "audio": self._sound(part.input_audio, processor.rate)}
         except UnidentifiedImageError:
@@ -39,7 +40,7 @@ class Files:
             raise RefusalError(f"cannot read {param}: {error}", param) from None
         raise RefusalError(f"{param} is of the type {part.type}, which this model lacks.", param)
 
-    def _picture(self, given: ImageUrl) -> Any:
+    def _picture(self, given: ImageUrl, processor: media.Processor) -> Any:
         if not (start := _DATA_URL.match(given.url)):
             raise ValueError("the server fetches nothing. Send it as data:image/png;base64,...")
         data = io.BytesIO(base64.b64decode(given.url[start.end() :]))
@@ -50,6 +51,9 @@ class Files:
             picture = media.as_seen(file)
         if given.detail == "low":
             picture.thumbnail(_LOW_DETAIL)
+        self._room -= processor.tokens_for(picture)  # A tiny one may be scaled up to many tiles.
+        if self._room < 0:
+            raise ValueError("the pictures alone exceed the maximum context length. Send fewer.")
         return picture
 
     def _sound(self, given: Audio, rate: int) -> Any:

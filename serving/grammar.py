@@ -1,11 +1,14 @@
 """Holds an answer to a JSON schema, or to calls of some tools, with llguidance."""
 
 import functools
+import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import jsonschema_rs
 import numpy as np
+from jsonschema_rs import Validator
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.hf import from_tokenizer
 from torch import Tensor
@@ -13,7 +16,7 @@ from torch import Tensor
 from fxlathe.serving.errors import RefusalError
 
 OPEN_CALL, CLOSE_CALL = "<tool_call>", "</tool_call>"
-LONGEST_SCHEMA = 1 << 18
+LONGEST_SCHEMA, _MOST_PROPERTIES = 1 << 18, 256
 
 # With free white space, a small model can go on writing nothing else.
 _SPELLING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -27,6 +30,22 @@ class Thinking(NamedTuple):
     close: str
     has_begun: bool
     """Whether the prompt ends with `open`."""
+
+
+def objects_in(value: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(value, dict):
+        yield value
+    for each in value.values() if type(value) is dict else value if type(value) is list else ():
+        yield from objects_in(each)
+
+
+def too_large(schema: Mapping[str, Any]) -> str:
+    """Why it is, or nothing. A grammar's cost grows with the square of an object's properties."""
+    if len(json.dumps(schema)) > LONGEST_SCHEMA:
+        return f"it takes over {LONGEST_SCHEMA} bytes."
+    listed = (each.get("properties") for each in objects_in(schema))
+    is_wide = any(isinstance(each, dict) and len(each) > _MOST_PROPERTIES for each in listed)
+    return f"an object has over {_MOST_PROPERTIES} properties." if is_wide else ""
 
 
 class Grammars:
@@ -46,17 +65,16 @@ class Grammars:
         """Why it cannot be enforced, or nothing."""
         return self._compiled(grammar).get_error().partition("\n")[0]
 
-    def check(self, schema: Mapping[str, Any], param: str) -> None:
-        if len(json.dumps(schema)) > LONGEST_SCHEMA:
-            raise RefusalError(f"{param} has a schema of over {LONGEST_SCHEMA} bytes.", param)
-        if fault := self.fault(self.of(schema)):
+    def checked(self, schema: Mapping[str, Any], param: str) -> Validator:
+        """A judge of finished answers: a grammar has gaps, as at the ends of narrow ranges."""
+        if fault := too_large(schema) or self.fault(self.of(schema)):
             raise RefusalError(f"{param} has a schema that cannot be enforced: {fault}", param)
-
-    def accepts(self, schema: Mapping[str, Any], value: Any) -> bool:
-        """It also wants the keys in the schema's order."""
-        matcher = self._compiled(self.of(schema)).deep_copy()
-        tokens = self.tokenizer.tokenize_str(json.dumps(value, ensure_ascii=False))
-        return matcher.consume_tokens(tokens) and matcher.is_accepting()
+        options: Any = {"offline": True, "pattern_options": jsonschema_rs.RegexOptions()}
+        try:
+            return jsonschema_rs.validator_for(dict(schema), validate_formats=False, **options)
+        except ValueError as error:
+            cause = str(error).partition("\n")[0]
+            raise RefusalError(f"{param} has a schema that is not valid: {cause}", param) from None
 
     def of(
         self,
@@ -79,7 +97,7 @@ class Grammars:
         before = ""
         if thinking:
             close = self._mark(thinking.close)
-            rules.append(f"thought{'' if close[0] == '<' else '[lazy]'}: /(?s:.*)/ {close}")
+            rules.append(f"thought{'' if '<[' in close else '[lazy]'}: /(?s:.*)/ {close}")
             opened = f"({self._mark(thinking.open.strip())} thought GAP?)?"
             before = "thought GAP?" if thinking.has_begun else opened
         lark = "\n".join([f"start: {before} ({' | '.join(answers)})", *rules])
@@ -91,10 +109,16 @@ class Grammars:
 
     def _mark(self, text: str) -> str:
         """In Lark. No text matches a special token."""
-        tokens = self.tokenizer.tokenize_str(text, parse_special=True)
-        if not any(map(self.tokenizer.is_special_token, tokens)):
+        table, words = self.tokenizer, []
+        tokens = table.tokenize_str(text, parse_special=True)
+        if not any(map(table.is_special_token, tokens)):
             return json.dumps(text)
-        return " ".join(f"<[{token}]>" for token in tokens)
+        for is_special, group in itertools.groupby(tokens, table.is_special_token):
+            run = list(group)
+            words += (
+                [f"<[{x}]>" for x in run] if is_special else [json.dumps(table.decode_str(run))]
+            )
+        return " ".join(words)
 
     def constraint(self, grammar: str) -> "Constraint":
         return Constraint(self._compiled(grammar).deep_copy())

@@ -6,8 +6,11 @@ import dataclasses
 import ipaddress
 import secrets
 import time
+from collections.abc import Callable
+from typing import TypeVar
 from urllib.parse import urlsplit
 
+from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -15,10 +18,13 @@ from fxlathe.serving.errors import RefusalError, as_refusal, log
 from fxlathe.serving.metrics import Metrics
 
 LARGEST_BODY = 32 << 20
-_MOST_COMMAS = 1 << 20  # Parsing takes time and memory for each value, and holds up all others.
+# Parsing takes time and memory for each value, and holds up all other requests.
+_MOST_COMMAS, _MOST_BRACKETS = 500_000, 100_000
 _SECONDS_FOR_A_BODY = 120
 _GONE = 499
 _ADVICE = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+Result = TypeVar("Result")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +40,16 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host.rstrip(".").rpartition(".")[2] == "localhost"
+
+
+async def on_a_thread(work: Callable[[], Result]) -> Result:
+    """A request keeps its place until its work has ended, even if its client has left."""
+    task = asyncio.ensure_future(run_in_threadpool(work))
+    try:
+        return await asyncio.shield(task)
+    finally:
+        if not task.done():
+            await asyncio.gather(task, return_exceptions=True)
 
 
 class Guard:
@@ -92,7 +108,7 @@ class Guard:
             raise RefusalError(message, status=429, code="rate_limit_exceeded")
         self._taken += 1
         request.state.cleanup.callback(self._leave)
-        limits = f"{LARGEST_BODY >> 20} MiB and {_MOST_COMMAS} commas"
+        limits = f"{LARGEST_BODY >> 20} MiB, {_MOST_COMMAS} commas and {_MOST_BRACKETS} of [ and {{"
         too_large = RefusalError(f"a body may have at most {limits}.", status=413)
         if int(request.headers.get("content-length", 0)) > LARGEST_BODY:
             raise too_large
@@ -105,7 +121,7 @@ class Guard:
                         raise too_large
         except TimeoutError:
             raise RefusalError(f"the body took over {_SECONDS_FOR_A_BODY} s.", status=408) from None
-        if body.count(b",") > _MOST_COMMAS:
+        if body.count(b",") > _MOST_COMMAS or body.count(b"[") + body.count(b"{") > _MOST_BRACKETS:
             raise too_large
         return bytes(body)
 

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import secrets
 from collections.abc import Callable
 from typing import Any
@@ -26,6 +27,7 @@ from fxlathe.serving.grammar import Grammars
 
 _USUAL_CONTEXT = 32768  # For a model that states none.
 _LONGEST_APART = 4096  # Unless a request sets a limit: all the state for it is set aside.
+_COLDEST = 1e-30  # float32 cannot divide by much less.
 _DRAW = ("temperature", "top_p", "top_k", "min_p")
 _PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty")
 
@@ -86,6 +88,7 @@ class LanguageModel:
             one, sequence = np.ones((1, 1), np.int64), self.runner.new_sequence(1)
             [logits] = self.runner.step([Feed(sequence, 0, one, one)])
             self.crosses, self.vocabulary = False, logits.shape[1]
+        self.bytes_of = functools.cache(self._bytes_of)
         self._grammars: Grammars | str
         try:
             self._grammars = Grammars(tokenizer, self.ends)
@@ -98,7 +101,7 @@ class LanguageModel:
             raise RefusalError(f"{param} cannot be enforced: {cause}.", param)
         return self._grammars
 
-    def bytes_of(self, token: int) -> bytes:
+    def _bytes_of(self, token: int) -> bytes:
         table = None if isinstance(self._grammars, str) else self._grammars.tokenizer
         known = table.decode_bytes([token]) if table and token < table.vocab_size else None
         return known or bytes(self.tokenizer.decode([token]).encode())
@@ -139,7 +142,7 @@ class LanguageModel:
             settings["min_new_tokens"] = body.min_tokens
         return settings | {
             "top_k": max(settings["top_k"], 0),
-            "do_sample": settings["temperature"] > 0,
+            "do_sample": settings["temperature"] >= _COLDEST,
             "seed": secrets.randbits(63) if body.seed is None else body.seed,
             "eos_token_id": [] if body.ignore_eos else self.ends,
             "num_return_sequences": 1,

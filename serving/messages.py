@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, StrictBool, model_validator
+from pydantic import BeforeValidator, Field, StrictBool, model_validator
 
 from fxlathe.serving.bodies import (
     MOST_CHOICES,
@@ -13,10 +13,13 @@ from fxlathe.serving.bodies import (
     some,
 )
 
-MOST_MESSAGES, MOST_TOOLS = 8192, 256
+MOST_MESSAGES, MOST_PARTS, MOST_TOOLS = 8192, 1024, 256
 
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
-Limit = Annotated[int, Field(ge=1, lt=2**31)]
+# Clients of llama.cpp's server send -1 for none.
+Limit = Annotated[
+    Annotated[int, Field(ge=1, lt=2**31)] | None, BeforeValidator(lambda x: None if x == -1 else x)
+]
 Detail = Literal["auto", "low", "high", "original"]
 _Variable = StrictBool | int | Annotated[str, Field(max_length=4096)]
 Variables = Annotated[dict[Name, _Variable], Field(max_length=16)]
@@ -66,9 +69,9 @@ class ToolCall(Part):
 
 class Message(Part):
     # Clients send an answer back as they got it.
-    harmless = ("annotations", "parsed", "provider_specific_fields")
+    harmless = ("annotations", "parsed", "provider_specific_fields", "id", "type", "cache_control")
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[Content], some()] = ""
+    content: str | Annotated[list[Content], some(most=MOST_PARTS)] = ""
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -115,8 +118,8 @@ class AllowedTools(Part):
 
 class Chat(Sampling):
     messages: Annotated[list[Message], some(1, MOST_MESSAGES)]
-    max_tokens: Limit | None = None
-    max_completion_tokens: Limit | None = None
+    max_tokens: Limit = None
+    max_completion_tokens: Limit = None
     n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
     logprobs: bool = False
     top_logprobs: TopCount = 0

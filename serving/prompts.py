@@ -2,16 +2,18 @@
 
 import inspect
 import itertools
+import json
 import re
 import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from fxlathe.generation.media import Processor
 from fxlathe.serving.errors import RefusalError
 from fxlathe.serving.files import Files
+from fxlathe.serving.grammar import objects_in
 from fxlathe.serving.messages import Called, Chat, Message, TextPart
 from fxlathe.serving.tools import Turn, in_words, text_part
 
@@ -47,6 +49,7 @@ class Prompts:
         self.template: str = "\n".join(template.values()) if type(template) is dict else template
         added = tokenizer.added_tokens_decoder.values()
         marks = [x.content for x in added if x.special or x.content.strip() in self.template]
+        marks += tokenizer.chat_control_tokens or ()
         self._special = re.compile("|".join(map(re.escape, filter(str.strip, marks))) or "(?!)")
         options = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved = {*options, *tokenizer.special_tokens_map, "messages", "processor_kwargs"}
@@ -66,21 +69,22 @@ class Prompts:
     def of_chat(
         self, body: Chat, tools: list[Any], knows_tools: bool, variables: dict[str, Any]
     ) -> Prompt:
-        for name in body.chat_template_kwargs:
+        for name in variables:
             if name in self._reserved or not self.reads(name):
                 message = f"the model's chat template has no setting {name}."
                 raise RefusalError(message, "chat_template_kwargs")
-        check_length(sum(map(_characters, body.messages)), self._context, "messages")
-        files = Files(self._for_files)
+        characters = sum(map(_characters, body.messages)) + len(to_json(tools))
+        check_length(characters, self._context, "messages")
+        files = Files(self._for_files, self._context)
         turns = [self._turn(x, f"messages[{at}]", files) for at, x in enumerate(body.messages)]
+        turns = _with_one_system(turns)
         if not knows_tools:
             turns, tools = in_words(turns, tools), []
-        for key in _keys([tools, [turn.get("tool_calls") for turn in turns]]):
+        for key in itertools.chain(*objects_in([tools, [x.get("tool_calls") for x in turns]])):
             self._refuse_special(key, "a key in a tool's schema or arguments", "tools")
         turns = [turn | {"content": list(_joined(turn["content"]))} for turn in turns]
-        options = {"tools": tools or None, "sanitize_control_tokens": True}
         try:
-            inputs = self._inputs(turns, files, body.chat_template_kwargs | variables | options)
+            inputs = self._inputs(turns, files, variables | {"tools": tools or None})
         except RefusalError:
             raise
         except Exception as error:  # A template raises whatever its code runs into.
@@ -118,14 +122,30 @@ class Prompts:
         if not self.template:
             return self._without_template(turns)
         if isinstance(processor, Processor) and processor.chat_template:
-            with self._processing:
-                return dict(processor.templated(turns, **options))
+            return self._processed(processor, turns, options)
         if files.count:
             raise ValueError("its chat template has no place for a file.")
         texts = [turn | {"content": turn["content"][0]["text"]} for turn in turns]
-        options |= {"add_generation_prompt": True, "tokenizer_kwargs": {"verbose": False}}
+        options |= {
+            "sanitize_control_tokens": True,
+            "add_generation_prompt": True,
+            "tokenizer_kwargs": {"verbose": False},
+        }
         with self._tokenizing:
             return dict(self._tokenizer.apply_chat_template(texts, return_tensors="pt", **options))
+
+    def _processed(self, processor: Processor, turns: list[Turn], options: Any) -> dict[str, Any]:
+        """Some processors fail if they are to keep special tokens as text, even with none there."""
+        typed = json.dumps([turns, options], ensure_ascii=False, default=lambda file: None)
+        holds_one = self._special.search(typed) is not None
+        try:
+            with self._processing:
+                return dict(
+                    processor.templated(turns, sanitize_control_tokens=holds_one, **options)
+                )
+        except OSError:
+            self._refuse_special(typed, "a message", "messages")
+            raise
 
     def _without_template(self, turns: list[Turn]) -> dict[str, Any]:
         """An encoder-decoder, or a model that describes or transcribes, takes one message."""
@@ -173,8 +193,8 @@ def _joined(parts: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
         yield from [text_part("\n".join(x["text"] for x in run if x["text"]))] if is_text else run
 
 
-def _keys(value: Any) -> Iterator[str]:
-    if isinstance(value, dict):
-        yield from value
-    for each in value.values() if type(value) is dict else value if type(value) is list else ():
-        yield from _keys(each)
+def _with_one_system(turns: list[Turn]) -> list[Turn]:
+    """Many templates take only one such turn, at the start."""
+    leading = list(itertools.takewhile(lambda turn: turn["role"] == "system", turns))
+    parts = [part for turn in leading for part in turn["content"]]
+    return [turns[0] | {"content": parts}, *turns[len(leading) :]] if leading else turns

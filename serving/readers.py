@@ -1,6 +1,7 @@
 """Turns an answer's tokens into its text, its reasoning and its calls of tools."""
 
 import dataclasses
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -50,16 +51,17 @@ class PlainReader:
 
 
 class _Trimmed:
-    """Text without the white space at its ends, which a template puts between its fields."""
+    """Text without the blank lines before it and the white space after, which part the fields."""
 
     def __init__(self) -> None:
-        self._held: str | None = None
+        self._held, self._has_begun = "", False
 
     def add(self, piece: str) -> str:
-        text = piece.lstrip() if self._held is None else self._held + piece
+        text = self._held + piece
         kept = text.rstrip()
-        if text:
-            self._held = text[len(kept) :]
+        self._held = text[len(kept) :]
+        if kept and not self._has_begun:
+            kept, self._has_begun = re.sub(r"\A\s*\n", "", kept), True
         return kept
 
 
@@ -72,16 +74,15 @@ class ParsedReader:
         self._parser = ResponseParser(dict(template), before, tools=tools, tokenizer=tokenizer)
         self._text, self._reasoning = _Trimmed(), _Trimmed()
         self._count = self.settled = self.reasoned = 0
-        self._field: str | None = None
-        self._read(self._parser.initial_events)
-        self._text, self._reasoning = _Trimmed(), _Trimmed()
+        last = (self._parser.initial_events or [{"type": "region_close"}])[-1]
+        self._field: str | None = None if last["type"] == "region_close" else last["field"]
 
     def add(self, token: int) -> Read:
         self._count += 1
         was_reasoning = self._field in REASONING_FIELDS
         try:
             read = self._read(self._parser.feed([token]))
-        except (ValueError, KeyError, RecursionError):
+        except Exception:  # Which one depends on the template, the text and the tools' schemas.
             return Read(calls=[Call(None, None)])
         self.reasoned += was_reasoning or self._field in REASONING_FIELDS
         return read
@@ -90,9 +91,10 @@ class ParsedReader:
         if is_cut and self._field == "tool_calls":  # A part of a call may parse too.
             return Read()
         try:
-            return self._read(self._parser.finalize()[1])
-        except (ValueError, KeyError, RecursionError):
+            read = self._read(self._parser.finalize()[1])
+        except Exception:
             return Read(calls=[Call(None, None)] if self._field == "tool_calls" else [])
+        return dataclasses.replace(read, text=read.text.rstrip("\N{REPLACEMENT CHARACTER}"))
 
     def _read(self, events: list[dict[str, Any]]) -> Read:
         read = Read()
@@ -123,15 +125,14 @@ class StopFilter:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops, self.held, self.has_stopped = list(filter(None, stops)), "", False
-        self._starts = {stop[:count] for stop in self._stops for count in range(1, len(stop))}
-        self._longest = max(map(len, self._starts), default=0)
 
     def add(self, piece: str) -> str:
         text, self.held = self.held + piece, ""
         if found := [(at + len(x), at) for x in self._stops if (at := text.find(x)) >= 0]:
             self.has_stopped = True
             return text[: min(found)[1]]  # The first to be complete, however the text was cut.
-        tails = range(max(len(text) - self._longest, 0), len(text))
-        end = next((at for at in tails if text[at:] in self._starts), len(text))
+        tails = range(max(len(text) - max(map(len, self._stops), default=0), 0), len(text))
+        starts = (at for at in tails if any(stop.startswith(text[at:]) for stop in self._stops))
+        end = next(starts, len(text))
         self.held = text[end:]
         return text[:end]

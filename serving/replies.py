@@ -1,5 +1,6 @@
 """What completions and chats have in common: a head, choices, and chunks of them."""
 
+import functools
 import json
 import time
 from collections.abc import AsyncIterator
@@ -13,6 +14,7 @@ from fxlathe.generation.scheduling.job import Token
 from fxlathe.serving.bodies import Sampling, StreamOptions
 from fxlathe.serving.errors import as_refusal
 from fxlathe.serving.exchange import Delta, Exchange, new_id, usage_of
+from fxlathe.serving.guard import on_a_thread
 from fxlathe.serving.language_model import LanguageModel
 
 _IMPOSSIBLE = -9999.0  # JSON has no infinity.
@@ -66,8 +68,11 @@ async def reply(exchange: Exchange, body: Sampling, name: str, choices: Choices)
     head = {"id": id, "object": choices.kind, "created": int(time.time()), "model": name}
     if body.stream:
         return stream_of(_chunks(exchange, body.stream_options, head, choices))
-    answers = list(map(choices, await exchange.whole()))
-    return JSONResponse(head | {"choices": answers, "usage": usage_of(exchange)})
+    answers, rest = await exchange.whole(), {"usage": usage_of(exchange)}
+    # Log-probabilities can take seconds to write.
+    return await on_a_thread(
+        lambda: JSONResponse(head | {"choices": [*map(choices, answers)]} | rest)
+    )
 
 
 async def _chunks(
@@ -84,7 +89,10 @@ async def _chunks(
         async for delta in exchange.deltas():
             opening = None if delta.index in begun else choices.opening(delta.index)
             begun.add(delta.index)
-            yield (chunk(opening) if opening else b"") + chunk(choices(delta))
+            write = functools.partial(lambda each: chunk(choices(each)), delta)
+            yield (chunk(opening) if opening else b"") + (
+                await on_a_thread(write) if delta.scored else write()
+            )
         if options.include_usage:
             yield event(head | {"choices": [], "usage": usage_of(exchange)})
     except Exception as error:

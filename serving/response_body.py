@@ -7,6 +7,7 @@ from pydantic import Discriminator, Field, Tag
 from fxlathe.serving.bodies import Part, Sampling, TopCount, some
 from fxlathe.serving.messages import (
     MOST_MESSAGES,
+    MOST_PARTS,
     MOST_TOOLS,
     Chat,
     Detail,
@@ -32,7 +33,10 @@ class _Image(Part):
     detail: Detail = "auto"
 
 
-_Content = str | Annotated[list[Annotated[_Text | _Image, Field(discriminator="type")]], some()]
+_Content = (
+    str
+    | Annotated[list[Annotated[_Text | _Image, Field(discriminator="type")]], some(most=MOST_PARTS)]
+)
 
 
 class _Item(Part):
@@ -118,7 +122,7 @@ class _Effort(Part):
 class ResponseBody(Sampling):
     input: str | Annotated[list[_AnyItem], some(1, MOST_MESSAGES - 1)]
     instructions: str | None = None
-    max_output_tokens: Limit | None = None
+    max_output_tokens: Limit = None
     top_logprobs: TopCount = 0
     include: Annotated[
         list[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]], some()
@@ -133,7 +137,7 @@ class ResponseBody(Sampling):
     reasoning: _Effort = _Effort()
     chat_template_kwargs: Variables = {}
     background: Literal[False] = False
-    truncation: Literal["disabled"] = "disabled"
+    truncation: Literal["disabled", "auto"] = "disabled"  # A prompt that needs it is refused.
 
     def as_chat(self) -> Chat:
         shared = self.model_dump(include=Sampling.model_fields.keys() | _AS_IN_A_CHAT)

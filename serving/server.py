@@ -11,6 +11,8 @@ from fxlathe.serving.app import Writer, make_app
 from fxlathe.serving.embeddings import Embedder
 from fxlathe.serving.guard import Policy, is_loopback
 
+_PATIENCE = 60  # Seconds, once the buffers between the server and a client are full.
+
 
 def listen(host: str, port: int, policy: Policy) -> socket.socket:
     if policy.key is None and "*" in policy.origins:
@@ -27,6 +29,8 @@ def listen(host: str, port: int, policy: Policy) -> socket.socket:
         cause = str(error.strerror).partition(" (")[0]
         raise OSError(f"cannot listen on {host}, port {port}: {cause}.") from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Each token goes out at once.
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # Or a client that reads nothing would keep its place.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _PATIENCE)
     return listener
 
 

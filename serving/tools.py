@@ -1,12 +1,23 @@
 """The tools of a chat request: which may be called, and how a model learns of them."""
 
+import contextlib
+import copy
+import functools
 import itertools
 import json
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from fxlathe.serving.errors import RefusalError
-from fxlathe.serving.grammar import CLOSE_CALL, LONGEST_SCHEMA, OPEN_CALL, Grammars
+from fxlathe.serving.grammar import (
+    CLOSE_CALL,
+    LONGEST_SCHEMA,
+    OPEN_CALL,
+    Grammars,
+    objects_in,
+    too_large,
+)
 from fxlathe.serving.messages import AllowedTools, Chat, Function, NamedTool
 from fxlathe.serving.readers import Call, Reader
 
@@ -43,16 +54,21 @@ class Toolbox:
         if len(json.dumps(self.offered)) > 4 * LONGEST_SCHEMA:
             raise RefusalError(f"tools takes over {4 * LONGEST_SCHEMA} bytes.", "tools")
         self._allowed = {name: offered[name] for name in names}
-        for at, tool in enumerate(body.tools):
-            if tool.function.strict:
-                grammars.check(_schema_of(tool.function), f"tools[{at}]")
+        self._tools, self._validators = body.tools, dict[str, Any]()
+
+    def check_strict(self) -> None:
+        for at, function in enumerate(tool.function for tool in self._tools):
+            if function.strict:
+                checked = self._grammars.checked(_schema_of(function), f"tools[{at}]")
+                self._validators[function.name] = checked
 
     def schemas(self) -> dict[str, dict[str, Any]]:
         """Of the tools that may be called. One that is not strict is followed where it can be."""
         grammars, schemas = self._grammars, {}
         for name, function in self._allowed.items():
             schema = _schema_of(function)
-            schemas[name] = {"type": "object"} if grammars.fault(grammars.of(schema)) else schema
+            is_beyond = too_large(schema) or grammars.fault(grammars.of(schema))
+            schemas[name] = {"type": "object"} if is_beyond else schema
         return schemas
 
     def allows(self, call: Call) -> bool:
@@ -63,7 +79,7 @@ class Toolbox:
             json.dumps(call.arguments, ensure_ascii=False, allow_nan=False).encode()
         except ValueError:
             return False
-        return not function.strict or self._grammars.accepts(_schema_of(function), call.arguments)
+        return not function.strict or self._validators[call.name].is_valid(call.arguments)
 
     def for_one_call(self) -> tuple[str, Reader]:
         return self._grammars.of(None, self.schemas()), self._reader()
@@ -74,6 +90,17 @@ def _schema_of(function: Function) -> dict[str, Any]:
     schema = {"properties": {}} if not function.parameters else function.parameters
     closed = {"additionalProperties": False} if "properties" in schema else {}
     return closed | schema | {"type": "object"}
+
+
+def with_types(offered: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """For the response parser, which casts an argument by its type, and follows no `$ref`."""
+    tools = copy.deepcopy(offered)
+    for schema in (tool["function"].get("parameters", {}) for tool in tools):
+        for each in [x for x in objects_in(schema) if isinstance(x.get("$ref"), str)]:
+            with contextlib.suppress(LookupError, TypeError):
+                target = functools.reduce(operator.getitem, each["$ref"].split("/")[1:], schema)
+                each["type"] = target["type"]
+    return tools
 
 
 def text_part(text: str) -> dict[str, Any]:

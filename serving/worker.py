@@ -2,7 +2,6 @@
 
 import asyncio
 import collections
-import dataclasses
 import functools
 import itertools
 import json
@@ -20,6 +19,10 @@ class Ticket(NamedTuple):
     number: int
     order: Order
     job: Job
+
+
+def _failed() -> RefusalError:
+    return RefusalError("the model has failed, and the server is stopping.", status=503)
 
 
 def from_first_rank(mesh: Any, value: Any) -> Any:
@@ -41,12 +44,12 @@ class Worker:
         self.scheduler = Scheduler(model.opened, model.limits, lambda: self._inbox.put("wake"))
         self.failure: Exception | None = None
 
-    def prepare(self, order: Order, hear: Callable[[int, Event], None]) -> Ticket:
-        """On any thread. The event loop will call `hear` with the ticket's number."""
+    def prepare(self, order: Order, events: asyncio.Queue[tuple[int, Event]]) -> Ticket:
+        """On any thread. Each of the events will have the ticket's number."""
         number = next(self._numbers)
 
         def post(event: Event) -> None:
-            self._outbox.append(functools.partial(hear, number, event))
+            self._outbox.append(functools.partial(events.put_nowait, (number, event)))
 
         return Ticket(number, order, self._model.job(order, post))
 
@@ -54,7 +57,7 @@ class Worker:
         """On the event loop. Each has to be dropped in the end."""
         self._loop = asyncio.get_running_loop()
         if self.failure is not None:
-            raise RefusalError("the model has failed, and the server is stopping.", status=503)
+            raise _failed()
         self._inbox.put(tickets)
 
     def drop(self, ticket: Ticket) -> None:
@@ -73,15 +76,15 @@ class Worker:
         except Exception as error:
             self.failure = error
             # After any `submit` that has not seen the failure.
-            self._outbox.append(functools.partial(self._end_all, error))
+            self._outbox.append(self._end_all)
             self._deliver()
         finally:
             self.scheduler.close()
 
-    def _end_all(self, error: Exception) -> None:
+    def _end_all(self) -> None:
         late = (each for each in self._received(wait=False) if isinstance(each, list))
         for job in (*self._jobs.values(), *(ticket.job for each in late for ticket in each)):
-            job.hear(Ended(error))
+            job.hear(Ended(_failed()))
         self._deliver()
 
     def _received(self, wait: bool) -> list[Any]:
@@ -95,7 +98,7 @@ class Worker:
         for tickets in (each for each in messages if isinstance(each, list)):
             self._jobs |= {number: job for number, _, job in tickets}  # In case the mesh fails.
         plain = [
-            [[x.number, dataclasses.asdict(x.order)] for x in each] if type(each) is list else each
+            [[x.number, vars(x.order)] for x in each] if type(each) is list else each
             for each in messages
         ]
         heard = from_first_rank(self._mesh, plain)
@@ -112,7 +115,7 @@ class Worker:
         for message in messages:
             if isinstance(message, list):
                 for number, _, job in message:
-                    self._jobs[number] = job
+                    self._jobs[number], job.group = job, message[0].number
                     self.scheduler.add(job)
             elif isinstance(message, int) and message in self._jobs:
                 self.scheduler.drop(self._jobs.pop(message))

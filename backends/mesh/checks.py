@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor, fx
@@ -48,8 +49,8 @@ def broadcast(groups: Sequence[str], message: bytes, *, patient: bool = False) -
     for group in groups:
         lengths = _words(group, b"a length", [len(message).to_bytes(_WORD)], limit)
         sizes = [int.from_bytes(each) for [each] in lengths]
-        mine = torch.tensor(list(message), dtype=torch.uint8, device="cpu")
-        message = bytes(DIRECT[all_gather](mine, 0, sizes, group)[: sizes[0]].tolist())
+        mine = torch.from_numpy(np.frombuffer(message, np.uint8).copy())
+        message = DIRECT[all_gather](mine, 0, sizes, group)[: sizes[0]].numpy().tobytes()
     return message
 
 

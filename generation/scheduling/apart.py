@@ -29,6 +29,7 @@ class Apart:
     ) -> None:
         self.job, self.conversation, self._opened, self._wake = job, conversation, opened, wake
         self.error: Exception | None = None
+        self.tokens = 0
         self.is_done = self.is_dropped = False
         self.thread = threading.Thread(target=self._run, name="fxlathe-apart", daemon=True)
         self.thread.start()
@@ -49,6 +50,7 @@ class Apart:
         try:
             with contextlib.closing(steps := self._steps()):
                 for step in steps:
+                    self.tokens += 1
                     if self.is_dropped:
                         break
                     self.job.hear(tokens_of(step)[0])

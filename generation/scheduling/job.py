@@ -1,7 +1,7 @@
 """One text for the scheduler to write, and what its owner hears of it."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -52,6 +52,9 @@ class Job:
     hear: Callable[[Event], None]
     """It may be called on any thread, but never by two at once."""
     scores_prompt: bool = False
+    group: Hashable = None
+    """Groups take turns for places, as do the requests that each stand for many jobs."""
+    is_scored: bool = False
     reused: int | None = None
     """Once it has started, how many of the prompt's tokens were not read again."""
 

@@ -12,7 +12,7 @@ from fxlathe.generation.outputs import Choice, with_logprobs
 from fxlathe.generation.request import Request
 from fxlathe.generation.runner import Feed, Runner
 from fxlathe.generation.scheduling.footprint import SNAPSHOTS
-from fxlathe.generation.scheduling.job import Event, Job, Scored, Token, tokens_of
+from fxlathe.generation.scheduling.job import Job, Scored, Token, tokens_of
 from fxlathe.generation.sequence import Array, Sequence
 from fxlathe.generation.speculation.drafter import MOST_CHECKED
 from fxlathe.generation.speculation.verifier import Verifier
@@ -113,10 +113,10 @@ class Reading:
             self.sequence.rewind(len(self.sequence))
         return bool(self._verifier and self._verifier.gives_up())
 
-    def advance(self, feed: Feed, logits: Tensor) -> Iterable[Event]:
+    def advance(self, feed: Feed, logits: Tensor) -> Iterable[Token]:
         request, verifier = self.request, self._verifier
         if self.is_scoring:
-            yield from self._score(feed, logits)
+            self._score(feed, logits)
         elif verifier and verifier.has_drafted:
             yield from map(self._token, verifier.tokens(logits))
         elif not self.unread:
@@ -124,10 +124,16 @@ class Reading:
                 verifier.after_plain_step(logits)
             yield self._token(request.advance(logits))
 
+    def tell_scores(self) -> None:
+        """Once, when they are complete."""
+        if self.job.scores_prompt and not (self.is_scoring or self.job.is_scored):
+            self.job.is_scored = True
+            self.job.hear(Scored(self.text.scores.copy()))
+
     def _token(self, tokens: Tensor) -> Token:
         return tokens_of(self.request.choices.pop() if self.request.choices else tokens)[0]
 
-    def _score(self, feed: Feed, logits: Tensor) -> Iterable[Event]:
+    def _score(self, feed: Feed, logits: Tensor) -> None:
         sequence, start, ids, mask, drafted = feed
         if drafted:
             if sequence.state.overflowed(start, ids.shape[1]):
@@ -139,8 +145,6 @@ class Reading:
         if scored.logprobs is None or scored.logprobs.isnan().any():
             raise FloatingPointError("the model's logits are not finite.")
         self.text.scores[start:] = tokens_of(scored)
-        if not self.is_scoring:
-            yield Scored(self.text.scores.copy())
 
 
 def shared_length(ids: Array, others: Array) -> int:

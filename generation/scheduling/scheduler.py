@@ -4,6 +4,7 @@ No decision goes by the clock, so the ranks of a mesh stay in step if they get t
 does any change a token: see `grain_of`. A job that loses its state just reads its text again.
 """
 
+import collections
 import dataclasses
 from collections.abc import Callable
 
@@ -13,7 +14,7 @@ from fxlathe.generation.opened import Opened
 from fxlathe.generation.runner import Feed, Runner
 from fxlathe.generation.scheduling.apart import Apart, Conversation
 from fxlathe.generation.scheduling.footprint import Footprint
-from fxlathe.generation.scheduling.job import Ended, Job, Scored
+from fxlathe.generation.scheduling.job import Ended, Job
 from fxlathe.generation.scheduling.prefixes import Prefixes
 from fxlathe.generation.scheduling.reading import Reading
 
@@ -58,8 +59,10 @@ class Scheduler:
         self._apart: list[Apart] = []
         self._unshared = set[Job]()
         """Those that have left the shared plan."""
+        self._following: dict[Job, tuple[Reading, int]] = {}
+        """Those that wait for another to read up to a position."""
         self._is_traced = False
-        """Whether a job has run apart. The first traces, which another one would disturb."""
+        """Whether a job apart has taken a step. The first traces, which another would disturb."""
         self.steps = self.preempted = 0
 
     @property
@@ -78,6 +81,7 @@ class Scheduler:
     def drop(self, job: Job) -> None:
         """It may have ended already."""
         self._unshared.discard(job)
+        self._following.pop(job, None)
         if job in self.waiting:
             self.waiting.remove(job)
         for reading in [each for each in self._readings if each.job is job]:
@@ -108,12 +112,13 @@ class Scheduler:
         return True
 
     def _collect(self) -> None:
+        self._is_traced |= any(each.tokens > 1 for each in self._apart)
         for apart in [each for each in self._apart if each.is_done]:
             self._apart.remove(apart)
-            self._is_traced |= not (apart.error or apart.is_dropped)
             if len(apart.conversation.cache) and apart.conversation.nbytes and not apart.error:
                 self.prefixes.keep(apart.conversation)
             self._end(apart.job, apart.error)
+            apart.error = None  # Its traceback leads back here, and to all the state.
 
     def _end(self, job: Job, error: Exception | None = None) -> None:
         self._unshared.discard(job)
@@ -137,8 +142,15 @@ class Scheduler:
                 reading.sequence.resize(capacity)
 
     def _admit(self) -> None:
-        """In order. Only a job that waits for something other than memory is passed."""
-        for job in self.waiting.copy():
+        """Only a job that waits for something other than memory is passed."""
+        ahead = collections.Counter(each.job.group for each in self._readings)
+        ahead.update(each.job.group for each in self._apart)
+
+        def turn(job: Job) -> int:
+            ahead[job.group] += 1
+            return ahead[job.group]
+
+        for job in sorted(self.waiting, key=turn):
             if self.running >= self._limits.parallel:
                 return
             try:
@@ -157,6 +169,10 @@ class Scheduler:
     def _start(self, job: Job) -> bool:
         """Returns False if memory is short."""
         assert job.request is not None and self._runner is not None
+        leader, soon = self._following.get(job, (None, 0))
+        if leader in self._readings and len(leader.sequence) < soon:
+            return True
+        self._following.pop(job, None)
         ids, prefixes = job.request.ids, self.prefixes
         capacity, room = self._capacity(ids.shape[1]), self._limits.memory - self.nbytes
         if self._limits.footprint(capacity) > room:
@@ -166,6 +182,7 @@ class Scheduler:
             soon = prefixes.usable(job, ids, other.text, other.request.ids[:, : other.text.prompt])
             if soon > len(other.sequence) and soon >= match.start + _WORTH_WAITING:
                 other.mark(soon)
+                self._following[job] = other, soon
                 return True
         text = prefixes.resume(job, match, capacity, room)
         reading = Reading(job, job.request, text, self._runner)
@@ -175,8 +192,6 @@ class Scheduler:
         self._readings.append(reading)
         if job.reused is None:
             job.reused = match.start
-        if job.scores_prompt and len(text.scores) == text.prompt - 1:
-            job.hear(Scored(text.scores.copy()))
         self._settle(reading)
         return True
 
@@ -225,14 +240,15 @@ class Scheduler:
             return
         for (reading, feed), logits in zip(feeds.items(), outputs, strict=True):
             try:
-                for event in reading.advance(feed, logits):
-                    reading.job.hear(event)
+                for token in reading.advance(feed, logits):
+                    reading.job.hear(token)
             except Exception as error:
                 self._fail(reading, error)
             else:
                 self._settle(reading)
 
     def _settle(self, reading: Reading) -> None:
+        reading.tell_scores()
         if reading.is_done:
             self.drop(reading.job)
             self._end(reading.job)

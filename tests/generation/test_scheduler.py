@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import random
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -72,6 +73,9 @@ class Bench:
             sequence = text.sequence
             old = (x for each in sequence.snapshots for x in (*each.recent.tensors, *each.carried))
             storages |= {x.data_ptr(): x.nbytes for x in (*sequence.state.tensors, *old)}
+        for frame in scheduler._runner._frames.values():
+            results = frame.values[len(scheduler._runner.plan.program.inputs) :]
+            assert not any(map(torch.is_tensor, results))
         return sum(storages.values())
 
     def finish(self):
@@ -157,11 +161,11 @@ def test_a_job_that_loses_its_state_goes_on_as_if_it_had_not(kind):
     footprint = crowd.limits.footprint
     crowd.limits = dataclasses.replace(crowd.limits, memory=2 * footprint(300))
     crowd.scheduler = Scheduler(model, crowd.limits, crowd.woken.set)
-    jobs = [crowd.add(text(20, seed), 400) for seed in range(2)]
+    jobs = [crowd.add(text(20, seed), 400, scores_prompt=True) for seed in range(2)]
     crowd.finish()
     assert crowd.scheduler.preempted or not footprint.each_position
     for seed, job in enumerate(jobs):
-        assert job.events == Bench(model).run(text(20, seed), 400).events
+        assert job.events == Bench(model).run(text(20, seed), 400, scores_prompt=True).events
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_5_text"])
@@ -178,10 +182,11 @@ def test_an_earlier_turn_is_not_read_again(kind, steps):
 @pytest.mark.parametrize("kind", ["llama", "qwen3_5_text"])
 def test_jobs_that_arrive_together_read_what_they_share_once(kind, steps):
     bench = Bench(opened(kind))
+    bench.scheduler.prefixes.best = searches = mock.Mock(wraps=bench.scheduler.prefixes.best)
     jobs = [bench.add([*text(300), 3 + at, *text(9, at)], 1) for at in range(4)]
     bench.finish()
     assert sum(map(sum, steps)) == 300 + 4 * 10
-    assert [job.reused for job in jobs] == [0, 300, 300, 300]
+    assert [job.reused for job in jobs] == [0, 300, 300, 300] and searches.call_count == 7
 
 
 def test_scores_of_a_shared_prefix_are_reused():
@@ -209,6 +214,14 @@ def test_jobs_wait_for_a_place_or_for_memory_and_a_dropped_one_frees_both():
         bench.scheduler.drop(first)
         bench.step()
         assert len(first.events) == len(tokens(second)) == 1
+
+
+def test_a_group_of_many_jobs_takes_turns_with_others():
+    bench = Bench(opened("llama"), parallel=2)
+    many, other = [bench.add(text(5, at), 4 + 9 * at) for at in range(5)], bench.add(text(5, 9))
+    other.group = 1
+    bench.step()
+    assert [bool(job.events) for job in (*many, other)] == [True, *[False] * 4, True]
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_5_text", "dense"])

@@ -22,6 +22,13 @@ def test_pieces_are_whole_characters_and_keep_every_space(make):
     assert "".join(pieces_of_text(tokenizer, rest[:-1], [first])) == f"{TEXT} "
 
 
+@pytest.mark.parametrize("space", ["", " ", "  "])
+def test_a_long_prompt_of_byte_tokens_does_not_spoil_the_text(space):
+    tokenizer = sentence_pieces()
+    before, whole = (tokenizer.encode(f"{'🦀' * 9}{space}{x}") for x in ("", "日🦀"))
+    assert "".join(pieces_of_text(tokenizer, whole[len(before) :], before)) == "日🦀"
+
+
 def test_the_text_has_its_first_space_and_ends_at_the_tokenizers_end_token(tmp_path, capsys):
     tokenizer = sentence_pieces()
     model = tiny_hf("llama", vocab_size=len(tokenizer), num_hidden_layers=1, eos_token_id=None)

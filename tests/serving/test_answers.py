@@ -173,6 +173,14 @@ def test_random_answers_keep_to_their_schema(server):
     jsonschema_rs.validate(SCHEMA, json.loads(choice["text"]))
 
 
+def test_an_answer_that_slips_through_its_grammar_is_an_error(server, say):
+    schema = {"patternProperties": {"a": {}}, "additionalProperties": False, "minProperties": 2}
+    format = {"type": "json_schema", "json_schema": {"schema": schema}}
+    say('{"a": 1, "a": 2}')
+    error = server.refusal("chat/completions", messages=USER, response_format=format)
+    assert "broke its schema" in error.message
+
+
 def test_the_client_parses_into_a_model_of_its_own(server, say):
     class Tool(pydantic.BaseModel):
         name: str

@@ -14,6 +14,10 @@ from PIL import Image
 from sentence_transformers import SentenceTransformer
 
 from fxlathe._cli.serve import open_embedder
+from fxlathe.generation.media import Processor
+from fxlathe.serving.errors import RefusalError
+from fxlathe.serving.messages import Chat
+from fxlathe.serving.prompts import Prompts
 from support.checkpoints import tiny_hf, word_tokenizer
 from support.serving import opened, running
 from support.stand_ins import save_model_of_pictures
@@ -85,6 +89,26 @@ def test_only_pictures_in_the_body_are_read(seeing, tmp_path):
         error = server.refusal("chat/completions", messages=[turn(*parts)])
         assert words in error.message and error.param.startswith("messages[0].content[")
     assert server.metric("requests_total", route="/health") == before
+
+
+def test_a_processor_that_cannot_keep_special_tokens_as_text_still_takes_pictures(tmp_path):
+    eye = transformers.Idefics3ImageProcessorPil(
+        size={"longest_edge": 32}, max_image_size={"longest_edge": 16}
+    )
+    template = "{% for x in messages[0].content %}{{ x.text or '<image>' }}{% endfor %}"
+    processor = transformers.Idefics3Processor(eye, word_tokenizer(), 20, chat_template=template)
+    processor.save_pretrained(tmp_path), transformers.Idefics3Config().save_pretrained(tmp_path)
+    prompts = Prompts(processor.tokenizer, Processor(str(tmp_path)), 150, takes_files=True)
+
+    def prompt(*parts):
+        return prompts.of_chat(Chat(messages=[turn(*parts)]), [], False, {})
+
+    dot = part(Image.new("RGB", (1, 1)))
+    assert "pixel_values" in prompt(dot, "What is it?").extras
+    with pytest.raises(RefusalError, match="special token <image>"):
+        prompt(dot, "An <image> tag")
+    with pytest.raises(RefusalError, match="pictures alone"):
+        prompt(dot, dot)
 
 
 def test_an_encoder_decoder_takes_a_prompt_or_one_message(tmp_path):

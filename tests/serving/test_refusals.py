@@ -1,10 +1,12 @@
 """Bad requests, other origins, too many clients and clients that leave."""
 
 import contextlib
+import gc
 import json
 import logging
 import socket
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
@@ -67,6 +69,9 @@ WRONG = [
     ("chat/completions", schema({"$ref": "other.json"}), "response_format", "does not fetch"),
     ("chat/completions", schema({"not": {}, "x-guidance": {"lenient": True}}), ..., "enforced"),
     ("chat/completions", schema({"enum": ["a" * 300_000]}), "response_format", "bytes"),
+    ("chat/completions", schema({"properties": dict.fromkeys(range(257), True)}), ..., "256 prop"),
+    ("chat/completions", dict.fromkeys(map(str, range(100_000)), 1), "0", "not supported"),
+    ("chat/completions", {"tools": [tool(description="a" * 40_000)]}, "messages", "characters"),
     ("chat/completions", schema(nested(300)), None, "nested"),
     ("chat/completions", schema({}) | {"ignore_eos": True}, "ignore_eos", "schema"),
     ("chat/completions", {"response_format": {"type": "json_schema"}}, ..., "go together"),
@@ -79,6 +84,7 @@ WRONG = [
     ("completions", {"prompt": [[1], [270]]}, "prompt", "270"),
     ("completions", {"prompt": [1] * 2048}, "prompt", "context length"),
     ("completions", {"prompt": ["a"] * 65, "n": 2}, "n", "128"),
+    ("completions", {"prompt": [1] * 2000, "n": 99, "echo": True, "logprobs": 2}, "echo", "list"),
     ("completions", {"best_of": 2}, "best_of", "not supported"),
     ("completions", {"suffix": "a"}, "suffix", "''"),
     ("responses", {"input": [{"type": "item_reference"}]}, "input[0]", "item_reference"),
@@ -109,6 +115,15 @@ def test_every_other_parameter_of_the_api_is_refused_by_name(server, route, thei
         assert server.http.post(f"/v1/{route}", json=body).status_code == 200
 
 
+def test_what_cannot_change_an_answer_is_let_through(server, say):
+    say("a")
+    messages = [{"role": role, "content": role, "type": "text"} for role in ("system", "developer")]
+    off = {"chat_template_kwargs": {"enable_thinking": False}}
+    answer = server.chat([*messages, *USER], max_tokens=-1, temperature=1e-300, extra_body=off)
+    assert answer.choices[0].message.content == "a"
+    assert say.prompt.startswith("<|start|>system\nsystem\ndeveloper<|end|><|start|>user")
+
+
 def test_models_are_known_by_name(server):
     assert [each.id for each in server.client.models.list()] == ["m"]
     assert server.client.models.retrieve("m").max_model_len == 2048
@@ -130,7 +145,8 @@ def test_a_body_as_windows_saves_it_is_read(server, encoding):
         (b"", JSON, 400),
         (b"[]", JSON, 400),
         (b'"\xff"', JSON, 400),
-        (b"[" * 100_000, JSON, 400),
+        (b"[" * 50_000, JSON, 400),
+        (b"[[[]]]" * 50_000, JSON, 413),
         (b'{"prompt": "a"}', {"content-type": "text/plain"}, 415),
         (b" " * (guard.LARGEST_BODY + 1), JSON, 413),
         ([b" " * (1 << 20)] * 33, JSON, 413),
@@ -139,7 +155,7 @@ def test_a_body_as_windows_saves_it_is_read(server, encoding):
         (b'{"prompt": "a"}', JSON | {"origin": "null"}, 403),
         (b'{"prompt": "a"}', JSON | {"host": "page.example:8000"}, 403),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_bad_body_or_a_foreign_page_is_refused(server, body, headers, status):
     content = iter(body) if type(body) is list else body
@@ -222,6 +238,26 @@ def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_place(folder, m
         assert server.metric("running") == 1
 
 
+def test_a_client_that_stops_reading_is_let_go(folder, monkeypatch):
+    monkeypatch.setattr("fxlathe.serving.server._PATIENCE", 1)
+    much = {"max_tokens": 2000, "ignore_eos": True, "logprobs": 20, "n": 16, "stream": True}
+    with running(opened(folder)) as server, request_from(server, prompt="a", **much):
+        server.until("requests_total", 1, status="499")
+
+
+def test_a_request_is_freed_without_a_collection(server, monkeypatch):
+    jobs, job = weakref.WeakSet(), server.served.model.job
+    monkeypatch.setattr(server.served.model, "job", lambda *x: jobs.add(made := job(*x)) or made)
+    gc.disable()
+    try:
+        for stream in (False, True) * 4:
+            list(server.chat(tools=[tool()], max_tokens=3, stream=stream))
+            list(server.client.responses.create(input="a", max_output_tokens=3, stream=stream))
+        assert len(jobs) <= 2  # The last may still be on their way out.
+    finally:
+        gc.enable()
+
+
 @pytest.fixture
 def logged():
     lines, handler, log = [], logging.Handler(), logging.getLogger("fxlathe.serving")
@@ -259,4 +295,4 @@ def test_a_failure_of_the_scheduler_ends_all_requests_and_the_server(folder, mon
     served = opened(folder)
     monkeypatch.setattr(served.worker.scheduler, "step", lambda: 1 / 0)
     with pytest.raises(ZeroDivisionError), running(served) as server:
-        assert "ZeroDivisionError" in server.refusal("completions", 500, prompt="a").message
+        assert "has failed" in server.refusal("completions", 503, prompt="a").message

@@ -124,6 +124,31 @@ def test_an_argument_may_quote_the_marks_of_a_call(server, say):
     assert answer(server, tools=tools, tool_choice="required")[2] == [("f", arguments)]
 
 
+def test_a_required_call_that_is_no_json_is_not_passed_on(server, say):
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
+    say(plain("f", '{"a": 1e999}'), plain("f", '{"a": 1}'), *[plain("f", '{"a": 1e999}')] * 2)
+    assert answer(server, tools=tools, tool_choice="required")[2] == [("f", {"a": 1})]
+    error = server.refusal("chat/completions", messages=USER, tools=tools, tool_choice="required")
+    assert "twice" in error.message
+
+
+def test_an_argument_is_cast_by_the_type_that_its_schema_refers_to(thinker, think):
+    schema = {"properties": {"a": {"$ref": "#/$defs/n"}}, "$defs": {"n": {"type": "integer"}}}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    think(own("f", '{"a": "7"}'))
+    assert answer(thinker, tools=tools)[2] == [("f", {"a": 7})]
+
+
+def test_without_a_response_template_a_mark_may_be_a_token_or_spelt(tmp_path, monkeypatch):
+    save_byte_model(tmp_path / "model", special=["<tool_call>", "</tool_call>"])
+    with running(opened(tmp_path / "model")) as server:
+        model = server.served.model
+        spelt = [id for letter in plain("time") for id in model.tokenizer.encode(letter)]
+        Script(model, monkeypatch)(spelt, plain("time"), plain("time"))
+        for choice in ("auto", "auto", "required"):
+            assert answer(server, tools=TOOLS, tool_choice=choice)[2] == [("time", {})]
+
+
 def test_calls_and_their_results_go_back_into_the_prompt(either):
     server, say, call = either
     say(call("time") + call("time"), "Noon.")
@@ -140,10 +165,12 @@ def test_calls_and_their_results_go_back_into_the_prompt(either):
 def test_reasoning_comes_apart_from_the_answer(thinker, think):
     think(*["<think>\nHm. Stop?\n</think>\n\nYes. Stop here."] * 2)
     assert answer(thinker, stop="Stop") == ("Hm. Stop?", "Yes. ", [], "stop")
-    assert thinker.chat().usage.completion_tokens_details.reasoning_tokens == 13
-    think("Hm.</think>Yes.", "Yes.")
+    whole = thinker.chat(logprobs=True)
+    assert whole.usage.completion_tokens_details.reasoning_tokens == 13
+    assert "".join(x.token for x in whole.choices[0].logprobs.content) == "\n\nYes. Stop here."
+    think("Hm.</think>\n  Yes.", "Yes.")
     eager = {"chat_template_kwargs": {"eager": True}}
-    assert answer(thinker, extra_body=eager) == ("Hm.", "Yes.", [], "stop")
+    assert answer(thinker, extra_body=eager) == ("Hm.", "  Yes.", [], "stop")
     assert answer(thinker, reasoning_effort="none") == ("", "Yes.", [], "stop")
     assert think.prompt.endswith("<think></think>")
     assert thinker.refusal("chat/completions", messages=USER, reasoning_effort="high").param

@@ -47,7 +47,7 @@ RESPONSE_TEMPLATE = {
 }
 
 
-def save_byte_model(folder, native=False):
+def save_byte_model(folder, native=False, special=()):
     """Each byte is a token, and the model has a few more than its tokenizer."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     backend = tokenizers.Tokenizer(
@@ -56,7 +56,7 @@ def save_byte_model(folder, native=False):
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, eos_token="<|end|>", extra_special_tokens=["<|start|>"]
+        tokenizer_object=backend, eos_token="<|end|>", extra_special_tokens=["<|start|>", *special]
     )
     tokenizer.chat_template = NATIVE if native else PLAIN
     if native:

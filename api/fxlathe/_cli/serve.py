@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import gc
-import importlib.util
 import json
 import logging
 import os
@@ -13,11 +12,6 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
-
-if not all(
-    map(importlib.util.find_spec, ("fastapi", "uvicorn", "llguidance", "prometheus_client"))
-):
-    raise ImportError('this needs the serve extra: pip install ".[serve]" in fxlathe\'s folder')
 
 from fxlathe._cli import ranks
 from fxlathe._cli.arguments import options_from
