@@ -101,10 +101,9 @@ class Dialogue:
 
     def _variables(self, body: Chat) -> dict[str, Any]:
         given, effort = dict(body.chat_template_kwargs), self._effort(body.reasoning_effort)
-        if given.get("enable_thinking") is False and not self._thinks:
-            given = {
-                n: x for n, x in given.items() if n != "enable_thinking" or self._prompts.reads(n)
-            }
+        never_thinks = not (self._thinks or self._prompts.reads("enable_thinking"))
+        if never_thinks and given.get("enable_thinking") is False:
+            del given["enable_thinking"]
         if given | effort != effort | given:
             message = "reasoning_effort and chat_template_kwargs contradict each other."
             raise RefusalError(message, "reasoning_effort")

@@ -134,13 +134,20 @@ class _Answer:
         if self._pending.finish or self.has_bad_call:
             return
         is_judged = reason == "stop" and not self._calls
-        if is_judged and self._format and not self._format.is_valid(json.loads(self._text)):
+        if is_judged and self._format and not _fits(self._text, self._format):
             raise RefusalError(f"the answer broke its schema. {_SIMPLIFY}", "response_format")
         self._finish(reason)
 
     def _finish(self, reason: str) -> None:
         self._pending.text += self._stop.held
         self._pending.finish = "tool_calls" if reason == "stop" and self._calls else reason
+
+
+def _fits(text: str, format: Validator) -> bool:
+    try:
+        return format.is_valid(json.loads(text))
+    except ValueError:  # Such as a number with thousands of digits.
+        return False
 
 
 class Usage(NamedTuple):
@@ -163,12 +170,8 @@ class Exchange:
         copies: int = 1,
     ) -> None:
         """Each prompt has `copies` orders in turn."""
-        self._worker, self._metrics, self._tools, self._copies = (
-            worker,
-            metrics,
-            rules.tools,
-            copies,
-        )
+        self._worker, self._metrics = worker, metrics
+        self._tools, self._copies = rules.tools, copies
         self._events = asyncio.Queue[tuple[int, Event]]()
         self._running: dict[int, _Answer] = {}
         stops = [body.stop] if isinstance(body.stop, str) else body.stop

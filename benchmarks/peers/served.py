@@ -104,7 +104,9 @@ def single(client: httpx.Client, direct: Direct, rounds: int) -> None:
 def turns(client: httpx.Client, direct: Direct, rounds: int) -> None:
     tokenizer, rates, figures = direct.tokenizer, {"serve": [], "generate": []}, []
     for at in range(rounds):
-        text = tokenizer.decode(tokenizer.encode(topics["specialnames"])[2000 * at :][:1970])
+        text = tokenizer.decode(
+            tokenizer.encode(topics["specialnames"], verbose=False)[2000 * at :][:1970]
+        )
         messages, cache = user(f"{at}. {text}"), fxlathe.KVCache()
         ids = direct.ids(messages)
         rates["generate"].append(ids.numel() / direct.seconds(ids, 1, cache=cache))

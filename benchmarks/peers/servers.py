@@ -27,6 +27,12 @@ from workers import Spec, installed, print_table
 
 TITLES = ("Tokens/s", "First token at the 95th percentile, s", "Between tokens, median, ms")
 
+GUIDELLM = {
+    "GUIDELLM__MAX_WORKER_PROCESSES": "1",  # It shares the cores with the server.
+    "GUIDELLM__MP_POLL_INTERVAL": "2",  # A poll that ends as the last answer comes in loses it.
+    "GUIDELLM__LOGGING__CONSOLE_LOG_LEVEL": "WARNING",
+}
+
 
 @contextlib.contextmanager
 def started(words: list[str]) -> Iterator[str]:
@@ -89,7 +95,7 @@ def measure(url: str, arguments: argparse.Namespace, seed: int) -> tuple[float, 
         words = [word for name, value in flags.items() for word in (f"--{name}", value)]
         subprocess.run(
             [installed("guidellm/bin/guidellm", "guidellm"), "run", "--disable-console", *words],
-            env=os.environ | {"GUIDELLM__MAX_WORKER_PROCESSES": "1"},
+            env=os.environ | GUIDELLM,
             cwd=folder,
             check=True,
         )
