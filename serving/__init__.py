@@ -2,6 +2,8 @@
 
 import importlib.util
 
-_EXTRA = ("transformers", "PIL", "fastapi", "uvicorn", "llguidance", "jsonschema_rs")
-if not all(map(importlib.util.find_spec, (*_EXTRA, "prometheus_client"))):
-    raise ImportError('this needs the serve extra: pip install ".[serve]" in fxlathe\'s folder')
+_EXTRA = "transformers PIL fastapi uvicorn llguidance jsonschema_rs prometheus_client"
+if _missing := [name for name in _EXTRA.split() if importlib.util.find_spec(name) is None]:
+    raise ImportError(
+        f"this needs {_missing[0]}, of the serve extra. In fxlathe's folder: pip install '.[serve]'"
+    )

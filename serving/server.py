@@ -4,6 +4,7 @@ import contextlib
 import socket
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 import uvicorn
 
@@ -46,7 +47,9 @@ def server_for(
     """Its `run` returns when `should_exit` is set and the running answers have ended."""
     app = make_app(served, names, policy)
     # uvicorn's own log of requests has their queries.
-    config = uvicorn.Config(app, log_level="warning", access_log=False, ws="none", lifespan="off")
+    quiet: Any = {"log_level": "warning", "access_log": False}
+    # Clients reuse a connection for some seconds, and would race with an earlier close.
+    config = uvicorn.Config(app, timeout_keep_alive=75, ws="none", lifespan="off", **quiet)
     server = uvicorn.Server(config)
     if isinstance(served, Embedder):
         with contextlib.closing(served):

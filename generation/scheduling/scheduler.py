@@ -18,8 +18,9 @@ from fxlathe.generation.scheduling.job import Ended, Job
 from fxlathe.generation.scheduling.prefixes import Prefixes
 from fxlathe.generation.scheduling.reading import Reading
 
-_BESIDE_ANSWERS, _ALONE = 64, 256
-"""The tokens of prompts that one step reads, while answers are being written and while none is."""
+_FOR_EACH, _MOST_READ = 64, 256
+"""Beside answers, a step reads so many tokens for each unread prompt. That weighs their pauses
+against the wait for first tokens."""
 _WORTH_WAITING = 16
 """Tokens that another job is about to read."""
 _SPARE = 256
@@ -219,7 +220,8 @@ class Scheduler:
         """
         pieces = {each: 1 for each in self._readings if each.decodes}
         prompts = [each for each in self._readings if not each.decodes]
-        room = whole = _BESIDE_ANSWERS if pieces or self._apart else _ALONE
+        wanted = _FOR_EACH * len(prompts) if pieces or self._apart else _MOST_READ
+        room = whole = min(wanted, _MOST_READ)
         for reading in prompts if self.steps % 2 else sorted(prompts, key=lambda x: x.unread):
             count = reading.piece(room)
             if count <= room or room == whole:

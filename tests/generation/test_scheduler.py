@@ -203,7 +203,7 @@ def test_a_long_prompt_holds_up_neither_an_answer_nor_a_short_prompt(steps):
     for _ in range(4):
         bench.step()
     assert len(tokens(answer)) == 5 and tokens(short) and not tokens(long)
-    assert max(map(sum, steps)) <= 66
+    assert max(map(sum, steps)) <= 2 + 2 * 64 and steps[-1] == [1, 1, 64]
 
 
 def test_jobs_wait_for_a_place_or_for_memory_and_a_dropped_one_frees_both():
