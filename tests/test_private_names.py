@@ -12,13 +12,14 @@ from fxlathe.kernels import torch_private
 
 ROOT = Path(__file__).parents[1]
 HOME = ROOT / "kernels/torch_private.py"
-FOLDERS = ["api", "generation", "backends", "checkpoints", "compression", "sharding_prop"]
-FOLDERS += ["passes", "formats", "kernels"]
+FOLDERS = ["api", "serving", "generation", "backends", "checkpoints", "compression"]
+FOLDERS += ["sharding_prop", "passes", "formats", "kernels"]
 
 NAMED_TUPLES = {"_asdict", "_field_defaults", "_fields", "_make", "_replace"}
 TRANSFORMERS = {
     "_attn_implementation",
     "_from_config",
+    "_get_num_multimodal_tokens",
     "_pad_token_tensor",
     "_prefill",
     "_update_model_kwargs_for_generation",

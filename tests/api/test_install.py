@@ -25,6 +25,7 @@ JOBS = Path(__file__).parents[1] / "install"
 EXTRAS = ("transformers", "tokenizers", "huggingface_hub", "sentencepiece", "google", "peft")
 NAME = "nobody/nothing"
 LOADING = [
+    ["serve", NAME, "--port", "0"],
     ["generate", NAME, "--prompt", "a"],
     ["eval", NAME, "--text", "eval.txt"],
     ["bench", NAME],

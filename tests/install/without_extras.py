@@ -44,7 +44,7 @@ assert main(["compress-weights", *flags]) == 0
 Path("folder").mkdir()
 Path("folder/config.json").write_text('{"model_type": "llama"}')
 commands = (["generate"], ["eval", "--text=a"], ["bench"], ["explain"], ["compress", "-oout"])
-for command in (*commands, ["serve"]):
+for command in (*commands, ["serve", "--port=0"]):
     for source in ("nobody/nothing", "folder", "sizes.sbs"):
         if (command[0], source) != ("compress", "sizes.sbs"):
             with contextlib.redirect_stderr(io.StringIO()) as said:

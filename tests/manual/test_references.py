@@ -44,7 +44,7 @@ def test_names_exist(page, source):
     for span in spans:
         if found := re.match(r"fxlathe(\.(?!json|safetensors)\w+)+", span):
             pkgutil.resolve_name(found[0])
-    words = set(re.findall(r"(?<!\S)--[a-z][\w-]*|FXLATHE_(?!NAME)[A-Z]+", " ".join(spans)))
+    words = set(re.findall(r"(?<!\S)--[a-z][\w-]*|FXLATHE_(?!NAME)[A-Z_]+", " ".join(spans)))
     if page in INTERNALS:
         names = (span for span in spans if re.fullmatch(r"[\w.]+", span))
         words |= {word for name in names for word in name.split(".") if "NAME" not in word}
