@@ -15,6 +15,7 @@ HOME = ROOT / "kernels/torch_private.py"
 FOLDERS = ["api", "serving", "generation", "backends", "checkpoints", "compression"]
 FOLDERS += ["sharding_prop", "passes", "formats", "kernels"]
 
+FUNCTIONS = ast.FunctionDef | ast.AsyncFunctionDef
 NAMED_TUPLES = {"_asdict", "_field_defaults", "_fields", "_make", "_replace"}
 TRANSFORMERS = {
     "_attn_implementation",
@@ -43,7 +44,7 @@ def own_names(tree):
         nodes = list(ast.walk(kind))
         stored = (node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store))
         own = {getattr(node, "attr", None) or getattr(node, "id", "") for node in stored}
-        own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+        own |= {node.name for node in nodes if isinstance(node, FUNCTIONS)}
         inherits = any(re.match(r"nn\.|fx\.|Tensor", ast.unparse(base)) for base in kind.bases)
         names |= own - OF_TORCH if inherits else own
     return names
