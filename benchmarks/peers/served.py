@@ -231,8 +231,9 @@ def main() -> None:
     parser.add_argument("model")
     cases = ("single", "turn", "schema", "soak")
     parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
-    for name, usual in {"rounds": 3, "answers": 200, "requests": 2000}.items():
-        parser.add_argument(f"--{name}", type=int, default=usual)
+    parser.add_argument("--rounds", type=int, default=3, help="of single and turn")
+    parser.add_argument("--answers", type=int, default=200, help="of schema")
+    parser.add_argument("--requests", type=int, default=2000, help="of soak")
     arguments = parser.parse_args()
 
     @contextlib.contextmanager

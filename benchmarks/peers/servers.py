@@ -119,14 +119,11 @@ def main() -> None:
     )
     parser.add_argument("specs", nargs="+", metavar="ENGINE:MODEL[,FLAG=VALUE...]")
     parser.add_argument("--tokenizer", help="(default: the first model)")
-    for name, usual in {
-        "clients": 8,
-        "requests": 16,
-        "prompt": 512,
-        "new": 128,
-        "rounds": 3,
-    }.items():
-        parser.add_argument(f"--{name}", type=int, default=usual)
+    parser.add_argument("--clients", type=int, default=8)
+    parser.add_argument("--requests", type=int, default=16, help="of all clients, in each round")
+    parser.add_argument("--prompt", type=int, default=512, help="tokens in each request")
+    parser.add_argument("--new", type=int, default=128, help="tokens in each answer")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     arguments = parser.parse_args()
     specs = list(map(Spec.of, arguments.specs))
