@@ -118,21 +118,20 @@ def _is_of_a_layer(model: Any, name: str) -> bool:
     return False
 
 
-def has_file(source: str, name: str) -> bool:
-    """Whether the model's folder, or its repository on the hub, has a file."""
+def file_of(source: str, name: str) -> Path | None:
+    """A file of the model's folder, or of its repository on the hub, if there is one."""
     if is_sbs(Path(source)):
-        return False
+        return None
     try:
-        return import_transformers().utils.cached_file(locate(source), name) is not None
+        found = import_transformers().utils.cached_file(locate(source), name)
     except OSError:  # Loading says so if all of the model is out of reach.
-        return False
+        return None
+    return None if found is None else Path(found)
 
 
 def model_type_of(source: str) -> str | None:
-    if not has_file(source, "config.json"):
-        return None
-    path = import_transformers().utils.cached_file(locate(source), "config.json")
-    return read_json(Path(path)).get("model_type")
+    config = file_of(source, "config.json")
+    return None if config is None else read_json(config).get("model_type")
 
 
 def load_tokenizer(source: str) -> Any:

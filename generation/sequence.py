@@ -15,6 +15,7 @@ Journal = np.ndarray[Any, np.dtype[np.float32]]
 """What a step's recurrences have read, as [rows, tokens, floats]."""
 
 _BLOCK = 64  # Attention sums keys in blocks of this many, so a window drops whole ones.
+_SPARE = 256
 _MOST_SNAPSHOTS, _MOST_SNAPSHOT_BYTES = 32, 1 << 30
 
 
@@ -55,10 +56,10 @@ class Sequence:
     def __len__(self) -> int:
         return int(self.ids.shape[1])
 
-    def reserve(self, length: int, spare: int = 256) -> None:
+    def reserve(self, length: int, spare: int = _SPARE) -> None:
         """Makes room for `length` positions. If it has to grow, then by at least `spare` more."""
         if self.state.whole.capacity < length:
-            self.resize(length + max(length // 4, spare))
+            self.resize(capacity_for(length, spare))
 
     def resize(self, capacity: int) -> None:
         whole = self.state.whole.copy(0, len(self), capacity)
@@ -183,9 +184,19 @@ class Sequence:
         """How many of the first positions need no second reading. The last always does."""
         if len(ids) != len(self.ids):
             return 0
-        count = min(len(self), ids.shape[1] - 1)
-        same = (ids[:, :count] == self.ids[:, :count]) & (mask[:, :count] == self.mask[:, :count])
-        return int(same.all(0).cumprod(0).sum())
+        return min(shared_length(ids[:, :-1], self.ids), shared_length(mask, self.mask))
+
+
+def capacity_for(length: int, spare: int = _SPARE) -> int:
+    """What a state grows to, so that it seldom has to be copied."""
+    return length + max(length // 4, spare)
+
+
+def shared_length(some: Array, others: Array) -> int:
+    """How many of the first positions are equal in every row."""
+    count = min(some.shape[1], others.shape[1])
+    differ = (some[:, :count] != others[:, :count]).any(0).nonzero()[0]
+    return int(differ[0]) if len(differ) else count
 
 
 def _rows(journal: Journal | None, rows: Tensor) -> Journal | None:

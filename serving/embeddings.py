@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import Field, field_validator
 
 from fxlathe.serving.bodies import Body, some
-from fxlathe.serving.errors import RefusalError
+from fxlathe.serving.errors import RefusalError, too_long
 from fxlathe.serving.guard import on_a_thread
 from fxlathe.serving.prompts import check_length
 
@@ -54,15 +54,9 @@ class Embedder:
 
     def _length(self, text: str, param: str) -> int:
         check_length(len(text), self.context, param)
-        if (
-            length := len(self._tokenizer.encode(self._prefix + text, verbose=False))
-        ) > self.context:
-            raise RefusalError(
-                f"This model's maximum context length is {self.context} tokens, and {param} has "
-                f"{length}. Cut it into parts.",
-                param,
-                code="context_length_exceeded",
-            )
+        length = len(self._tokenizer.encode(self._prefix + text, verbose=False))
+        if length > self.context:
+            raise too_long(self.context, f"{param} has {length}. Cut it into parts.", param)
         return length
 
     async def embed(self, body: Embedding, name: str) -> dict[str, Any]:

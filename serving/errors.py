@@ -36,6 +36,12 @@ def _printable(text: str) -> str:
     return text[:_LONGEST_MESSAGE].encode(errors="replace").decode()
 
 
+def too_long(context: int, cause: str, param: str) -> RefusalError:
+    """Clients know this error by its code, and some by its first words."""
+    message = f"This model's maximum context length is {context} tokens, and {cause}"
+    return RefusalError(message, param, code="context_length_exceeded")
+
+
 def as_refusal(error: Exception) -> RefusalError:
     """Logs a fault of ours without its message, which may quote a prompt."""
     if isinstance(error, RefusalError):

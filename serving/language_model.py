@@ -22,7 +22,7 @@ from fxlathe.generation.scheduling.scheduler import Limits, shared_runner
 from fxlathe.generation.settings import OWN_LOOP, Settings, present
 from fxlathe.generation.text_stream import end_tokens
 from fxlathe.serving.bodies import Sampling
-from fxlathe.serving.errors import RefusalError
+from fxlathe.serving.errors import RefusalError, too_long
 from fxlathe.serving.grammar import Grammars
 
 _USUAL_CONTEXT = 32768  # For a model that states none.
@@ -116,12 +116,7 @@ class LanguageModel:
         context = self.limits.context
         room = context - (START_TOKENS if self.crosses else prompt)
         if prompt > context or (room < 1 and wanted != 0):
-            raise RefusalError(
-                f"This model's maximum context length is {context} tokens, and the prompt has "
-                f"{prompt}. Shorten it.",
-                param,
-                code="context_length_exceeded",
-            )
+            raise too_long(context, f"the prompt has {prompt}. Shorten it.", param)
         is_apart = has_extras or self.runner is None
         return min(room, wanted if wanted is not None else _LONGEST_APART if is_apart else room)
 

@@ -116,21 +116,26 @@ class AllowedTools(Part):
     allowed_tools: Allowed
 
 
-class Chat(Sampling):
+class Conversing(Sampling):
+    """The fields that a chat and a response spell alike."""
+
+    top_logprobs: TopCount = 0
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: Variables = {}
+
+
+class Chat(Conversing):
     messages: Annotated[list[Message], some(1, MOST_MESSAGES)]
     max_tokens: Limit = None
     max_completion_tokens: Limit = None
     n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
     logprobs: bool = False
-    top_logprobs: TopCount = 0
     response_format: ResponseFormat = ResponseFormat()
     tools: Annotated[list[Tool], some(most=MOST_TOOLS)] = []
     tool_choice: (
         Literal["none", "auto", "required"]
         | Annotated[NamedTool | AllowedTools, Field(discriminator="type")]
     ) = "auto"
-    parallel_tool_calls: bool = True
     reasoning_effort: Name | None = None
-    chat_template_kwargs: Variables = {}
     modalities: Annotated[list[Literal["text"]], some(1, 1)] = ["text"]
     verbosity: Literal["medium"] = "medium"

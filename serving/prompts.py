@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from pydantic_core import from_json, to_json
 
 from fxlathe.generation.media import Processor
-from fxlathe.serving.errors import RefusalError
+from fxlathe.serving.errors import RefusalError, too_long
 from fxlathe.serving.files import Files
 from fxlathe.serving.grammar import objects_in
 from fxlathe.serving.messages import Called, Chat, Message, TextPart
@@ -27,12 +27,7 @@ class Prompt(NamedTuple):
 
 def check_length(characters: int, context: int, param: str) -> None:
     if characters > _CHARACTERS_A_TOKEN * context:
-        raise RefusalError(
-            f"This model's maximum context length is {context} tokens, and {param} has "
-            f"{characters} characters. Shorten it.",
-            param,
-            code="context_length_exceeded",
-        )
+        raise too_long(context, f"{param} has {characters} characters. Shorten it.", param)
 
 
 class Prompts:
@@ -47,6 +42,7 @@ class Prompts:
         shown = None if isinstance(processor, str) else processor.chat_template
         template = shown or tokenizer.chat_template or ""
         self.template: str = "\n".join(template.values()) if type(template) is dict else template
+        self._code = "\n".join(re.findall(r"\{[{%].*?[%}]\}", self.template, re.DOTALL))
         added = tokenizer.added_tokens_decoder.values()
         marks = [x.content for x in added if x.special or x.content.strip() in self.template]
         marks += tokenizer.chat_control_tokens or ()
@@ -56,8 +52,7 @@ class Prompts:
 
     def reads(self, variable: str) -> bool:
         """Whether the chat template does."""
-        code = re.findall(r"\{[{%].*?[%}]\}", self.template, re.DOTALL)
-        return any(re.search(rf"\b{re.escape(variable)}\b", each) for each in code)
+        return re.search(rf"\b{re.escape(variable)}\b", self._code) is not None
 
     def of_text(self, text: str) -> list[int]:
         """For a completion, whose caller writes any special tokens itself."""

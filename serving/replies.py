@@ -84,15 +84,16 @@ async def _chunks(
             head | {"choices": [choice]} | ({"usage": usage} if options.include_usage else {})
         )
 
+    def chunks(opening: Json | None, delta: Delta) -> bytes:
+        return (chunk(opening) if opening else b"") + chunk(choices(delta))
+
     begun = set[int]()
     try:
         async for delta in exchange.deltas():
             opening = None if delta.index in begun else choices.opening(delta.index)
             begun.add(delta.index)
-            write = functools.partial(lambda each: chunk(choices(each)), delta)
-            yield (chunk(opening) if opening else b"") + (
-                await on_a_thread(write) if delta.scored else write()
-            )
+            write = functools.partial(chunks, opening, delta)
+            yield await on_a_thread(write) if delta.scored else write()
         if options.include_usage:
             yield event(head | {"choices": [], "usage": usage_of(exchange)})
     except Exception as error:

@@ -4,18 +4,18 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag
 
-from fxlathe.serving.bodies import Part, Sampling, TopCount, some
+from fxlathe.serving.bodies import Part, some
 from fxlathe.serving.messages import (
     MOST_MESSAGES,
     MOST_PARTS,
     MOST_TOOLS,
     Chat,
+    Conversing,
     Detail,
     Function,
     Limit,
     Name,
     Named,
-    Variables,
 )
 
 LOGPROBS = "message.output_text.logprobs"
@@ -119,11 +119,10 @@ class _Effort(Part):
     effort: Name | None = None
 
 
-class ResponseBody(Sampling):
+class ResponseBody(Conversing):
     input: str | Annotated[list[_AnyItem], some(1, MOST_MESSAGES - 1)]
     instructions: str | None = None
     max_output_tokens: Limit = None
-    top_logprobs: TopCount = 0
     include: Annotated[
         list[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]], some()
     ] = []
@@ -133,14 +132,12 @@ class ResponseBody(Sampling):
         Literal["none", "auto", "required"]
         | Annotated[_NamedTool | _AllowedTools, Field(discriminator="type")]
     ) = "auto"
-    parallel_tool_calls: bool = True
     reasoning: _Effort = _Effort()
-    chat_template_kwargs: Variables = {}
     background: Literal[False] = False
     truncation: Literal["disabled", "auto"] = "disabled"  # A prompt that needs it is refused.
 
     def as_chat(self) -> Chat:
-        shared = self.model_dump(include=Sampling.model_fields.keys() | _AS_IN_A_CHAT)
+        shared = self.model_dump(include=set(Conversing.model_fields))
         format: dict[str, Any] = {"type": self.text.format.type}
         if isinstance(self.text.format, _SchemaFormat):
             format["json_schema"] = {"schema": self.text.format.schema_}
@@ -177,9 +174,6 @@ class ResponseBody(Sampling):
                     messages.append({"role": "assistant", "content": [], "tool_calls": []})
                 _add_to_answer(messages[-1], item)
         return messages
-
-
-_AS_IN_A_CHAT = {"top_logprobs", "parallel_tool_calls", "chat_template_kwargs"}
 
 
 def _nested(tool: _Tool | _NamedTool) -> dict[str, Any]:

@@ -9,8 +9,8 @@ from fxlathe.generation.runner import Runner
 from fxlathe.generation.scheduling.apart import Conversation
 from fxlathe.generation.scheduling.footprint import Footprint
 from fxlathe.generation.scheduling.job import Job
-from fxlathe.generation.scheduling.reading import Text, grain_of, shared_length, top_count
-from fxlathe.generation.sequence import Array, KVCache
+from fxlathe.generation.scheduling.reading import Text, grain_of, top_count
+from fxlathe.generation.sequence import Array, KVCache, shared_length
 
 _MOST_KEPT = 256  # Each is compared with every new prompt.
 
@@ -86,8 +86,8 @@ class Prefixes:
             if source and held is not None:
                 self._kept[source] = held
             self.shrink(room - size)
-            empty = self._runner.new_sequence(1)
-            sequence = (source.sequence if source else empty).branch(start, capacity)
+            origin = source.sequence if source else self._runner.new_sequence(1)
+            sequence = origin.branch(start, capacity)
         prompt = job.request.prompt.shape[1]
         scores = source.scores[:start] if source and job.scores_prompt else []
         return Text(sequence, prompt, self._reusable(job, prompt), scores, top_count(job))

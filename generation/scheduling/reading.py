@@ -13,7 +13,7 @@ from fxlathe.generation.request import Request
 from fxlathe.generation.runner import Feed, Runner
 from fxlathe.generation.scheduling.footprint import SNAPSHOTS
 from fxlathe.generation.scheduling.job import Job, Scored, Token, tokens_of
-from fxlathe.generation.sequence import Array, Sequence
+from fxlathe.generation.sequence import Sequence
 from fxlathe.generation.speculation.drafter import MOST_CHECKED
 from fxlathe.generation.speculation.verifier import Verifier
 from fxlathe.generation.step_plan import StepPlan
@@ -145,10 +145,3 @@ class Reading:
         if scored.logprobs is None or scored.logprobs.isnan().any():
             raise FloatingPointError("the model's logits are not finite.")
         self.text.scores[start:] = tokens_of(scored)
-
-
-def shared_length(ids: Array, others: Array) -> int:
-    """Of two single rows."""
-    count = min(ids.shape[1], others.shape[1])
-    differ = (ids[0, :count] != others[0, :count]).nonzero()[0]
-    return int(differ[0]) if len(differ) else count

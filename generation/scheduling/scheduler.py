@@ -17,13 +17,13 @@ from fxlathe.generation.scheduling.footprint import Footprint
 from fxlathe.generation.scheduling.job import Ended, Job
 from fxlathe.generation.scheduling.prefixes import Prefixes
 from fxlathe.generation.scheduling.reading import Reading
+from fxlathe.generation.sequence import capacity_for
 
 _FOR_EACH, _MOST_READ = 64, 256
 """Beside answers, a step reads so many tokens for each unread prompt. That weighs their pauses
 against the wait for first tokens."""
 _WORTH_WAITING = 16
 """Tokens that another job is about to read."""
-_SPARE = 256
 _MOST_APART = 4  # Each may be running an encoder.
 
 
@@ -126,7 +126,7 @@ class Scheduler:
         job.hear(Ended(error))
 
     def _capacity(self, length: int) -> int:
-        return min(length + max(length // 4, _SPARE), self._limits.context)
+        return min(capacity_for(length), self._limits.context)
 
     def _grow(self) -> None:
         """Where memory runs out, the youngest job gives up its state, and waits."""

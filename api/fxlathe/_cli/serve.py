@@ -19,7 +19,7 @@ from fxlathe._cli.decoding import compress_as_asked, open_model
 from fxlathe._compile import compile
 from fxlathe.checkpoints.manifest import is_checkpoint
 from fxlathe.checkpoints.opening import (
-    has_file,
+    file_of,
     load_dense,
     load_model,
     load_tokenizer,
@@ -45,7 +45,7 @@ _SWITCH_SECONDS = 0.0005  # How long a step may wait for the GIL.
 
 def _processor(source: str) -> Processor | str:
     """Or why there is none."""
-    if not any(has_file(source, f"{kind}processor_config.json") for kind in ("pre", "")):
+    if not any(file_of(source, f"{kind}processor_config.json") for kind in ("pre", "")):
         return "this model takes only text"
     try:
         return Processor(source)
@@ -98,7 +98,7 @@ def run(arguments: Namespace) -> None:
     with ranks.joined() as mesh, contextlib.ExitStack() as stack:
         if is_first := ranks.is_first(mesh):
             listener = stack.enter_context(listen(arguments.host, arguments.port, policy))
-        embeds = has_file(arguments.model, "modules.json")
+        embeds = file_of(arguments.model, "modules.json")
         served = (open_embedder if embeds else open_writer)(arguments, mesh)
         native.release_threads()  # Another thread runs the model from here on.
         gc.freeze()  # A full collection would walk all that torch has imported, and stall a step.
