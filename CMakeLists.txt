@@ -47,11 +47,11 @@ endif()
 
 # A set that extends another compiles only the kernels that gain from it, and shares the others.
 set(base_avx_vnni avx2)
-set(own_avx_vnni int_linear experts attention)
+set(own_avx_vnni int_linear grid_linear experts attention)
 set(base_avx512_vnni avx512)
-set(own_avx512_vnni int_linear experts attention)
+set(own_avx512_vnni int_linear grid_linear experts attention)
 set(base_neon_i8mm neon)
-set(own_neon_i8mm int_linear experts)
+set(own_neon_i8mm int_linear grid_linear experts)
 
 # Every other .cpp file is one kernel, named after the file and compiled once per instruction set.
 file(GLOB kernel_sources CONFIGURE_DEPENDS ${csrc}/*/*.cpp)

@@ -53,7 +53,7 @@ class NamedKernel {
     for (size_t i = 0; i < words.size(); ++i)
       if (kinds_[i] == Kind::kWritten) words[i] = address_of(given[i], to_write);
     for (size_t i = 0; i < words.size(); ++i) {
-      const nb::handle word = PyList_GET_ITEM(given.ptr(), i);
+      const nb::handle word = PyList_GetItem(given.ptr(), i);
       if (kinds_[i] == Kind::kRead) words[i] = address_of(word, to_read);
       else if (double real; kinds_[i] == Kind::kReal && nb::try_cast(word, real))
         words[i] = std::bit_cast<int64_t>(real);
