@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 SBS = "a gemma.cpp .sbs file, which is compressed already"
+GGUF = "a GGUF file"
 SAFETENSORS = "a safetensors file"
 
 _SIGNATURES: dict[bytes | tuple[bytes, ...], str] = {
     b"version https://git-lfs": "a Git LFS pointer (`git lfs pull` fetches the real file)",
-    b"GGUF": "a GGUF file, which is for llama.cpp",
+    b"GGUF": GGUF,
     b"SBS\n": SBS,
     b"\x89HDF\r\n\x1a\n": "an HDF5 file, such as Keras keeps its weights in",
     b"PK\x03\x04": "a zip archive, such as torch.save writes",

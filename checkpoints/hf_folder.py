@@ -3,11 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from fxlathe.checkpoints.files import kind_of, read_json
+from fxlathe.checkpoints.files import GGUF, kind_of, read_json
 from fxlathe.checkpoints.manifest import FLOAT_TYPES, MANIFEST
 from fxlathe.checkpoints.safetensors_file import TYPE_NAMES, StoredTensor, stored_tensors
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_OWN_CONFIGS = {"gptq": "quantize_config.json", "awq": "quant_config.json"}
 _QUANTISED = "is quantised already. Start from the model's f32, bf16 or f16 weights."
 
 
@@ -21,9 +22,21 @@ def dense_config(path: Path) -> dict[str, Any]:
             "with PEFT's merge_and_unload, and save_pretrained the result in a new folder."
         )
     config = read_json(config_file(path))
-    if config.get("quantization_config") or config.get("quantization"):
+    if quantisation_in(path, config):
         raise ValueError(f"the config of {path} says that it {_QUANTISED}")
     return config
+
+
+def quantisation_in(path: Path, config: dict[str, Any]) -> dict[str, Any]:
+    """The settings of the quantiser that wrote the folder. Empty if none did."""
+    for holder in (config, config.get("text_config") or {}):
+        for key in ("quantization_config", "compression_config", "quantization"):
+            if found := holder.get(key):
+                return found if isinstance(found, dict) else {"quant_method": found}
+    for method, name in _OWN_CONFIGS.items():
+        if (path / name).is_file():
+            return {"quant_method": method} | read_json(path / name)
+    return {}
 
 
 def config_file(path: Path) -> Path:
@@ -34,7 +47,10 @@ def config_file(path: Path) -> Path:
 
 def _other(path: Path) -> str:
     found = next(filter(Path.is_file, sorted((*path.glob("*.gguf"), *path.glob("*.h5")))), None)
-    return f" {found.name} is {kind_of(found) or 'for another library'}." if found else ""
+    if found is None:
+        return ""
+    advice = " Give that file's path." if (kind := kind_of(found)) == GGUF else ""
+    return f" {found.name} is {kind or 'for another library'}.{advice}"
 
 
 def safetensors_of(path: Path, config: dict[str, Any]) -> Path | None:
@@ -44,15 +60,21 @@ def safetensors_of(path: Path, config: dict[str, Any]) -> Path | None:
     return next((path / name for name in (_SINGLE, _INDEX) if (path / name).exists()), None)
 
 
-def weights_in(path: Path, config: dict[str, Any]) -> dict[str, StoredTensor]:
-    """The tensors of a folder of single or sharded safetensors, with its `dense_config`."""
-    if (file := safetensors_of(path, config)) is None:
+def tensors_in(path: Path, config: dict[str, Any]) -> dict[str, StoredTensor]:
+    """The tensors of a folder of single or sharded safetensors."""
+    lone = list(path.glob("*.safetensors"))  # AutoGPTQ names its file after its settings.
+    if (file := safetensors_of(path, config) or (lone[0] if len(lone) == 1 else None)) is None:
         raise ValueError(
             f"{path} has no {_SINGLE}, single or sharded.{_other(path)} "
             "The model's save_pretrained in transformers writes one."
         )
     files = [path / name for name in _shards(file)] if file.suffix == ".json" else [file]
-    weights = {name: tensor for file in files for name, tensor in stored_tensors(file).items()}
+    return {name: tensor for file in files for name, tensor in stored_tensors(file).items()}
+
+
+def weights_in(path: Path, config: dict[str, Any]) -> dict[str, StoredTensor]:
+    """The same with its `dense_config`, if none is quantised."""
+    weights = tensors_in(path, config)
     for name, tensor in weights.items():
         is_matrix = name.endswith(("weight", "weight_packed")) and len(tensor.shape) > 1
         if is_matrix and tensor.dtype not in FLOAT_TYPES.values():

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import importlib.util
+import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,11 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxlathe.checkpoints.files import check_file
+from fxlathe.checkpoints.files import check_file, read_json
 from fxlathe.checkpoints.reading import Checkpoint
 from fxlathe.checkpoints.state import attributes_of
 
 _ATTENTIONS = ("eager", "sdpa")
+# transformers passes over a quantizer that it does not know. But it refuses such a name for the
+# weights' file, and quotes it. fxlathe's quantizer puts the real one in its place.
+_MARKS = {
+    "quantization_config": {"quant_method": "fxlathe"},
+    "transformers_weights": "This model is compressed with fxlathe. Install fxlathe, and import it "
+    "before you load the model.",
+}
 
 
 def import_transformers() -> Any:
@@ -37,12 +45,14 @@ def is_stock(model: nn.Module) -> bool:
 
 
 def describe(model: Any, folder: str | Path) -> dict[str, Any]:
-    config = copy.deepcopy(model.config)
+    config = unmark(copy.deepcopy(model.config))
     config.architectures = [type(model).__name__]
     config.dtype = next(
         (p.dtype for p in model.parameters() if p.is_floating_point()), config.dtype
     )
     config.save_pretrained(folder)
+    marked = read_json(path := Path(folder, "config.json")) | _MARKS
+    path.write_bytes(json.dumps(marked, indent=2, sort_keys=True).encode() + b"\n")
     if getattr(model, "generation_config", None) is not None:
         # Not save_pretrained, which refuses settings that many published models have.
         model.generation_config.to_json_file(Path(folder) / "generation_config.json")
@@ -56,7 +66,16 @@ def describe(model: Any, folder: str | Path) -> dict[str, Any]:
     return {
         "library": "transformers" if is_stock(model) else None,
         "attention": attention if attention in _ATTENTIONS else None,
+        "dtype": str(config.dtype).removeprefix("torch."),
     }
+
+
+def unmark(config: Any) -> Any:
+    """Takes out what says how a folder's weights are stored, and returns the config."""
+    for each in (config, getattr(config, "text_config", None) or config):
+        for name in (*_MARKS, "compression_config"):
+            vars(each).pop(name, None)
+    return config
 
 
 @contextlib.contextmanager
@@ -75,7 +94,7 @@ def skeleton_for(config: Any) -> Any:
     model_class = getattr(transformers, name, None)
     if transformers.PreTrainedModel not in getattr(model_class, "__mro__", ()):
         raise ValueError(f"transformers {transformers.__version__} has no model class {name!r}")
-    return on_meta(model_class, config, config.dtype or torch.float32)
+    return on_meta(model_class, unmark(config), config.dtype or torch.float32)
 
 
 def on_meta(model_class: Any, config: Any, dtype: torch.dtype = torch.float32) -> Any:

@@ -33,7 +33,9 @@ def load(
         skeleton, saved = unwrapped(model, "load"), checkpoint.manifest.model
         if saved.get("library") == "transformers" and saved["class"] == type(skeleton).__name__:
             hugging_face.follow_config(skeleton, checkpoint)
-        _restore(skeleton, checkpoint)
+        for each in hugging_face.outermost_models(skeleton).values():
+            hugging_face.unmark(each.config)
+        restore(skeleton, checkpoint)
         if hugging_face.has_default_generation_config(skeleton):
             hugging_face.read_generation_config(skeleton, checkpoint.folder)
     return model.eval()
@@ -48,7 +50,7 @@ def build(checkpoint: Checkpoint) -> Any:
     model = skeleton_of(checkpoint.folder, checkpoint.manifest.model)
     apply_settings(checkpoint.manifest.outline, model)  # First, since one may remove a module.
     hugging_face.add_new_buffers(model, checkpoint)
-    _restore(model, checkpoint)
+    restore(model, checkpoint)
     return model.eval()
 
 
@@ -68,7 +70,7 @@ def unwrapped(model: nn.Module, caller: str) -> nn.Module:
     return original_module(model)
 
 
-def _restore(model: nn.Module, checkpoint: Checkpoint) -> None:
+def restore(model: nn.Module, checkpoint: Checkpoint) -> None:
     """Changes nothing unless the model and the checkpoint fit each other."""
     saved = checkpoint.manifest
     is_whole = not saved.model.get("library") and "outline" in saved.model

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from importlib.metadata import version
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
@@ -13,7 +14,11 @@ from fxlathe.formats.layout import Layout
 
 MANIFEST = "fxlathe.json"
 TENSORS = "fxlathe.safetensors"
-VERSION = 2
+INDEX = "fxlathe.safetensors.index.json"
+"""What `from_pretrained` looks for. It fetches no other file, so this one repeats the manifest."""
+CARD = "README.md"
+VERSION = 3
+_TENSOR_FILE = re.compile(r"fxlathe(-\d{5}-of-\d{5})?\.safetensors")
 
 ROLES = ("packed", "parameter", "buffer", "derived")
 FLOAT_TYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
@@ -55,18 +60,28 @@ class Manifest(NamedTuple):
         flags = {name: repr(flag) for name, flag in self.model.get("flags", {}).items()}
         return flags | dict(self.model.get("outline", {}))
 
-    def to_text(self) -> str:
+    @property
+    def tensor_files(self) -> list[str]:
+        return sorted(filter(_TENSOR_FILE.fullmatch, self.files))
+
+    def to_json(self) -> dict[str, Any]:
+        # A reader of version 1 would build the library's model without the changes.
+        oldest_reader = 2 if self.model["library"] and self.outline else 1
         document = {
             "format": "fxlathe",
-            # A reader of version 1 would build the library's model without the changes.
-            "version": 2 if self.model["library"] and self.outline else 1,
+            "version": oldest_reader if TENSORS in self.files else 3,
             "written_by": f"fxlathe {version('fxlathe')}",
             "model": self.model,
             "files": self.files,
             "tensors": [entry.to_json() for entry in dict.fromkeys(self.entries.values())],
             "extra_state": self.extra_state,
         }
-        return json.dumps(document | {"sha256": checksum(document)}, indent=1) + "\n"
+        return document | {"sha256": checksum(document)}
+
+
+def tensor_file_names(count: int) -> list[str]:
+    several = [f"fxlathe-{at + 1:05}-of-{count:05}.safetensors" for at in range(count)]
+    return several if count > 1 else [TENSORS]
 
 
 def checksum(document: dict[str, Any]) -> str:
@@ -82,7 +97,17 @@ def is_checkpoint(folder: Path) -> bool:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    document = read_json(path := folder / MANIFEST)
+    return _parsed(read_json(folder / MANIFEST), folder / MANIFEST)
+
+
+def read_index(folder: Path) -> Manifest:
+    metadata = read_json(folder / INDEX).get("metadata")
+    with errors_as(f"{folder / INDEX} is corrupt or was edited"):
+        document = _field(metadata, "fxlathe", dict)
+    return _parsed(document, folder / INDEX)
+
+
+def _parsed(document: dict[str, Any], path: Path) -> Manifest:
     if document.get("format") != "fxlathe" or type(found := document.get("version")) is not int:
         raise ValueError(f"{path} is not the manifest of a checkpoint.")
     if found > VERSION:
@@ -99,9 +124,10 @@ def read_manifest(folder: Path) -> Manifest:
             _check_file(name, record)
         listed = list(map(_entry, _field(document, "tensors", list)))
         entries = {name: entry for entry in listed for name in entry.names}
-        if len(entries) < sum(len(entry.names) for entry in listed) or TENSORS not in files:
+        manifest = Manifest(model, files, entries, _field(document, "extra_state", dict))
+        if len(entries) < sum(len(entry.names) for entry in listed) or not manifest.tensor_files:
             raise ValueError(f"it names a tensor twice, or does not list {TENSORS}")
-        return Manifest(model, files, entries, _field(document, "extra_state", dict))
+        return manifest
 
 
 def _field(holder: object, key: str, kind: type) -> Any:

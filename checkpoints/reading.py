@@ -1,61 +1,64 @@
-"""Opens a checkpoint and checks it. It builds no model, and imports no model library.
+"""Opens a checkpoint and checks it. It builds no model, and imports no model library."""
 
-SHA-256 takes several times as long as the reading. So a large file that has passed is noted in the
-cache, with its change time and a quick hash of each piece. While those stay the same, it is not
-checked again: any write moves the time, and decay on the disk moves a hash.
-"""
-
-import contextlib
 import functools
 import hashlib
 import os
-import weakref
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
-import safetensors
 import torch
 from torch import Tensor
-from xxhash import xxh3_64_intdigest
 
-from fxlathe.checkpoints.files import SAFETENSORS, cache_folder, check_file, is_sbs, kind_of
-from fxlathe.checkpoints.manifest import MANIFEST, TENSORS, is_checkpoint, read_manifest
-from fxlathe.checkpoints.safetensors_file import stored_tensors
-from fxlathe.kernels.memory import empty_in_large_pages, memory_of
+from fxlathe.checkpoints.files import is_sbs, kind_of
+from fxlathe.checkpoints.manifest import (
+    CARD,
+    MANIFEST,
+    TENSORS,
+    Manifest,
+    is_checkpoint,
+    read_manifest,
+)
+from fxlathe.checkpoints.tensor_file import TensorFile
 
 # People edit these by hand, and no tensor follows from them.
 _EDITABLE = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
-_PIECE_BYTES = 1 << 21
-_PIECES_A_READ = 32  # Each read waits for the GIL, which a busy thread gives up only every 5 ms.
-_NOTED_FROM_BYTES = 1 << 25
 
 
 class Checkpoint:
     """A checkpoint whose files are as they were written. The keywords are `fxlathe.load`'s.
 
-    It starts to read in the background, since fresh memory is slow to get in a virtual machine.
+    With a `manifest`, only its tensors have to be in the folder.
     """
 
     def __init__(
-        self, folder: str | os.PathLike[str], *, verify: bool | None = None, mmap: bool = False
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        verify: bool | None = None,
+        mmap: bool = False,
+        manifest: Manifest | None = None,
     ) -> None:
-        self.folder, self._verify, self._mmap = Path(folder), verify is not False, mmap
-        _check_folder(self.folder)
-        self.manifest = read_manifest(self.folder)
-        self.entries = self.manifest.entries
-        for name in self.manifest.files if self._verify else ():
-            if name != TENSORS:
+        self.folder, checks = Path(folder), verify is not False
+        if manifest is None:
+            _check_folder(self.folder)
+        self.manifest = manifest or read_manifest(self.folder)
+        self.entries, files, large = (
+            self.manifest.entries,
+            self.manifest.files,
+            self.manifest.tensor_files,
+        )
+        for name in files if checks and manifest is None else ():
+            if name not in (*large, CARD):
                 self.check(name, may_differ=verify is None and Path(name).name in _EDITABLE)
-        self._path = self.folder / TENSORS
-        self._start_reading()
+        pool = ThreadPoolExecutor(max(torch.get_num_threads() - 1, 1))
+        read = functools.partial(TensorFile, pool=pool, verify=checks, mmap=mmap)
+        self._files = [read(self.folder / name, files[name]) for name in large]
+        pool.shutdown(wait=False)
 
     def is_intact(self, name: str) -> bool:
-        if name not in self.manifest.files or not (self.folder / name).is_file():
-            return False
-        data = (self.folder / name).read_bytes()
-        spellings = data, data.replace(b"\r\n", b"\n")  # Git may have changed the line endings.
-        wanted = self.manifest.files[name]["sha256"]
-        return any(hashlib.sha256(each).hexdigest() == wanted for each in spellings)
+        return is_intact(self.folder, self.manifest, name)
 
     def check(self, name: str, *, may_differ: bool = False) -> None:
         """Raises unless one of the small files is there, and as it was."""
@@ -71,75 +74,41 @@ class Checkpoint:
             )
         raise ValueError(f"{path} is corrupt or was edited: its checksum does not match. {advice}")
 
-    def _start_reading(self) -> None:
-        check_file(self._path, SAFETENSORS, own_kind=SAFETENSORS)
-        self._file = os.open(self._path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._file)
-        self._status = os.fstat(self._file)
-        if (size := self._status.st_size) != (wanted := self.manifest.files[TENSORS]["bytes"]):
-            state = "truncated" if size < wanted else "corrupt"
-            raise ValueError(f"{self._path} is {state}: it has {size} bytes, not {wanted}.")
-        stored = stored_tensors(self._path)
-        if self._mmap:
-            index = safetensors.safe_open(self._path, framework="pt")
-            self._stored: dict[str, Tensor] = {name: index.get_tensor(name) for name in stored}
-        else:
-            self._stored = {n: empty_in_large_pages(t.shape, t.dtype) for n, t in stored.items()}
-        runs = list(map(memory_of, self._stored.values()))
-        self._pieces = [memoryview(os.pread(self._file, size - sum(map(len, runs)), 0))]
-        for run in runs:
-            self._pieces += [run[at : at + _PIECE_BYTES] for at in range(0, len(run), _PIECE_BYTES)]
-        firsts = range(1, len(self._pieces), _PIECES_A_READ)
-        pool = ThreadPoolExecutor(max(torch.get_num_threads() - 1, 1))
-        self._reads = {first: pool.submit(self._read, first) for first in firsts}
-        pool.shutdown(wait=False)
-
-    def _read(self, first: int) -> list[int]:
-        """Returns the pieces' hashes, which cost nothing while the caller is busy anyway."""
-        pieces = self._pieces[first : first + _PIECES_A_READ]
-        offset = sum(map(len, self._pieces[:first]))
-        if not self._mmap and os.preadv(self._file, pieces, offset) != sum(map(len, pieces)):
-            raise ValueError(f"{self._path} became shorter while it was being read.")
-        return list(map(xxh3_64_intdigest, pieces)) if self._verify else []
-
     @functools.cached_property
     def tensors(self) -> dict[str, Tensor]:
         """By each of its names. A packed weight is its uint8 data, under the parameter's name.
 
         They are on their way from the start, so ask for them late.
         """
-        # This thread has nothing else to do, so it takes over the reads that have not begun.
-        reads = reversed(self._reads.items())
-        hashes = [self._read(first) if read.cancel() else read.result() for first, read in reads]
-        if self._verify:
-            self._check_tensor_file(hashes)
+        stored = {n: t for file in reversed(self._files) for n, t in file.tensors().items()}
         for entry in self.entries.values():
-            if (name := entry.names[0]) not in self._stored or not entry.fits(self._stored[name]):
+            if (name := entry.names[0]) not in stored or not entry.fits(stored[name]):
                 raise ValueError(
                     f"{self.folder} is corrupt: {name} is missing from {TENSORS}, or is not "
                     f"the {entry.layout or entry.role} that the manifest says."
                 )
-        return {name: self._stored[entry.names[0]] for name, entry in self.entries.items()}
+        return {name: stored[entry.names[0]] for name, entry in self.entries.items()}
 
-    def _check_tensor_file(self, hashes: list[list[int]]) -> None:
-        key = hashlib.sha256(os.fsencode(self._path.resolve())).hexdigest()
-        note, wanted = cache_folder() / "verified" / key, self.manifest.files[TENSORS]["sha256"]
-        state = self._status.st_ino, self._status.st_ctime_ns, xxh3_64_intdigest(self._pieces[0])
-        passed = repr((wanted, state, hashes)).encode()
-        with contextlib.suppress(OSError):
-            if note.read_bytes() == passed:
-                return
-        digest = hashlib.sha256()
-        for piece in self._pieces:
-            digest.update(piece)
-        if digest.hexdigest() != wanted:
-            raise ValueError(
-                f"{self._path} is corrupt: its checksum does not match. Copy or download it again."
-            )
-        with contextlib.suppress(OSError):  # Without a cache, every start checks.
-            if self._status.st_size >= _NOTED_FROM_BYTES:
-                note.parent.mkdir(parents=True, exist_ok=True)
-                note.write_bytes(passed)
+    def rename(self, new_name: Callable[[str], str | None]) -> None:
+        """Of tensors, settings and extra state. What gets None is left out."""
+
+        def renamed(values: dict[str, Any]) -> dict[str, Any]:
+            return {new: value for old, value in values.items() if (new := new_name(old))}
+
+        old = self.manifest
+        self.tensors, self.entries = renamed(self.tensors), renamed(self.entries)
+        model = old.model | {"flags": {}, "outline": renamed(old.outline)}
+        self.manifest = Manifest(model, old.files, self.entries, renamed(old.extra_state))
+
+
+def is_intact(folder: Path, manifest: Manifest, name: str) -> bool:
+    if name not in manifest.files or not (folder / name).is_file():
+        return False
+    data = (folder / name).read_bytes()
+    spellings = data, data.replace(b"\r\n", b"\n")  # Git may have changed the line endings.
+    return any(
+        hashlib.sha256(each).hexdigest() == manifest.files[name]["sha256"] for each in spellings
+    )
 
 
 def _check_folder(folder: Path) -> None:

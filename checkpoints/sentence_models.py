@@ -5,6 +5,7 @@ import functools
 import importlib
 import importlib.util
 import json
+import operator
 import sys
 from collections import OrderedDict
 from pathlib import Path
@@ -12,10 +13,12 @@ from typing import Any
 from unittest import mock
 
 import torch
+from safetensors.torch import save_file
 from torch import nn
 
 from fxlathe.checkpoints import hugging_face
 from fxlathe.checkpoints.files import read_json
+from fxlathe.compression.modules import packed_weights
 
 _LIBRARY = "sentence_transformers"
 _SETTINGS = ("prompts", "default_prompt_name", "similarity_fn_name", "truncate_dim")
@@ -32,22 +35,38 @@ def is_one(model: nn.Module) -> bool:
 
 
 def describe(model: Any, folder: Path) -> dict[str, Any]:
+    described = {}
+
+    def describe_inner(prefix: str, inner: nn.Module, where: str, **_: Any) -> None:
+        described[Path(where)] = hugging_face.describe(inner, where) | {"prefix": prefix}
+
     # The library writes weights through these two methods, which instances can stand in for.
     with contextlib.ExitStack() as undo:
-        for module in model.modules():
+        for name, module in model.named_modules():
             if hugging_face.is_one(module):
-                config_only = functools.partial(_config_only, module)
+                config_only = functools.partial(describe_inner, f"{name}.", module)
                 undo.enter_context(mock.patch.object(module, "save_pretrained", config_only))
             elif hasattr(module, "save_torch_weights"):
-                undo.enter_context(mock.patch.object(module, "save_torch_weights"))
+                unpacked = functools.partial(_save_unpacked, module)
+                undo.enter_context(mock.patch.object(module, "save_torch_weights", unpacked))
         model.save(str(folder), create_model_card=False)
     own = all(type(module).__module__.startswith(f"{_LIBRARY}.") for module in (model, *model))
     stock = all(map(hugging_face.is_stock, hugging_face.outermost_models(model).values()))
-    return {"library": _LIBRARY if own and stock else None, "truncate_dim": model.truncate_dim}
+    first = described.get(folder, {})
+    return first | {
+        "library": _LIBRARY if own and stock else None,
+        "truncate_dim": model.truncate_dim,
+    }
 
 
-def _config_only(model: nn.Module, folder: str, **_: Any) -> None:
-    hugging_face.describe(model, folder)
+def _save_unpacked(module: nn.Module, folder: str, **_: Any) -> None:
+    """For the library, which reads a layer after the transformer from a file of its own."""
+    names = [*dict(module.named_parameters()), *packed_weights(module)]
+    tensors = {name: operator.attrgetter(name)(module).detach().clone() for name in names}
+    buffers = {
+        n: t for n, t in module.state_dict().items() if not n.endswith(("_packed", "_layout"))
+    }
+    save_file(buffers | tensors, Path(folder, "model.safetensors"))
 
 
 class _WithoutWeights(dict[str, type]):

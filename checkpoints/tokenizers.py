@@ -18,6 +18,7 @@ from fxlathe.checkpoints.gemma_cpp.building import tokenizer_of
 from fxlathe.checkpoints.hf_folder import dense_config, weights_in
 from fxlathe.checkpoints.hugging_face import import_transformers, one_line_errors
 from fxlathe.checkpoints.manifest import is_checkpoint
+from fxlathe.checkpoints.quantised import gguf_text
 from fxlathe.compression.modules import packed_weights
 
 TOKENIZER_SIGNS = ("tokenizer*", "vocab*", "*.model", "*.spm", "tekken.json")
@@ -34,25 +35,25 @@ def _files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
     return sorted({path for each in patterns for path in folder.glob(each) if path.is_file()})
 
 
-def tokenizer_at(place: str) -> Any:
-    """Of an .sbs file, a folder or a hub name. None if the file or the folder has none."""
-    if is_sbs(path := Path(place)):
-        return tokenizer_of(path)
-    if path.is_dir() and not _files(path, TOKENIZER_SIGNS):
+def tokenizer_at(path: Path) -> Any:
+    """Of a folder, an .sbs file or a GGUF file. None if it has none."""
+    if path.is_file():
+        return tokenizer_of(path) if is_sbs(path) else gguf_text.tokenizer_of(path)
+    if not _files(path, TOKENIZER_SIGNS):
         return None
-    return import_transformers().AutoTokenizer.from_pretrained(place, trust_remote_code=False)
+    return import_transformers().AutoTokenizer.from_pretrained(path, trust_remote_code=False)
 
 
 def save_tokenizer_of(model: Any, folder: Path, origin: Path | None) -> None:
     name = str(model.config.name_or_path)
-    source = origin or (Path(name) if is_sbs(Path(name)) else _source_of(model, name))
+    source = origin or (Path(name) if Path(name).is_file() else _source_of(model, name))
     if source is None:
         return
     for path in _files(source, PROCESSOR_FILES):
         shutil.copyfile(path, folder / path.name)
     try:
         with one_line_errors(f"cannot load the tokenizer of {source}"):
-            tokenizer = tokenizer_at(str(source))
+            tokenizer = tokenizer_at(source)
     except OSError as error:
         warnings.warn(f"the checkpoint gets no tokenizer: {error}", stacklevel=4)
         return

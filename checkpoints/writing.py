@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,24 @@ from torch import Tensor, nn
 from fxlathe.checkpoints import hugging_face, sentence_models
 from fxlathe.checkpoints.atomic import replacing
 from fxlathe.checkpoints.loading import skeleton_of, unwrapped
-from fxlathe.checkpoints.manifest import MANIFEST, TENSORS, Entry, Manifest, read_manifest
+from fxlathe.checkpoints.manifest import (
+    CARD,
+    INDEX,
+    MANIFEST,
+    Entry,
+    Manifest,
+    read_manifest,
+    tensor_file_names,
+)
 from fxlathe.checkpoints.outline import Outline, apply_settings, differences, other_code, outline_of
+from fxlathe.checkpoints.reading import is_intact
 from fxlathe.checkpoints.safetensors_file import write_tensors
 from fxlathe.checkpoints.state import attributes_of, collect, misfit, with_extra_state
 from fxlathe.checkpoints.tokenizers import save_tokenizer_of
 from fxlathe.compression.modules import packed_weights
+
+SHARD_BYTES = 5 * 10**9
+_DENSE_FILES = ("model*.safetensors*", "pytorch_model*.bin*")
 
 
 def save(model: nn.Module, folder: str | os.PathLike[str], *, tokenizer: Any = None) -> None:
@@ -41,11 +54,41 @@ def save(model: nn.Module, folder: str | os.PathLike[str], *, tokenizer: Any = N
         )
 
 
+def save_pretrained(model: Any, folder: str | os.PathLike[str], **given: Any) -> None:
+    """What a compressed model of transformers has in place of its own. It saves no tokenizer."""
+    from transformers.utils.hub import convert_file_size_to_int
+
+    if given.get("variant") or given.get("state_dict") is not None:
+        raise TypeError("a compressed model is saved whole. Leave out variant and state_dict.")
+    if not given.get("is_main_process", True):
+        return
+    limit = convert_file_size_to_int(given.get("max_shard_size") or SHARD_BYTES)
+    write_checkpoint(model, Path(folder), shard_bytes=limit, among_others=True)
+    if given.get("push_to_hub"):
+        from huggingface_hub import HfApi
+
+        hub, name = HfApi(token=given.get("token")), given.get("repo_id") or Path(folder).name
+        name = hub.create_repo(name, private=given.get("private"), exist_ok=True).repo_id
+        commit = {key: given.get(key) for key in ("commit_message", "create_pr")}
+        ours = [MANIFEST, INDEX, *read_manifest(Path(folder)).files]
+        hub.upload_folder(repo_id=name, folder_path=Path(folder), allow_patterns=ours, **commit)
+
+
 def write_checkpoint(
-    model: nn.Module, folder: Path, tokenizer: Any = None, origin: Path | None = None
-) -> None:
-    """`origin` is the folder that a model of transformers was loaded from, if that is known."""
-    check_replaceable(folder)
+    model: nn.Module,
+    folder: Path,
+    tokenizer: Any = None,
+    origin: Path | None = None,
+    *,
+    shard_bytes: int = SHARD_BYTES,
+    among_others: bool = False,
+    other_files: Mapping[str, bytes] = {},
+) -> Manifest:
+    """`origin` is where a model of transformers was loaded from, if that is known.
+
+    With `among_others`, the folder may hold anything but weights, and the tokenizer is left alone.
+    """
+    check_replaceable(folder, among_others=among_others)
     entries, tensors = collect(model)
     extra_state = {name: _as_json(name, module) for name, module in with_extra_state(model).items()}
     description: dict[str, Any] = {"class": type(model).__name__, "library": None}
@@ -55,7 +98,7 @@ def write_checkpoint(
             description |= sentence_models.describe(model, staged)
         elif hugging_face.is_one(model):
             description |= hugging_face.describe(model, staged)
-            if tokenizer is None:
+            if tokenizer is None and not among_others:
                 save_tokenizer_of(model, staged, origin)
         if tokenizer is not None:
             tokenizer.save_pretrained(staged)
@@ -64,14 +107,55 @@ def write_checkpoint(
             outline = _changes(outline, skeleton_of(staged, description), entries, tensors)
         if outline:
             description["outline"] = dict(sorted(outline.items()))
+        for name, data in other_files.items():
+            (staged / name).write_bytes(data)
         paths = sorted(path for path in staged.rglob("*") if path.is_file())
         files = {path.relative_to(staged).as_posix(): _record(path.read_bytes()) for path in paths}
         stored = {name: tensors[name] for name, entry in entries.items() if name == entry.names[0]}
-        files[TENSORS] = write_tensors(staged / TENSORS, stored)
+        shards = _shards(stored, shard_bytes)
+        files |= {name: write_tensors(staged / name, shard) for name, shard in shards.items()}
+        manifest = Manifest(description, files, entries, extra_state)
         # Again, since the folder may have appeared or changed while the tensors were made.
-        if earlier := check_replaceable(folder):
-            _keep_other_files(folder, staged, [MANIFEST, *earlier.files, *files])
-        (staged / MANIFEST).write_text(Manifest(description, files, entries, extra_state).to_text())
+        earlier = check_replaceable(folder, among_others=among_others)
+        if folder.is_dir():
+            _keep_other_files(folder, staged, _replaced(folder, earlier, manifest, among_others))
+        _write_json(staged / MANIFEST, document := manifest.to_json())
+        if (staged / "config.json").exists():
+            metadata = {"total_size": sum(t.nbytes for t in stored.values()), "fxlathe": document}
+            where = {name: file for file, shard in shards.items() for name in shard}
+            _write_json(staged / INDEX, {"metadata": metadata, "weight_map": where})
+    return manifest
+
+
+def _shards(tensors: dict[str, Tensor], limit: int) -> dict[str, dict[str, Tensor]]:
+    """By the name of each file. A tensor is never cut."""
+    shards, room = [dict[str, Tensor]()], limit
+    for name, tensor in tensors.items():
+        if tensor.nbytes > room and shards[-1]:
+            shards, room = [*shards, {}], limit
+        shards[-1][name], room = tensor, room - tensor.nbytes
+    return dict(zip(tensor_file_names(len(shards)), shards, strict=True))
+
+
+def _replaced(
+    folder: Path, earlier: Manifest | None, new: Manifest, among_others: bool
+) -> set[str]:
+    """The folder's files that go. A card stays if someone has written in it."""
+    names = {MANIFEST, INDEX, *new.files} - {CARD}
+    if earlier is None:
+        return names
+    names |= {*(earlier.tensor_files if among_others else earlier.files)} - {CARD}
+    if not among_others and is_intact(folder, earlier, CARD):
+        return names | {CARD}
+    if CARD in new.files and (folder / CARD).exists():
+        warnings.warn(
+            f"{folder / CARD} is yours, so it stays. It may be out of date.", stacklevel=3
+        )
+    return names
+
+
+def _write_json(path: Path, value: dict[str, Any]) -> None:
+    path.write_bytes(json.dumps(value, indent=1).encode() + b"\n")
 
 
 def _record(data: bytes) -> dict[str, Any]:
@@ -95,7 +179,7 @@ def _changes(
     return changes
 
 
-def check_replaceable(folder: Path) -> Manifest | None:
+def check_replaceable(folder: Path, *, among_others: bool = False) -> Manifest | None:
     """Raises unless a checkpoint may go there. Returns the manifest of the one there now."""
     nearest = next(filter(Path.exists, folder.resolve().parents), folder)
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
@@ -108,6 +192,10 @@ def check_replaceable(folder: Path) -> Manifest | None:
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return None
     advice = "so it is not overwritten. Choose another name, or remove it first."
+    if among_others and folder.is_dir() and not (folder / MANIFEST).exists():
+        if dense := [path.name for each in _DENSE_FILES for path in folder.glob(each)]:
+            raise FileExistsError(f"{folder} holds another model, in {dense[0]}, {advice}")
+        return None
     if not (folder / MANIFEST).is_file():
         raise FileExistsError(f"{folder} exists and is not an fxlathe checkpoint, {advice}")
     if not os.access(folder, os.W_OK):
@@ -118,7 +206,7 @@ def check_replaceable(folder: Path) -> Manifest | None:
         raise FileExistsError(f"{error} {folder} may hold anything, {advice}") from None
 
 
-def _keep_other_files(folder: Path, staged: Path, replaced: list[str]) -> None:
+def _keep_other_files(folder: Path, staged: Path, replaced: set[str]) -> None:
     """Carries over what the user added to the earlier checkpoint, such as a README or .git."""
     ours = {folder / name for name in replaced}
 
@@ -131,6 +219,7 @@ def _keep_other_files(folder: Path, staged: Path, replaced: list[str]) -> None:
 
 
 def _link(source: str, target: str) -> None:
+    Path(target).unlink(missing_ok=True)  # A card of ours gives way.
     try:
         os.link(source, target)
     except OSError:  # On a file system without hard links.

@@ -15,6 +15,7 @@ from fxlathe.compression.calibration.calibrate import calibrate
 from fxlathe.compression.discover import find_weights
 from fxlathe.compression.inputs import Batch, items_of
 from fxlathe.compression.language_models import first_token, is_causal, with_answer
+from fxlathe.compression.lazy import read_all
 from fxlathe.compression.modules import install_all, packed_weights, weight_names
 from fxlathe.compression.options import Options
 from fxlathe.compression.packed import PackedWeight, check_finite, pack_weight
@@ -41,6 +42,7 @@ def compress_model(
     options = checked_options(given, calibrated=calibration is not None)
     options.check_overrides(weight_names(model))
     batches, sampled = _read_calibration(calibration, model)
+    read_all(model, parameters=calibration is not None)  # Calibration reads each many times.
     examples = [] if example_inputs is None else [Batch.of(example_inputs, "example_inputs")]
     batches, examples = ([with_answer(model, x) for x in some] for some in (batches, examples))
     firsts = {batch.kind: batch for batch in reversed(batches)}
@@ -83,6 +85,7 @@ def compress_model(
             packed[weight.name] = pack_weight(weight, layout, values)
     _warn_of_coverage(model, found, packed.keys(), looked=bool(examples))
     install_all(model, packed)
+    read_all(model)
 
 
 def checked_options(given: dict[str, Any], *, calibrated: bool) -> Options:

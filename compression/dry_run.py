@@ -57,7 +57,7 @@ def dry_run(model: nn.Module, sources: Mapping[int, Source]) -> None:
             failures.append(f"{type(error).__name__}: {error}".partition("\n")[0])
 
     with _plain_torch(), trying():
-        for module in token_readers(_float32_twin(model, sources)):
+        for module in token_readers(float32_twin(model, sources)):
             for length in _LENGTHS:
                 with trying():
                     if module not in done:
@@ -71,7 +71,8 @@ def dry_run(model: nn.Module, sources: Mapping[int, Source]) -> None:
         )
 
 
-def _float32_twin(model: nn.Module, sources: Mapping[int, Source]) -> nn.Module:
+def float32_twin(model: nn.Module, sources: Mapping[int, Source]) -> nn.Module:
+    """A copy without hooks, in which `sources` answer for some parameters, keyed by `id`."""
     replaced: dict[int, Any] = {id(w.data): w.data for w in packed_weights(model).values()}
     for tensor in (*model.parameters(), *model.buffers()):
         if id(tensor) in sources:

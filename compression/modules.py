@@ -242,8 +242,8 @@ def install_all(model: nn.Module, weights: Mapping[str, PackedWeight]) -> None:
 
 def _refuse_save_pretrained(*_args: Any, **_kwargs: Any) -> NoReturn:
     raise TypeError(
-        "from_pretrained cannot read packed weights, and would put random ones in their place. "
-        "Save a compressed model with fxlathe.save(model, folder)."
+        "this module's own save_pretrained would write packed weights that nothing reads. Save "
+        "the whole compressed model, with fxlathe.save(model, folder)."
     )
 
 

@@ -15,6 +15,7 @@ import xxhash
 from torch import Tensor, nn
 
 from fxlathe.compression.dry_run import dry_run, token_readers
+from fxlathe.compression.lazy import LazyWeight
 from fxlathe.compression.sources import Tap, View, Weight
 from fxlathe.formats.pack import DIRECTIONS
 from fxlathe.kernels.machine import quick_dtype
@@ -54,7 +55,7 @@ class Profile:
 
 def matrices_of(model: nn.Module) -> list[Tensor]:
     """The parameters that may get a profile: none if the model takes no tokens."""
-    tensors = [*model.parameters(), *model.buffers()]
+    tensors = [t for t in (*model.parameters(), *model.buffers()) if type(t) is not LazyWeight]
     odd = any(t.is_meta or nn.parameter.is_lazy(t) or not has_plain_storage(t) for t in tensors)
     if odd or not token_readers(model):
         return []

@@ -85,6 +85,12 @@ def read_chunks(
     With `may_be_short`, a text of less than a chunk gives a shorter one.
     """
     text = read_documents(path, tokenizer)
+    return chunks_of(text, str(path), tokenizer, chunks, may_be_short=may_be_short)
+
+
+def chunks_of(
+    text: str, name: str, tokenizer: Any, chunks: int, *, may_be_short: bool
+) -> torch.Tensor:
     ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
     start = tokenizer.bos_token_id
     has_start = start is not None and tokenizer("a")["input_ids"][0] == start
@@ -92,7 +98,7 @@ def read_chunks(
     length = min(len(ids), CHUNK_TOKENS) if may_be_short and len(ids) > 1 else CHUNK_TOKENS
     if len(ids) < length:
         raise ValueError(
-            f"{path} has {len(ids)} tokens, too few for one chunk of {length}. Give a longer text."
+            f"{name} has {len(ids)} tokens, too few for one chunk of {length}. Give a longer text."
         )
     cut = torch.tensor(ids[: min(chunks, len(ids) // length) * length]).view(-1, length)
     if has_start:  # As llama-perplexity does: a model that expects this token is lost without it.

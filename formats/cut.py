@@ -11,9 +11,11 @@ from fxlathe.kernels.mapped import reading
 
 
 def column_step(layout: Layout) -> int:
-    """Cuts between columns fall on multiples of this. NUQ groups that cross rows allow none."""
+    """Cuts between columns fall on multiples of this. Groups that cross rows or are scattered
+    over them allow none.
+    """
     group = layout.spec.stream_group or layout.column_unit
-    return layout.padded_cols if layout.padded_cols % group else group
+    return layout.padded_cols if layout.padded_cols % group or layout.ordered else group
 
 
 def _on_panels(whole: Layout, top: int, bottom: int) -> bool:
@@ -49,7 +51,7 @@ def _cut(data: Tensor, layout: str, top: int, bottom: int, left: int, right: int
     if not _on_panels(whole, top, bottom):
         strip = 0, whole.rows, left, right
         codes, scales, channels = disassemble(cut_layout(whole, *strip), _cut(data, layout, *strip))
-        scales = scales[top:bottom] if whole.is_integer else scales
+        scales = scales[top:bottom] if whole.rounds_inputs else scales
         return assemble(part, codes[top:bottom], scales, channels)
     cut = new_buffer(part, data)
     targets, sources = sections(part, cut), []

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxlathe.formats.layout import Layout
+from fxlathe.formats.layout import STEP_COLS, Layout
 from fxlathe.formats.panels import check_data, disassemble
 from fxlathe.kernels import native
 from fxlathe.kernels.hadamard import hadamard
@@ -38,13 +38,20 @@ def check_ids(ids: Tensor, rows: int) -> None:
             raise IndexError(f"index {extreme} is out of range for an embedding of {rows} rows.")
 
 
-def _stored_values(layout: Layout, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+def _stored_values(
+    layout: Layout, codes: Tensor, scales: Tensor, dtype: torch.dtype, *, in_product: bool = False
+) -> Tensor:
     """The rows that these parts hold, still rotated and padded."""
-    if not layout.is_integer:
-        return layout.spec.decode(codes).to(dtype) * scales
-    levels = torch.tensor(layout.spec.levels, dtype=dtype, device=codes.device)[codes.int()]
-    groups: Tensor = levels.unflatten(-1, (layout.groups, -1))
-    return (groups * scales.to(dtype)[..., None]).flatten(-2)
+    spec = layout.spec
+    if not layout.rounds_inputs:
+        return spec.decode(codes).to(dtype) * scales
+    levels = torch.tensor(spec.levels or spec.grid, dtype=torch.float32, device=codes.device)
+    levels = levels.to(dtype)
+    if in_product and spec.grid_steps > 1:
+        levels = (levels * spec.grid_steps).round() / spec.grid_steps
+    groups: Tensor = levels[codes.int()].unflatten(-1, (layout.groups, -1))
+    scales = torch.unflatten(scales.to(dtype), -1, (layout.groups, -1))
+    return ((groups - scales[..., 1:] if layout.zeros else groups) * scales[..., :1]).flatten(-2)
 
 
 def _rows_aten(ids: Tensor | None, data: Tensor, text: str, dtype: torch.dtype) -> Tensor:
@@ -53,9 +60,11 @@ def _rows_aten(ids: Tensor | None, data: Tensor, text: str, dtype: torch.dtype) 
     codes, scales, channels = disassemble(layout, data)
     if ids is not None:
         codes = torch.embedding(codes, ids)
-        scales = torch.embedding(scales, ids) if layout.is_integer else scales
+        scales = torch.embedding(scales, ids) if layout.rounds_inputs else scales
     values = _stored_values(layout, codes, scales, torch.promote_types(dtype, torch.float32))
-    if channels is not None:
+    if channels is not None and layout.ordered:
+        values = values[..., channels.argsort()]
+    elif channels is not None:
         values = DEFINITIONS[hadamard](values, layout.block) * channels
     return values[..., : layout.cols].to(dtype).contiguous()
 
@@ -109,18 +118,25 @@ def _check_linear(x: Tensor, data: Tensor, bias: Tensor | None, text: str) -> La
     return layout
 
 
+def _rounded(rows: Tensor, span: int) -> Tensor:
+    """To int8, with a scale for each `span` columns. The gradient passes straight through."""
+    fixed = torch.unflatten(rows.detach(), -1, (rows.shape[-1] // span, span))
+    step = fixed.abs().amax(-1, keepdim=True).clamp(min=_SMALLEST_PEAK) / 127
+    return rows + ((fixed / step).round() * step - fixed).flatten(-2)
+
+
 def _linear_aten(x: Tensor, data: Tensor, bias: Tensor | None, layout: str) -> Tensor:
     parsed = _check_linear(x, data, bias, layout)
     codes, scales, channels = disassemble(parsed, data)
     wide = torch.promote_types(x.dtype, torch.float32)
     rows = torch.nn.functional.pad(x.to(wide), (0, parsed.padded_cols - parsed.cols))
-    if channels is not None:
+    if channels is not None and parsed.ordered:
+        rows = rows[..., channels]
+    elif channels is not None:
         rows = DEFINITIONS[hadamard](rows * channels, parsed.block)
-        fixed = rows.detach()
-        step = fixed.abs().amax(-1, keepdim=True).clamp(min=_SMALLEST_PEAK) / 127
-        # Rounds to int8, and lets the gradient pass straight through.
-        rows = rows + ((fixed / step).round() * step - fixed)
-    y = rows @ _stored_values(parsed, codes, scales, wide).T
+    if parsed.rounds_inputs:
+        rows = _rounded(rows, STEP_COLS if parsed.is_grid else parsed.padded_cols)
+    y = rows @ _stored_values(parsed, codes, scales, wide, in_product=True).T
     return (y if bias is None else y + bias).to(x.dtype)
 
 

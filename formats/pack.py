@@ -121,6 +121,8 @@ def _padded(weight: Tensor, layout: Layout) -> Tensor:
 
 def _check(weight: Tensor, text: str, profile: Tensor | None) -> Layout:
     layout = Layout.parse(text)
+    if layout.is_grid:
+        raise ValueError(f"{layout.format} holds other quantisers' weights. Nothing rounds to it.")
     matrix = weight.shape[1:] if weight.dim() == 3 else weight.shape
     if not weight.is_floating_point() or matrix != (layout.rows, layout.cols):
         raise ValueError(

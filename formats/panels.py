@@ -16,8 +16,10 @@ class Parts(NamedTuple):
     """What a packed buffer holds. Columns are padded to the layout's; rows are not."""
 
     codes: Tensor  # [rows, padded_cols]: indices of levels, SFP bytes (NUQ's too), or bfloat16.
-    scales: Tensor  # bfloat16 [rows, groups] in the integer formats; else one float32.
-    channels: Tensor | None = None  # bfloat16 [padded_cols] in the integer formats.
+    # [rows, groups], or with zero points twice as wide: each follows its scale. The float formats
+    # have one float32.
+    scales: Tensor
+    channels: Tensor | None = None  # [padded_cols]: factors, or the input of each stored column.
 
 
 def check_data(data: Tensor, layout: Layout) -> None:
@@ -39,10 +41,12 @@ def sections(layout: Layout, data: Tensor) -> list[Tensor]:
         codes = codes.view(panels, 1, -1)
     else:
         codes = codes.view(layout.padded_rows, layout.padded_cols // group, -1)
-    if not layout.is_integer:
+    if not layout.rounds_inputs:
         return [codes, rest[:4].view(1, 1, 4)]
-    scales = rest[: 2 * layout.padded_rows * layout.groups].view(panels, layout.groups, -1)
-    return [codes, scales, data[layout.channels_offset :].view(1, -1, 2)]
+    scales = rest[: layout.scales_bytes].view(panels, layout.groups * (1 + layout.zeros), -1)
+    if layout.channel_type is None:
+        return [codes, scales]
+    return [codes, scales, data[layout.channels_offset :].view(1, layout.padded_cols, -1)]
 
 
 def new_buffer(layout: Layout, like: Tensor) -> Tensor:
@@ -88,7 +92,8 @@ def assemble(
         codes = codes.contiguous().flatten().view(torch.uint8).view(len(codes), -1)
         lines = _move_bits(spec.recode(codes), spec.fields)
         codes = _to_panels(lines.view(torch.int32))  # Words move several times as fast as bytes.
-    parts = [codes, scales] if channels is None else [codes, _to_panels(scales), channels]
+    parts = [codes, _to_panels(scales) if layout.rounds_inputs else scales]
+    parts += [] if channels is None else [channels]
     for section, part in zip(sections(layout, data), parts, strict=True):
         section.view(part.dtype).view(part.shape).copy_(part)
     return data
@@ -105,7 +110,8 @@ def disassemble(layout: Layout, data: Tensor) -> Parts:
         codes = codes.contiguous().view(spec.code_type)
     # Copied, since a buffer that is a slice of a file need not be aligned for a wider type.
     scales, *channels = (each.clone() for each in rest)
-    if not channels:
+    if not layout.rounds_inputs:
         return Parts(codes, scales.view(torch.float32).flatten())
-    scales = _from_panels(scales.view(torch.bfloat16))[: layout.rows]
-    return Parts(codes, scales, channels[0].view(torch.bfloat16).flatten())
+    scales = _from_panels(scales.view(layout.scale_type))[: layout.rows]
+    kind = layout.channel_type
+    return Parts(codes, scales, channels[0].view(kind).flatten() if kind else None)

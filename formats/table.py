@@ -55,11 +55,24 @@ class Format:
     noise: Mapping[int, float] = dataclasses.field(default_factory=dict)
     """For each size of group, the mean squared error on unit Gaussians. 0 stands for a row."""
 
+    # The grid of another quantiser, which fxlathe stores and runs but does not round to.
+    grid: tuple[float, ...] = ()
+    """What each code stands for, less its group's zero point, in units of its scale."""
+    grid_steps: int = 1
+    """A product rounds the grid to multiples of one over this."""
+
     # A float format.
     scaled: bool = False
     """Whether one scale brings the weight into SFP's range."""
     encode: Callable[[Tensor], Tensor] = _unchanged
     decode: Callable[[Tensor], Tensor] = _unchanged
+
+
+_NIBBLES = (BitField(0, 0, 4, 0, 0), BitField(0, 4, 4, 1, 0))
+
+
+def _twos_complement(codes: Tensor) -> Tensor:
+    return codes ^ 0x80
 
 
 FORMATS = {
@@ -82,7 +95,7 @@ FORMATS = {
     "int8": Format(
         bits=8,
         fit_for_vocabulary=True,
-        recode=lambda codes: codes ^ 0x80,  # Two's complement.
+        recode=_twos_complement,
         levels=tuple(range(-128, 128)),
         reaches=(-128, -130, -133, -137),
         noise={0: 5.4e-5},
@@ -111,7 +124,7 @@ FORMATS = {
     ),
     "int4": Format(
         bits=4,
-        fields=(BitField(0, 0, 4, 0, 0), BitField(0, 4, 4, 1, 0)),
+        fields=_NIBBLES,
         levels=(-32, -23, -18, -14, -11, -8, -5, -2, 1, 4, 7, 10, 13, 17, 22, 28),
         reaches=(*(-38 + 1.25 * i for i in range(10)), *(33 - 1.1 * i for i in range(10))),
         noise={128: 7.4e-3, 64: 6.5e-3, 32: 5.4e-3},
@@ -126,10 +139,29 @@ FORMATS = {
     ),
 }
 
+
+def _nibble_grid(*grid: float, steps: int = 1) -> Format:
+    return Format(bits=4, kernel="grid_linear", fields=_NIBBLES, grid=grid, grid_steps=steps)
+
+
+GRIDS = {
+    "q8": Format(
+        bits=8, kernel="grid_linear", recode=_twos_complement, grid=tuple(range(-128, 128))
+    ),
+    "q4": _nibble_grid(*range(-8, 8)),
+    "fp4": _nibble_grid(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12),
+    "iq4": _nibble_grid(-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113),
+    "nf4": _nibble_grid(
+        *(-1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0),
+        *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1),
+        steps=127,
+    ),
+}
+
 INTEGER_FORMATS = tuple(name for name, format in FORMATS.items() if format.levels)
 
 
 def format_named(name: str) -> Format:
-    if name not in FORMATS:
+    if (found := FORMATS.get(name) or GRIDS.get(name)) is None:
         raise ValueError(f"unknown format {name!r}: use one of {', '.join(FORMATS)}.")
-    return FORMATS[name]
+    return found

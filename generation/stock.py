@@ -1,4 +1,4 @@
-"""Gives a compressed model of transformers a `generate` that runs on plans.
+"""Gives a compressed model of transformers a `generate` that runs on plans, and `save_pretrained`.
 
 The model gets a subclass of its own class. An attribute would tie it into a cycle, and a copy of
 the model would call the original.
@@ -12,14 +12,21 @@ from typing import Any
 
 from torch import nn
 
+from fxlathe.checkpoints import hugging_face, sentence_models
 from fxlathe.compression.modules import packed_weights
 from fxlathe.generation.own_class import OWN_CLASS, own_class
 
 
 def speed_up(model: nn.Module) -> None:
-    for module in _generating(model):
+    inner = hugging_face.outermost_models(model).values()
+    for module in {*_generating(model), *inner}:
         if packed_weights(module):
             module.__class__ = _planned(own_class(module))
+            vars(module).pop("save_pretrained", None)
+    # It saves each of its parts by that part's own method.
+    held = sum(len(packed_weights(module)) for module in inner)
+    if sentence_models.is_one(model) and held == len(packed_weights(model)):
+        vars(model).pop("save_pretrained", None)
 
 
 @contextlib.contextmanager
@@ -45,8 +52,7 @@ def _generating(module: nn.Module) -> Iterator[nn.Module]:
             yield from _generating(child)
 
 
-@functools.cache
-def _planned(kind: Any) -> Any:
+def _generating_methods(kind: Any) -> dict[str, Any]:
     @functools.wraps(kind.generate)
     def generate(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         from fxlathe.generation import stock_calls  # Slow to import.
@@ -60,12 +66,27 @@ def _planned(kind: Any) -> Any:
         output = stock_calls.sample(self, *args, **kwargs)
         return kind._sample(self, *args, **kwargs) if output is None else output
 
+    return {"generate": generate, "_sample": sample}
+
+
+@functools.cache
+def _planned(kind: Any) -> Any:
+    def save_pretrained(self: Any, save_directory: Any, **given: Any) -> None:
+        from fxlathe.checkpoints import writing
+
+        # With an adapter, transformers saves only that.
+        adapted = getattr(self, "_hf_peft_config_loaded", False)
+        (kind.save_pretrained if adapted else writing.save_pretrained)(
+            self, save_directory, **given
+        )
+
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         return _blank, (object.__new__(kind),), self.__getstate__()
 
     # transformers looks a class up by its name.
     members = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, OWN_CLASS: kind}
-    methods = {"generate": generate, "_sample": sample, "__reduce_ex__": reduce}
+    methods = {"__reduce_ex__": reduce, "save_pretrained": save_pretrained}
+    methods |= _generating_methods(kind) if hasattr(kind, "_sample") else {}
     return type(kind.__name__, (kind,), members | methods | {"__doc__": kind.__doc__})
 
 

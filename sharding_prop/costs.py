@@ -102,7 +102,7 @@ class Costs:
             tensors = results + operands
             largest = max(tensors, key=lambda each: math.prod(each[0].shape), default=None)
             arithmetic = self.elements(*largest) if largest else 0
-        elif any(value.layout and value.layout.is_integer for value, _ in operands):
+        elif any(value.layout and value.layout.rounds_inputs for value, _ in operands):
             arithmetic /= _INTEGER_SPEED_UP
         return arithmetic / self.machine.flops + read / self.machine.memory_bandwidth
 
@@ -114,7 +114,7 @@ class Costs:
             held = self.extent(value, 0, [each == 0 for each in spec])
             share = held / value.shape[0]
             picks = min(rows * share + math.sqrt(rows * share * (1 - share)), rows)
-            speed_up = _INTEGER_SPEED_UP if value.layout and value.layout.is_integer else 1
+            speed_up = _INTEGER_SPEED_UP if value.layout and value.layout.rounds_inputs else 1
             read = min(picks, held) * self.nbytes(value, spec) / self.machine.memory_bandwidth
             arithmetic = 2 * picks * self.elements(value, spec) / speed_up / self.machine.flops
             seconds += (read + arithmetic) / held

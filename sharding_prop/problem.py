@@ -291,7 +291,8 @@ class Problem:
             if (layout or value.mutable) and set(op.named).intersection(PARTIALS):
                 what = "a packed weight" if layout else "written to"
                 raise ShardingError(f"{name} is {what}, so it cannot be Partial.")
-            one_piece = layout and layout.spec.stream_group and column_step(layout) >= layout.cols
+            uncut = layout and (layout.spec.stream_group or layout.ordered)
+            one_piece = layout and uncut and column_step(layout) >= layout.cols
             if one_piece and len(value.shape) - 1 in op.named:
                 raise ShardingError(
                     f"{name} is packed as {layout}, whose groups leave no place for a cut between "

@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from fxlathe import _pretrained
+
 if TYPE_CHECKING:
     from fxlathe._compare import compare as compare
     from fxlathe._compile import compile as compile
@@ -10,6 +12,8 @@ if TYPE_CHECKING:
     from fxlathe._compress import compress as compress
     from fxlathe._explain import explain as explain
     from fxlathe._load import load as load
+    from fxlathe._load import load_tokenizer as load_tokenizer
+    from fxlathe._pretrained.quantizer import Config as Config
     from fxlathe._trace import trace as trace
     from fxlathe.checkpoints.writing import save as save
     from fxlathe.generation.entry import generate as generate
@@ -33,9 +37,13 @@ _HOMES: dict[str, str] = {
     "compare": "fxlathe._compare",
     "save": "fxlathe.checkpoints.writing",
     "load": "fxlathe._load",
+    "load_tokenizer": "fxlathe._load",
 }
 _SUBMODULES = ("compression", "nn", "passes", "sharding_prop")
-__all__ = sorted(_HOMES)
+__all__ = sorted(_HOMES)  # Without Config, which needs transformers.
+_HOMES["Config"] = "fxlathe._pretrained.quantizer"
+
+_pretrained.register()
 
 
 def __getattr__(name: str) -> Any:

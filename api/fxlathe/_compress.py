@@ -6,6 +6,9 @@ from typing import Any, TypeVar
 from torch import nn
 
 from fxlathe.compression.compress import compress_model
+from fxlathe.compression.discover import find_weights
+from fxlathe.compression.lazy import read_all
+from fxlathe.compression.modules import packed_weights
 from fxlathe.generation import stock
 from fxlathe.generation.own_text import sample_text
 
@@ -39,3 +42,10 @@ def compress(
         compress_model(model, calibration, example_inputs, options, sample_text)
     stock.speed_up(model)
     return model
+
+
+def compress_the_rest(model: nn.Module, calibration: Any, options: dict[str, Any]) -> None:
+    """`compress`, for a model in which another quantiser may have left nothing to do."""
+    if not packed_weights(model) or find_weights(model):
+        compress(model, calibration, **options)
+    read_all(model)

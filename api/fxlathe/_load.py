@@ -1,11 +1,15 @@
-"""`fxlathe.load`."""
+"""`fxlathe.load` and `load_tokenizer`."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from fxlathe.checkpoints import loading
+from fxlathe.checkpoints.opening import find, tokenizer_in
+from fxlathe.checkpoints.quantised.importing import import_model, is_foreign
+from fxlathe.compression.lazy import read_all
 from fxlathe.generation import stock
 
 
@@ -15,11 +19,13 @@ def load(
     *,
     verify: bool | None = None,
     mmap: bool = False,
+    revision: str | None = None,
 ) -> Any:
     """The model of a checkpoint, in eval mode.
 
     Args:
-        folder: What `save` or `fxlathe compress` wrote. It may be read-only.
+        folder: What `save` or `fxlathe compress` wrote, which may be read-only; a GGUF file or
+            another quantiser's folder; or the name of any of those on the Hugging Face hub.
         model: A skeleton to fill in place, on the meta device too. A Hugging Face model or a
             SentenceTransformer needs none.
         verify: By default every file has to match its checksum, except the generation settings,
@@ -27,8 +33,27 @@ def load(
             too, and False only a config that the model is built from.
         mmap: Whether to leave the tensors in the file, for a model that is too large for memory.
             The file must then stay as it is for as long as the model lives.
+        revision: A branch, tag or commit of the hub's repository.
     """
-    with stock.suspended(model if isinstance(model, nn.Module) else nn.Module()):
-        loaded = loading.load(folder, model, verify=verify, mmap=mmap)
+    if not is_foreign(path := _path_of(folder, revision)):
+        with stock.suspended(model if isinstance(model, nn.Module) else nn.Module()):
+            loaded = loading.load(path, model, verify=verify, mmap=mmap)
+    elif model is not None or mmap or verify:
+        raise ValueError(
+            f"{folder} is another quantiser's, so it takes no model, mmap or verify. Load it "
+            "without them, and fxlathe.save that."
+        )
+    else:
+        read_all(loaded := import_model(path))
     stock.speed_up(loaded)
     return loaded
+
+
+def load_tokenizer(folder: str | os.PathLike[str], *, revision: str | None = None) -> Any:
+    """The tokenizer of whatever `load` takes, a GGUF file included."""
+    return tokenizer_in(_path_of(folder, revision))
+
+
+def _path_of(folder: str | os.PathLike[str], revision: str | None) -> Path:
+    # A bare word is a mistyped folder more often than one of the hub's oldest names.
+    return find(folder if isinstance(folder, str) and "/" in folder else Path(folder), revision)

@@ -54,7 +54,7 @@ def _append(
 
 
 def _only_rounded(node: fx.Node) -> bool:
-    """Whether all that reads a result is a layer in an integer format, which rounds it to int8."""
+    """Whether all that reads a result is a layer that rounds it to int8."""
 
     def rounds(user: fx.Node) -> bool:
         if op_of(user) in {*SAME_ORDER, "transpose", "permute"}:
@@ -63,7 +63,7 @@ def _only_rounded(node: fx.Node) -> bool:
         if not layers or node in user.kwargs.values():
             return False
         texts: Any = [user.args[3]] if user.target is packed_linear else user.args[3]
-        return all(Layout.parse(text).is_integer for text in texts)
+        return all(Layout.parse(text).rounds_inputs for text in texts)
 
     return all(rounds(user) for user in node.users if user.target is not aten.sym_size.int)
 

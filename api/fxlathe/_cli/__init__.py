@@ -10,7 +10,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Sequence
 
-from fxlathe._cli.arguments import make_parser
+from fxlathe._cli.arguments import make_parser, with_revision
 
 # What a user can mend. Anything else is a fault of ours, and keeps its traceback.
 _USER_ERRORS = (ValueError, OSError, ImportError, MemoryError)
@@ -26,6 +26,10 @@ def _run(arguments: Namespace) -> None:
     if arguments.version:
         facts = f"torch {torch.__version__}, instruction set {native.isa()}"
         return print(f"fxlathe {version('fxlathe')} ({facts}, threads {native.threads()})")
+    from fxlathe.checkpoints.opening import locate
+
+    locate.cache_clear()
+    with_revision(arguments)
     # The kernels keep to the CPU quota anyway. The command owns its process, so torch can too.
     if native.threads() < torch.get_num_threads():
         torch.set_num_threads(native.threads())

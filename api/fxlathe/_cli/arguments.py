@@ -3,9 +3,10 @@
 import functools
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from pathlib import Path
 from typing import Any, NoReturn
 
-_MODEL = "a Hugging Face hub name or folder, a checkpoint or an .sbs file"
+_MODEL = "a folder or hub name, dense or quantised; a checkpoint; or a .gguf or .sbs file"
 
 
 def _generate(parser: ArgumentParser) -> None:
@@ -95,12 +96,18 @@ def _compress(parser: ArgumentParser) -> None:
     """Compress a model once, into a checkpoint that loads at once.
 
     It gives what from_pretrained, fxlathe.compress and fxlathe.save give. The table has each
-    layer's size and its error: the norm of the change in its weights, over their norm.
+    layer's size and its error: the norm of the change in its weights, over their norm. A model
+    card records the source, its licence, the size and the KL divergence from the source.
     """
-    _add_model(parser, "a Hugging Face hub name or folder")
+    _add_model(parser, "a folder or hub name, dense or quantised, or a .gguf file")
     _add_calibration(parser, "self for a causal language model in an integer format, else none")
     _add_files(parser, "to calibrate on")
     parser.add_argument("-o", "--output", metavar="FOLDER", required=True, help="the checkpoint")
+    parser.add_argument(
+        "--text", metavar="FILE", help="to measure the KL on (default: Python's manual)"
+    )
+    chunks, help = functools.partial(_count, least=0), "of that text; 0 measures none (default: 2)"
+    parser.add_argument("--chunks", type=chunks, default=2, metavar="N", help=help)
 
 
 def _compress_weights(parser: ArgumentParser) -> None:
@@ -146,6 +153,7 @@ def _add_model(parser: ArgumentParser, kinds: str = _MODEL) -> None:
     """Adds MODEL, the flags that `options_from` reads, and `--json`."""
     add = parser.add_argument
     add("model", metavar="MODEL", help=kinds)
+    add("--revision", help="a branch, tag or commit on the hub, as in MODEL@REVISION")
     add("--weights", metavar="FORMAT", help="such as int8 (default), int4 or sfp; none keeps them")
     override = "another format for the parameters whose names match; may be repeated"
     add("--override", metavar="GLOB=FORMAT", action="append", type=_override, help=override)
@@ -212,6 +220,24 @@ def calibration_from(arguments: Namespace) -> list[str] | None:
         other = "--bits, which measures each layer" if arguments.bits else "another calibration"
         raise ValueError(f"--calibration none cannot go with {other}.")
     return []
+
+
+def with_revision(arguments: Namespace) -> None:
+    """Makes `--revision` part of the model's name."""
+    if getattr(arguments, "revision", None):
+        if "@" in arguments.model or Path(arguments.model).exists():
+            raise ValueError("--revision takes a name on the hub that has no @REVISION of its own.")
+        arguments.model += f"@{arguments.revision}"
+
+
+def asks_for_a_format(arguments: Namespace) -> bool:
+    given = arguments.weights or arguments.override or getattr(arguments, "bits", None)
+    return bool(given or arguments.hadamard != "auto")
+
+
+def rounds_anew(arguments: Namespace) -> bool:
+    """Whether another quantiser's weights give way to the format that the flags ask for."""
+    return bool(_value(arguments.weights) or getattr(arguments, "bits", None))
 
 
 def options_from(arguments: Namespace) -> dict[str, Any]:

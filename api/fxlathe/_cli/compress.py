@@ -1,5 +1,7 @@
 """`fxlathe compress`: a Hugging Face model's files in, and a checkpoint out."""
 
+import collections
+import dataclasses
 import json
 import math
 import sys
@@ -11,16 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxlathe._cli.arguments import calibration_from, options_from
+from fxlathe._cli.arguments import calibration_from, options_from, rounds_anew
 from fxlathe._cli.media import Media, check_takes_text
-from fxlathe._compress import compress
-from fxlathe.checkpoints import sentence_models
-from fxlathe.checkpoints.manifest import TENSORS
-from fxlathe.checkpoints.opening import load_dense, load_tokenizer
+from fxlathe._cli.scoring import Scoring
+from fxlathe._compress import compress_the_rest
+from fxlathe.checkpoints import hub, sentence_models
+from fxlathe.checkpoints.card import card_files
+from fxlathe.checkpoints.opening import load_to_compress, locate, tokenizer_in
 from fxlathe.checkpoints.writing import check_replaceable, write_checkpoint
 from fxlathe.compression.compress import checked_options
 from fxlathe.compression.language_models import context_of, is_causal
-from fxlathe.compression.modules import bits_per_weight, packed_weights
+from fxlathe.compression.modules import bits_per_weight, packed_weights, stored_size
 from fxlathe.compression.packed import PackedWeight
 from fxlathe.compression.text import CHUNK_TOKENS, read_calibration
 from fxlathe.formats.linear import packed_embedding
@@ -34,7 +37,13 @@ def run(arguments: Namespace) -> None:
     if not checked_options(options, calibrated=True).compresses:
         raise ValueError("these options compress nothing. Give --weights a format, such as int8.")
     check_replaceable(folder := Path(arguments.output))
-    model, origin = load_dense(arguments.model)
+    model = load_to_compress(arguments.model, keep=not rounds_anew(arguments))
+    origin, kept = locate(arguments.model), packed_weights(model).keys()
+    if kept and (sources or arguments.text or arguments.image or arguments.audio):
+        raise ValueError(
+            f"the weights of {arguments.model} are kept, so there is nothing to calibrate or "
+            "score. Give --weights or --bits to round them anew."
+        )
     batches: list[Any] = []
     if arguments.image or arguments.audio:
         if sources == []:
@@ -43,22 +52,28 @@ def run(arguments: Namespace) -> None:
         sources = sources or (
             ["self"] if is_causal(model) else []
         )  # A few questions are little text.
-    elif sources is None:
+    elif sources is None and not kept:
         sources = _default_calibration(model, options)
     if sources:
         check_takes_text(model, arguments.model)
         batches += _batches(model, origin, sources)
     # transformers leaves the weights mapped from their files, so the system can drop their pages.
     dense = {name: parameter.detach() for name, parameter in model.named_parameters()}
-    compress(model, batches or None, **options)
+    scoring = None if kept else Scoring(model, origin, arguments)
+    compress_the_rest(model, batches or None, options)
     layers = [
         _layer_figures(name, dense.pop(name).reshape(packed.shape), packed)
         for name, packed in packed_weights(model).items()
         if name in dense
     ]
-    write_checkpoint(model, folder, origin=origin)
-    size, bits = (folder / TENSORS).stat().st_size, bits_per_weight(model)
+    scored, bits = scoring.of(model) if scoring else None, bits_per_weight(model)
+    library = "sentence-transformers" if sentence_models.is_one(model) else "transformers"
+    repository = hub.repository_of(arguments.model)
+    card = card_files(origin, repository, library, _facts(model, scored, bool(batches), bool(kept)))
+    manifest = write_checkpoint(model, folder, origin=origin, other_files=card)
+    size = sum(manifest.files[name]["bytes"] for name in manifest.tensor_files)
     report = {"folder": arguments.output, "bytes": size, "bits_per_weight": bits, "layers": layers}
+    report["divergence"] = scored and dataclasses.asdict(scored[0])
     if arguments.json:
         return print(json.dumps(report))
     width = max((len(layer["name"]) for layer in layers), default=5)
@@ -69,7 +84,26 @@ def run(arguments: Namespace) -> None:
             f"{layer['name']:<{width}}  {layer['format']:<6}  {shape:>14}  "
             f"{layer['bytes'] / 1e6:8.2f}  {layer['bits']:5.2f}  {layer['error']:6.2%}"
         )
+    if scored:
+        print(f"KL divergence {scored[0].kl:.3g} +- {scored[0].kl_error:.2g}, {scored[1]}")
     print(f"wrote {arguments.output}: {size / 1e6:,.1f} MB, {bits:.2f} bits per weight")
+
+
+def _facts(model: Any, scored: Any, calibrated: bool, kept: bool) -> dict[str, str]:
+    """For the model card."""
+    distinct = {id(each.data): each.layout.format for each in packed_weights(model).values()}
+    counts = collections.Counter(distinct.values()).most_common()
+    facts = {
+        "Size": f"{stored_size(model)[0] / 1e6:,.1f} MB",
+        "Bits per weight": f"{bits_per_weight(model):.2f}",
+        "Matrices": ", ".join(f"{count} in {format}" for format, count in counts),
+        "Rounding": "the source's own" if kept else "calibrated" if calibrated else "with no data",
+    }
+    if scored:
+        found, method = scored
+        facts["KL divergence from the source"] = f"{found.kl:.3g} ± {found.kl_error:.2g}, {method}"
+        facts["Same most likely token"] = f"{found.top1_agreement:.1%}"
+    return facts
 
 
 def _default_calibration(model: Any, options: dict[str, Any]) -> list[str]:
@@ -86,7 +120,7 @@ def _default_calibration(model: Any, options: dict[str, Any]) -> list[str]:
 
 
 def _batches(model: Any, origin: Path, sources: list[str]) -> Iterator[Any]:
-    tokenizer = load_tokenizer(str(origin)) if set(sources) - {"self"} else None
+    tokenizer = tokenizer_in(origin) if set(sources) - {"self"} else None
     sentences = sentence_models.is_one(model)
     length = (model.max_seq_length if sentences else context_of(model)) or CHUNK_TOKENS
     for batch in read_calibration(sources, tokenizer) or ():

@@ -7,13 +7,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from fxlathe._cli.arguments import options_from
+from fxlathe._cli.arguments import asks_for_a_format, options_from, rounds_anew
 from fxlathe.checkpoints.files import read_json
 from fxlathe.checkpoints.hugging_face import import_transformers
 from fxlathe.checkpoints.loading import build
 from fxlathe.checkpoints.manifest import is_checkpoint
-from fxlathe.checkpoints.opening import load_model
+from fxlathe.checkpoints.opening import load_model, locate
+from fxlathe.checkpoints.quantised.importing import import_model, is_foreign
 from fxlathe.checkpoints.reading import Checkpoint
+from fxlathe.compression.lazy import read_all
 from fxlathe.compression.modules import packed_weights
 from fxlathe.generation import stored
 from fxlathe.generation.engine import Engine
@@ -34,22 +36,24 @@ def _stored_config(folder: Path) -> dict[str, Any]:
     return {name: config.get(name) for name in ("eos_token_id", "pad_token_id")}
 
 
-def _asks_for_a_format(arguments: Namespace) -> bool:
-    return bool(arguments.weights or arguments.override or arguments.hadamard != "auto")
-
-
 def compress_as_asked(model: Any, arguments: Namespace) -> None:
+    """In another quantiser's model, that is the weights which it left dense."""
     options = options_from(arguments)
-    if packed_weights(model) and _asks_for_a_format(arguments):
+    is_done = packed_weights(model) and not is_foreign(locate(arguments.model))
+    if is_done and asks_for_a_format(arguments):
         raise ValueError(f"{arguments.model} is compressed already. Leave out the format's flags.")
-    if not packed_weights(model) and (options["weights"] or options["overrides"]):
-        from fxlathe._compress import compress
+    if not is_done and (options["weights"] or options["overrides"]):
+        from fxlathe._compress import compress_the_rest
 
-        compress(model, **options)
+        compress_the_rest(model, None, options)
+    read_all(model)
 
 
 def _build(arguments: Namespace, read: Checkpoint | None, mesh: Any) -> Any:
-    model = load_model(arguments.model, "auto") if read is None else build(read)
+    if read is None and is_foreign(path := locate(arguments.model)):
+        model = import_model(path, keep=not rounds_anew(arguments))
+    else:
+        model = load_model(arguments.model, "auto") if read is None else build(read)
     generation_config(model)  # Refuses another kind of model before the slow part.
     compress_as_asked(model, arguments)
     if mesh is not None:
@@ -71,8 +75,8 @@ def open_model(
     """
     options_from(arguments)  # Refuses bad flags before the slow part.
     kv_dtype = checked_kv_dtype(arguments.kv_dtype)
-    folder, checkpoint, key = Path(arguments.model), None, None
-    if is_checkpoint(folder) and not _asks_for_a_format(arguments):
+    folder, checkpoint, key = locate(arguments.model), None, None
+    if is_checkpoint(folder) and not asks_for_a_format(arguments):
         # A rank copies only its share, so that a model that is too large for one of them fits.
         checkpoint = Checkpoint(folder, mmap=mesh is not None)
     built = functools.cache(lambda: _build(arguments, checkpoint, mesh))

@@ -20,9 +20,10 @@ from fxlathe._compile import compile
 from fxlathe.checkpoints.manifest import is_checkpoint
 from fxlathe.checkpoints.opening import (
     file_of,
-    load_dense,
     load_model,
+    load_to_compress,
     load_tokenizer,
+    locate,
     model_type_of,
 )
 from fxlathe.generation.media import Processor
@@ -84,7 +85,9 @@ def open_embedder(arguments: Namespace, mesh: Any = None) -> Embedder:
     if flags := [name for name in ("context", "memory", "kv_dtype") if vars(arguments)[name]]:
         raise ValueError(f"--{flags[0].replace('_', '-')} is for a language model. Leave it out.")
     source = arguments.model
-    model = load_model(source) if is_checkpoint(Path(source)) else load_dense(source)[0]
+    model = (
+        load_model(source) if is_checkpoint(locate(source)) else load_to_compress(source, keep=True)
+    )
     compress_as_asked(model, arguments)
     print("Preparing the model.", file=sys.stderr)
     return Embedder(compile(model, dynamic=True))

@@ -12,7 +12,7 @@ from fxlathe.compression.modules import packed_weights, weight_names
 from fxlathe.formats.experts import packed_experts
 from fxlathe.formats.layout import Layout
 from fxlathe.formats.linear import packed_embedding
-from fxlathe.formats.table import FORMATS
+from fxlathe.formats.table import FORMATS, GRIDS
 from fxlathe.kernels.attention import attention
 from fxlathe.kernels.hadamard import hadamard
 from fxlathe.kernels.windows import windows
@@ -198,7 +198,7 @@ def _describe(layer: Layer, uses: Sequence[_Use], role: str) -> None:
         layouts = [Layout.parse(argument(node, "layout")) for node, n in counts for _ in range(n)]
         layer.store_as(layouts)
         layer.kernel = "unpack_rows" if kind == "embedding" else layouts[0].spec.kernel
-    elif kind == "experts" and layer.format in FORMATS:
+    elif kind == "experts" and layer.format in FORMATS | GRIDS:
         layer.reason = "each call unpacks it: the product sums over its outputs"
     if uses[0].node.all_input_nodes[0].target is windows:
         layer.kind = "convolution"

@@ -16,7 +16,7 @@ from fxlathe.backends.fold import evaluate
 from fxlathe.backends.loops import release_looped
 from fxlathe.backends.parameters import Roots
 from fxlathe.backends.plan.segment import Segment
-from fxlathe.formats.table import FORMATS
+from fxlathe.formats.table import FORMATS, GRIDS
 from fxlathe.passes.graphs import attribute, history
 
 _UNREAD = "no graph read it: it is unused for these inputs, or ran outside Dynamo"
@@ -88,7 +88,8 @@ class RecordingBackend:
                 if self._report.options.compresses and (layout := release_looped(weight)):
                     layer.store_as([layout] * len(weight))
                     layer.kind, layer.reason = "experts", None
-                layer.kernel = FORMATS[layer.format].kernel if layer.format in FORMATS else "torch"
+                format = (FORMATS | GRIDS).get(layer.format)
+                layer.kernel = format.kernel if format else "torch"
         return list(self._layers.values())
 
     def _why_dense(self, layer: Layer, names: list[str]) -> str | None:

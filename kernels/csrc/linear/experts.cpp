@@ -14,7 +14,7 @@ extern const Kernel float_linear_kernel, nuq_linear_kernel;
 
 namespace fxlathe::FXLATHE_ISA {
 
-extern const Kernel int_linear_kernel;
+extern const Kernel int_linear_kernel, grid_linear_kernel;
 
 namespace {
 
@@ -45,6 +45,7 @@ constexpr int64_t kLeastPartBytes = 128 << 10;
 
 const Kernel& linear_kernel(Format format) {
   if (is<IntegerFormat>(format)) return int_linear_kernel;
+  if (is<GridFormat>(format)) return grid_linear_kernel;
   using namespace FXLATHE_BASE_ISA;
   return is<FloatFormat>(format) ? float_linear_kernel : nuq_linear_kernel;
 }

@@ -59,6 +59,47 @@ struct Int4 : IntegerFormat {
   }
 };
 
+// The grid of another quantiser. Its `quad` gives each row's 4 levels, plus `added`, as bytes.
+struct GridFormat : AnyFormat {};
+
+struct Q8 : GridFormat {
+  static constexpr int kBits = 8, kCentre = 128;
+  static FXLATHE_INLINE U8 quad(const uint8_t* step, int q, uint8_t added) { return line(step, q) ^ added; }
+  static float level(int code) { return int8_t(code); }
+};
+
+struct Q4 : GridFormat {
+  static constexpr int kBits = 4, kCentre = 8;
+  static FXLATHE_INLINE U8 quad(const uint8_t* step, int q, uint8_t added) {
+    return field(line(step, q / 2), q % 2 * 4, 0x0f) + uint8_t(added - kCentre);
+  }
+  static float level(int code) { return code - kCentre; }
+};
+
+template <int kCentreOfTable, int8_t... kLevel>
+struct Table : GridFormat {
+  static constexpr int kBits = 4, kCentre = kCentreOfTable;
+  static constexpr uint8_t kLevels[16] = {uint8_t(kLevel)...};
+  static FXLATHE_INLINE U8 quad(const uint8_t* step, int q, uint8_t added) {
+    return lookup(repeated(kLevels) + added, field(line(step, q / 2), q % 2 * 4, 0x0f));
+  }
+  static float level(int code) { return int8_t(kLevels[code]); }
+};
+
+struct Fp4 : Table<16, 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12> {};
+struct Iq4 : Table<128, -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113> {};
+
+// Products take its levels in 127ths, as they do the activations.
+struct Nf4 : Table<128, -127, -88, -67, -50, -36, -23, -12, 0, 10, 20, 31, 43, 56, 71, 92, 127> {
+  static float level(int code) {
+    static constexpr float kExact[16] = {
+        -1.f,         -0.6961928f, -0.52507305f, -0.3949175f, -0.28444138f, -0.18477343f,
+        -0.091050036f, 0.f,        0.0795803f,   0.1609302f,  0.2461123f,   0.33791524f,
+        0.44070983f,  0.562617f,   0.72295684f,  1.f};
+    return kExact[code];
+  }
+};
+
 // A float format's `quad` gives the 4 columns as floats, in units of kUnit.
 struct FloatFormat : AnyFormat {};
 
@@ -109,7 +150,7 @@ constexpr int kAllStepBytes[] = {kStepBytes<F>...};
 // Python gives a format as its struct's name in lower case.
 #define FXLATHE_FORMATS(...) FXLATHE_ENUM(Format, __VA_ARGS__) using Formats = std::tuple<__VA_ARGS__>;
 
-FXLATHE_FORMATS(Bf16, Sfp, Int8, Int6, Int5, Int4, Nuq)
+FXLATHE_FORMATS(Bf16, Sfp, Int8, Int6, Int5, Int4, Nuq, Q8, Q4, Fp4, Iq4, Nf4)
 
 // Calls `body` with the format's struct, if it is of the family.
 template <class Family, size_t kPlace = 0>
@@ -137,18 +178,30 @@ void require(Format format) {
 struct Shape {
   Format format;
   int64_t cols, group, block;
-  FXLATHE_FIELDS(format, cols, group, block)
+  DType scale_type;
+  int64_t zeros, ordered;
+  FXLATHE_FIELDS(format, cols, group, block, scale_type, zeros, ordered)
 
   int64_t padded_cols() const { return round_up(cols, max(max(group, block), kStep)); }
   int64_t groups() const { return group ? padded_cols() / group : 1; }
+  int64_t row_scale_bytes() const { return groups() * size_of(scale_type) << zeros; }
   int64_t panel_bytes() const { return padded_cols() / kStep * step_bytes(format, Formats{}); }
   const void* scales(const uint8_t* data, int64_t rows) const {
     return data + ceil_div(rows, kPanelRows) * panel_bytes();
   }
   float scale(const uint8_t* data, int64_t rows) const { return load<float>(scales(data, rows)); }
-  const BF16* channels(const uint8_t* data, int64_t rows) const {
-    const int64_t scale_count = round_up(rows, kPanelRows) * groups();
-    return as<BF16>(scales(data, rows)) + round_up(scale_count, kLine / 2);
+  // The last section has something for each column: a factor, or the input that it takes.
+  const char* columns(const uint8_t* data, int64_t rows) const {
+    return as<char>(scales(data, rows)) + round_up(round_up(rows, kPanelRows) * row_scale_bytes(), kLine);
+  }
+  int64_t columns_bytes() const { return padded_cols() * (ordered ? 4 : is<IntegerFormat>(format) ? 2 : 0); }
+  const BF16* channels(const uint8_t* data, int64_t rows) const { return as<BF16>(columns(data, rows)); }
+  const int32_t* order(const uint8_t* data, int64_t rows) const {
+    return ordered ? as<int32_t>(columns(data, rows)) : nullptr;
+  }
+  // Within the row, whatever a file holds.
+  int64_t column(const int32_t* order, int64_t k) const {
+    return min<int64_t>(load<uint32_t>(order + k), padded_cols() - 1);
   }
 };
 

@@ -6,17 +6,6 @@
 namespace fxlathe::FXLATHE_ISA {
 namespace {
 
-// What a chunk is decoded to: one byte per weight, as the steps take it.
-struct Bytes {
-  static constexpr int kBits = 8;
-  static FXLATHE_INLINE U8 quad(const uint8_t* step, int q) { return line(step, q); }
-};
-
-alignas(kLine) constexpr float kNoSums[8 * kSetRows] = {};  // For the most rows of any tile.
-
-// Keeps a pointer's value from the optimiser, whose copies of what it points to would spill.
-FXLATHE_INLINE void hide(auto*& pointer) { asm volatile("" : "+r"(pointer)); }
-
 template <class F>
 constexpr int largest_code() {
   if constexpr (std::is_array_v<decltype(F::kLevels)>) return std::end(F::kLevels)[-1];
@@ -187,40 +176,13 @@ Needs needs(const LinearArgs& a, int) {
   return Linear<IntProduct<false>>(a).needs();
 }
 
-void run_together(const LinearArgs& a, Team& team, bool residual_multiplies = false) {
-  with_format<IntegerFormat>(a.shape.format, [&]<class F>(F) {
-    using Product = IntProduct<F::kBits == 8 && !kDotTakesUnsigned>;
-    Linear<Product>(a, residual_multiplies).template run<F>(team);
-  });
-}
-
-// Only the data can tell, and one plan serves every model of a class.
-bool share_channels(const LinearArgs& a) {
-  const BF16* const first = a.shape.channels(a.weights[0].data, a.weights[0].rows);
-  for (const Weight* other = a.weights + 1; other < a.weights + 3 && other->data; ++other)
-    if (std::memcmp(first, a.shape.channels(other->data, other->rows), 2 * a.shape.padded_cols()))
-      return false;
-  return true;
-}
-
 void run(const LinearArgs& a, Team& team) {
-  for (const Weight& weight : a.weights)
-    if (weight.data) prefetch(a.shape.channels(weight.data, weight.rows), 2 * a.shape.cols);
-  if (share_channels(a)) return run_together(a, team);
-  for (int i = 0; i < 3 && a.weights[i].data; ++i) {
-    LinearArgs one = a;
-    one.weights[0] = a.weights[i];
-    one.weights[1] = one.weights[2] = {};
-    one.gated = false;
-    if (i > 0) {
-      one.residual = nullptr;
-      if (a.gated) {
-        one.activation = Activation::kNone;
-        one.residual = one.weights[0].y = a.weights[0].y;
-      }
-    }
-    run_together(one, team, i > 0);
-  }
+  with_shared_input(a, [&](const LinearArgs& some, bool residual_multiplies) {
+    with_format<IntegerFormat>(a.shape.format, [&]<class F>(F) {
+      using Product = IntProduct<F::kBits == 8 && !kDotTakesUnsigned>;
+      Linear<Product>(some, residual_multiplies).template run<F>(team);
+    });
+  });
 }
 
 bool join(LinearArgs& a, const LinearArgs& b) { return join_rows(a, b); }

@@ -18,12 +18,26 @@ struct alignas(kLine) IntRow {
   // For each span of columns, the sum that cancels the weights' centre. A span is a group, or in int8
   // the chunk.
   int32_t offsets[kCols / kStep];
-  float scale;
-  // Bits for the spans and the quads in which `ShortSums` may overflow.
-  uint32_t risky_spans;
-  uint64_t risky_quads[kCols / 256];
+  union {
+    float step_scales[kCols / kStep];  // For a grid, which needs no marks.
+    struct {
+      float scale;
+      // Bits for the spans and the quads in which `ShortSums` may overflow.
+      uint32_t risky_spans;
+      uint64_t risky_quads[kCols / 256];
+    };
+  };
   alignas(kLine) int8_t values[kCols];
 };
+
+// What a chunk is decoded to: one byte per weight, as the steps take it.
+struct Bytes {
+  static constexpr int kBits = 8;
+  static FXLATHE_INLINE U8 quad(const uint8_t* step, int q) { return line(step, q); }
+};
+
+// Keeps a pointer's value from the optimiser, whose copies of what it points to would spill.
+FXLATHE_INLINE void hide(auto*& pointer) { asm volatile("" : "+r"(pointer)); }
 
 // The values of a later row, at the same columns.
 FXLATHE_INLINE const int8_t* in_row(const int8_t* x, int m) { return x + m * sizeof(IntRow); }

@@ -59,7 +59,7 @@ constexpr int kPrefetchBytes = 2048;
 
 struct Panel {
   const uint8_t* codes;
-  const BF16* scales;
+  const BF16* scales;  // Or of a grid's own type.
 };
 
 // The start of something that is about to be read; the hardware follows from there. A function
@@ -134,7 +134,7 @@ class Layer {
     }
     const uint8_t* const end = weight->data + ceil_div(weight->rows, kPanelRows) * panel_bytes_;
     const Panel panel{weight->data + index * panel_bytes_,
-                      as<BF16>(end) + index * groups_ * kPanelRows};
+                      as<BF16>(end + index * scale_bytes_ * kPanelRows)};
     set.weight[set.count] = weight;
     set.first_output[set.count] = index * kPanelRows;
     // A set that stays short repeats its last panel, whose extra sums are dropped.
@@ -174,7 +174,7 @@ class Layer {
 
   const LinearArgs& a_;
   const int64_t chunks_, row_bytes_, most_rows_, spare_bytes_, chunk_bytes_ = most_rows_ * row_bytes_;
-  const int64_t cols_ = a_.shape.padded_cols(), groups_ = a_.shape.groups();
+  const int64_t cols_ = a_.shape.padded_cols(), scale_bytes_ = a_.shape.row_scale_bytes();
   const int64_t panel_bytes_ = a_.shape.panel_bytes();
   int64_t block_rows_ = most_rows_, panels_ = 0, first_row_ = 0;
   bool residual_multiplies_ = false, unprepared_ = false;

@@ -17,6 +17,8 @@ namespace fxlathe::FXLATHE_ISA {
 constexpr int64_t kBlockRows = 576;
 constexpr int kTileVectors = kRegisters == 16 ? 2 : 4;  // Of outputs, in a tile of many rows.
 
+alignas(kLine) constexpr float kNoSums[8 * kSetRows] = {};  // For the most rows of any tile.
+
 // One tile's operands. `sums` is [rows][kSetRows], and is overwritten when `first` is 0.
 struct Tile {
   const Panel* panels;  // Codes start at column `first`; scales at column 0.
@@ -24,6 +26,7 @@ struct Tile {
   const char* x;
   int64_t first, cols, group;
   float* sums;
+  const Shape* shape;
   // A streaming tile prefetches from this far past its codes, and goes on by `pace` for each line.
   int64_t ahead, pace;
 
@@ -81,7 +84,7 @@ class Linear : Layer {
 
   Tile tile_at(const Panel* panels, int64_t row, int64_t first) const {
     const char* const x = prepared_ + first / kChunk * chunk_bytes_ + row * Product::kRowBytes;
-    return {panels, 0, x, first, chunk_cols(first), a_.shape.group, sums_ + row * kSetRows};
+    return {panels, 0, x, first, chunk_cols(first), a_.shape.group, sums_ + row * kSetRows, &a_.shape};
   }
 
   // Panels are read as a few long streams side by side, which keeps prefetches useful from one
@@ -167,7 +170,9 @@ class Linear : Layer {
       const Panel& panel = set.panels[p];
       for (int64_t line = begin; line < end; ++line)
         __builtin_prefetch(panel.codes + first / kStep * kStepBytes<F> + line * kLine, 0, 2);
-      if (begin == 0) prefetch(panel.scales + first * groups_ / cols_ * kPanelRows, 3 * kLine);
+      const int64_t bytes = scale_bytes_ * kPanelRows;
+      if (begin == 0)
+        prefetch(as<char>(panel.scales) + bytes * first / cols_, bytes * kChunk / cols_ + kLine);
     }
   }
 
@@ -183,5 +188,32 @@ class Linear : Layer {
     }
   }
 };
+
+// Calls `run` with all the weights if they prepare their input alike, and else with each in turn.
+// Only the data can tell, and one plan serves every model of a class.
+FXLATHE_INLINE void with_shared_input(const LinearArgs& a, auto&& run) {
+  const auto columns = [&](int i) { return a.shape.columns(a.weights[i].data, a.weights[i].rows); };
+  const int64_t bytes = a.shape.columns_bytes();
+  int count = 0;
+  for (; count < 3 && a.weights[count].data; ++count) prefetch(columns(count), bytes);
+  bool shared = true;
+  for (int i = 1; i < count; ++i) shared = shared && !std::memcmp(columns(0), columns(i), bytes);
+  for (int i = 0; i < (shared ? 1 : count); ++i) {
+    LinearArgs some = a;
+    if (!shared) {
+      some.weights[0] = a.weights[i];
+      some.weights[1] = some.weights[2] = {};
+      some.gated = false;
+    }
+    if (i > 0) {
+      some.residual = nullptr;
+      if (a.gated) {
+        some.activation = Activation::kNone;
+        some.residual = some.weights[0].y = a.weights[0].y;
+      }
+    }
+    run(some, i > 0);
+  }
+}
 
 }  // namespace fxlathe::FXLATHE_ISA

@@ -45,6 +45,24 @@ void decode_row(F, const Args& a, const uint8_t* panel, int64_t id, float* row) 
     store(row + k, load<F32>(row + k) * load_floats(channels + k));
 }
 
+template <std::derived_from<GridFormat> F>
+void decode_row(F, const Args& a, const uint8_t* panel, int64_t id, float* row) {
+  const Shape& shape = a.shape;
+  const int64_t cols = shape.padded_cols(), span = shape.group ? shape.group : cols, lane = id % kPanelRows;
+  const char* const scales = as<char>(shape.scales(a.data, a.rows)) + (id - lane) * shape.row_scale_bytes();
+  const int32_t* const order = shape.order(a.data, a.rows);
+  const uint8_t* codes = panel + 4 * lane;
+  for (int64_t k = 0; k < cols; k += kStep, codes += kStepBytes<F>) {
+    const int64_t at = (k / span * kPanelRows << shape.zeros) + lane;
+    const float scale = load_as(shape.scale_type, scales, at, 1)[0];
+    const float zero = shape.zeros ? load_as(shape.scale_type, scales, at + kPanelRows, 1)[0] : 0;
+    FXLATHE_UNROLL for (int i = 0; i < kStep; ++i) {
+      const int bit = i / 4 * F::kBits, code = codes[bit / 8 * kLine + i % 4] >> bit % 8 & ((1 << F::kBits) - 1);
+      row[order ? shape.column(order, k + i) : k + i] = (F::level(code) - zero) * scale;
+    }
+  }
+}
+
 template <std::derived_from<FloatFormat> F>
 void decode_row(F, const Args& a, const uint8_t* panel, int64_t id, float* row) {
   const uint8_t* codes = panel + id % kPanelRows / kLanes * kVectorBytes;

@@ -1,0 +1,48 @@
+"""Makes transformers know fxlathe's quantizer, without importing transformers to do so."""
+
+import importlib
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+_REGISTRY = "transformers.quantizers.auto"
+# The second is for when the first was already being imported as fxlathe was.
+_WATCHED = (_REGISTRY, "transformers.modeling_utils")
+
+
+class _Watcher:
+    """An import hook that finds nothing itself."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> Any:
+        if name not in _WATCHED:
+            return None
+        others = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
+        spec: ModuleSpec | None = next(
+            filter(None, (f.find_spec(name, path) for f in others)), None
+        )
+        if spec is not None and (loader := spec.loader) is not None:
+
+            def execute(module: Any) -> None:
+                del loader.exec_module
+                loader.exec_module(module)
+                register()
+
+            vars(loader)["exec_module"] = execute
+        return spec
+
+
+_WATCHER = _Watcher()
+
+
+def register() -> None:
+    """At once if transformers has its registry, and else as soon as it has."""
+    if not hasattr(sys.modules.get(_REGISTRY), "get_hf_quantizer"):
+        if _WATCHER not in sys.meta_path:
+            sys.meta_path.insert(0, _WATCHER)
+        return
+    try:
+        importlib.import_module(f"{__name__}.quantizer")
+    except Exception as error:  # Programs that never use fxlathe get here too, and must go on.
+        warnings.warn(f"this transformers cannot use fxlathe's checkpoints: {error}", stacklevel=1)

@@ -1,0 +1,83 @@
+"""Gives a skeleton of transformers its files' weights, lazily, by that library's own rules."""
+
+import dataclasses
+import math
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxlathe.checkpoints.safetensors_file import StoredTensor
+from fxlathe.compression.lazy import LazyWeight, Stored
+from fxlathe.kernels.torch_private import children_of
+
+
+def _lazy(tensor: StoredTensor) -> Tensor:
+    if len(tensor.shape) not in (2, 3) or not (tensor.dtype.is_floating_point and tensor.nbytes):
+        return tensor.read()
+    *outer, cols = tensor.shape
+    flat = dataclasses.replace(tensor, shape=(math.prod(outer), cols))
+    stored = Stored(flat.shape[0], cols, lambda start, stop: flat.rows(start, stop).read())
+    return LazyWeight.of(stored, tensor.dtype, outer)
+
+
+def lazy_tensors(stored: Mapping[str, StoredTensor]) -> dict[str, Tensor]:
+    return {name: _lazy(tensor) for name, tensor in stored.items()}
+
+
+def fill(model: Any, tensors: dict[str, Tensor], conversions: Any = None) -> dict[str, Any]:
+    """As `from_pretrained` does once it has built the model. Returns its `loading_info`."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.modeling_utils import LoadStateDictConfig
+
+    for held in (*model.modules(), *model.parameters(), *model.buffers()):
+        vars(held).pop("_is_hf_initialized", None)
+    dtype = model.config.dtype or torch.float32
+    config = LoadStateDictConfig(
+        pretrained_model_name_or_path=model.config.name_or_path,
+        dtype=dtype,
+        dtype_plan=model._get_dtype_plan(dtype),
+        weight_mapping=get_model_conversion_mapping(model) if conversions is None else conversions,
+    )
+    loading, _ = model._load_pretrained_model(model, tensors, None, config)
+    report: dict[str, Any] = model._finalize_model_loading(model, config, loading).to_dict()
+    return report
+
+
+def check_loaded(model: Any, source: str, loading: dict[str, Any]) -> None:
+    """transformers has already left out those that it knows to be harmless."""
+    # They would be random. Encoders are often saved without the pooler, which few outputs use.
+    if missing := sorted(key for key in loading["missing_keys"] if "pooler." not in key):
+        raise ValueError(f"{source} lacks {len(missing)} of its weights, such as {missing[0]}.")
+    unused = sorted(loading["unexpected_keys"])
+    if inside := [name for name in unused if _is_of_a_layer(model, name)]:
+        raise ValueError(
+            f"{source} has {len(inside)} tensors in its layers that a {type(model).__name__} with "
+            f"this config would not use, such as {inside[0]}. Its config.json does not "
+            "describe them, or does not say how they are quantised."
+        )
+    if unused:
+        print(
+            f"A {type(model).__name__} does not use {len(unused)} of the tensors of {source}, "
+            f"such as {unused[0]}.",
+            file=sys.stderr,
+        )
+
+
+def _is_of_a_layer(model: Any, name: str) -> bool:
+    """Whether an unused tensor changes what the model computes, as another task's head does not.
+
+    That is anything beside a layer's weights, such as a scale, and any weight in a stack of layers.
+    """
+    for module in (model, model.base_model):
+        in_stack = False
+        for part in name.removeprefix(f"{model.base_model_prefix}.").split(".")[:-1]:
+            if (child := children_of(module).get(part)) is None:
+                break
+            module, in_stack = child, in_stack or isinstance(child, torch.nn.ModuleList)
+        is_leaf = not list(module.children()) and list(module.parameters())
+        if is_leaf or (in_stack and name.endswith(".weight")):
+            return True
+    return False

@@ -1,0 +1,182 @@
+"""Weights that stay in their files until a value is needed, and are not kept then.
+
+A loader renames, stacks, joins and transposes them. All that only moves whole rows, so a lazy
+weight is the number of a stored row for each of its own.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxlathe.formats.grids import Grid, joined
+from fxlathe.kernels.torch_private import (
+    buffers_of,
+    parameters_of,
+    tensor_without_memory,
+    tree_leaves,
+    tree_map_only,
+    written_by,
+)
+
+aten = torch.ops.aten
+_COPIES = {aten.detach, aten.alias, aten.clone, aten._to_copy}
+_RESHAPES = {aten.view, aten._unsafe_view}
+_MOVES = {aten.cat, aten.stack, aten.split, aten.split_with_sizes, aten.unbind, aten.select}
+_MOVES |= {aten.slice, aten.index, aten.t, aten.transpose, aten.permute, aten.unsqueeze}
+_ROW_BITS = 32
+_WEIGHTS_AT_ONCE = 1 << 22
+_serials = itertools.count()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Stored:
+    """A matrix in a file."""
+
+    rows: int
+    cols: int
+    read: Callable[[int, int], Tensor | Grid]
+    """Gives the rows from a first up to a last."""
+    kind: str | None = None
+    """The name of its quantiser's format, if it has one."""
+    bits: float = 16
+    is_exact: bool = True
+    """Whether a grid that it gives has the very values of the file."""
+
+
+class LazyWeight(Tensor):
+    """An op that needs values reads them. None may write to it."""
+
+    ids: Tensor
+    """Of the weight's shape, but with 1 along `axis`: a matrix's serial, and a row in it."""
+    axis: int
+    sources: Mapping[int, Stored]
+    casts: tuple[torch.dtype, ...]
+
+    def __new__(
+        cls, ids: Tensor, axis: int, sources: Mapping[int, Stored], casts: tuple[torch.dtype, ...]
+    ) -> "LazyWeight":
+        shape = [*ids.shape[:axis], next(iter(sources.values())).cols, *ids.shape[axis + 1 :]]
+        self: LazyWeight = tensor_without_memory(cls, shape, casts[-1])
+        self.ids, self.axis, self.sources, self.casts = ids, axis, sources, casts
+        return self
+
+    @classmethod
+    def of(cls, stored: Stored, dtype: torch.dtype, rows: Sequence[int] = (-1,)) -> "LazyWeight":
+        serial = next(_serials)
+        ids = torch.arange(stored.rows, device="cpu") + (serial << _ROW_BITS)
+        return cls(ids.view(*rows, 1), len(rows), {serial: stored}, (dtype,))
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"LazyWeight({tuple(self.shape)}, {self.dtype})"
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, packet, first = kwargs or {}, func.overloadpacket, args[0]
+        if any(isinstance(each, cls) for each in written_by(func, args, kwargs)):
+            raise RuntimeError(f"{func} would write to a weight that is still in its file.")
+        if packet in _COPIES and (kwargs.get("device") or first.device).type == "cpu":
+            dtype = kwargs.get("dtype") or first.dtype
+            casts = first.casts + (dtype,) * (dtype != first.dtype)
+            return cls(first.ids, first.axis, first.sources, casts)
+        if packet in _RESHAPES and func is not aten.view.dtype and first.axis == first.dim() - 1:
+            *rows, cols = torch.empty(first.shape, device="meta").view(args[1]).shape
+            if cols == first.shape[-1]:
+                return cls(first.ids.reshape(*rows, 1), len(rows), first.sources, first.casts)
+        if packet is aten.embedding and first.axis == 1:
+            return first[args[1].flatten()].read().view(*args[1].shape, -1)
+        if packet in _MOVES:
+            with contextlib.suppress(RuntimeError, IndexError, ValueError):
+                return _moved(func, args, kwargs)
+        args, kwargs = tree_map_only(cls, cls.read, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def _parts(self, ids: Tensor) -> Iterator[tuple[Tensor, Tensor | Grid]]:
+        """For each matrix that has some of these rows: their places among them, and the rows."""
+        serials, rows = ids >> _ROW_BITS, ids & (1 << _ROW_BITS) - 1
+        for serial in serials.unique().tolist():
+            wanted = rows[places := (serials == serial).nonzero()[:, 0]]
+            start, stop = int(wanted.min()), int(wanted.max()) + 1
+            part = self.sources[serial].read(start, stop)
+            if not torch.equal(wanted, torch.arange(start, stop)):
+                part = part.rows(wanted - start) if isinstance(part, Grid) else part[wanted - start]
+            yield places, part
+
+    def read(self) -> Tensor:
+        ids, cols = self.ids.flatten(), self.shape[self.axis]
+        with torch.device("cpu"):
+            values, order = torch.empty(len(ids), cols, dtype=self.dtype), ids.argsort()
+            step = max(_WEIGHTS_AT_ONCE // cols, 1)
+            # Neighbours in a file are read together, and a lookup's few rows each alone.
+            breaks = (ids[order].diff() > step).nonzero()[:, 0] + 1
+            for some in (each for run in order.tensor_split(breaks) for each in run.split(step)):
+                for places, part in self._parts(ids[some]):
+                    rows = part.values() if isinstance(part, Grid) else part
+                    for dtype in self.casts:
+                        rows = rows.to(dtype)
+                    values[some[places]] = rows
+        return (
+            values.view(*self.ids.squeeze(self.axis).shape, cols)
+            .movedim(-1, self.axis)
+            .contiguous()
+        )
+
+    def grids(self) -> list[Grid] | None:
+        """One for each matrix, if all are on one. Their rows are along the other of its axes."""
+        if self.dim() not in (2, 3) or self.axis < self.dim() - 2:
+            return None
+        grids = []
+        for ids in self.ids.squeeze(self.axis).reshape(self.shape[:-2].numel(), -1):
+            places, parts = zip(*self._parts(ids), strict=True)
+            if not all(isinstance(part, Grid) for part in parts) or not (grid := joined(parts)):
+                return None
+            grids.append(grid.rows(torch.cat(places).argsort()) if len(parts) > 1 else grid)
+        return grids
+
+
+def _moved(func: Any, args: Any, kwargs: Any) -> Any:
+    """Runs the op on rows of two values that identify them. Raises unless those stay together."""
+    tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+    weights = [each for each in tensors if isinstance(each, LazyWeight)]
+    kinds = {(weight.shape[weight.axis], weight.casts) for weight in weights}
+    [(cols, casts)], sources = kinds, {k: v for w in weights for k, v in w.sources.items()}
+    if len(weights) < len(tensors) and func.overloadpacket is not aten.index:
+        raise ValueError("some operands have values of their own")
+
+    def run(stand_in: Callable[[LazyWeight], Tensor]) -> Any:
+        own_args, own_kwargs = tree_map_only(LazyWeight, stand_in, (args, kwargs))
+        return func(*own_args, **own_kwargs)
+
+    def rebuilt(pairs: Tensor, shape: torch.Size) -> LazyWeight:
+        [axis] = (
+            axis
+            for axis, size in enumerate(pairs.shape)
+            if size == 2 and shape == (*pairs.shape[:axis], cols, *pairs.shape[axis + 1 :])
+            if torch.equal(pairs.select(axis, 0), ~pairs.select(axis, 1))
+            if pairs.select(axis, 0).min() >= 0
+        )
+        return LazyWeight(pairs.narrow(axis, 0, 1).clone(), axis, sources, casts)
+
+    pairs = run(lambda weight: torch.cat([weight.ids, ~weight.ids], weight.axis))
+    shapes = run(lambda weight: torch.empty(weight.shape, device="meta"))
+    if isinstance(pairs, Tensor):
+        return rebuilt(pairs, shapes.shape)
+    return [rebuilt(each, like.shape) for each, like in zip(pairs, shapes, strict=True)]
+
+
+def read_all(model: nn.Module, *, parameters: bool = True) -> None:
+    """Gives each lazy buffer and parameter its values. Tied ones stay tied."""
+    read: dict[Tensor, Tensor] = {}
+    for module in model.modules():
+        for table in (buffers_of(module), parameters_of(module) if parameters else {}):
+            for name, held in table.items():
+                if isinstance(held, LazyWeight) and held not in read:
+                    values, learns = held.read(), isinstance(held, nn.Parameter)
+                    read[held] = nn.Parameter(values, held.requires_grad) if learns else values
+                table[name] = read.get(held, held)
