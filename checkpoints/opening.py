@@ -77,9 +77,7 @@ def load_to_compress(source: str, *, keep: bool) -> Any:
         weights_in(path, config)  # Names a damaged or quantised file.
     if not (path / "modules.json").exists():
         return load_model(source, "auto")
-    library = sentence_models.import_library()
-    with one_line_errors(f"cannot load the model {source!r}"):
-        model = library.SentenceTransformer(str(path), device="cpu").eval()
+    model = sentence_models.opened(path)
     # The library does not say which tensors were missing or left over.
     inner: Any = getattr(model[0], "auto_model", None)
     if is_one(inner):

@@ -18,6 +18,7 @@ from torch import nn
 
 from fxlathe.checkpoints import hugging_face
 from fxlathe.checkpoints.files import read_json
+from fxlathe.checkpoints.manifest import is_checkpoint, read_manifest
 from fxlathe.compression.modules import packed_weights
 
 _LIBRARY = "sentence_transformers"
@@ -32,6 +33,18 @@ def import_library() -> Any:
 
 def is_one(model: nn.Module) -> bool:
     return isinstance(model, getattr(sys.modules.get(_LIBRARY), "SentenceTransformer", ()))
+
+
+def saved_itself(folder: Path) -> bool:
+    """Whether the library's own `save` wrote it, around a checkpoint of the transformer alone."""
+    has_both = is_checkpoint(folder) and (folder / "modules.json").exists()
+    return has_both and read_manifest(folder).model["library"] == "transformers"
+
+
+def opened(folder: Path) -> Any:
+    library = import_library()
+    with hugging_face.one_line_errors(f"cannot load the model {str(folder)!r}"):
+        return library.SentenceTransformer(str(folder), device="cpu").eval()
 
 
 def describe(model: Any, folder: Path) -> dict[str, Any]:

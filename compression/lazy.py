@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from fxlathe.formats.grids import Grid, joined
 from fxlathe.kernels.torch_private import (
     buffers_of,
+    new_wrapper,
     parameters_of,
-    tensor_without_memory,
     tree_leaves,
     tree_map_only,
     written_by,
@@ -55,14 +55,14 @@ class LazyWeight(Tensor):
     """Of the weight's shape, but with 1 along `axis`: a matrix's serial, and a row in it."""
     axis: int
     sources: Mapping[int, Stored]
-    casts: tuple[torch.dtype, ...]
+    _casts: tuple[torch.dtype, ...]
 
     def __new__(
         cls, ids: Tensor, axis: int, sources: Mapping[int, Stored], casts: tuple[torch.dtype, ...]
     ) -> "LazyWeight":
         shape = [*ids.shape[:axis], next(iter(sources.values())).cols, *ids.shape[axis + 1 :]]
-        self: LazyWeight = tensor_without_memory(cls, shape, casts[-1])
-        self.ids, self.axis, self.sources, self.casts = ids, axis, sources, casts
+        self: LazyWeight = new_wrapper(cls, shape, dtype=casts[-1], device="cpu")
+        self.ids, self.axis, self.sources, self._casts = ids, axis, sources, casts
         return self
 
     @classmethod
@@ -70,6 +70,11 @@ class LazyWeight(Tensor):
         serial = next(_serials)
         ids = torch.arange(stored.rows, device="cpu") + (serial << _ROW_BITS)
         return cls(ids.view(*rows, 1), len(rows), {serial: stored}, (dtype,))
+
+    @property
+    def casts(self) -> tuple[torch.dtype, ...]:
+        """The types that its values pass through. `Module.to` changes the last in place."""
+        return self._casts + (self.dtype,) * (self.dtype != self._casts[-1])
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"LazyWeight({tuple(self.shape)}, {self.dtype})"
@@ -83,7 +88,7 @@ class LazyWeight(Tensor):
             raise RuntimeError(f"{func} would write to a weight that is still in its file.")
         if packet in _COPIES and (kwargs.get("device") or first.device).type == "cpu":
             dtype = kwargs.get("dtype") or first.dtype
-            casts = first.casts + (dtype,) * (dtype != first.dtype)
+            casts = first.casts if dtype == first.dtype else (*first.casts, dtype)
             return cls(first.ids, first.axis, first.sources, casts)
         if packet in _RESHAPES and func is not aten.view.dtype and first.axis == first.dim() - 1:
             *rows, cols = torch.empty(first.shape, device="meta").view(args[1]).shape

@@ -96,11 +96,6 @@ def has_plain_storage(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not python
 
 
-def tensor_without_memory(kind: Any, shape: Sequence[int], dtype: torch.dtype) -> Any:
-    """An instance of a subclass that answers every op itself, on the CPU."""
-    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=torch.device("cpu"))
-
-
 def mark_copy_on_write(tensor: Tensor) -> None:
     """Copies nothing. Memory that torch did not allocate, or shares, stays without a mark."""
     with contextlib.suppress(RuntimeError):

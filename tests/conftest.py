@@ -55,7 +55,11 @@ def isa(request, monkeypatch, _emulators):
     """
     name, emulate = request.param, os.environ.get("FXLATHE_EMULATE")
     on_host = name in native.available_isas()
-    if name == "neon_i8mm" and request.path.stem not in ("test_linear", "test_experts"):
+    if name == "neon_i8mm" and request.path.stem not in (
+        "test_linear",
+        "test_grids",
+        "test_experts",
+    ):
         pytest.skip("its other kernels are NEON's")
     if name in RUNNERS and (emulate == "all" or (emulate and not on_host)):
         monkeypatch.setattr(native, "launch", _emulators[name].launch)

@@ -19,8 +19,11 @@ FUNCTIONS = ast.FunctionDef | ast.AsyncFunctionDef
 NAMED_TUPLES = {"_asdict", "_field_defaults", "_fields", "_make", "_replace"}
 TRANSFORMERS = {
     "_attn_implementation",
+    "_finalize_model_loading",
     "_from_config",
+    "_get_dtype_plan",
     "_get_num_multimodal_tokens",
+    "_load_pretrained_model",
     "_pad_token_tensor",
     "_prefill",
     "_update_model_kwargs_for_generation",

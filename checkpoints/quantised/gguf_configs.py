@@ -253,8 +253,11 @@ def config_of(file: GgufFile) -> Config:
             f"its architecture is {name}, and fxlathe reads {', '.join(ARCHITECTURES)}"
         )
     get, architecture = Metadata(file, name), ARCHITECTURES[name]
-    config = _decoder(get) | {"model_type": architecture.model_type}
-    config |= architecture.settings(get, config)
+    try:
+        config = _decoder(get) | {"model_type": architecture.model_type}
+        config |= architecture.settings(get, config)
+    except (ArithmeticError, KeyError, TypeError) as error:
+        raise ValueError(f"its settings do not describe a model of {name} ({error})") from None
     # Weights that a fork has rotated look like any others.
     if unknown := sorted(get.unread | {key for key in file.metadata if ".hadamard." in key}):
         raise ValueError(f"fxlathe does not know its setting {unknown[0]}")

@@ -19,6 +19,7 @@ from fxlathe._cli import main
 from fxlathe._cli.arguments import COMMANDS
 from fxlathe.checkpoints.opening import load_model, load_tokenizer
 from fxlathe.kernels import native
+from support.hub import aim_at
 from support.stand_ins import save_chat_model
 
 JOBS = Path(__file__).parents[1] / "install"
@@ -59,15 +60,8 @@ def hub_out_of_reach(request, tmp_path, monkeypatch):
     monkeypatch.setattr(logger, "handlers", [logged])
     with socket.socket() as hub:
         hub.bind(("127.0.0.1", 0))  # It never listens, so every connection is refused.
-        address = f"http://127.0.0.1:{hub.getsockname()[1]}"
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", address)
+        aim_at(f"http://127.0.0.1:{hub.getsockname()[1]}", tmp_path / "cache", monkeypatch)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", request.param == "offline mode")
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setenv("no_proxy", "*")
-        assert huggingface_hub.hf_hub_url(NAME, "config.json").startswith(address)
-        huggingface_hub.close_session()  # The client reads the proxy settings when it is made.
         yield logged.buffer
         huggingface_hub.close_session()
 

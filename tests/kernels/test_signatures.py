@@ -7,7 +7,7 @@ import torch
 
 from fxlathe.formats.layout import Layout
 from fxlathe.formats.linear import linear_arguments
-from fxlathe.formats.table import FORMATS
+from fxlathe.formats.table import FORMATS, GRIDS
 from fxlathe.kernels import native
 
 SOURCES = (Path(__file__).parents[2] / "kernels/csrc").glob("*/*.cpp")
@@ -60,16 +60,17 @@ def test_a_wrong_argument_is_named(change, error, message):
 
 def test_both_sides_know_the_same_formats():
     given = arguments()
-    given["shape"] = given["shape"] | {"format": "q4"}
-    with pytest.raises(ValueError, match=r"shape.format is one of \[(.*)\], not 'q4'") as raised:
+    given["shape"] = given["shape"] | {"format": "q3"}
+    with pytest.raises(ValueError, match=r"shape.format is one of \[(.*)\], not 'q3'") as raised:
         native.run("int_linear", **given)
     listed = str(raised.value).partition("[")[2].partition("]")[0]
-    assert set(listed.split(", ")) == set(map(repr, FORMATS))
+    assert set(listed.split(", ")) == set(map(repr, FORMATS | GRIDS))
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", FORMATS | GRIDS)
 def test_a_format_runs_on_its_own_kernel_and_no_other(format):
-    native.run(FORMATS[format].kernel, **arguments(format))
-    for kernel in {each.kernel for each in FORMATS.values()} - {FORMATS[format].kernel}:
+    kernels = {name: each.kernel for name, each in (FORMATS | GRIDS).items()}
+    native.run(kernels[format], **arguments(format))
+    for kernel in set(kernels.values()) - {kernels[format]}:
         with pytest.raises(ValueError, match="does not read that format"):
             native.run(kernel, **arguments(format))

@@ -20,6 +20,7 @@ from fxlathe.kernels import _native, native
 from fxlathe.kernels.attention import attention
 from fxlathe.kernels.hadamard import hadamard
 from fxlathe.kernels.recurrent import running, scan, short_conv
+from support.grids import packed_grid, random_grid
 from support.habits import assert_survives_a_fork, torch_threads
 from support.plans import Calls, kernels_of, lowered, rms, rotary, segments_of
 
@@ -31,6 +32,11 @@ def packed(format, *shape):
 
 def linear(format, batch, rows, cols):
     x, (data, layout) = torch.randn(batch, cols), packed(format, rows, cols)
+    return lambda: packed_linear(x, data, None, layout)
+
+
+def on_a_grid(batch):
+    x, (data, layout) = torch.randn(batch, 576), packed_grid(random_grid("q4", 260, 576))
     return lambda: packed_linear(x, data, None, layout)
 
 
@@ -84,6 +90,7 @@ def plans():
 
 CASES = {
     "one row": lambda: linear("int4", 1, 2100, 64),
+    "rows on a grid": lambda: on_a_grid(20),
     "a few rows": lambda: linear("bf16", 3, 700, 64),
     "blocks of rows": lambda: linear("int8", 600, 40, 64),
     "nuq": lambda: linear("nuq", 1, 300, 256),

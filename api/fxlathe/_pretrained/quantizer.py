@@ -13,6 +13,8 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 _METHOD: Any = "fxlathe"
+# While these do nothing, transformers reads no weight, and swaps no layer for the hub's kernels.
+_SILENCED = ("state_dict", "set_use_kernels")
 _IGNORED = "_keys_to_ignore_on_load_unexpected"
 
 
@@ -77,7 +79,7 @@ class Quantizer(HfQuantizer):
         self._files = files if all(each.suffix == ".safetensors" for each in files) else []
         if self._files:
             self._ignored = getattr(model, _IGNORED)
-            vars(model).update({"state_dict": lambda *_, **__: {}, _IGNORED: {".*"}})
+            vars(model).update(dict.fromkeys(_SILENCED, lambda *_, **__: {}) | {_IGNORED: {".*"}})
 
     def update_weight_conversions(self, weight_conversions: Any, model: Any) -> Any:
         if "state_dict" not in vars(model):
@@ -90,7 +92,7 @@ class Quantizer(HfQuantizer):
         from fxlathe.checkpoints.pretrained import fill_from_checkpoint
         from fxlathe.generation import stock
 
-        for name in ("state_dict", "hf_quantizer", "is_quantized", "quantization_method"):
+        for name in (*_SILENCED, "hf_quantizer", "is_quantized", "quantization_method"):
             vars(model).pop(name, None)
         if self._files:
             setattr(model, _IGNORED, self._ignored)
