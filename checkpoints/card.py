@@ -8,7 +8,7 @@ from typing import Any
 
 from fxlathe.checkpoints.hub import LICENCES
 from fxlathe.checkpoints.manifest import CARD
-from fxlathe.checkpoints.quantised.gguf_file import first_part, is_gguf, metadata_of
+from fxlathe.checkpoints.quantised.gguf_header import is_gguf, metadata_of
 
 _KEPT = ("license", "license_name", "license_link", "language", "pipeline_tag")
 _IN_GGUF = {key: f"general.{key.replace('_', '.')}" for key in _KEPT[:3]}
@@ -42,7 +42,7 @@ def _about(origin: Path, folder: Path) -> dict[str, Any]:
     with contextlib.suppress(Exception):  # It has no card, or one whose header is not YAML.
         stated = metadata_load(folder / CARD) or {}
     if is_gguf(origin):
-        own = metadata_of(first_part(origin))
+        own = metadata_of(origin)
         stated |= {key: own[theirs] for key, theirs in _IN_GGUF.items() if theirs in own}
     return {key: stated[key] for key in _KEPT if key in stated}
 

@@ -35,11 +35,12 @@ def fill(model: Any, tensors: dict[str, Tensor], conversions: Any = None) -> dic
     for held in (*model.modules(), *model.parameters(), *model.buffers()):
         vars(held).pop("_is_hf_initialized", None)
     dtype = model.config.dtype or torch.float32
+    rules: Any = get_model_conversion_mapping(model) if conversions is None else conversions
     config = LoadStateDictConfig(
         pretrained_model_name_or_path=model.config.name_or_path,
         dtype=dtype,
         dtype_plan=model._get_dtype_plan(dtype),
-        weight_mapping=get_model_conversion_mapping(model) if conversions is None else conversions,
+        weight_mapping=rules,
     )
     loading, _ = model._load_pretrained_model(model, tensors, None, config)
     report: dict[str, Any] = model._finalize_model_loading(model, config, loading).to_dict()

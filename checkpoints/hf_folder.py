@@ -62,7 +62,8 @@ def safetensors_of(path: Path, config: dict[str, Any]) -> Path | None:
 
 def tensors_in(path: Path, config: dict[str, Any]) -> dict[str, StoredTensor]:
     """The tensors of a folder of single or sharded safetensors."""
-    lone = list(path.glob("*.safetensors"))  # AutoGPTQ names its file after its settings.
+    # AutoGPTQ names its file after its settings.
+    lone = list(path.glob("*.safetensors")) if quantisation_in(path, config) else []
     if (file := safetensors_of(path, config) or (lone[0] if len(lone) == 1 else None)) is None:
         raise ValueError(
             f"{path} has no {_SINGLE}, single or sharded.{_other(path)} "

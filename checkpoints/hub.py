@@ -10,7 +10,7 @@ from typing import Any
 
 from fxlathe.checkpoints.hugging_face import one_line_errors
 from fxlathe.checkpoints.manifest import MANIFEST
-from fxlathe.checkpoints.quantised.gguf_file import parts_of
+from fxlathe.checkpoints.quantised.gguf_header import parts_of
 
 _NAME = re.compile(
     r"(?P<repository>\w[\w.-]*(?:/\w[\w.-]*)?)"

@@ -15,7 +15,7 @@ from fxlathe.checkpoints.hf_folder import config_file, dense_config, safetensors
 from fxlathe.checkpoints.hugging_face import import_transformers, is_one, one_line_errors
 from fxlathe.checkpoints.loading import load
 from fxlathe.checkpoints.manifest import is_checkpoint
-from fxlathe.checkpoints.quantised.gguf_file import is_gguf
+from fxlathe.checkpoints.quantised.gguf_header import is_gguf
 from fxlathe.checkpoints.quantised.importing import import_model, is_foreign
 from fxlathe.checkpoints.tokenizers import tokenizer_at
 from fxlathe.compression.lazy import read_all

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from fxlathe.checkpoints.files import is_sbs, kind_of
 from fxlathe.checkpoints.manifest import (
-    CARD,
     MANIFEST,
     TENSORS,
     Manifest,
@@ -50,7 +49,7 @@ class Checkpoint:
             self.manifest.tensor_files,
         )
         for name in files if checks and manifest is None else ():
-            if name not in (*large, CARD):
+            if name not in large and not files[name].get("optional"):
                 self.check(name, may_differ=verify is None and Path(name).name in _EDITABLE)
         pool = ThreadPoolExecutor(max(torch.get_num_threads() - 1, 1))
         read = functools.partial(TensorFile, pool=pool, verify=checks, mmap=mmap)

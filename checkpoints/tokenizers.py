@@ -37,7 +37,7 @@ def _files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
 
 def tokenizer_at(path: Path) -> Any:
     """Of a folder, an .sbs file or a GGUF file. None if it has none."""
-    if path.is_file():
+    if is_sbs(path) or path.is_file():
         return tokenizer_of(path) if is_sbs(path) else gguf_text.tokenizer_of(path)
     if not _files(path, TOKENIZER_SIGNS):
         return None
@@ -45,12 +45,12 @@ def tokenizer_at(path: Path) -> Any:
 
 
 def save_tokenizer_of(model: Any, folder: Path, origin: Path | None) -> None:
-    name = str(model.config.name_or_path)
-    source = origin or (Path(name) if Path(name).is_file() else _source_of(model, name))
+    path = Path(name := str(model.config.name_or_path))
+    source = origin or (path if is_sbs(path) or path.is_file() else _source_of(model, name))
     if source is None:
         return
-    for path in _files(source, PROCESSOR_FILES):
-        shutil.copyfile(path, folder / path.name)
+    for file in _files(source, PROCESSOR_FILES):
+        shutil.copyfile(file, folder / file.name)
     try:
         with one_line_errors(f"cannot load the tokenizer of {source}"):
             tokenizer = tokenizer_at(source)

@@ -69,7 +69,7 @@ def save_pretrained(model: Any, folder: str | os.PathLike[str], **given: Any) ->
 
         hub, name = HfApi(token=given.get("token")), given.get("repo_id") or Path(folder).name
         name = hub.create_repo(name, private=given.get("private"), exist_ok=True).repo_id
-        commit = {key: given.get(key) for key in ("commit_message", "create_pr")}
+        commit: Any = {key: given.get(key) for key in ("commit_message", "create_pr")}
         ours = [MANIFEST, INDEX, *read_manifest(Path(folder)).files]
         hub.upload_folder(repo_id=name, folder_path=Path(folder), allow_patterns=ours, **commit)
 
@@ -111,6 +111,7 @@ def write_checkpoint(
             (staged / name).write_bytes(data)
         paths = sorted(path for path in staged.rglob("*") if path.is_file())
         files = {path.relative_to(staged).as_posix(): _record(path.read_bytes()) for path in paths}
+        files |= {name: files[name] | {"optional": True} for name in other_files}
         stored = {name: tensors[name] for name, entry in entries.items() if name == entry.names[0]}
         shards = _shards(stored, shard_bytes)
         files |= {name: write_tensors(staged / name, shard) for name, shard in shards.items()}
@@ -140,18 +141,21 @@ def _shards(tensors: dict[str, Tensor], limit: int) -> dict[str, dict[str, Tenso
 def _replaced(
     folder: Path, earlier: Manifest | None, new: Manifest, among_others: bool
 ) -> set[str]:
-    """The folder's files that go. A card stays if someone has written in it."""
-    names = {MANIFEST, INDEX, *new.files} - {CARD}
-    if earlier is None:
-        return names
-    names |= {*(earlier.tensor_files if among_others else earlier.files)} - {CARD}
-    if not among_others and is_intact(folder, earlier, CARD):
-        return names | {CARD}
-    if CARD in new.files and (folder / CARD).exists():
-        warnings.warn(
-            f"{folder / CARD} is yours, so it stays. It may be out of date.", stacklevel=3
-        )
-    return names
+    """The folder's files that go. A card or a licence stays if someone has written in it."""
+    old = earlier.files if earlier else {}
+    notes = {name for name, record in (old | new.files).items() if record.get("optional")}
+    names = {MANIFEST, INDEX, *new.files}
+    if earlier is not None:
+        names |= set(earlier.tensor_files if among_others else old)
+    names -= notes
+    untouched = {name for name in notes if earlier and is_intact(folder, earlier, name)}
+    if CARD not in new.files:  # The licence still holds, and the card does if the weights do.
+        is_same = all(old.get(name) == new.files[name] for name in new.tensor_files)
+        return names if is_same else names | untouched & {CARD}
+    for name in sorted(notes - untouched):
+        if (folder / name).exists() and not is_intact(folder, new, name):
+            warnings.warn(f"{folder / name} is yours, so it stays. Check it.", stacklevel=3)
+    return names | untouched
 
 
 def _write_json(path: Path, value: dict[str, Any]) -> None:

@@ -76,7 +76,7 @@ class LazyWeight(Tensor):
         """The types that its values pass through. `Module.to` changes the last in place."""
         return self._casts + (self.dtype,) * (self.dtype != self._casts[-1])
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyWeight({tuple(self.shape)}, {self.dtype})"
 
     @classmethod

@@ -30,6 +30,7 @@ TRANSFORMERS = {
 }
 # A subclass has to spell these out. test_torch_private.py checks that torch still calls them.
 OVERRIDDEN = {"_apply", "_save_to_state_dict", "_load_from_state_dict"}
+GGUF = {"_get_field_parts"}
 # What `vars(module)` and `getattr` would be given as a string.
 OF_MODULES = {*dir(nn.Module()), torch_private.ORIGINAL_MODULE}
 OF_TORCH = {*OF_MODULES, *dir(Tensor), *dir(fx.Graph()), *dir(fx.Graph().placeholder("x"))}
@@ -55,7 +56,7 @@ def own_names(tree):
 
 def private_uses(tree, ours):
     """Private attributes of any other package count too, since types are not known here."""
-    known = ours - OF_TORCH | own_names(tree) | NAMED_TUPLES | TRANSFORMERS | OVERRIDDEN
+    known = ours - OF_TORCH | own_names(tree) | NAMED_TUPLES | TRANSFORMERS | GGUF | OVERRIDDEN
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute) and is_private(node.attr):
             is_op = ast.unparse(node.value) in ("aten", "torch.ops.aten")

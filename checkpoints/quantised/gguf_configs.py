@@ -248,7 +248,7 @@ ARCHITECTURES = {
 
 def config_of(file: GgufFile) -> Config:
     """It takes out the tensors that stand for settings."""
-    if (name := file.metadata.get("general.architecture")) not in ARCHITECTURES:
+    if (name := file.metadata.get("general.architecture", "not given")) not in ARCHITECTURES:
         raise ValueError(
             f"its architecture is {name}, and fxlathe reads {', '.join(ARCHITECTURES)}"
         )

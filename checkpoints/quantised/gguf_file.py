@@ -1,39 +1,21 @@
-"""A GGUF file's metadata and tensors. The gguf library parses it, and decodes what has no grid."""
+"""A GGUF file's tensors. The gguf library decodes those that have no grid here."""
 
 import functools
 import math
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from fxlathe.checkpoints.files import GGUF, kind_of
+from fxlathe.checkpoints.quantised.gguf_header import header_of, parts_of
 from fxlathe.checkpoints.quantised.libraries import library
 from fxlathe.checkpoints.safetensors_file import StoredTensor
 from fxlathe.compression.lazy import LazyWeight, Stored
 from fxlathe.formats.grids import Grid, with_minimums
 
-Described = tuple[str, Any, Any, Any]
-"""A tensor's name, type, shape and offset."""
-
-_PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-
-
-def is_gguf(path: Path) -> bool:
-    return path.is_file() and kind_of(path) == GGUF
-
-
-def parts_of(name: str) -> list[str]:
-    """The names of all the files of a model, from that of one."""
-    if not (found := _PART.search(name)):
-        return [name]
-    numbers = range(1, int(found[1]) + 1)
-    return [f"{name[: found.start()]}-{at:05}-of-{found[1]}.gguf" for at in numbers]
 
 
 # Each of these takes blocks as uint8 [rows, blocks, bytes].
@@ -112,39 +94,6 @@ def _tensor(path: Path, kind: Any, shape: list[int], offset: int) -> Tensor:
     return weight if outer else weight.read().view(shape)
 
 
-def _plain(value: Any) -> Any:
-    """A float32 as it was typed."""
-    return float(str(np.float32(value))) if isinstance(value, float) else value
-
-
-@functools.lru_cache(1)  # The library takes seconds for a vocabulary, and the tokenizer asks too.
-def _header(path: Path, _changed: int) -> tuple[dict[str, Any], list[Described]]:
-    gguf = library("gguf")
-    try:
-        reader = gguf.GGUFReader(path)
-        metadata = {key: _plain(field.contents()) for key, field in reader.fields.items()}
-    except (ValueError, IndexError, KeyError, OverflowError) as error:
-        raise ValueError(
-            f"{path} is truncated, corrupt, or newer than the gguf library ({error}). Download it "
-            "again, or upgrade gguf."
-        ) from None
-    if reader.byte_order != "I":
-        raise ValueError(f"{path} is big-endian. Take the model's little-endian file.")
-    tensors = [
-        (t.name, t.tensor_type, t.shape[::-1].tolist(), t.data_offset) for t in reader.tensors
-    ]
-    return metadata, tensors
-
-
-def metadata_of(path: Path) -> dict[str, Any]:
-    return _header(path, path.stat().st_ctime_ns)[0]
-
-
-def first_part(path: Path) -> Path:
-    """The file that has the metadata."""
-    return path.with_name(parts_of(path.name)[0])
-
-
 class GgufFile:
     """With its other parts, if it is split. Matrices are lazy, and all tensors are float32."""
 
@@ -154,6 +103,6 @@ class GgufFile:
         for part in map(path.with_name, reversed(parts_of(path.name))):
             if not part.is_file():
                 raise FileNotFoundError(f"{path} is part of a model, and {part.name} is missing.")
-            metadata, tensors = _header(part, part.stat().st_ctime_ns)
+            metadata, tensors = header_of(part)
             self.metadata |= metadata
             self.tensors |= {name: _tensor(part, *rest) for name, *rest in tensors}

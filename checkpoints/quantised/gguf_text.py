@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fxlathe.checkpoints.hugging_face import import_transformers
-from fxlathe.checkpoints.quantised.gguf_file import first_part, metadata_of
+from fxlathe.checkpoints.quantised.gguf_header import first_part, metadata_of
 
 # A file names one end token. llama.cpp knows the others by their text.
 _ENDS = {"<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>"}
@@ -17,7 +17,8 @@ _SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p":
 # any name that it does not know.
 _AS_GPT2 = {"gpt-2", "olmo"}
 _DIGITS_APART = {"smollm", "starcoder", "refact", "command-r"}
-_WHOLE_WORDS_FIRST = {"llama3", "llama-v3", "llama-bpe", "falcon3", "lfm2", "tekken", "gpt-4o"}
+# These take a known word whole, and start a text with a token unless the file says otherwise.
+_AS_LLAMA3 = {"llama3", "llama-v3", "llama-bpe", "falcon3", "lfm2", "tekken", "pixtral"}
 
 
 def generation_settings(metadata: dict[str, Any]) -> dict[str, Any]:
@@ -37,12 +38,18 @@ def generation_settings(metadata: dict[str, Any]) -> dict[str, Any]:
 def tokenizer_of(path: Path) -> Any:
     """None if the file has none."""
     transformers, metadata = import_transformers(), metadata_of(path := first_part(path))
-    from tokenizers import pre_tokenizers
+    from tokenizers import normalizers, pre_tokenizers
 
     if "tokenizer.ggml.tokens" not in metadata:
         return None
     tokenizer = transformers.TokenizersBackend.from_pretrained(path.parent, gguf_file=path.name)
     backend, pre = tokenizer.backend_tokenizer, metadata.get("tokenizer.ggml.pre")
+    if metadata["tokenizer.ggml.model"] == "llama":
+        # SentencePiece adds its space even before another one.
+        is_gemma = metadata["general.architecture"].startswith("gemma")
+        prefixes = metadata.get("tokenizer.ggml.add_space_prefix", not is_gemma)
+        steps = [*[normalizers.Prepend("▁")] * prefixes, normalizers.Replace(" ", "▁")]
+        backend.normalizer, backend.pre_tokenizer = normalizers.Sequence(steps), None
     if metadata["tokenizer.ggml.model"] != "gpt2":
         return tokenizer
     if pre in _DIGITS_APART:
@@ -55,5 +62,7 @@ def tokenizer_of(path: Path) -> Any:
                 "model's tokenizer.json and tokenizer_config.json beside it."
             )
         return transformers.AutoTokenizer.from_pretrained(path.parent, trust_remote_code=False)
-    backend.model.ignore_merges = pre in _WHOLE_WORDS_FIRST
+    backend.model.ignore_merges = pre in _AS_LLAMA3 or pre == "gpt-4o"
+    if pre in _AS_LLAMA3 and tokenizer.bos_token and "tokenizer.ggml.add_bos_token" not in metadata:
+        tokenizer.add_bos_token = True
     return tokenizer

@@ -14,7 +14,7 @@ from fxlathe.checkpoints.filling import check_loaded, fill, lazy_tensors
 from fxlathe.checkpoints.hf_folder import quantisation_in, tensors_in
 from fxlathe.checkpoints.manifest import is_checkpoint
 from fxlathe.checkpoints.quantised import gguf_models, methods
-from fxlathe.checkpoints.quantised.gguf_file import is_gguf
+from fxlathe.checkpoints.quantised.gguf_header import is_gguf
 from fxlathe.compression.discover import owned_parameters
 from fxlathe.compression.lazy import LazyWeight, read_all
 from fxlathe.compression.modules import install_all

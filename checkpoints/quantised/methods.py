@@ -70,7 +70,7 @@ def _unpacked(words: Tensor, bits: int) -> Tensor:
         return torch.stack([data >> at & (1 << bits) - 1 for at in range(0, 8, bits)], -1).flatten(
             -2
         )
-    eights = data.unflatten(-1, (-1, bits)).long() << torch.arange(0, 8 * bits, 8)
+    eights = torch.unflatten(data, -1, (-1, bits)).long() << torch.arange(0, 8 * bits, 8)
     fields = eights.sum(-1, keepdim=True) >> torch.arange(0, 8 * bits, bits) & (1 << bits) - 1
     return fields.byte().flatten(-2)
 
@@ -127,10 +127,12 @@ def _awq(layer: Layer) -> dict[str, Tensor]:
     group = _group_of(layer, cols, scales.shape[0])
 
     def fields(words: StoredTensor) -> Tensor:
-        return _unpacked(words.read(), 4).unflatten(1, (-1, 8))[..., _AWQ_ORDER].flatten(1).T
+        eights = torch.unflatten(_unpacked(words.read(), 4), 1, (-1, 8))
+        return eights[..., _AWQ_ORDER].flatten(1).T
 
     def decode() -> Grid:
-        return evenly_spaced(fields(codes), 4, scales.read().T, group, zeros and fields(zeros))
+        points = None if zeros is None else fields(zeros)
+        return evenly_spaced(fields(codes), 4, scales.read().T, group, points)
 
     return _weight(layer, "AWQ", 4, (rows, cols), decode)
 
@@ -330,7 +332,7 @@ def decoded(
         tensor = stored.pop(name)
         if local not in _UNUSED:
             by_module.setdefault(owner, {})[local] = tensor
-    modules, weights = dict(model.named_modules()), {}
+    modules, weights = dict(model.named_modules()), dict[str, Tensor]()
     for owner, tensors in by_module.items():
         module = modules.get(owner) or modules.get(f"{model.base_model_prefix}.{owner}")
         named = functools.partial("{}{}{}".format, owner, "." if owner else "")

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 import fxlathe
 from fxlathe._cli import main
+from fxlathe.checkpoints.manifest import INDEX, read_manifest
 from fxlathe.checkpoints.opening import load_model, load_tokenizer
 from fxlathe.compression.modules import packed_weights
 from support.checkpoints import contents, tiny_hf, word_tokenizer
@@ -80,7 +81,10 @@ def test_it_writes_what_from_pretrained_compress_and_save_do(folder, capsys, kin
     torch.testing.assert_close(dense.state_dict(), model.state_dict())
     whole = fxlathe.compress(dense, weights="int4", overrides={"*.0.*": "nuq"})
     fxlathe.save(whole, "expected")
-    assert contents(folder / "out") == contents(folder / "expected")
+    written, expected = contents(folder / "out"), contents(folder / "expected")
+    differing = {path.name for path in written if written[path] != expected.pop(path, None)}
+    assert not expected and differing == {"README.md", "fxlathe.json", INDEX}  # They list the card.
+    assert read_manifest(folder / "out").entries == read_manifest(folder / "expected").entries
     loaded = load_model("out", "auto")
     assert torch.equal(loaded(TOKENS).logits, whole(TOKENS).logits)
     assert loaded.generation_config.min_length == 3
@@ -213,7 +217,7 @@ def test_wrong_inputs_and_outputs_give_one_line(folder, capsys):
     before = contents(folder)
     for arguments, message in {
         ("out", "-o", "again"): "is quantised already",
-        ("model.gguf", "-o", "again"): "is a GGUF file",
+        ("model.gguf", "-o", "again"): "its architecture is not given",
         (".", "-o", "again"): "model.gguf is a GGUF file",
         ("./absent", "-o", "again"): "there is no folder",
         ("dense", "-o", "dense"): "is not an fxlathe checkpoint",

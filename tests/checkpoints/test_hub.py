@@ -77,6 +77,8 @@ def test_compress_fetches_one_form_and_writes_a_card_with_the_licence(hub, tmp_p
 
     again = ["compress", "me/dense@v2", "-o", "out", "--calibration", "none", "--chunks", "0"]
     assert main(again) == 0 and "KL" not in path.read_text()
+    fxlathe.save(fxlathe.load("out"), "out")
+    assert path.exists() and (tmp_path / "out/LICENSE").exists()
     path.write_text("Mine")
     fxlathe.load("out", verify=True)
     with pytest.warns(UserWarning, match="is yours, so it stays"):

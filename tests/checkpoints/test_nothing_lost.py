@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fxlathe
-from fxlathe.checkpoints import reading, safetensors_file
+from fxlathe.checkpoints import safetensors_file, tensor_file
 from fxlathe.checkpoints.manifest import checksum
 from fxlathe.checkpoints.reading import Checkpoint
 from fxlathe.formats.table import FORMATS
@@ -134,8 +134,8 @@ def test_a_flipped_bit_is_found(saved):
 
 def test_a_file_is_hashed_once_and_later_damage_is_still_found(saved, monkeypatch, tmp_path):
     monkeypatch.setenv("FXLATHE_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(reading, "_NOTED_FROM_BYTES", 0)
-    monkeypatch.setattr(reading, "_PIECE_BYTES", 1000)
+    monkeypatch.setattr(tensor_file, "_NOTED_FROM_BYTES", 0)
+    monkeypatch.setattr(tensor_file, "_PIECE_BYTES", 1000)
     fxlathe.load(saved, skeleton())
     (note,) = (tmp_path / "cache/verified").iterdir()
     os.utime(note, (0, 0))
@@ -208,7 +208,7 @@ def first_packed(document):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda d: d.update(version=3, tensors=None), "version 3.*Upgrade"),
+        (lambda d: d.update(version=4, tensors=None), "version 4.*Upgrade"),
         (lambda d: first_packed(d).update(layout="int2:40x40"), "needs a newer fxlathe"),
         (lambda d: first_packed(d).update(layout="int8:999999999x40"), "is not the int8:9"),
         (lambda d: d["files"].update({"../x": d["files"]["fxlathe.safetensors"]}), "not inside"),
@@ -224,7 +224,7 @@ def test_other_paths_are_named(tmp_path, saved):
     with one_line_error("there is no folder", FileNotFoundError):
         fxlathe.load(tmp_path / "absent")
     (tmp_path / "model.gguf").write_bytes(WRONG_KINDS["GGUF"])
-    with one_line_error("is a GGUF file"):
+    with one_line_error("model.gguf: its architecture is not given"):
         fxlathe.load(tmp_path / "model.gguf")
     (tmp_path / "model.sbs").write_bytes(b"SBS\n")
     with one_line_error(r"fxlathe\.compression\.gemma_cpp\.to_hf opens it"):

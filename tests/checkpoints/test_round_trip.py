@@ -231,8 +231,10 @@ def test_the_tokenizer_and_generation_settings_travel_with_the_model(tmp_path):
     assert AutoTokenizer.from_pretrained(tmp_path / "second")("b a").input_ids == [3, 2]
     assert fxlathe.load(tmp_path / "second").generation_config.max_new_tokens == 3
     assert torch.equal(fxlathe.load(tmp_path / "second").generate(TOKENS), model.generate(TOKENS))
-    with pytest.raises(OSError, match=r"no file named model\.safetensors"):
-        AutoModelForCausalLM.from_pretrained(tmp_path / "second")
+    assert (
+        AutoModelForCausalLM.from_pretrained(tmp_path / "second").generation_config.max_new_tokens
+        == 3
+    )
 
 
 def test_buffers_that_another_transformers_adds_or_drops(tmp_path):
@@ -270,5 +272,5 @@ def test_a_sentence_transformer_round_trips_whole(tmp_path, routed):
     assert (loaded.encode_query(texts) == model.encode_query(texts)).all()
     assert (loaded.encode(texts) == model.encode(texts)).all()
     assert (loaded.similarity_fn_name, loaded.encode(texts).shape) == ("dot", (2, 20))
-    stored = [path.name for path in (tmp_path / "saved").rglob("*.safetensors")]
+    stored = [path.name for path in (tmp_path / "saved").glob("*.safetensors")]
     assert stored == ["fxlathe.safetensors"]

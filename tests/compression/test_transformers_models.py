@@ -56,11 +56,10 @@ def test_a_compressed_model_generates():
     assert torch.equal(model.generate(prompt, **options), dense.generate(prompt, **options))
 
 
-def test_save_pretrained_says_what_to_use(tmp_path):
+def test_save_pretrained_of_a_part_says_what_to_use(tmp_path):
     model = copy.deepcopy(fxlathe.compress(tiny_hf("llama")))
-    for part in (model, model.model):
-        with pytest.raises(TypeError, match=r"fxlathe\.save"):
-            part.save_pretrained(tmp_path)
+    with pytest.raises(TypeError, match=r"fxlathe\.save"):
+        model.model.save_pretrained(tmp_path)
     assert not list(tmp_path.iterdir())
 
 

@@ -88,7 +88,7 @@ class RecordingBackend:
                 if self._report.options.compresses and (layout := release_looped(weight)):
                     layer.store_as([layout] * len(weight))
                     layer.kind, layer.reason = "experts", None
-                format = (FORMATS | GRIDS).get(layer.format)
+                format = (FORMATS | GRIDS).get(layer.format or "")
                 layer.kernel = format.kernel if format else "torch"
         return list(self._layers.values())
 

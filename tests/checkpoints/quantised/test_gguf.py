@@ -6,7 +6,8 @@ import torch
 import fxlathe
 from fxlathe._cli import main
 from fxlathe.checkpoints.quantised.gguf_configs import ARCHITECTURES
-from fxlathe.checkpoints.quantised.gguf_file import GgufFile, metadata_of
+from fxlathe.checkpoints.quantised.gguf_file import GgufFile
+from fxlathe.checkpoints.quantised.gguf_header import metadata_of
 from fxlathe.compression.modules import packed_weights
 from fxlathe.formats.linear import unpack
 from support.gguf_files import GGUF, quantising, rewritten, vocabulary
@@ -110,6 +111,18 @@ def test_the_commands_keep_its_values_unless_they_are_given_a_format(tmp_path, c
     assert main(["compress", path, "-o", out, "--weights", "int6", "--calibration", "none"]) == 0
     assert "rounding it again" in capsys.readouterr().err
     assert {w.layout.format for w in packed_weights(fxlathe.load(out)).values()} == {"int6", "int8"}
+
+
+def test_a_tokenizer_starts_a_text_as_llama_cpp_does(tmp_path):
+    start = {"tokenizer.ggml.bos_token_id": 1}
+    path = rewritten("llama", tmp_path / "a.gguf", metadata=vocabulary("llama-bpe") | start)
+    assert fxlathe.load_tokenizer(path)("12").input_ids == [1, 4]
+    pieces = {"model": "llama", "tokens": ["<unk>", "<s>", "</s>", "▁", "a", "▁a"]}
+    pieces |= {"scores": [0.0] * 6, "token_type": [2, 3, 3, 1, 1, 1], "eos_token_id": 2}
+    for prefix, expected in [(True, [1, 3, 5]), (False, [1, 5])]:
+        own = {f"tokenizer.ggml.{k}": v for k, v in (pieces | {"add_space_prefix": prefix}).items()}
+        path = rewritten("llama", tmp_path / f"{prefix}.gguf", metadata=own | start)
+        assert fxlathe.load_tokenizer(path)(" a").input_ids == expected
 
 
 def test_an_unknown_way_to_split_text_is_refused(tmp_path):
