@@ -6,6 +6,7 @@ weight is the number of a stored row for each of its own.
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -46,6 +47,12 @@ class Stored:
     bits: float = 16
     is_exact: bool = True
     """Whether a grid that it gives has the very values of the file."""
+
+
+@functools.lru_cache(1)
+def decoded_once(decode: Callable[[], Tensor | Grid]) -> Tensor | Grid:
+    """For a matrix that decodes only as a whole, while its rows are read in pieces."""
+    return decode()
 
 
 class LazyWeight(Tensor):
@@ -113,24 +120,24 @@ class LazyWeight(Tensor):
                 part = part.rows(wanted - start) if isinstance(part, Grid) else part[wanted - start]
             yield places, part
 
+    def pieces(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """A few rows at a time, with their places in `ids`."""
+        ids, step = self.ids.flatten(), max(_WEIGHTS_AT_ONCE // self.shape[self.axis], 1)
+        order = ids.argsort()
+        # Neighbours in a file are read together, and a lookup's few rows each alone.
+        breaks = (ids[order].diff() > step).nonzero()[:, 0] + 1
+        for some in (each for run in order.tensor_split(breaks) for each in run.split(step)):
+            for places, part in self._parts(ids[some]):
+                rows = part.values() if isinstance(part, Grid) else part
+                yield some[places], functools.reduce(Tensor.to, self.casts, rows)
+
     def read(self) -> Tensor:
-        ids, cols = self.ids.flatten(), self.shape[self.axis]
         with torch.device("cpu"):
-            values, order = torch.empty(len(ids), cols, dtype=self.dtype), ids.argsort()
-            step = max(_WEIGHTS_AT_ONCE // cols, 1)
-            # Neighbours in a file are read together, and a lookup's few rows each alone.
-            breaks = (ids[order].diff() > step).nonzero()[:, 0] + 1
-            for some in (each for run in order.tensor_split(breaks) for each in run.split(step)):
-                for places, part in self._parts(ids[some]):
-                    rows = part.values() if isinstance(part, Grid) else part
-                    for dtype in self.casts:
-                        rows = rows.to(dtype)
-                    values[some[places]] = rows
-        return (
-            values.view(*self.ids.squeeze(self.axis).shape, cols)
-            .movedim(-1, self.axis)
-            .contiguous()
-        )
+            rows = self.ids.squeeze(self.axis).shape
+            values = torch.empty(*rows, cols := self.shape[self.axis], dtype=self.dtype)
+            for places, piece in self.pieces():
+                values.view(-1, cols)[places] = piece
+        return values.movedim(-1, self.axis).contiguous()
 
     def grids(self) -> list[Grid] | None:
         """One for each matrix, if all are on one. Their rows are along the other of its axes."""
@@ -185,3 +192,4 @@ def read_all(model: nn.Module, *, parameters: bool = True) -> None:
                     values, learns = held.read(), isinstance(held, nn.Parameter)
                     read[held] = nn.Parameter(values, held.requires_grad) if learns else values
                 table[name] = read.get(held, held)
+    decoded_once.cache_clear()

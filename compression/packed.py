@@ -8,11 +8,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fxlathe.compression.lazy import LazyWeight
 from fxlathe.compression.sources import Source, View, Weight
 from fxlathe.formats.experts import packed_experts, unpack_stack
 from fxlathe.formats.layout import Layout
 from fxlathe.formats.linear import packed_embedding, packed_linear, unpack
-from fxlathe.formats.pack import pack
+from fxlathe.formats.pack import pack, pack_on_cpu
 
 Axes = tuple[int, ...] | None
 
@@ -113,7 +114,8 @@ def pack_weight(weight: Weight, layout: Layout, profile: Tensor | None = None) -
     """Without calibration."""
     # An inference tensor could not take a later `load_state_dict`.
     with torch.inference_mode(False), torch.autocast(weight.parameter.device.type, enabled=False):
-        return PackedWeight.of(weight, layout, pack(weight.values(), str(layout), profile))
+        packer = pack_on_cpu if isinstance(weight.parameter, LazyWeight) else pack
+        return PackedWeight.of(weight, layout, packer(weight.values(), str(layout), profile))
 
 
 def check_finite(weight: Tensor, name: str) -> None:
@@ -123,7 +125,8 @@ def check_finite(weight: Tensor, name: str) -> None:
             f"{name} is on the meta device, so it has no values to compress. Load the "
             "weights first, or give the skeleton to fxlathe.load."
         )
-    if not all(extreme.float().isfinite() for extreme in weight.detach().aminmax()):
+    pieces = (rows for _, rows in weight.pieces()) if isinstance(weight, LazyWeight) else [weight]
+    if not all(end.float().isfinite() for rows in pieces for end in rows.detach().aminmax()):
         raise ValueError(
             f"{name} holds NaN or infinite values, which no format can store. "
             f"Mend it, or keep it dense with overrides={{{name!r}: None}}."

@@ -177,9 +177,12 @@ def _pack_fake(weight: Tensor, layout: str, profile: Tensor | None = None) -> Te
     return weight.new_empty((*weight.shape[:-2], nbytes), dtype=torch.uint8)
 
 
+pack_on_cpu = functools.partial(_pack, hadamard, round_groups)
+"""Outside the dispatcher, so that a weight which is still in its file is read in pieces."""
+
 pack = define(
     "pack(Tensor weight, str layout, Tensor? profile=None) -> Tensor",
     aten=functools.partial(_pack, DEFINITIONS[hadamard], _round_aten),
-    cpu=functools.partial(_pack, hadamard, round_groups),
+    cpu=pack_on_cpu,
     fake=_pack_fake,
 )

@@ -16,6 +16,7 @@ Config = dict[str, Any]
 _NEEDED: Any = object()
 # They repeat what a tensor's shape says, or change nothing that a language model computes.
 _HARMLESS = {"vocab_size", "attention.value_length", "rope.scaling.finetuned", "pooling_type"}
+_STILL = 1e20  # A frequency that is divided by more stands for none.
 _YARN = {
     "truncate": "yarn_truncate",
     "beta_fast": "yarn_beta_fast",
@@ -60,7 +61,11 @@ def _rope(get: Metadata, head: int) -> Config:
         "original_max_position_embeddings": get("rope.scaling.original_context_length", None)
     }
     if "rope_freqs.weight" in get.tensors:
-        return _llama3(rope, get.tensors.pop("rope_freqs.weight"))
+        factors = get.tensors.pop("rope_freqs.weight")
+        if (factors[: (turning := int((factors < _STILL).sum()))] != 1).any():
+            return _llama3(rope, factors)
+        share = {"rope_type": "proportional", "partial_rotary_factor": turning / len(factors)}
+        return rope | share if turning < len(factors) else rope
     if "rope_factors_long.weight" in get.tensors:
         for kind in ("long", "short"):
             rope[f"{kind}_factor"] = get.tensors.pop(f"rope_factors_{kind}.weight").tolist()
@@ -172,6 +177,47 @@ def _gemma3(get: Metadata, config: Config) -> Config:
     return _gemma2(get, config, 6, 62) | {"rope_parameters": ropes}
 
 
+def _gemma4(get: Metadata, config: Config) -> Config:
+    layers, near_head = config["num_hidden_layers"], get("attention.key_length_swa")
+    if {get("attention.value_length_swa"), get("rope.dimension_count_swa", near_head)} != {
+        near_head
+    }:
+        raise ValueError("its sliding layers' heads are of several sizes")
+    own, near = _sliding(get, 6), {"rope_type": "default", "rope_theta": get("rope.freq_base_swa")}
+    widths, heads = (
+        each if isinstance(each, list) else [each] * layers
+        for each in (config["intermediate_size"], config["num_key_value_heads"])
+    )
+    full = own["layer_types"].index("full_attention")
+    experts = {
+        "num_experts": get("expert_count", None),
+        "top_k_experts": get("expert_used_count", None),
+        "moe_intermediate_size": get("expert_feed_forward_length", None),
+    }
+    return (
+        own
+        | experts
+        | {
+            "enable_moe_block": bool(experts["num_experts"]),
+            "rope_parameters": {
+                "full_attention": config["rope_parameters"],
+                "sliding_attention": near,
+            },
+            "head_dim": near_head,
+            "global_head_dim": config["head_dim"],
+            "num_key_value_heads": heads[0],
+            "num_global_key_value_heads": heads[full],
+            "attention_k_eq_v": f"blk.{full}.attn_v.weight" not in get.tensors,
+            "intermediate_size": widths[0],
+            "use_double_wide_mlp": widths[-1] != widths[0],
+            "num_kv_shared_layers": get("attention.shared_kv_layers", 0),
+            "hidden_size_per_layer_input": get("embedding_length_per_layer_input", 0),
+            "vocab_size_per_layer_input": config["vocab_size"],
+            "final_logit_softcapping": get("final_logit_softcapping", None),
+        }
+    )
+
+
 def _phi3(get: Metadata, config: Config) -> Config:
     context = get("rope.scaling.original_context_length", config["max_position_embeddings"])
     window = get("attention.sliding_window", 0) or None
@@ -226,6 +272,7 @@ ARCHITECTURES = {
     "gemma": Architecture("gemma", norms_plus_one=True),
     "gemma2": Architecture("gemma2", _gemma2, norms_plus_one=True),
     "gemma3": Architecture("gemma3_text", _gemma3, norms_plus_one=True),
+    "gemma4": Architecture("gemma4_text", _gemma4),
     "gpt-oss": Architecture("gpt_oss", _gpt_oss),
     "granite": Architecture("granite", _granite, pairs_rotary=True),
     "lfm2": Architecture("lfm2", _lfm2),

@@ -23,6 +23,8 @@ _NAMES = {
     "experts.down_proj_bias": "ffn_down_exps.bias",
     "experts.gate_up_proj": "ffn_gate_up_exps.weight",
     "experts.gate_up_proj_bias": "ffn_gate_up_exps.bias",
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
     "self_attn.sinks": "attn_sinks.weight",
     "linear_attn.dt_bias": "ssm_dt.bias",
 }
@@ -58,13 +60,14 @@ def _assign(model: Any, file: GgufFile) -> None:
     gguf, name, config = library("gguf"), file.metadata["general.architecture"], model.config
     [known] = (key for key, each in gguf.MODEL_ARCH_NAMES.items() if each == name)
     names = gguf.get_tensor_name_map(known, config.num_hidden_layers)
-    tensors, made = _split_and_joined(file.tensors, model), dict[int, nn.Parameter]()
-    for own, empty in list(model.named_parameters(remove_duplicate=False)):
+    tensors, made = _split_and_joined(file.tensors, model), dict[int, Tensor]()
+    for own, empty in model.state_dict(keep_vars=True).items():
         path, _, local = own.rpartition(".")
         if id(empty) not in made:
             special = _NAMES.get(".".join(own.split(".")[-2:]))
             stored = names.get_name(own, try_suffixes=(".weight", ".bias"))
             stored = f"blk.{own.split('.')[2]}.{special}" if special else stored
+            stored = stored if stored in tensors else f"{stored}.weight"
             if stored not in tensors:
                 raise ValueError(f"it has no tensor for {own}")
             values = _restored(stored, tensors.pop(stored), config, ARCHITECTURES[name])
@@ -73,12 +76,15 @@ def _assign(model: Any, file: GgufFile) -> None:
             if [n for n in values.shape if n > 1] != [n for n in empty.shape if n > 1]:
                 shapes = tuple(values.shape), tuple(empty.shape)
                 raise ValueError("{} is {}, where its settings give {}".format(stored, *shapes))
-            same = values.shape == empty.shape
-            made[id(empty)] = nn.Parameter(values if same else values.reshape(empty.shape))
+            values = values if values.shape == empty.shape else values.reshape(empty.shape)
+            made[id(empty)] = nn.Parameter(values) if isinstance(empty, nn.Parameter) else values
         setattr(model.get_submodule(path), local, made[id(empty)])
     # The layers after the last only guess further tokens.
     layers = {stored: re.match(r"blk\.(\d+)", stored) for stored in tensors}
-    if unused := [n for n, at in layers.items() if not at or int(at[1]) < config.num_hidden_layers]:
+    unused = [n for n, at in layers.items() if not at or int(at[1]) < config.num_hidden_layers]
+    if getattr(config, "num_kv_shared_layers", 0):  # Those layers' own keys are never computed.
+        unused = [stored for stored in unused if not re.search(r"attn_(k|v|k_norm)\.", stored)]
+    if unused:
         raise ValueError(f"a {type(model).__name__} has no use for its tensor {unused[0]}")
 
 

@@ -9,8 +9,8 @@ from fxlathe.checkpoints.quantised.gguf_header import first_part, metadata_of
 
 # A file names one end token. llama.cpp knows the others by their text.
 _ENDS = {"<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>"}
-_ENDS |= {"<end_of_turn>", "<eos>", "<|return|>", "<|call|>"}
-_CONTROL = 3
+_ENDS |= {"<end_of_turn>", "<eos>", "<|return|>", "<|call|>", "<turn|>", "<|tool_response>"}
+_NORMAL = 1
 _SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 
 # How text is split before merging, by `tokenizer.ggml.pre`. transformers splits as GPT-2 does for
@@ -24,7 +24,7 @@ _AS_LLAMA3 = {"llama3", "llama-v3", "llama-bpe", "falcon3", "lfm2", "tekken", "p
 def generation_settings(metadata: dict[str, Any]) -> dict[str, Any]:
     tokens, kinds = (metadata.get(f"tokenizer.ggml.{key}", ()) for key in ("tokens", "token_type"))
     listed = enumerate(zip(tokens, kinds, strict=False))
-    ends = {token: at for at, (token, kind) in listed if kind == _CONTROL and token in _ENDS}
+    ends = {token: at for at, (token, kind) in listed if kind != _NORMAL and token in _ENDS}
     if "<|return|>" in ends:  # In that format it ends a channel, and the answer goes on.
         ends.pop("<|end|>", None)
     named = (metadata.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom"))

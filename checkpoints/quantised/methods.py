@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fxlathe.checkpoints.files import errors_as
 from fxlathe.checkpoints.quantised.libraries import library
 from fxlathe.checkpoints.safetensors_file import StoredTensor
-from fxlathe.compression.lazy import LazyWeight, Stored
+from fxlathe.compression.lazy import LazyWeight, Stored, decoded_once
 from fxlathe.formats.grids import Grid, evenly_spaced, regrouped
 from fxlathe.formats.table import GRIDS
 
@@ -49,7 +49,7 @@ def _weight(
 
     def read(start: int, stop: int) -> Tensor | Grid:
         try:
-            whole = decode()
+            whole = decoded_once(decode)
         except (RuntimeError, IndexError, KeyError, AssertionError) as error:
             raise ValueError(
                 f"the tensors of {layer.name} do not fit each other ({error})"
