@@ -47,13 +47,15 @@ def fill(model: Any, tensors: dict[str, Tensor], conversions: Any = None) -> dic
     return report
 
 
-def check_loaded(model: Any, source: str, loading: dict[str, Any]) -> None:
+def check_loaded(
+    model: Any, source: str, loading: dict[str, Any], *, is_quantised: bool = False
+) -> None:
     """transformers has already left out those that it knows to be harmless."""
     # They would be random. Encoders are often saved without the pooler, which few outputs use.
     if missing := sorted(key for key in loading["missing_keys"] if "pooler." not in key):
         raise ValueError(f"{source} lacks {len(missing)} of its weights, such as {missing[0]}.")
     unused = sorted(loading["unexpected_keys"])
-    if inside := [name for name in unused if _is_of_a_layer(model, name)]:
+    if inside := [name for name in unused if _is_of_a_layer(model, name, is_quantised)]:
         raise ValueError(
             f"{source} has {len(inside)} tensors in its layers that a {type(model).__name__} with "
             f"this config would not use, such as {inside[0]}. Its config.json does not "
@@ -67,10 +69,11 @@ def check_loaded(model: Any, source: str, loading: dict[str, Any]) -> None:
         )
 
 
-def _is_of_a_layer(model: Any, name: str) -> bool:
+def _is_of_a_layer(model: Any, name: str, is_quantised: bool) -> bool:
     """Whether an unused tensor changes what the model computes, as another task's head does not.
 
     That is anything beside a layer's weights, such as a scale, and any weight in a stack of layers.
+    A quantiser may have put a scale anywhere in one.
     """
     for module in (model, model.base_model):
         in_stack = False
@@ -79,6 +82,6 @@ def _is_of_a_layer(model: Any, name: str) -> bool:
                 break
             module, in_stack = child, in_stack or isinstance(child, torch.nn.ModuleList)
         is_leaf = not list(module.children()) and list(module.parameters())
-        if is_leaf or (in_stack and name.endswith(".weight")):
+        if is_leaf or (in_stack and (is_quantised or name.endswith(".weight"))):
             return True
     return False

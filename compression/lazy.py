@@ -143,6 +143,8 @@ class LazyWeight(Tensor):
         """One for each matrix, if all are on one. Their rows are along the other of its axes."""
         if self.dim() not in (2, 3) or self.axis < self.dim() - 2:
             return None
+        if not isinstance(next(self._parts(self.ids.flatten()[:1]))[1], Grid):
+            return None  # Before a whole matrix is decoded for nothing.
         grids = []
         for ids in self.ids.squeeze(self.axis).reshape(self.shape[:-2].numel(), -1):
             places, parts = zip(*self._parts(ids), strict=True)

@@ -5,6 +5,7 @@ Here an unknown setting is an error. Where a file is silent, the value is llama.
 """
 
 import math
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,13 +16,15 @@ from fxlathe.checkpoints.quantised.gguf_file import GgufFile
 Config = dict[str, Any]
 _NEEDED: Any = object()
 # They repeat what a tensor's shape says, or change nothing that a language model computes.
-_HARMLESS = {"vocab_size", "attention.value_length", "rope.scaling.finetuned", "pooling_type"}
+_HARMLESS = re.compile(
+    r"vocab_size|attention\.value_length|pooling_type|(mm|vision)\..*"
+    r"|rope\.scaling\.(finetuned|yarn_attn_factor)"  # llama.cpp works the second out by itself.
+)
 _STILL = 1e20  # A frequency that is divided by more stands for none.
 _YARN = {
     "truncate": "yarn_truncate",
     "beta_fast": "yarn_beta_fast",
     "beta_slow": "yarn_beta_slow",
-    "attention_factor": "yarn_attn_factor",
 }
 
 
@@ -32,7 +35,7 @@ class Metadata:
         prefix, self.tensors = f"{architecture}.", file.tensors
         own = file.metadata.items()
         self._values = {key.removeprefix(prefix): v for key, v in own if key.startswith(prefix)}
-        self.unread = self._values.keys() - _HARMLESS
+        self.unread = {key for key in self._values if not _HARMLESS.fullmatch(key)}
 
     def __call__(self, key: str, default: Any = _NEEDED) -> Any:
         if key not in self._values and default is _NEEDED:
@@ -85,6 +88,8 @@ def _rope(get: Metadata, head: int) -> Config:
 def _decoder(get: Metadata) -> Config:
     width, heads = get("embedding_length"), get("attention.head_count")
     head = get("attention.key_length", width // heads)
+    if not get("attention.causal", True):
+        raise ValueError("it is an encoder")
     if "token_embd.weight" not in get.tensors:
         raise ValueError("it has no token_embd, so it is not a whole language model")
     sizes = {
@@ -109,6 +114,7 @@ def _biases(get: Metadata) -> Config:
 
 
 def _experts(get: Metadata) -> Config:
+    get("expert_shared_feed_forward_length", 0)  # Some files state that they have none.
     return {
         "num_experts": get("expert_count"),
         "num_experts_per_tok": get("expert_used_count"),

@@ -10,7 +10,6 @@ from fxlathe.checkpoints.quantised.gguf_header import first_part, metadata_of
 # A file names one end token. llama.cpp knows the others by their text.
 _ENDS = {"<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>"}
 _ENDS |= {"<end_of_turn>", "<eos>", "<|return|>", "<|call|>", "<turn|>", "<|tool_response>"}
-_NORMAL = 1
 _SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 
 # How text is split before merging, by `tokenizer.ggml.pre`. transformers splits as GPT-2 does for
@@ -22,15 +21,14 @@ _AS_LLAMA3 = {"llama3", "llama-v3", "llama-bpe", "falcon3", "lfm2", "tekken", "p
 
 
 def generation_settings(metadata: dict[str, Any]) -> dict[str, Any]:
-    tokens, kinds = (metadata.get(f"tokenizer.ggml.{key}", ()) for key in ("tokens", "token_type"))
-    listed = enumerate(zip(tokens, kinds, strict=False))
-    ends = {token: at for at, (token, kind) in listed if kind != _NORMAL and token in _ENDS}
+    tokens = metadata.get("tokenizer.ggml.tokens", ())
+    ends = {token: at for at, token in enumerate(tokens) if token in _ENDS}
     if "<|return|>" in ends:  # In that format it ends a channel, and the answer goes on.
         ends.pop("<|end|>", None)
     named = (metadata.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom"))
     ids = [at for at in dict.fromkeys(itertools.chain(named, ends.values())) if at is not None]
     stated = {ours: metadata.get(f"general.sampling.{key}") for ours, key in _SAMPLING.items()}
-    sampling = {name: value for name, value in stated.items() if value is not None}
+    sampling = {name: max(value, 0) for name, value in stated.items() if value is not None}
     sampling = sampling | {"do_sample": True} if sampling.get("temperature") else {}
     return sampling | ({"eos_token_id": ids} if ids else {})
 
@@ -38,7 +36,7 @@ def generation_settings(metadata: dict[str, Any]) -> dict[str, Any]:
 def tokenizer_of(path: Path) -> Any:
     """None if the file has none."""
     transformers, metadata = import_transformers(), metadata_of(path := first_part(path))
-    from tokenizers import normalizers, pre_tokenizers
+    from tokenizers import AddedToken, normalizers, pre_tokenizers
 
     if "tokenizer.ggml.tokens" not in metadata:
         return None
@@ -50,6 +48,10 @@ def tokenizer_of(path: Path) -> Any:
         prefixes = metadata.get("tokenizer.ggml.add_space_prefix", not is_gemma)
         steps = [*[normalizers.Prepend("▁")] * prefixes, normalizers.Replace(" ", "▁")]
         backend.normalizer, backend.pre_tokenizer = normalizers.Sequence(steps), None
+        if metadata["general.architecture"] == "phi3":  # Its markers swallow the space after them.
+            markers = set(tokenizer.get_added_vocab()) - {"<unk>", "<s>", "<|endoftext|>"}
+            stripping = (AddedToken(each, rstrip=True, special=True) for each in sorted(markers))
+            backend.add_special_tokens(list(stripping))
     if metadata["tokenizer.ggml.model"] != "gpt2":
         return tokenizer
     if pre in _DIGITS_APART:

@@ -68,13 +68,21 @@ def _from_folder(path: Path) -> Any:
     with hugging_face.one_line_errors(f"cannot load the model {path}"):
         config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
         config.name_or_path = path
+        if not hasattr(transformers, (config.architectures or [""])[0]):  # As LLaMAForCausalLM.
+            config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
         model = hugging_face.skeleton_for(config)
     stored = tensors_in(path, described)
     with errors_as(f"cannot read {path}"):
         tensors = methods.decoded(decode, stored, settings, model)
     with hugging_face.one_line_errors(f"cannot load the model {path}"):
         loading = fill(model, lazy_tensors(stored) | tensors)
-    check_loaded(model, str(path), loading)
+    # GPTQ's reader leaves out every bias of zeros.
+    for name in [name for name in loading["missing_keys"] if name.endswith(".bias")]:
+        weight = model.get_submodule(name.removesuffix(".bias")).weight
+        if isinstance(weight, LazyWeight) and _kinds(weight).startswith("GPTQ"):
+            model.get_parameter(name).detach().zero_()
+            loading["missing_keys"].remove(name)
+    check_loaded(model, str(path), loading, is_quantised=True)
     hugging_face.read_generation_config(model, path)
     return model
 
@@ -112,11 +120,12 @@ def _convert(model: nn.Module, weights: dict[str, LazyWeight]) -> Notes:
     profiles = measure_profiles(model) if weights else {}
     for name, lazy in weights.items():
         check_finite(lazy, name)
-        weight = Weight([name], lazy, View(transposed=lazy.axis < lazy.dim() - 1))
+        profile, owner = profiles.get(id(lazy)), model.get_submodule(name.rpartition(".")[0])
+        is_transposed = getattr(owner, "is_transposed", hasattr(owner, "nf"))
+        weight = Weight([name], lazy, profile.form if profile else View(transposed=is_transposed))
         # Each adds a few hundredths of the squared error that such a source has, or less.
         format = "int6" if max(each.bits for each in lazy.sources.values()) < 4 else "int8"
-        profile = profiles.get(id(lazy))
-        values = profile.values if profile and profile.form == weight.form else None
+        values = profile.values if profile else None
         packed[name] = pack_weight(weight, weight.layout(format), values)
         notes[f"{_kinds(lazy)} converted to {format}"] += 1
     install_all(model, packed)

@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
+import math
+import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fxlathe.checkpoints.files import errors_as
 from fxlathe.checkpoints.quantised.libraries import library
 from fxlathe.checkpoints.safetensors_file import StoredTensor
 from fxlathe.compression.lazy import LazyWeight, Stored, decoded_once
@@ -16,11 +17,11 @@ from fxlathe.formats.grids import Grid, evenly_spaced, regrouped
 from fxlathe.formats.table import GRIDS
 
 Settings = dict[str, Any]
+_FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]
 # Scales of activations and of the cache, which fxlathe rounds in its own way or not at all.
-_UNUSED = (
-    *("input_scale", "input_zero_point", "input_global_scale", "input_scale_ub"),
-    *("activation_scale", "output_scale", "output_zero_point", "k_scale", "v_scale", "q_scale"),
+_UNUSED = re.compile(
+    r"(\w+_)?(input|output|activation|q|k|v|kv)_(scale|global_scale|scale_ub|zero_point)"
 )
 
 
@@ -75,9 +76,9 @@ def _unpacked(words: Tensor, bits: int) -> Tensor:
     return fields.byte().flatten(-2)
 
 
-def _group_of(layer: Layer, cols: int, groups: int) -> int:
+def _group_of(stated: int | None, cols: int, groups: int) -> int:
     """Single layers may have settings of their own, so their tensors come first."""
-    stated = layer.settings.get("group_size") or -1
+    stated = stated or -1
     if not (fits := stated > 0 and -(-cols // stated) == groups) and cols % groups:
         raise ValueError(f"its {groups} scales a row do not fit a group_size of {stated}")
     return int(stated) if fits else cols // groups
@@ -92,7 +93,7 @@ def _gptq(layer: Layer) -> dict[str, Tensor]:
     if bits not in (2, 3, 4, 8):
         raise ValueError(f"it has codes of {bits} bits, where 2, 3, 4 or 8 can be read")
     cols = codes.shape[0] * 8 * codes.dtype.itemsize // bits
-    group = _group_of(layer, cols, scales.shape[0])
+    group = _group_of(settings.get("group_size"), cols, scales.shape[0])
 
     def decode() -> Grid:
         words, one_less = zeros.read(), _gptq_format(settings) == "gptq"
@@ -104,7 +105,9 @@ def _gptq(layer: Layer) -> dict[str, Tensor]:
         grid = evenly_spaced(_unpacked(codes.read().T, bits), bits, scales.read().T, group, points)
         return grid if groups is None else regrouped(grid, groups.read())
 
-    _drop_empty_bias(layer)
+    # AutoGPTQ gave every layer a bias, whether or not the model has one.
+    if "bias" in layer.tensors and not layer.tensors["bias"].read().any():
+        del layer.tensors["bias"]
     return _weight(layer, f"GPTQ-{bits}", bits, (rows, cols), decode)
 
 
@@ -112,19 +115,12 @@ def _gptq_format(settings: Settings) -> str:
     return str(settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
 
 
-def _drop_empty_bias(layer: Layer) -> None:
-    """AutoGPTQ gave every layer a bias, whether or not the model has one."""
-    unwanted = layer.module is not None and getattr(layer.module, "bias", None) is None
-    if unwanted and "bias" in layer.tensors and not layer.tensors["bias"].read().any():
-        del layer.tensors["bias"]
-
-
 def _awq(layer: Layer) -> dict[str, Tensor]:
     if "qweight" not in layer.tensors:
         return {}
     codes, scales = layer.take("qweight", "scales")
     zeros, cols, rows = layer.tensors.pop("qzeros", None), codes.shape[0], scales.shape[1]
-    group = _group_of(layer, cols, scales.shape[0])
+    group = _group_of(layer.settings.get("group_size"), cols, scales.shape[0])
 
     def fields(words: StoredTensor) -> Tensor:
         eights = torch.unflatten(_unpacked(words.read(), 4), 1, (-1, 8))
@@ -167,26 +163,32 @@ def _mxfp4(layer: Layer) -> dict[str, Tensor]:
     return {name: stack(name) for name in names}
 
 
+def _fp8_weight(layer: Layer, codes: StoredTensor, scales: StoredTensor) -> Tensor:
+    """A matrix, or a stack of experts. A scale covers a block, a row or all of one matrix."""
+    *stack, rows, cols = codes.shape
+    count, stated = math.prod(stack), layer.settings.get("weight_block_size") or (rows, cols)
+    factors = scales.read()
+    factors = (_powers_of_two(factors) if factors.itemsize == 1 else factors).float()
+    if factors.dim() < len(codes.shape) and factors.numel() > count:
+        raise ValueError(f"its scales are {scales.shape}, for a weight of {codes.shape}")
+    factors = factors.view(count, *(factors.shape[-2:] if factors.numel() > count else (1, 1)))
+    high, wide = map(_group_of, stated, (rows, cols), factors.shape[1:])
+    flat = dataclasses.replace(codes, shape=(count * rows, cols))
+
+    def read(start: int, stop: int) -> Tensor:
+        at = torch.arange(start, stop)
+        own = factors[at // rows, at % rows // high].repeat_interleave(wide, 1)[:, :cols]
+        return flat.rows(start, stop).read().float().mul_(own)
+
+    return LazyWeight.of(Stored(count * rows, cols, read, "FP8", 8), torch.float32, (*stack, rows))
+
+
 def _fp8(layer: Layer) -> dict[str, Tensor]:
-    name = next((n for n in ("weight_scale_inv", "weight_scale") if n in layer.tensors), None)
-    if name is None:
-        return {}
-    codes, scales = layer.take("weight", name)
-    if not codes.dtype.is_floating_point or len(codes.shape) != 2:
-        raise ValueError(f"its weight is {codes.dtype} of shape {codes.shape}, not a matrix of FP8")
-
-    def decode() -> Tensor:
-        values, factors = codes.read().float(), torch.atleast_2d(scales.read())
-        factors = _powers_of_two(factors) if factors.itemsize == 1 else factors
-        stated = layer.settings.get("weight_block_size") or codes.shape
-        for axis, (size, count) in enumerate(zip(codes.shape, factors.shape, strict=True)):
-            block = _group_of(
-                dataclasses.replace(layer, settings={"group_size": stated[axis]}), size, count
-            )
-            factors = factors.float().index_select(axis, torch.arange(size) // block)
-        return values.mul_(factors)
-
-    return _weight(layer, "FP8", 8, codes.shape, decode)
+    weights = {}
+    for name in [name for name, each in layer.tensors.items() if each.dtype in _FP8_TYPES]:
+        scale = f"{name}_scale" if f"{name}_scale" in layer.tensors else f"{name}_scale_inv"
+        weights[name] = _fp8_weight(layer, *layer.take(name, scale))
+    return weights
 
 
 def _bitsandbytes(layer: Layer) -> dict[str, Tensor]:
@@ -227,14 +229,17 @@ def _bitsandbytes(layer: Layer) -> dict[str, Tensor]:
 
 
 def _scheme_of(layer: Layer) -> Any:
-    config = library("compressed_tensors.quantization").QuantizationConfig
-    groups = config.model_validate(layer.settings | {"kv_cache_scheme": None}).config_groups
-    by_target = {target: each for each in groups.values() for target in each.targets}
+    groups = layer.settings["config_groups"].values()
+    by_target = {target: each for each in groups for target in each["targets"]}
     module = layer.module or nn.Linear(1, 1, device="meta")  # One expert of a stack has none.
     matched = library("compressed_tensors.utils").match_targets(layer.name, module, by_target)
     if not matched:
         raise ValueError("it has scales, but the quantization_config has no scheme for it")
-    return by_target[matched[0]]
+    group, schemes = by_target[matched[0]], library("compressed_tensors.quantization")
+    # The tensors tell the order, and the library no longer takes every name for it.
+    weights = group["weights"] | {"actorder": None}
+    format = group.get("format") or layer.settings["format"]
+    return schemes.QuantizationScheme(targets=matched, weights=weights, format=format)
 
 
 def _compressed_tensors(layer: Layer) -> dict[str, Tensor]:
@@ -242,7 +247,6 @@ def _compressed_tensors(layer: Layer) -> dict[str, Tensor]:
         return {}
     compressors, scheme = library("compressed_tensors.compressors"), _scheme_of(layer)
     args, format = scheme.weights, getattr(scheme.format, "value", scheme.format)
-    format = format or layer.settings["format"]
     names = [name for name in layer.tensors if name.startswith("weight")]
     if format == "dense":  # Its weights are rounded as it runs, from the dense ones that it holds.
         raise ValueError("it was saved without compression. Save it with save_compressed=True")
@@ -264,8 +268,9 @@ def _compressed_tensors(layer: Layer) -> dict[str, Tensor]:
         values: Tensor = compressor.decompress(own, scheme)["weight"]
         return values
 
-    kind = f"W{args.num_bits}" if args.type == "int" else format.partition("-")[0].upper()
-    return _weight(layer, kind.replace("FLOAT", "FP8"), args.num_bits, shape, decode)
+    family = format[:2].upper() * format.startswith(("mx", "nv"))
+    kind = f"W{args.num_bits}" if args.type == "int" else f"{family}FP{args.num_bits}"
+    return _weight(layer, kind, args.num_bits, shape, decode)
 
 
 def _integers(own: dict[str, Tensor], bits: int, shape: Any, group: int) -> Grid:
@@ -308,7 +313,10 @@ def _unsupported(method: str, settings: Settings) -> str | None:
 
 
 def reader_for(settings: Settings) -> Reader:
-    method = str(settings.get("quant_method")).lower()
+    method = str(settings.get("quant_method", "gptq" if "desc_act" in settings else None)).lower()
+    if method == "auto-round":  # It writes the tensors of another method.
+        packing = str(settings.get("packing_format") or settings.get("backend"))
+        method = {"auto_gptq": "gptq", "auto_awq": "awq"}.get(packing.rpartition(":")[2], method)
     if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
         method = "bitsandbytes"
     if method not in _READERS:
@@ -330,14 +338,40 @@ def decoded(
         owner, dot, rest = name.partition(".weight.")  # bitsandbytes' state lies under the weight.
         owner, _, local = (owner, "", f"weight.{rest}") if dot else name.rpartition(".")
         tensor = stored.pop(name)
-        if local not in _UNUSED:
+        if not _UNUSED.fullmatch(local):
             by_module.setdefault(owner, {})[local] = tensor
     modules, weights = dict(model.named_modules()), dict[str, Tensor]()
     for owner, tensors in by_module.items():
         module = modules.get(owner) or modules.get(f"{model.base_model_prefix}.{owner}")
         named = functools.partial("{}{}{}".format, owner, "." if owner else "")
-        with errors_as(owner):
+        try:
             read = reader(Layer(owner, tensors, settings, module))
+        except (ValueError, LookupError, RuntimeError, TypeError, AssertionError) as error:
+            cause = " ".join(str(error).split())[:200]
+            lead = "" if type(error) is ValueError else "its tensors or settings are wrong: "
+            raise ValueError(f"{owner}: {lead}{cause}") from None
         weights |= {named(local): weight for local, weight in read.items()}
         stored |= {named(local): tensor for local, tensor in tensors.items()}
+    if unscaled := [name for name, each in stored.items() if each.dtype in _FP8_TYPES]:
+        raise ValueError(f"{unscaled[0]} is FP8, and has no scale that fxlathe knows")
+    if reader is _awq:
+        _fold_activation_scales(stored, weights)
     return weights
+
+
+def _fold_activation_scales(stored: dict[str, StoredTensor], weights: dict[str, Tensor]) -> None:
+    """Where an FFN has no gate, AWQ divides its activations. The next layer can do that instead."""
+    for name in [name for name in stored if name.endswith(".scales")]:
+        divisors, ffn = stored.pop(name).read().float(), name.rsplit(".", 2)[0]
+        inside = (own for own in weights if own.startswith(f"{ffn}."))
+        takers = [own for own in inside if weights[own].shape[1:] == divisors.shape]
+        if len(takers) != 1:
+            raise ValueError(f"no one layer takes the activations that {name} divides")
+        if (divisors != 1).any():
+            weights[takers[0]] = _divided(weights[takers[0]], divisors)
+
+
+def _divided(weight: Tensor, divisors: Tensor) -> Tensor:
+    rows, cols = weight.shape
+    stored = Stored(rows, cols, lambda start, stop: weight[start:stop] / divisors, "scaled AWQ", 4)
+    return LazyWeight.of(stored, torch.float32)

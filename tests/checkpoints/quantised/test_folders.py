@@ -20,7 +20,7 @@ from support.checkpoints import tiny_hf
 FOLDERS = Path(__file__).parents[2] / "fixtures/quantised"
 IDS = torch.arange(12)[None] * 7 % 32
 FORMATS = {
-    **dict.fromkeys(["gptq-4", "gptq-3", "awq", "w4a16", "w4a16-experts"], "q4"),
+    **dict.fromkeys(["gptq-4", "gptq-3", "awq", "auto-round", "w4a16", "w4a16-experts"], "q4"),
     **dict.fromkeys(["gptq-8", "w8a8", "llm-int8"], "q8"),
     "mxfp4": "fp4",
     "nf4": "nf4",
@@ -80,11 +80,16 @@ def test_mxfp4_experts_are_what_transformers_decodes(tmp_path):
         assert torch.equal(model.get_parameter(name).clone(), values)
 
 
-def test_fp8_blocks_are_what_transformers_decodes(tmp_path):
+def test_fp8_blocks_are_what_transformers_decodes_in_stacks_too(tmp_path):
+    stacks = {}
+
     def change(name, tensor):
         if "proj" in name:
-            scales = torch.rand(len(tensor) // 16, tensor.shape[1] // 32) / 100
-            return {name: (99 * tensor).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
+            scales = torch.rand(*tensor.shape[:-2], tensor.shape[-2] // 16, tensor.shape[-1] // 32)
+            codes = (99 * tensor).to(torch.float8_e4m3fn)
+            if tensor.dim() == 3:
+                stacks[name] = codes.float() * torch.kron(scales, torch.ones(1, 16, 32))
+            return {name: codes, f"{name}_scale_inv": scales}
 
     settings = {"quant_method": "fp8", "weight_block_size": [16, 32]}
     quantised(tiny_hf("llama", num_hidden_layers=1), tmp_path, settings, change)
@@ -92,6 +97,53 @@ def test_fp8_blocks_are_what_transformers_decodes(tmp_path):
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config)
     for name, values in import_model(tmp_path, keep=False).named_parameters():
         assert torch.equal(values, theirs.get_parameter(name)), name
+    quantised(tiny_hf("mixtral", num_hidden_layers=1), tmp_path, settings, change)
+    model = fxlathe.load(tmp_path)
+    assert len(stacks) == 2 and stacks.keys() < packed_weights(model).keys()
+    for name, values in stacks.items():
+        assert (model.get_parameter(name) - values).norm() < 0.01 * values.norm()
+
+
+def edited(name, folder, settings=None, edit=None):
+    shutil.copytree(FOLDERS / name, folder)
+    config = json.loads((folder / "config.json").read_text())
+    (settings or (lambda _: None))(config)
+    (folder / "config.json").write_text(json.dumps(config))
+    if edit:
+        edit(tensors := {n: t.clone() for n, t in load_file(folder / "model.safetensors").items()})
+        save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def test_awqs_scales_of_activations_go_into_the_next_layer(tmp_path):
+    scales = {"model.layers.0.mlp.act.scales": (divisors := torch.rand(128) + 0.5)}
+    model = fxlathe.load(edited("awq", tmp_path / "a", edit=lambda tensors: tensors.update(scales)))
+    expected = fxlathe.load(FOLDERS / "awq").get_parameter(f"{DOWN}.weight") / divisors
+    assert (model.get_parameter(f"{DOWN}.weight") - expected).norm() < 0.01 * expected.norm()
+
+
+def old_gptq(config):
+    config |= {"architectures": ["LLaMAForCausalLM"], "mlp_bias": True}
+    del config["quantization_config"]["quant_method"]
+
+
+def ordered_by_group(config):
+    for group in config["quantization_config"]["config_groups"].values():
+        group["weights"]["actorder"] = "group"
+
+
+def with_biases(tensors):
+    scales = [(name, each) for name, each in tensors.items() if name.endswith("scales")]
+    tensors |= {name.replace("scales", "bias"): 0 * each[0] for name, each in scales}
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "edit"),
+    [("gptq-4", old_gptq, with_biases), ("w4a16", ordered_by_group, None)],
+)
+def test_what_older_releases_wrote_gives_the_same_model(name, settings, edit, tmp_path):
+    model = fxlathe.load(edited(name, tmp_path / "old", settings, edit))
+    assert torch.equal(model(IDS).logits, fxlathe.load(FOLDERS / name)(IDS).logits)
 
 
 def test_a_command_packs_what_the_quantiser_left_dense(tmp_path, capsys):
@@ -118,16 +170,18 @@ DOWN = "model.layers.0.mlp.down_proj"
         ("gptq-4", {}, lambda t: t[f"{DOWN}.g_idx"].zero_(), "g_idx does not give each group"),
         ("awq", {}, lambda t: t[f"{DOWN}.scales"].fill_(torch.nan), "scales that are NaN"),
         ("awq", {}, lambda t: t.update({f"{DOWN}.pre_scale": torch.ones(1)}), "would not use"),
+        (
+            "awq",
+            {},
+            lambda t: t.update({"model.layers.0.mlp.factor": torch.ones(1)}),
+            "would not use",
+        ),
+        ("fp8", {}, lambda t: t.pop(f"{DOWN}.weight_scale"), "is FP8, and has no scale"),
+        ("nf4", {}, lambda t: t.pop(f"{DOWN}.weight.absmax"), "tensors or settings are wrong"),
         ("awq", {}, lambda t: t.pop("model.norm.weight"), "lacks 1 of its weights"),
     ],
 )
 def test_what_would_give_another_model_is_refused(name, settings, edit, message, tmp_path):
-    folder = shutil.copytree(FOLDERS / name, tmp_path / "model")
-    config = json.loads((folder / "config.json").read_text())
-    config["quantization_config"] |= settings
-    (folder / "config.json").write_text(json.dumps(config))
-    if edit:
-        edit(tensors := {n: t.clone() for n, t in load_file(folder / "model.safetensors").items()})
-        save_file(tensors, folder / "model.safetensors")
+    folder = edited(name, tmp_path / "a", lambda c: c["quantization_config"].update(settings), edit)
     with pytest.raises(ValueError, match=message):
         fxlathe.load(folder)

@@ -125,6 +125,21 @@ def test_a_tokenizer_starts_a_text_as_llama_cpp_does(tmp_path):
         assert fxlathe.load_tokenizer(path)(" a").input_ids == expected
 
 
+def test_phi3s_markers_take_the_space_after_them(tmp_path):
+    pieces = {"model": "llama", "tokens": ["<unk>", "<s>", "<|user|>", "▁", "a", "▁a"]}
+    pieces |= {"scores": [0.0] * 6, "token_type": [2, 3, 3, 1, 1, 1], "add_bos_token": False}
+    own = {f"tokenizer.ggml.{key}": value for key, value in pieces.items()}
+    path = rewritten("phi3", tmp_path / "a.gguf", metadata=own)
+    assert fxlathe.load_tokenizer(path)("<|user|>\na").input_ids == [2, 5]
+
+
+def test_settings_that_change_nothing_in_llama_cpp_change_nothing(tmp_path):
+    idle = {"rope.scaling.yarn_attn_factor": 0.9, "vision.block_count": 2, "attention.causal": True}
+    metadata = {f"qwen2.{key}": value for key, value in idle.items()}
+    model = fxlathe.load(rewritten("qwen2", tmp_path / "a.gguf", metadata=metadata))
+    assert torch.equal(model(IDS).logits, fxlathe.load(GGUF / "qwen2.gguf")(IDS).logits)
+
+
 def test_an_unknown_way_to_split_text_is_refused(tmp_path):
     path = rewritten("llama", tmp_path / "a.gguf", metadata=vocabulary("jais"))
     with pytest.raises(OSError, match=r"splits text as 'jais'.*tokenizer.json"):
