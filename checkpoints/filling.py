@@ -27,8 +27,13 @@ def lazy_tensors(stored: Mapping[str, StoredTensor]) -> dict[str, Tensor]:
     return {name: _lazy(tensor) for name, tensor in stored.items()}
 
 
-def fill(model: Any, tensors: dict[str, Tensor], conversions: Any = None) -> dict[str, Any]:
-    """As `from_pretrained` does once it has built the model. Returns its `loading_info`."""
+def fill(
+    model: Any, tensors: dict[str, Tensor], conversions: Any = None, *, any_head: bool = False
+) -> dict[str, Any]:
+    """As `from_pretrained` does once it has built the model. Returns its `loading_info`.
+
+    With `any_head`, a tensor of another shape counts as missing.
+    """
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.modeling_utils import LoadStateDictConfig
 
@@ -39,12 +44,20 @@ def fill(model: Any, tensors: dict[str, Tensor], conversions: Any = None) -> dic
     config = LoadStateDictConfig(
         pretrained_model_name_or_path=model.config.name_or_path,
         dtype=dtype,
+        ignore_mismatched_sizes=any_head,
         dtype_plan=model._get_dtype_plan(dtype),
         weight_mapping=rules,
     )
     loading, _ = model._load_pretrained_model(model, tensors, None, config)
     report: dict[str, Any] = model._finalize_model_loading(model, config, loading).to_dict()
+    report["missing_keys"] |= {name for name, *_ in report["mismatched_keys"]}
     return report
+
+
+def is_in_body(model: Any, name: str) -> bool:
+    """Whether every task's class has it."""
+    inside = model.base_model is model or name.startswith(f"{model.base_model_prefix}.")
+    return inside and "pooler." not in name
 
 
 def check_loaded(
@@ -55,7 +68,7 @@ def check_loaded(
     if missing := sorted(key for key in loading["missing_keys"] if "pooler." not in key):
         raise ValueError(f"{source} lacks {len(missing)} of its weights, such as {missing[0]}.")
     unused = sorted(loading["unexpected_keys"])
-    if inside := [name for name in unused if _is_of_a_layer(model, name, is_quantised)]:
+    if inside := [name for name in unused if is_of_a_layer(model, name, is_quantised)]:
         raise ValueError(
             f"{source} has {len(inside)} tensors in its layers that a {type(model).__name__} with "
             f"this config would not use, such as {inside[0]}. Its config.json does not "
@@ -69,7 +82,7 @@ def check_loaded(
         )
 
 
-def _is_of_a_layer(model: Any, name: str, is_quantised: bool) -> bool:
+def is_of_a_layer(model: Any, name: str, is_quantised: bool) -> bool:
     """Whether an unused tensor changes what the model computes, as another task's head does not.
 
     That is anything beside a layer's weights, such as a scale, and any weight in a stack of layers.

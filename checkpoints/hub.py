@@ -35,7 +35,7 @@ def repository_of(source: str) -> str | None:
     return named["repository"] if named else None
 
 
-def download(source: str, revision: str | None = None) -> Path:
+def download(source: str, revision: str | None = None, *, weights: bool = True) -> Path:
     """The folder, or the GGUF file, of `ORG/NAME[/FILE.gguf | :TYPE][@REVISION]`.
 
     If the hub is out of reach, it is what the cache has.
@@ -64,6 +64,8 @@ def download(source: str, revision: str | None = None) -> Path:
     files = [each.rfilename for each in listed]
     gguf = _gguf_files(source, named, files)
     wanted = [*gguf, *_matching(files, ("README.md", *LICENCES))] if gguf else _model_files(files)
+    if not weights:
+        wanted = [name for name in wanted if not name.endswith((".safetensors", ".bin"))]
     with one_line_errors(f"cannot download {source!r}"):
         folder = Path(hub.snapshot_download(**where, allow_patterns=[*map(glob.escape, wanted)]))
     return folder / next(iter(gguf), "")

@@ -28,6 +28,7 @@ def load(
     """The work of `fxlathe.load`."""
     with torch.inference_mode(False):  # Or the model would work only inside that mode.
         if model is None and sentence_models.saved_itself(Path(folder)):
+            Checkpoint(folder, verify=verify, mmap=True)  # It checks the small files.
             return sentence_models.opened(Path(folder))
         checkpoint = Checkpoint(folder, verify=verify, mmap=mmap)
         if model is None:

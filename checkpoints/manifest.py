@@ -92,15 +92,13 @@ def checksum(document: dict[str, Any]) -> str:
 
 
 def is_checkpoint(folder: Path) -> bool:
-    """Whether the folder claims to be one."""
-    return (folder / MANIFEST).is_file()
+    """Whether the folder claims to be one. In a cache that transformers filled, the index does."""
+    return (folder / MANIFEST).is_file() or (folder / INDEX).is_file()
 
 
 def read_manifest(folder: Path) -> Manifest:
-    return _parsed(read_json(folder / MANIFEST), folder / MANIFEST)
-
-
-def read_index(folder: Path) -> Manifest:
+    if (folder / MANIFEST).exists() or not (folder / INDEX).exists():
+        return _parsed(read_json(folder / MANIFEST), folder / MANIFEST)
     metadata = read_json(folder / INDEX).get("metadata")
     with errors_as(f"{folder / INDEX} is corrupt or was edited"):
         document = _field(metadata, "fxlathe", dict)

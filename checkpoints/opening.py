@@ -21,11 +21,13 @@ from fxlathe.checkpoints.tokenizers import tokenizer_at
 from fxlathe.compression.lazy import read_all
 
 
-def find(source: str | os.PathLike[str], revision: str | None = None) -> Path:
+def find(
+    source: str | os.PathLike[str], revision: str | None = None, *, weights: bool = True
+) -> Path:
     """The path, or for a name on the hub, that of its files."""
     path = Path(source)
     if isinstance(source, str) and not path.exists() and hub.is_hub_name(source):
-        return hub.download(source, revision)
+        return hub.download(source, revision, weights=weights)
     if revision is not None:
         raise ValueError(f"{source} is not a name on the hub, so it has no revision.")
     if not path.exists():

@@ -33,7 +33,7 @@ _INCIDENTAL = {
     *("gradient_checkpointing", "_gradient_checkpointing_func", "_is_hf_initialized"),
     *("name_or_path", "architectures", "transformers_version", "all_tied_weights_keys"),
     *("model_tags", "model_card_data", "module_kwargs", "quantization_config"),
-    "transformers_weights",
+    *("transformers_weights", "save"),
 }
 _WRAPPERS = ("<torch.", "<accelerate.utils.")
 _BRACKETS: dict[type, str] = {list: "[%s]", tuple: "(%s,)", set: "{%s}", dict: "{%s}"}

@@ -28,7 +28,7 @@ _EDITABLE = ("generation_config.json", "tokenizer_config.json", "chat_template.j
 class Checkpoint:
     """A checkpoint whose files are as they were written. The keywords are `fxlathe.load`'s.
 
-    With a `manifest`, only its tensors have to be in the folder.
+    With `tensors_only`, or in a cache that transformers filled, no other file has to be there.
     """
 
     def __init__(
@@ -37,18 +37,18 @@ class Checkpoint:
         *,
         verify: bool | None = None,
         mmap: bool = False,
-        manifest: Manifest | None = None,
+        tensors_only: bool = False,
     ) -> None:
         self.folder, checks = Path(folder), verify is not False
-        if manifest is None:
-            _check_folder(self.folder)
-        self.manifest = manifest or read_manifest(self.folder)
+        _check_folder(self.folder)
+        self.manifest = read_manifest(self.folder)
+        is_whole = not tensors_only and (verify or (self.folder / MANIFEST).exists())
         self.entries, files, large = (
             self.manifest.entries,
             self.manifest.files,
             self.manifest.tensor_files,
         )
-        for name in files if checks and manifest is None else ():
+        for name in files if checks and is_whole else ():
             if name not in large and not files[name].get("optional"):
                 self.check(name, may_differ=verify is None and Path(name).name in _EDITABLE)
         pool = ThreadPoolExecutor(max(torch.get_num_threads() - 1, 1))
@@ -120,4 +120,6 @@ def _check_folder(folder: Path) -> None:
     if not is_checkpoint(folder):
         dense = (folder / "config.json").exists() and not (folder / TENSORS).exists()
         advice = " `fxlathe compress` makes one from a Hugging Face model." if dense else ""
+        if dense and b'"fxlathe"' in (folder / "config.json").read_bytes():
+            advice = " It is only a part of one, so download it again."
         raise ValueError(f"{folder} is not an fxlathe checkpoint: it has no {MANIFEST}.{advice}")

@@ -22,6 +22,7 @@ from fxlathe.checkpoints.manifest import is_checkpoint, read_manifest
 from fxlathe.compression.modules import packed_weights
 
 _LIBRARY = "sentence_transformers"
+_CONFIG = "config_sentence_transformers.json"
 _SETTINGS = ("prompts", "default_prompt_name", "similarity_fn_name", "truncate_dim")
 
 
@@ -37,8 +38,10 @@ def is_one(model: nn.Module) -> bool:
 
 def saved_itself(folder: Path) -> bool:
     """Whether the library's own `save` wrote it, around a checkpoint of the transformer alone."""
-    has_both = is_checkpoint(folder) and (folder / "modules.json").exists()
-    return has_both and read_manifest(folder).model["library"] == "transformers"
+    if not (is_checkpoint(folder) and (settings := folder / _CONFIG).exists()):
+        return False
+    kind = read_json(settings).get("model_type", "SentenceTransformer")
+    return (kind, read_manifest(folder).model["library"]) == ("SentenceTransformer", "transformers")
 
 
 def opened(folder: Path) -> Any:
@@ -62,7 +65,7 @@ def describe(model: Any, folder: Path) -> dict[str, Any]:
             elif hasattr(module, "save_torch_weights"):
                 unpacked = functools.partial(_save_unpacked, module)
                 undo.enter_context(mock.patch.object(module, "save_torch_weights", unpacked))
-        model.save(str(folder), create_model_card=False)
+        type(model).save(model, str(folder), create_model_card=False)
     own = all(type(module).__module__.startswith(f"{_LIBRARY}.") for module in (model, *model))
     stock = all(map(hugging_face.is_stock, hugging_face.outermost_models(model).values()))
     first = described.get(folder, {})
@@ -128,7 +131,7 @@ def skeleton_of(folder: Path, description: dict[str, Any]) -> Any:
     with hugging_face.one_line_errors(f"cannot build the model of {folder}"):
         listed = json.loads((folder / "modules.json").read_bytes())
         modules = OrderedDict((each["name"], classes.load(folder, each)) for each in listed)
-        saved = read_json(folder / "config_sentence_transformers.json") | description
+        saved = read_json(folder / _CONFIG) | description
     settings = {key: saved.get(key) for key in _SETTINGS}
     model = library.SentenceTransformer(modules=modules, device="meta", **settings)
     model.module_kwargs = {each["name"]: each.get("kwargs", []) for each in listed}

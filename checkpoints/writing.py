@@ -32,6 +32,7 @@ from fxlathe.checkpoints.tokenizers import save_tokenizer_of
 from fxlathe.compression.modules import packed_weights
 
 SHARD_BYTES = 5 * 10**9
+_WAITING = ".fxlathe-new"
 _DENSE_FILES = ("model*.safetensors*", "pytorch_model*.bin*")
 
 
@@ -92,8 +93,12 @@ def write_checkpoint(
     entries, tensors = collect(model)
     extra_state = {name: _as_json(name, module) for name, module in with_extra_state(model).items()}
     description: dict[str, Any] = {"class": type(model).__name__, "library": None}
-    with replacing(folder) as staged:
+    # Others may be writing in the folder, so then it stays, and only the files are replaced.
+    with replacing(folder / _WAITING if among_others else folder) as staged:
         staged.mkdir()
+        if among_others and getattr(model, "is_remote_code", bool)():
+            library = hugging_face.import_transformers().dynamic_module_utils
+            library.custom_object_save(model, staged, config=model.config)
         if sentence_models.is_one(model):
             description |= sentence_models.describe(model, staged)
         elif hugging_face.is_one(model):
@@ -118,13 +123,24 @@ def write_checkpoint(
         manifest = Manifest(description, files, entries, extra_state)
         # Again, since the folder may have appeared or changed while the tensors were made.
         earlier = check_replaceable(folder, among_others=among_others)
-        if folder.is_dir():
-            _keep_other_files(folder, staged, _replaced(folder, earlier, manifest, among_others))
+        replaced = _replaced(folder, earlier, manifest, among_others)
+        for name, record in earlier.files.items() if earlier else ():
+            if record.get("optional") and name not in replaced:
+                files.setdefault(name, record)
+        if earlier and not among_others:
+            _keep_other_files(folder, staged, replaced)
         _write_json(staged / MANIFEST, document := manifest.to_json())
         if (staged / "config.json").exists():
             metadata = {"total_size": sum(t.nbytes for t in stored.values()), "fxlathe": document}
             where = {name: file for file, shard in shards.items() for name in shard}
             _write_json(staged / INDEX, {"metadata": metadata, "weight_map": where})
+    if among_others:
+        written = sorted((folder / _WAITING).iterdir(), key=lambda path: path.name == MANIFEST)
+        for path in written:
+            path.replace(folder / path.name)
+        for name in replaced - {path.name for path in written}:
+            (folder / name).unlink(missing_ok=True)
+        (folder / _WAITING).rmdir()
     return manifest
 
 
@@ -188,10 +204,10 @@ def check_replaceable(folder: Path, *, among_others: bool = False) -> Manifest |
     nearest = next(filter(Path.exists, folder.resolve().parents), folder)
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise PermissionError(f"cannot write {folder}: {nearest} is not a writable folder.")
-    if folder.is_dir() and folder.samefile(os.curdir):
+    if not among_others and Path.cwd().is_relative_to(folder.resolve()):
         raise ValueError(
-            f"cannot write {folder}: it is the current folder, and a checkpoint replaces its "
-            "folder whole. Give a new name inside it, or run from outside it."
+            f"cannot write {folder}: it is the current folder, or holds it, and a checkpoint "
+            "replaces its folder whole. Give a new name inside it, or run from outside it."
         )
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return None

@@ -242,7 +242,7 @@ def install_all(model: nn.Module, weights: Mapping[str, PackedWeight]) -> None:
 
 def _refuse_save_pretrained(*_args: Any, **_kwargs: Any) -> NoReturn:
     raise TypeError(
-        "this module's own save_pretrained would write packed weights that nothing reads. Save "
+        "this module's own way of saving would write packed weights that nothing reads. Save "
         "the whole compressed model, with fxlathe.save(model, folder)."
     )
 

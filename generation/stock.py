@@ -25,8 +25,9 @@ def speed_up(model: nn.Module) -> None:
             vars(module).pop("save_pretrained", None)
     # It saves each of its parts by that part's own method.
     held = sum(len(packed_weights(module)) for module in inner)
-    if sentence_models.is_one(model) and held == len(packed_weights(model)):
-        vars(model).pop("save_pretrained", None)
+    if sentence_models.is_one(model) and (refusal := vars(model).pop("save_pretrained", None)):
+        refused = ("save", "save_pretrained") if held < len(packed_weights(model)) else ()
+        vars(model).update(dict.fromkeys(refused, refusal))
 
 
 @contextlib.contextmanager

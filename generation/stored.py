@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxlathe.checkpoints.manifest import MANIFEST
+from fxlathe.checkpoints.manifest import INDEX, MANIFEST
 from fxlathe.checkpoints.reading import Checkpoint
 from fxlathe.compression.options import Options
 from fxlathe.generation import plan_cache, sources
@@ -24,7 +24,7 @@ from fxlathe.kernels import torch_private
 
 
 def checkpoint_key(checkpoint: Checkpoint, kv_dtype: torch.dtype | None, mesh: Any = None) -> str:
-    paths = (checkpoint.folder / name for name in (MANIFEST, "config.json"))
+    paths = (checkpoint.folder / name for name in (MANIFEST, INDEX, "config.json"))
     files = [path.read_bytes() for path in paths if path.exists()]
     return plan_key(files, Options(mesh=mesh), kv_dtype)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from fxlathe.checkpoints import loading
+from fxlathe.checkpoints import hub, loading
 from fxlathe.checkpoints.opening import find, tokenizer_in
 from fxlathe.checkpoints.quantised.importing import import_model, is_foreign
 from fxlathe.compression.lazy import read_all
@@ -35,7 +35,7 @@ def load(
             The file must then stay as it is for as long as the model lives.
         revision: A branch, tag or commit of the hub's repository.
     """
-    if not is_foreign(path := _path_of(folder, revision)):
+    if not is_foreign(path := find(_as_source(folder), revision)):
         with stock.suspended(model if isinstance(model, nn.Module) else nn.Module()):
             loaded = loading.load(path, model, verify=verify, mmap=mmap)
     elif model is not None or mmap or verify:
@@ -45,15 +45,17 @@ def load(
         )
     else:
         read_all(loaded := import_model(path))
+    if hasattr(loaded, "name_or_path") and (name := hub.repository_of(os.fspath(folder))):
+        loaded.name_or_path = name  # PEFT records it as an adapter's base.
     stock.speed_up(loaded)
     return loaded
 
 
 def load_tokenizer(folder: str | os.PathLike[str], *, revision: str | None = None) -> Any:
     """The tokenizer of whatever `load` takes, a GGUF file included."""
-    return tokenizer_in(_path_of(folder, revision))
+    return tokenizer_in(find(_as_source(folder), revision, weights=False))
 
 
-def _path_of(folder: str | os.PathLike[str], revision: str | None) -> Path:
+def _as_source(folder: str | os.PathLike[str]) -> str | Path:
     # A bare word is a mistyped folder more often than one of the hub's oldest names.
-    return find(folder if isinstance(folder, str) and "/" in folder else Path(folder), revision)
+    return folder if isinstance(folder, str) and "/" in folder else Path(folder)

@@ -30,7 +30,8 @@ def is_foreign(path: Path) -> bool:
     """Whether it is a GGUF file, or a folder that another tool has quantised."""
     if not (path / "config.json").is_file() or is_checkpoint(path):
         return is_gguf(path)
-    return bool(quantisation_in(path, read_json(path / "config.json")))
+    settings = quantisation_in(path, read_json(path / "config.json"))
+    return bool(settings) and settings.get("quant_method") != "fxlathe"
 
 
 @torch.inference_mode(False)

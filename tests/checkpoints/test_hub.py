@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM
 
 import fxlathe
 from fxlathe._cli import main
+from fxlathe.checkpoints.manifest import read_manifest
 from fxlathe.compression.divergence import divergence, predictions
 from fxlathe.compression.text import read_chunks
 from support.checkpoints import contents, tiny_hf, word_tokenizer
@@ -45,6 +46,8 @@ def test_from_pretrained_needs_only_what_it_fetches_with_its_own_token(hub, tmp_
     hub.commit("private/model", files_of(tmp_path / "saved"))
     loaded = AutoModelForCausalLM.from_pretrained("private/model", token=TOKEN, cache_dir="own")
     assert torch.equal(loaded(IDS).logits, model(IDS).logits)
+    [fetched] = (tmp_path / "own").glob("*/snapshots/*")
+    assert torch.equal(fxlathe.load(fetched)(IDS).logits, model(IDS).logits)
     with pytest.raises(FileNotFoundError, match="private or gated, log in"):
         fxlathe.load("private/model")
 
@@ -61,6 +64,9 @@ def test_compress_fetches_one_form_and_writes_a_card_with_the_licence(hub, tmp_p
         "v2",
     )
     (tmp_path / "text.txt").write_text(" ".join("thequickbrownfox" * 70))
+    assert (
+        len(fxlathe.load_tokenizer("me/dense@v2")) == 28 and "model.safetensors" not in hub.fetched
+    )
     command = ["compress", "me/dense", "-o", "out", "--calibration", "none", "--text", "text.txt"]
     assert main([*command, "--revision", "v3"]) == 1
     assert "has no revision 'v3'" in capsys.readouterr().err
@@ -78,7 +84,7 @@ def test_compress_fetches_one_form_and_writes_a_card_with_the_licence(hub, tmp_p
     again = ["compress", "me/dense@v2", "-o", "out", "--calibration", "none", "--chunks", "0"]
     assert main(again) == 0 and "KL" not in path.read_text()
     fxlathe.save(fxlathe.load("out"), "out")
-    assert path.exists() and (tmp_path / "out/LICENSE").exists()
+    assert {"README.md", "LICENSE"} < read_manifest(tmp_path / "out").files.keys() and path.exists()
     path.write_text("Mine")
     fxlathe.load("out", verify=True)
     with pytest.warns(UserWarning, match="is yours, so it stays"):

@@ -8,12 +8,14 @@ import sys
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import fxlathe
 from fxlathe.compression.lazy import LazyWeight
 from fxlathe.compression.modules import packed_weights
 from fxlathe.generation import stock_calls
+from support.causal import FAMILIES
 from support.checkpoints import tiny_hf, word_tokenizer
 
 IDS = torch.arange(2, 11)[None]
@@ -67,12 +69,30 @@ def test_its_arguments_hold(folder):
 def test_another_tasks_class_gets_the_body_and_says_that_its_head_is_new(folder, tmp_path):
     expected, body = fxlathe.load(folder), AutoModel.from_pretrained(folder)
     assert_same(body, expected.model)
-    with pytest.warns(UserWarning, match=r"has no score.weight, so they are random"):
+    with pytest.warns(UserWarning, match=r"has no score.weight of this size, so they are random"):
         classifier = AutoModelForSequenceClassification.from_pretrained(folder, num_labels=3)
     assert_same(classifier.model, expected.model)
     assert classifier.score.weight.requires_grad and 0.01 < classifier.score.weight.std() < 0.03
+    classifier.save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match=r"score.weight of this size"):
+        wider = AutoModelForSequenceClassification.from_pretrained(tmp_path, num_labels=5)
+    assert wider(IDS).logits.shape == (1, 5)
     body.save_pretrained(tmp_path)
     assert_same(AutoModelForCausalLM.from_pretrained(tmp_path), expected)
+
+
+def test_a_class_that_is_a_part_of_the_saved_one_gets_that_part(tmp_path):
+    whole = fxlathe.compress(tiny_hf("t5", "AutoModelForSeq2SeqLM", num_hidden_layers=1))
+    whole.save_pretrained(tmp_path / "t5")
+    assert_same(transformers.T5EncoderModel.from_pretrained(tmp_path / "t5"), whole.encoder)
+    text = tiny_hf("qwen3_5_text", **FAMILIES["qwen3_5_text"]).config.to_dict()
+    tower = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+    config = transformers.Qwen3_5Config(
+        text_config=text, vision_config=tower | {"out_hidden_size": 32}
+    )
+    whole = fxlathe.compress(transformers.AutoModelForImageTextToText.from_config(config).eval())
+    whole.save_pretrained(tmp_path / "seeing")
+    assert_same(AutoModelForCausalLM.from_pretrained(tmp_path / "seeing"), whole)
 
 
 @pytest.mark.parametrize(
@@ -104,11 +124,20 @@ def test_compressing_as_it_loads_gives_the_bytes_of_compress(
         assert_same(each, expected, **{"decoder_input_ids": IDS} if kind == "t5" else {})
 
 
-def test_a_new_head_stays_dense_and_calibration_is_refused(tmp_path):
+def test_only_a_head_may_be_new_and_it_stays_dense(tmp_path):
     tiny_hf("llama", num_hidden_layers=1).save_pretrained(tmp_path)
     config = fxlathe.Config()
     model = AutoModelForSequenceClassification.from_pretrained(tmp_path, quantization_config=config)
     assert "score.weight" in dict(model.named_parameters()) and len(packed_weights(model)) == 8
+    with pytest.raises(ValueError, match=r"lacks 9 of its weights"):
+        AutoModel.from_pretrained(tmp_path, quantization_config=config, num_hidden_layers=2)
+    scales = {"model.layers.0.mlp.up_proj.weight_scale": torch.ones(1)}
+    torch.save(
+        load_file(stored := tmp_path / "model.safetensors") | scales, tmp_path / "pytorch_model.bin"
+    )
+    stored.unlink()
+    with pytest.raises(ValueError, match="does not say how they are quantised"):
+        AutoModel.from_pretrained(tmp_path, quantization_config=config)
     with pytest.raises(TypeError, match=r"not bits. .*fxlathe.compress"):
         fxlathe.Config(bits=4.5)
 
@@ -116,7 +145,9 @@ def test_a_new_head_stays_dense_and_calibration_is_refused(tmp_path):
 def test_save_pretrained_shares_a_folder_and_replaces_only_its_own_files(folder, tmp_path):
     model, out = fxlathe.load(folder), tmp_path / "out"
     word_tokenizer().save_pretrained(out)
+    inode = out.stat().st_ino  # The folder stays, since others may be writing in it.
     model.save_pretrained(out, max_shard_size=5000)
+    assert out.stat().st_ino == inode and not list(out.glob(".*"))
     assert json.loads((out / "fxlathe.json").read_text())["version"] == 3
     word_tokenizer("xyz").save_pretrained(out)
     assert_same(fxlathe.load(out, verify=True, mmap=True), model)
@@ -159,6 +190,9 @@ def test_sentence_transformers_opens_its_checkpoint(projects, tmp_path):
     model = SentenceTransformer(modules=parts + [modules.Dense(32, 8)] * projects)
     fxlathe.save(fxlathe.compress(model), tmp_path / "small")
     expected = fxlathe.load(tmp_path / "small").encode(["a b c"], convert_to_tensor=True)
+    if projects:
+        with pytest.raises(TypeError, match=r"fxlathe\.save"):
+            model.save(str(tmp_path / "small"))
     opened = SentenceTransformer(str(tmp_path / "small"))
     assert packed_weights(opened)
     opened.save_pretrained(str(tmp_path / "again"))
@@ -182,6 +216,13 @@ def test_lm_eval_gets_the_model_of_load(folder):
 
 PROGRAM = """
 import sys
+
+class Asking:
+    def find_spec(self, name, path, target=None):
+        others = (each.find_spec(name, path) for each in sys.meta_path if each is not self)
+        return next(filter(None, others), None) if name == "transformers.modeling_utils" else None
+
+sys.meta_path.insert(0, Asking())
 from transformers.quantizers import AutoQuantizationConfig
 from transformers import AutoModel
 try:

@@ -47,8 +47,12 @@ class Scoring:
         weights = (
             Weight([""], p) for p in model.parameters() if p.is_floating_point() and p.dim() > 1
         )
-        twin = float32_twin(model, {id(weight.parameter): weight for weight in weights})
-        self._expected = [(ids, predictions(twin, ids)) for ids in chunks[:, : self._length]]
+        try:
+            twin = float32_twin(model, {id(weight.parameter): weight for weight in weights})
+            self._expected = [(ids, predictions(twin, ids)) for ids in chunks[:, : self._length]]
+        except Exception as error:  # Model code raises all kinds, and the card can do without.
+            cause = str(error).partition("\n")[0]
+            print(f"the card gets no KL, since a copy did not run: {cause}", file=sys.stderr)
 
     def of(self, model: Any) -> tuple[Divergence, str] | None:
         """With a description of its method."""

@@ -2,9 +2,9 @@
 
 import importlib
 import sys
+import threading
 import warnings
 from collections.abc import Sequence
-from importlib.machinery import ModuleSpec
 from typing import Any
 
 _REGISTRY = "transformers.quantizers.auto"
@@ -12,16 +12,20 @@ _REGISTRY = "transformers.quantizers.auto"
 _WATCHED = (_REGISTRY, "transformers.modeling_utils")
 
 
-class _Watcher:
+class _Watcher(threading.local):
     """An import hook that finds nothing itself."""
 
+    _is_asking = False  # Another hook may ask all the others, as this one does.
+
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> Any:
-        if name not in _WATCHED:
+        if name not in _WATCHED or self._is_asking:
             return None
-        others = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
-        spec: ModuleSpec | None = next(
-            filter(None, (f.find_spec(name, path) for f in others)), None
-        )
+        self._is_asking = True
+        try:
+            finders = (each for each in sys.meta_path if hasattr(each, "find_spec"))
+            spec = next(filter(None, (each.find_spec(name, path) for each in finders)), None)
+        finally:
+            self._is_asking = False
         if spec is not None and (loader := spec.loader) is not None:
 
             def execute(module: Any) -> None:

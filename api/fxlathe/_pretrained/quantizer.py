@@ -4,6 +4,7 @@
 then come the way that they do for `fxlathe.load` and `fxlathe.compress`.
 """
 
+import glob
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -74,9 +75,8 @@ class Quantizer(HfQuantizer):
         return config
 
     def _process_model_before_weight_loading(self, model: Any, **given: Any) -> None:
-        files = [Path(each) for each in given.get("checkpoint_files") or ()]
-        # A state dict, or a pickle, is read by transformers and compressed afterwards.
-        self._files = files if all(each.suffix == ".safetensors" for each in files) else []
+        # Without files there is a state dict, which transformers reads before it is compressed.
+        self._files = [Path(each) for each in given.get("checkpoint_files") or ()]
         if self._files:
             self._ignored = getattr(model, _IGNORED)
             vars(model).update(dict.fromkeys(_SILENCED, lambda *_, **__: {}) | {_IGNORED: {".*"}})
@@ -112,26 +112,14 @@ class Quantizer(HfQuantizer):
             model.to(self._device)
 
     def _compress(self, model: Any) -> None:
-        import glob
-
-        import torch
-
         from fxlathe._compress import compress
-        from fxlathe.checkpoints.filling import fill, lazy_tensors
-        from fxlathe.checkpoints.safetensors_file import stored_tensors
+        from fxlathe.checkpoints.pretrained import fill_from_dense
 
-        options = vars(self.quantization_config).copy()
-        del options["quant_method"]
-        with torch.inference_mode(False):
-            if self._files:
-                stored = {n: t for file in self._files for n, t in stored_tensors(file).items()}
-                missing = fill(model, lazy_tensors(stored), self._conversions)["missing_keys"]
-                # A new head is there to be trained.
-                new = dict.fromkeys(
-                    map(glob.escape, missing & dict(model.named_parameters()).keys())
-                )
-                options["overrides"] = options["overrides"] | new
-            compress(model, **options)
+        own = self.quantization_config.to_dict()
+        new = fill_from_dense(model, self._files, self._conversions) if self._files else []
+        heads = dict.fromkeys(map(glob.escape, new))  # They are there to be trained.
+        options = {"weights": own["weights"], "hadamard": own["hadamard"]}
+        compress(model, **options, overrides=own["overrides"] | heads)
 
     def is_serializable(self) -> bool:
         return True
