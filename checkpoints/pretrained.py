@@ -25,7 +25,7 @@ def fill_from_dense(model: Any, files: list[Path], conversions: Any) -> list[str
     """Lazily. Returns the parameters of a new head, which are random."""
     from transformers.modeling_utils import load_state_dict
 
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for file in files:
         is_pickle = file.suffix != ".safetensors"
         tensors |= load_state_dict(file) if is_pickle else lazy_tensors(stored_tensors(file))
