@@ -5,6 +5,7 @@ import contextlib
 import copy
 import functools
 import inspect
+import math
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -137,7 +138,8 @@ def _table_of(module: Any) -> nn.Embedding | None:
 def _call(module: Any, length: int) -> None:
     table, takes = _table_of(module), _arguments(module)
     assert table is not None
-    shape = 1 if sum(p.numel() for p in module.parameters()) > _LARGE else 4, length
+    packed = sum(math.prod(weight.shape) for weight in packed_weights(module).values())
+    shape = 1 if packed + sum(p.numel() for p in module.parameters()) > _LARGE else 4, length
     random = torch.Generator().manual_seed(0)
     ids = torch.randint(table.num_embeddings, shape, generator=random, device="cpu")
     ids = ids.to(table.weight.device)

@@ -58,14 +58,18 @@ def new_buffer(layout: Layout, like: Tensor) -> Tensor:
 
 
 def _move_bits(source: Tensor, fields: Sequence[tuple[int, int, int, int, int]]) -> Tensor:
-    """Regroups the bytes of [rows, n] as the fields (to, its bit, count, from, its bit) say."""
+    """Regroups the bytes of [rows, n] as the fields (to, its bit, count, from, its bit) say.
+
+    They may come as words of four, which move several times as fast.
+    """
     if not fields:
         return source
     outputs, inputs = (1 + max(field[i] for field in fields) for i in (0, 3))
-    quads = source.unflatten(1, (-1, inputs, 4)).unbind(2)
+    quads = source.unflatten(1, (-1, inputs, 4 // source.itemsize)).unbind(2)
+    in_each_byte = int.from_bytes(b"\1" * source.itemsize)
     moved: dict[int, Tensor] = {}
     for to, to_bit, count, origin, origin_bit in fields:
-        bits = (quads[origin] >> origin_bit & (1 << count) - 1) << to_bit
+        bits = (quads[origin] >> origin_bit & ((1 << count) - 1) * in_each_byte) << to_bit
         moved[to] = moved[to] | bits if to in moved else bits
     return torch.stack([moved[i] for i in range(outputs)], 2).flatten(1)
 
@@ -90,8 +94,7 @@ def assemble(
     else:
         # Flat first, as a lone row counts as contiguous with any stride.
         codes = codes.contiguous().flatten().view(torch.uint8).view(len(codes), -1)
-        lines = _move_bits(spec.recode(codes), spec.fields)
-        codes = _to_panels(lines.view(torch.int32))  # Words move several times as fast as bytes.
+        codes = _to_panels(_move_bits(spec.recode(codes).view(torch.int32), spec.fields))
     parts = [codes, _to_panels(scales) if layout.rounds_inputs else scales]
     parts += [] if channels is None else [channels]
     for section, part in zip(sections(layout, data), parts, strict=True):

@@ -77,7 +77,8 @@ def run(arguments: Namespace) -> None:
     if arguments.json:
         return print(json.dumps(report))
     width = max((len(layer["name"]) for layer in layers), default=5)
-    print(f"{'layer':<{width}}  format  {'shape':>14}  {'MB':>8}   bits   error")
+    if layers:
+        print(f"{'layer':<{width}}  format  {'shape':>14}  {'MB':>8}   bits   error")
     for layer in layers:
         shape = "x".join(map(str, layer["shape"]))
         print(

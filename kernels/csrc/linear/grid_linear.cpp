@@ -62,9 +62,7 @@ struct GridProduct {
 
   template <class F>
   static FXLATHE_INLINE void decode(const uint8_t* from, uint8_t* to) {
-    U8 w[kQuads];
-    FXLATHE_UNROLL for (int q = 0; q < kQuads; q += Steps::kQuadsAtOnce) quads<F, Steps>(from, q, w + q);
-    FXLATHE_UNROLL for (int q = 0; q < kQuads; ++q) store(to + q * kLine, w[q]);
+    Bytes::write<Steps, quads<F, Steps>>(from, to);
   }
 
   // A chunk's scales as floats, and its zero points in the unit that a row's offsets need.

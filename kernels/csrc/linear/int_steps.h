@@ -34,6 +34,13 @@ struct alignas(kLine) IntRow {
 struct Bytes {
   static constexpr int kBits = 8;
   static FXLATHE_INLINE U8 quad(const uint8_t* step, int q) { return line(step, q); }
+
+  template <class Steps, auto kQuadsOf>
+  static FXLATHE_INLINE void write(const uint8_t* from, uint8_t* to) {
+    U8 w[kQuads];
+    FXLATHE_UNROLL for (int q = 0; q < kQuads; q += Steps::kQuadsAtOnce) kQuadsOf(from, q, w + q);
+    FXLATHE_UNROLL for (int q = 0; q < kQuads; ++q) store(to + q * kLine, w[q]);
+  }
 };
 
 // Keeps a pointer's value from the optimiser, whose copies of what it points to would spill.
