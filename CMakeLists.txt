@@ -1,5 +1,8 @@
-cmake_minimum_required(VERSION 3.18)
+cmake_minimum_required(VERSION 3.26)
 project(fxlathe LANGUAGES CXX)
+if(MSVC)
+  message(FATAL_ERROR "The kernels use GCC's vector types. On Windows, build with clang++ and Ninja.")
+endif()
 
 option(FXLATHE_WERROR "Treat warnings as errors" OFF)
 option(FXLATHE_RUNNER "Build the tests' kernel runner in place of the Python extension" OFF)
@@ -9,14 +12,42 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
-find_package(OpenMP REQUIRED)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 
 set(csrc ${CMAKE_CURRENT_SOURCE_DIR}/kernels/csrc)
 add_library(settings INTERFACE)
 target_include_directories(settings INTERFACE ${csrc} ${CMAKE_CURRENT_BINARY_DIR})
 target_compile_options(settings INTERFACE -Wall -Wextra -Wno-psabi -Wno-missing-field-initializers
                        -fno-math-errno -ffp-contract=off $<$<BOOL:${FXLATHE_WERROR}>:-Werror>)
-target_link_libraries(settings INTERFACE OpenMP::OpenMP_CXX)
+
+# The extension has to share torch's OpenMP runtime: a second one would compete for the cores, or abort.
+add_library(openmp INTERFACE)
+if(APPLE OR WIN32)
+  # Torch's is not there at build time. An empty library of its name stands in, and is not installed.
+  file(READ ${csrc}/runtime/openmp.h header)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${csrc}/runtime/openmp.h)
+  string(REGEX MATCHALL "omp_[a-z_]+" functions "${header}")
+  list(APPEND functions __kmpc_fork_call __kmpc_global_thread_num __kmpc_push_num_threads)
+  if(WIN32)
+    set(runtime libiomp5md)
+    set(exported "__declspec(dllexport)")
+  else()
+    set(runtime libomp)
+    set(exported "__attribute__((visibility(\"default\")))")
+    set(CMAKE_INSTALL_RPATH @loader_path/../../torch/lib)
+  endif()
+  list(TRANSFORM functions REPLACE ".+" "extern \"C\" ${exported} void \\0() {}\n")
+  string(JOIN "" definitions ${functions})
+  file(CONFIGURE OUTPUT stand_in.cpp CONTENT "${definitions}")
+  add_library(stand_in SHARED ${CMAKE_CURRENT_BINARY_DIR}/stand_in.cpp)
+  set_target_properties(stand_in PROPERTIES PREFIX "" OUTPUT_NAME ${runtime})
+  target_link_libraries(openmp INTERFACE stand_in)
+  target_compile_options(openmp INTERFACE "SHELL:-Xclang -fopenmp")
+else()
+  # Torch has loaded its libgomp.so.1 by the time that the extension asks for that name.
+  find_package(OpenMP REQUIRED)
+  target_link_libraries(openmp INTERFACE OpenMP::OpenMP_CXX)
+endif()
 
 # Slowest first. The linker keeps the first copy of an inline function, so this order also makes
 # sure that shared ones hold no instruction that the host may lack.
@@ -86,12 +117,13 @@ const struct { const char *isa, *name; const Kernel* kernel; } kListed[] = {\n${
 
 if(FXLATHE_RUNNER)
   add_executable(runner tests/kernels/runner.cpp ${runtime_sources} ${objects})
-  target_link_libraries(runner PRIVATE settings)
+  target_link_libraries(runner PRIVATE settings openmp)
 else()
-  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module Development.SABIModule)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${csrc}/python/bindings.cpp
-                      ${runtime_sources} ${objects})
-  target_link_libraries(_native PRIVATE settings)
+  # What depends on Python's version is in the package nanobind-backend, so one build serves them all.
+  nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS BACKEND_MODULE nanobind_backend
+                      STABLE_ABI_VERSION 3.11 ${csrc}/python/bindings.cpp ${runtime_sources} ${objects})
+  target_link_libraries(_native PRIVATE settings openmp)
   install(TARGETS _native LIBRARY DESTINATION fxlathe/kernels)
 endif()

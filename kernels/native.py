@@ -4,7 +4,6 @@ This folder has no `__init__.py`, or from the root it would hide transformers' `
 """
 
 import contextlib
-import ctypes
 import functools
 import os
 from collections.abc import Callable, Iterator
@@ -19,16 +18,17 @@ from fxlathe.kernels.quota import cpu_quota
 
 DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})  # Of activations.
 LIBRARY = Path(_native.__file__)
-_set_own_threads = ctypes.PyDLL(str(LIBRARY)).omp_set_num_threads  # Of the runtime that it links.
 OPERATIONS: dict[str, int] = _native.OPERATIONS  # With which a `Plan` computes sizes.
 Plan = _native.Plan
 DictWalk = _native.DictWalk
 Arguments = dict[str, Any]
 available_isas: Callable[[], list[str]] = _native.available_isas  # On this CPU, slowest first.
 release_threads = _native.release_threads  # Ends the calling thread's idle workers.
+# Windows cannot fork.
+register_at_fork: Callable[..., None] = getattr(os, "register_at_fork", lambda **_: None)
 
 # A child has none of its parent's threads, and GNU OpenMP would wait for them for ever.
-os.register_at_fork(before=release_threads)
+register_at_fork(before=release_threads)
 
 # A thread that the system holds back for overrunning a quota holds up its whole team.
 _LARGEST_TEAM: int = min(_native.cpus(), cpu_quota() or _native.cpus())
@@ -51,10 +51,10 @@ def on_this_thread() -> Iterator[None]:
     """
     before = torch.get_num_threads()
     try:
-        _set_own_threads(1)
+        _native.set_own_threads(1)
         yield
     finally:
-        _set_own_threads(before)
+        _native.set_own_threads(before)
 
 
 def _checked(name: str, source: str) -> str:

@@ -2,10 +2,10 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
-#include <omp.h>
 
 #include "dict_walk.h"
 #include "named_kernel.h"
+#include "runtime/openmp.h"
 #include "runtime/plan.h"
 
 using namespace fxlathe;
@@ -33,6 +33,7 @@ NB_MODULE(_native, module) {
   module.def("release_threads", release_threads);
   // Not the affinity mask: with OMP_PROC_BIND, OpenMP has already bound this thread to one CPU.
   module.def("cpus", omp_get_num_procs);
+  module.def("set_own_threads", omp_set_num_threads);
   module.def("available_isas", available_isas);
   nb::set_leak_warnings(false);
 }

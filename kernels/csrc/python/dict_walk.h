@@ -60,14 +60,24 @@ class DictWalk {
 
   static nb::object or_null(const nb::object& value) { return value.is_none() ? nb::object() : value; }
 
-  static void prefetch_table(PyObject* parent) {
+  // A dict as CPython lays it out, which the stable ABI hides. Its pointers are only prefetched,
+  // so another layout costs time and nothing else.
+  struct DictLayout {
+    PyObject head;
+    Py_ssize_t used;
+    uint64_t tag;
+    const char *keys, *values;
+  };
+
+  void prefetch_table(PyObject* parent) const {
     const char* const at = reinterpret_cast<const char*>(parent);
     if (!PyDict_CheckExact(parent)) return __builtin_prefetch(at - 24);  // Where `__dict__` is kept.
-    const auto* const dict = reinterpret_cast<PyDictObject*>(parent);
-    const char* const table = reinterpret_cast<const char*>(dict->ma_keys);
-    for (int offset = 0; offset < 64 + 20 * std::min<int>(dict->ma_used, 32); offset += 64)
-      __builtin_prefetch(table + offset);
-    if (dict->ma_values) __builtin_prefetch(dict->ma_values);
+    if (dict_bytes_ != sizeof(DictLayout)) return;
+    DictLayout dict;
+    std::memcpy(&dict, at, sizeof dict);
+    for (int offset = 0; offset < 64 + 20 * std::min<int>(dict.used, 32); offset += 64)
+      __builtin_prefetch(dict.keys + offset);
+    if (dict.values) __builtin_prefetch(dict.values);
   }
 
   static PyObject* look_up(PyObject* parent, PyObject* key) {
@@ -87,6 +97,7 @@ class DictWalk {
   }
 
   std::vector<Entry> entries_;
+  const size_t dict_bytes_ = nb::cast<size_t>(nb::dict().type().attr("__basicsize__"));
 };
 
 }  // namespace fxlathe

@@ -50,13 +50,13 @@ FXLATHE_INLINE F32 log(F32 x) {
   const F64 whole = FXLATHE_CONVERT(exponent - (tiny & 23), F64) * 0.6931471805599453;
   const F32 finite = FXLATHE_CONVERT(whole + series * ratio, F32);
   const F32 edge = x == 0.f ? splat(-kInfinite) : x < 0.f ? splat(__builtin_nanf("")) : x;
-  return (x > 0.f) & (x < kInfinite) ? finite : edge;
+  return ((x > 0.f) & (x < kInfinite)) ? finite : edge;
 }
 
 // The factor undoes the rounding of 1 + x.
 FXLATHE_INLINE F32 log1p(F32 x) {
   const F32 sum = 1.f + x;
-  return (sum == 1.f) | (x == kInfinite) ? x : log(sum) * (x / (sum - 1.f));
+  return ((sum == 1.f) | (x == kInfinite)) ? x : log(sum) * (x / (sum - 1.f));
 }
 
 // Taylor's series near zero, and beyond it formula 7.1.26 of Abramowitz and Stegun.

@@ -54,9 +54,13 @@ void wake_all(std::atomic<uint32_t>& word) { word.notify_all(); }
 }  // namespace
 
 Clock::duration cpu_time() {
+#ifdef _WIN32
+  return {};
+#else
   timespec time;
   clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
   return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
+#endif
 }
 
 Range Turn::begin(int64_t count, int64_t grain) {

@@ -14,7 +14,7 @@ namespace fxlathe {
 
 using Clock = std::chrono::steady_clock;
 
-// The calling thread's.
+// The calling thread's. Zero on Windows.
 Clock::duration cpu_time();
 
 // A call that threads share, or small calls with an item for each lane.

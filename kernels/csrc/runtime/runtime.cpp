@@ -1,9 +1,10 @@
 #include "runtime.h"
 
-#include <sys/mman.h>
-
-#include <cstdlib>
 #include <stdexcept>
+
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -20,17 +21,35 @@
 namespace fxlathe {
 namespace {
 
+#if defined(__x86_64__)
+struct Leaf {
+  unsigned a = 0, b = 0, c = 0, d = 0;
+  Leaf(int leaf, int part) { __get_cpuid_count(leaf, part, &a, &b, &c, &d); }
+};
+
+bool all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
+
+// The registers that the system keeps across a switch of threads.
+unsigned saved_registers() {
+  unsigned low, high;
+  asm volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+  return low;
+}
+#endif
+
 bool cpu_has(const std::string& isa) {
 #if defined(__x86_64__)
-  unsigned a, b, c, d;  // Older compilers' __builtin_cpu_supports does not know F16C.
-  static const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
-  if (isa == "avx2") return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c;
-  static const bool vnni = __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & bit_AVXVNNI);
-  if (isa == "avx_vnni") return cpu_has("avx2") && vnni;
+  // __builtin_cpu_supports needs a library that Clang does not link on Windows.
+  static const Leaf basic(1, 0), extended(7, 0), later(7, 1);
+  static const unsigned saved = basic.c & bit_OSXSAVE ? saved_registers() : 0;
+  constexpr unsigned kYmm = 0x06, kZmm = 0xe0;
+  if (isa == "avx2")
+    return all(saved, kYmm) && all(basic.c, bit_AVX | bit_FMA | bit_F16C) && all(extended.b, bit_AVX2);
+  if (isa == "avx_vnni") return cpu_has("avx2") && extended.a >= 1 && all(later.a, bit_AVXVNNI);
   if (isa == "avx512")
-    return cpu_has("avx2") && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  if (isa == "avx512_vnni") return cpu_has("avx512") && __builtin_cpu_supports("avx512vnni");
+    return cpu_has("avx2") && all(saved, kZmm) &&
+           all(extended.b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
+  if (isa == "avx512_vnni") return cpu_has("avx512") && all(extended.c, bit_AVX512VNNI);
 #elif defined(__aarch64__) && defined(__linux__)
   if (isa == "neon") return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
   if (isa == "neon_i8mm") return cpu_has("neon") && (getauxval(AT_HWCAP2) & HWCAP2_I8MM);
@@ -54,7 +73,8 @@ char* Workspace::reserve(int64_t bytes) {
   constexpr int64_t kLargePage = 2 << 20;
   const int64_t alignment = bytes >= kLargePage ? kLargePage : kCacheLine;
   bytes = round_up(bytes, alignment);
-  memory_ = static_cast<char*>(std::aligned_alloc(alignment, bytes));
+  alignment_ = std::align_val_t(alignment);
+  memory_ = static_cast<char*>(operator new(bytes, alignment_, std::nothrow));
   if (!memory_) throw std::bad_alloc();
 #ifdef MADV_HUGEPAGE
   if (alignment == kLargePage) madvise(memory_, bytes, MADV_HUGEPAGE);
@@ -65,7 +85,7 @@ char* Workspace::reserve(int64_t bytes) {
 
 void Workspace::trim(int64_t most) {
   if (capacity_ <= most) return;
-  std::free(memory_);
+  operator delete(memory_, alignment_);
   memory_ = nullptr;
   capacity_ = 0;
 }

@@ -1,6 +1,7 @@
 // Finds the kernels that this CPU can run, and runs them.
 #pragma once
 
+#include <new>
 #include <span>
 #include <string>
 #include <vector>
@@ -35,6 +36,7 @@ class Workspace {
  private:
   char* memory_ = nullptr;
   int64_t capacity_ = 0;
+  std::align_val_t alignment_{};
 };
 
 // Teams are no larger than this, which is at first the number of CPUs that the process may use.

@@ -1,19 +1,26 @@
 // Finds threads for a run of calls. On an idle machine they are torch's, so that two pools do not
 // spin on each other's cores. But OpenMP waits for every thread at a region's end, so on a busy
 // machine they are helpers of our own, for which nobody waits.
-#include <omp.h>
-
 #include <algorithm>
 #include <memory>
 #include <system_error>
 #include <thread>
 
 #include "job.h"
+#include "openmp.h"
 
 namespace fxlathe {
 namespace {
 
 using namespace std::chrono_literals;
+
+// Windows counts a thread's CPU time in ticks of 16 ms, which cannot show a lost core. And a thread
+// that ends there holds a lock that its helpers would need to end.
+#ifdef _WIN32
+constexpr bool kHasHelpers = false;
+#else
+constexpr bool kHasHelpers = true;
+#endif
 
 const int kCpus = omp_get_num_procs();
 std::atomic<int> largest_team{kCpus};
@@ -34,7 +41,7 @@ void note_loss(Clock::duration lost, Clock::time_point now) {
 
 void run_on_openmp(const Work& work, int threads, Clock::time_point start) {
   thread_local Clock::time_point asked;
-  const bool asks = start >= asked + kAskEvery;
+  const bool asks = kHasHelpers && start >= asked + kAskEvery;
   if (asks) asked = start;
   Job job(threads, false);
   job.start(work);
@@ -91,7 +98,7 @@ void assume_busy(double seconds) {
 
 void release_threads() {
   helpers.reset();
-  omp_pause_resource_all(omp_pause_soft);
+  omp_pause_resource_all(kOmpPauseSoft);
 }
 
 void run(std::span<const Call> calls) {
@@ -125,7 +132,8 @@ void run(std::span<const Call> calls) {
   }
   // Helpers would inherit the one CPU that OpenMP has bound this thread to.
   const Clock::time_point now = Clock::now();
-  if (now < busy_until.load() && omp_get_proc_bind() == omp_proc_bind_false) run_on_helpers(work, threads);
+  const bool busy = kHasHelpers && now < busy_until.load();
+  if (busy && omp_get_proc_bind() == kOmpProcBindFalse) run_on_helpers(work, threads);
   else run_on_openmp(work, threads, now);
 }
 
