@@ -16,7 +16,7 @@ install: .venv/built
 	touch $@
 
 .venv/built: .venv/tools pyproject.toml CMakeLists.txt $(shell find kernels/csrc -type f)
-	$(PIP) --no-build-isolation --editable ".[serve,dev]"
+	$(PIP) --no-build-isolation --editable ".[serve,quantised,dev]"
 	touch $@
 
 # Most of the time goes to tracing, on one core. Idle threads sleep, to leave the others' cores free.
