@@ -1,15 +1,15 @@
 """Output that appears whole or not at all.
 
 It is written in a hidden folder beside its target, flushed to disk and renamed. The writer holds a
-lock on that folder, so the next writer can tell what a killed one left, and removes it.
+lock in that folder, so the next writer can tell what a killed one left, and removes it.
 """
 
 import contextlib
 import ctypes
-import fcntl
 import glob
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -35,7 +35,7 @@ def replacing(target: str | os.PathLike[str]) -> Iterator[Path]:
             _remove_abandoned(path.parent, prefix)
             staging = Path(tempfile.mkdtemp(prefix=prefix, dir=path.parent))
             stack.callback(shutil.rmtree, staging, ignore_errors=True)
-            _try_lock(stack.enter_context(_opened(staging)))
+            stack.enter_context(_locked(staging))
             yield staging / "new"
             _publish(staging / "new", path)
         except OSError as error:
@@ -56,33 +56,41 @@ def write_behind(file: BinaryIO, piece: bytes | memoryview) -> int:
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
+def _locked(staging: Path) -> Iterator[bool]:
+    """Gives False if the lock is held, or if the file system has no locks."""
+    import filelock  # It is slow to import, and a process that only reads has no use for it.
 
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:  # Held, or on a file system without locks.
-        return False
-    return True
+    with contextlib.ExitStack() as stack:
+        held = False
+        with contextlib.suppress(OSError, NotImplementedError):
+            stack.enter_context(filelock.FileLock(staging / "lock", timeout=0, thread_local=False))
+            held = True
+        yield held
 
 
 def _remove_abandoned(folder: Path, prefix: str) -> None:
     for staging in folder.glob(f"{glob.escape(prefix)}*/"):
-        with contextlib.suppress(OSError), _opened(staging) as descriptor:
+        with contextlib.suppress(OSError):
             # An empty one may belong to a writer that is about to lock it.
-            if (staging / "new").exists() and _try_lock(descriptor):
+            if (staging / "new").exists() and _is_free(staging):
                 shutil.rmtree(staging)
 
 
+def _is_free(staging: Path) -> bool:
+    with _locked(staging) as held:  # Windows cannot remove the folder until this has ended.
+        return held
+
+
 def _flush(path: Path) -> None:
-    with _opened(path) as descriptor:
+    # Windows flushes only a file that is open for writing. A read-only one is not of our making.
+    windows = sys.platform == "win32"
+    if windows and not (path.is_file() and os.access(path, os.W_OK)):
+        return
+    descriptor = os.open(path, os.O_RDWR if windows else os.O_RDONLY)
+    try:
         os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def _publish(new: Path, target: Path) -> None:
@@ -101,6 +109,8 @@ def _publish(new: Path, target: Path) -> None:
 
 def _exchange(first: Path, second: Path) -> bool:
     """Swaps two folders in one step, if the system can."""
+    if sys.platform == "win32":
+        return False
     libc, a, b = ctypes.CDLL(None), os.fsencode(first), os.fsencode(second)
     if hasattr(libc, "renameat2"):
         return bool(libc.renameat2(_CURRENT_FOLDER, a, _CURRENT_FOLDER, b, _EXCHANGE) == 0)
@@ -110,6 +120,7 @@ def _exchange(first: Path, second: Path) -> bool:
 def _replace_in_two_steps(new: Path, target: Path) -> None:
     # In plain sight, because a kill between the steps leaves the earlier folder under this name.
     previous = Path(tempfile.mkdtemp(prefix=f"{target.name[:48]}.previous-", dir=target.parent))
+    previous.rmdir()  # Windows renames no folder onto another.
     try:
         target.replace(previous)
         new.replace(target)

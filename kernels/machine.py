@@ -3,7 +3,6 @@
 import functools
 import platform
 import re
-import resource
 import statistics
 import sys
 import time
@@ -17,7 +16,8 @@ from fxlathe.kernels.memory import empty_in_large_pages
 
 def machine() -> str:
     info = Path("/proc/cpuinfo")
-    name = re.search(r"^model name\s*: *(.*)", info.read_text() if info.exists() else "", re.M)
+    text = info.read_text(encoding="utf-8") if info.exists() else ""
+    name = re.search(r"^model name\s*: *(.*)", text, re.M)
     return f"{name[1] if name else platform.machine()}, {native.threads()} threads, {native.isa()}"
 
 
@@ -30,6 +30,12 @@ def quick_dtype() -> torch.dtype:
 
 def peak_bytes() -> int:
     """The most memory that this process has had resident."""
+    if sys.platform == "win32":
+        import psutil
+
+        return int(psutil.Process().memory_info().peak_wset)
+    import resource  # psutil knows the peak only on Windows.
+
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 

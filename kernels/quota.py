@@ -11,10 +11,14 @@ _FILES = (("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us"))
 _MEMORY_FILES = ("memory.max", "memory.limit_in_bytes")
 
 
+def _text(path: Path) -> str:
+    return os.fsdecode(path.read_bytes())  # Some of these files hold paths.
+
+
 def _groups(process: Path, controller: str) -> Iterator[Path]:
     """The folders of the process's cgroups for a controller, and of those above them."""
-    memberships = [line.split(":", 2) for line in (process / "cgroup").read_text().splitlines()]
-    for line in (process / "mountinfo").read_text(errors="replace").splitlines():
+    memberships = [line.split(":", 2) for line in _text(process / "cgroup").splitlines()]
+    for line in _text(process / "mountinfo").splitlines():
         _, _, _, root, mount, *_, kind, _, options = line.split(" ")
         if kind != "cgroup2" and not (kind == "cgroup" and controller in options.split(",")):
             continue
@@ -31,7 +35,7 @@ def cpu_quota(process: Path = Path("/proc/self")) -> int | None:
     with contextlib.suppress(OSError):
         for group in _groups(process, "cpu"):
             for names in (names for names in _FILES if (group / names[0]).exists()):
-                quota, period = " ".join((group / name).read_text() for name in names).split()
+                quota, period = " ".join(_text(group / name) for name in names).split()
                 if quota.isdecimal():
                     limits.append(math.ceil(int(quota) / int(period)))
     return min(limits, default=None)
@@ -39,9 +43,11 @@ def cpu_quota(process: Path = Path("/proc/self")) -> int | None:
 
 def memory_limit(process: Path = Path("/proc/self")) -> int:
     """The bytes that the process may have resident."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    import psutil  # Only the server needs it.
+
+    limits: list[int] = [psutil.virtual_memory().total]
     with contextlib.suppress(OSError):
         paths = (group / name for group in _groups(process, "memory") for name in _MEMORY_FILES)
-        texts = [path.read_text().strip() for path in paths if path.exists()]
+        texts = [_text(path).strip() for path in paths if path.exists()]
         limits += [int(text) for text in texts if text.isdecimal()]
     return min(limits)
