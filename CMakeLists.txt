@@ -18,7 +18,8 @@ set(csrc ${CMAKE_CURRENT_SOURCE_DIR}/kernels/csrc)
 add_library(settings INTERFACE)
 target_include_directories(settings INTERFACE ${csrc} ${CMAKE_CURRENT_BINARY_DIR})
 target_compile_options(settings INTERFACE -Wall -Wextra -Wno-psabi -Wno-missing-field-initializers
-                       -fno-math-errno -ffp-contract=off $<$<BOOL:${FXLATHE_WERROR}>:-Werror>)
+                       -fno-math-errno -ffp-contract=off -fopenmp-simd
+                       $<$<BOOL:${FXLATHE_WERROR}>:-Werror>)
 
 # The extension has to share torch's OpenMP runtime: a second one would compete for the cores, or abort.
 add_library(openmp INTERFACE)
