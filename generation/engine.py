@@ -7,7 +7,6 @@ answer, it runs the step itself. An interrupt can thus stop any of them at any p
 
 import contextlib
 import dataclasses
-import os
 import queue
 import threading
 import time
@@ -18,6 +17,7 @@ import torch
 from torch import Tensor
 
 from fxlathe.generation.runner import Feed, Runner
+from fxlathe.kernels import native
 
 # How long a step waits for those who were in the last one, and are choosing their tokens. One that
 # has finished, or has a slow reader, costs the others that much once.
@@ -137,4 +137,4 @@ def _after_fork() -> None:
 
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_after_fork)
+native.register_at_fork(after_in_child=_after_fork)

@@ -1,7 +1,6 @@
 """Finds a model's engine: one that is running, or else one on its cached or newly traced plan."""
 
 import itertools
-import os
 import threading
 import weakref
 from collections.abc import Callable, Mapping
@@ -35,7 +34,7 @@ _untraceable: dict[str, tuple[str, sources.Sources]] = {}
 _running: weakref.WeakValueDictionary[Any, Engine] = weakref.WeakValueDictionary()
 _clock = itertools.count(1)
 _last_looks: weakref.WeakKeyDictionary[nn.Module, _Look] = weakref.WeakKeyDictionary()
-os.register_at_fork(
+native.register_at_fork(
     before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
 )
 

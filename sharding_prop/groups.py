@@ -195,7 +195,7 @@ def _calm_socket_threads() -> None:
     """
     for name in Path("/proc/self/task").glob("*/comm"):
         with contextlib.suppress(OSError):
-            if name.read_text().startswith("gloo_tcp_loop"):
+            if name.read_bytes().startswith(b"gloo_tcp_loop"):
                 os.sched_setscheduler(int(name.parent.name), os.SCHED_BATCH, os.sched_param(0))
 
 
