@@ -120,9 +120,10 @@ def _mark(tensor: Tensor, record: _Record) -> None:
     if record.in_a_file:
         # Only torch's own memory takes a mark, and transformers leaves weights in their files.
         with reading(tensor, ()):
-            record.left = empty_in_large_pages([storage.nbytes()]).untyped_storage()
-            record.left.copy_(storage)
-            torch_private.swap_memory(storage, record.left)
+            memory = empty_in_large_pages([storage.nbytes()]).untyped_storage()
+            memory.copy_(storage)
+        record.left = torch_private.move_to(tensor, memory)
+        _records[tensor.untyped_storage()] = _records.pop(storage)  # It may have a new storage.
         record.address, record.in_a_file = _storage_address(tensor), False
     epoch += 1
     torch_private.mark_copy_on_write(tensor)

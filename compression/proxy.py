@@ -133,7 +133,7 @@ class WeightProxy(ReadOnly):
             with torch_private.without_torch_function():
                 return func(*args)
         if func in (F.multi_head_attention_forward, torch.tensordot):
-            return torch.overrides.redispatch_function(func, types, args, kwargs)
+            return torch_private.redispatch(func, types, args, kwargs)
         if torch_private.autocasts():
             pass  # It casts lazily, and the product is met below it.
         elif func is F.embedding and kwargs.get("max_norm") is None:

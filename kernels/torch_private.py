@@ -9,6 +9,7 @@ import operator
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -76,7 +77,14 @@ new_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
 shares_memory: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
 is_copy_on_write: Callable[[Tensor], bool] = _C._is_cow_tensor
 
-address_of: Callable[[Tensor], int] = Tensor.const_data_ptr  # type: ignore[attr-defined]
+
+def _const_data_ptr(tensor: Tensor) -> int:
+    """For torch 2.11, which lacks the method."""
+    start: int = _C._data_address(tensor)
+    return start and start + int(tensor.storage_offset()) * tensor.itemsize
+
+
+address_of: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", _const_data_ptr)
 """`data_ptr`, for code that only reads."""
 
 
@@ -106,9 +114,17 @@ def tensors_on(storage: torch.UntypedStorage) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 1  # Less the Python object.
 
 
-def swap_memory(storage: torch.UntypedStorage, other: torch.UntypedStorage) -> None:
-    """Every tensor on a storage goes along."""
-    storage._swap_data_ptr_(other)  # type: ignore[attr-defined]
+def move_to(tensor: Tensor, memory: torch.UntypedStorage) -> torch.UntypedStorage:
+    """Moves a tensor that is alone on its storage, and returns the memory that it has left."""
+    storage = tensor.untyped_storage()
+    if hasattr(storage, "_swap_data_ptr_"):
+        storage._swap_data_ptr_(memory)
+        return memory
+    # torch 2.11 can only give the tensor another storage.
+    with torch.inference_mode(tensor.is_inference()):
+        empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        tensor.data = empty.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
+    return storage
 
 
 # Ops and graphs.
@@ -178,6 +194,16 @@ def new_size(shape_env: Any, name: str, example: int, least: int, most: int | No
     return shape_env.create_symintnode(symbol, hint=example)
 
 
+def size_hint(size: Any) -> int:
+    """A size in the traced example, or a guess if it depends on data. This adds no guard."""
+    from torch.fx.experimental import symbolic_shapes
+
+    shapes: Any = symbolic_shapes
+    if hasattr(shapes, "optimization_hint"):
+        return int(shapes.optimization_hint(size))
+    return int(shapes.size_hint(size, fallback=8192))  # torch 2.11, with the later ones' guess.
+
+
 def as_function(expressions: Sequence[Any]) -> Callable[[Mapping[Any, int]], list[Any]]:
     """Evaluates torch's sympy expressions for given values of the symbols, and quickly."""
     from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
@@ -203,6 +229,17 @@ in_func_transform: Callable[[], bool] = _C._are_functorch_transforms_active
 below_autograd = _C._AutoDispatchBelowADInplaceOrView
 without_autocast = _C._DisableAutocast
 without_torch_function = _C.DisableTorchFunctionSubclass
+
+
+def _redispatch(function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """For torch 2.11, which lacks it: a copy of the Python function, blind to overrides."""
+    blind = dict.fromkeys(("has_torch_function", "has_torch_function_variadic"), lambda *_: False)
+    scope = function.__globals__ | blind
+    return FunctionType(function.__code__, scope, None, function.__defaults__)(*args, **kwargs)
+
+
+redispatch: Callable[..., Any] = getattr(torch.overrides, "redispatch_function", _redispatch)
+"""From `__torch_function__`, runs a function's own code, whose calls can be overridden again."""
 
 
 def has_active_mode() -> bool:
@@ -365,6 +402,28 @@ def backend_of(wrapper: Any) -> tuple[Any, Any]:
     return getattr(wrapper, "compiler_fn", None), getattr(wrapper, "kwargs", {}).get("options")
 
 
+def compile_apart(function: Callable[..., Any], recompile_limit: int, **settings: Any) -> Any:
+    """`torch.compile`, with a limit on recompiles that other compiled functions do not use up.
+
+    torch 2.11 counts them all together, so there only Dynamo's much higher overall limit holds.
+    """
+    if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
+        settings.update(isolate_recompiles=True, recompile_limit=recompile_limit)
+        return torch.compile(function, **settings)
+    call, config = torch.compile(function, **settings), dynamo().config
+    if call is not function:  # As it is when Dynamo is switched off.
+        context = inspect.getclosurevars(call).nonlocals["self"]
+        converter = context.callback._torchdynamo_orig_backend
+
+        class Unlimited(type(converter)):  # type: ignore[misc]
+            def __call__(self, *args: Any, **kwargs: Any) -> Any:
+                with config.patch(recompile_limit=config.accumulated_recompile_limit):
+                    return super().__call__(*args, **kwargs)
+
+        converter.__class__ = Unlimited
+    return call
+
+
 def compiled_call_for(call: Any, twin: nn.Module) -> Any:
     """A module's compiled `call`, for its twin. The two share their graphs."""
     while inspect.isfunction(call) and not _is_compile_wrapper(call.__code__):
@@ -443,10 +502,17 @@ class PendingFrame:
         return cls(translator.output) if translator and not translator.output.export else None
 
     def takes_other_guards(self) -> bool:
-        """Not if Dynamo is to pickle them, or to skip them while the dicts it knows are intact."""
-        config = torch._dynamo.config
-        pickled = config.caching_precompile or self._output.package is not None
-        return not (pickled or config.use_recursive_dict_tags_for_guards)
+        """Not if Dynamo is to pickle them."""
+        return not (torch._dynamo.config.caching_precompile or self._output.package is not None)
+
+    def skip_no_guards(self) -> None:
+        """With dict tags, torch 2.11's default, Dynamo skips those below a dict that is intact."""
+
+        def without_dict_tags(builder: Any, guard: Any) -> None:
+            builder.guard_manager.find_tag_safe_roots = lambda: None
+
+        if torch._dynamo.config.use_recursive_dict_tags_for_guards:
+            self._output.guards.add(self._sources.GlobalStateSource().make_guard(without_dict_tags))
 
     def is_settled_float(self, node: fx.Node) -> bool:
         """Whether a graph's input is a module's float that has never had another value."""

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from fxlathe.formats.cut import column_step, cut_packed
 from fxlathe.formats.experts import packed_experts, unpack_stack
 from fxlathe.formats.layout import PANEL_ROWS, Layout
 from fxlathe.formats.linear import packed_embedding
+from fxlathe.kernels.torch_private import size_hint
 from fxlathe.passes.effects import Effects, is_random, name_of, op_of, written_by
 from fxlathe.passes.experts import as_stack_product
 from fxlathe.passes.products import rank_of, sizes_of
@@ -181,8 +181,7 @@ class Mixture:
     def picks(self) -> int:
         """The rows of each product, in the traced example."""
         last = self.last
-        count: int = optimization_hint(last.node.meta["val"].numel())
-        return count // last.shape[last.outputs_at]
+        return size_hint(last.node.meta["val"].numel()) // last.shape[last.outputs_at]
 
     @functools.cached_property
     def products(self) -> dict[fx.Node, Product]:

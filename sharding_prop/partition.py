@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from fxlathe.formats.cut import cut_packed
-from fxlathe.kernels.torch_private import schema_of, tree_leaves
+from fxlathe.kernels.torch_private import schema_of, size_hint, tree_leaves
 from fxlathe.passes.driver import remove_dead_code
 from fxlathe.passes.effects import name_of
 from fxlathe.passes.graphs import empty_like, inherited_meta
@@ -163,7 +162,7 @@ class Partitioner:
             if not self._may_lose_a_copy(op):
                 return x
             x = self._call(aten.clone.default, x)
-        keys = [-optimization_hint(stride) for stride in value.fake.stride()]
+        keys = [-size_hint(stride) for stride in value.fake.stride()]
         return in_axis_order(self._call, x, sorted(range(len(keys)), key=keys.__getitem__))
 
     def _may_lose_a_copy(self, op: Op) -> bool:

@@ -10,7 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxlathe.kernels.torch_private import COMPILED_CALL, call_uncompiled, original_module
+from fxlathe.kernels.torch_private import (
+    COMPILED_CALL,
+    call_uncompiled,
+    compile_apart,
+    original_module,
+)
 
 # After a graph break one frame serves every layer, and may be compiled once for each.
 _RECOMPILE_LIMIT = 64
@@ -61,10 +66,10 @@ def compile_in_place(model: nn.Module, backend: Callable[..., Any], **settings: 
         if is_torchs and has_weights and is_free:
             frame = frames[type(module), repr(module)]  # Layers that are alike share one graph.
             setattr(module, COMPILED_CALL, types.MethodType(frame, module))
-    settings.update(backend=backend, isolate_recompiles=True, recompile_limit=_RECOMPILE_LIMIT)
     for module in _entries(model):
         call = types.MethodType(_new_frame(), module)
-        setattr(module, COMPILED_CALL, torch.compile(call, **settings))
+        compiled = compile_apart(call, _RECOMPILE_LIMIT, backend=backend, **settings)
+        setattr(module, COMPILED_CALL, compiled)
 
 
 def after_first_call(model: nn.Module, check: Callable[[nn.Module], None]) -> None:

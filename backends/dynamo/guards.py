@@ -5,7 +5,7 @@ weights through every cache, so nearly each one is a miss, and the walk takes as
 model's kernels. This checks the same conditions a level at a time, where the misses overlap. It
 keeps no reference to the model. A guard of any other kind, or on any other path, stays Dynamo's.
 
-Dynamo's dict tags are as quick, but torch turned them off for crashes, and they miss a new class.
+Dynamo's dict tags are as quick, but they can crash and miss a new class, so they are switched off.
 """
 
 import collections
@@ -31,8 +31,11 @@ def flatten_guards() -> None:
     if frame is None:
         return
     frame.guard_hooks()
+    if not frame.takes_other_guards():
+        return
+    frame.skip_no_guards()
     trees: dict[Any, _Tree] = collections.defaultdict(_Tree)
-    for guard in frame.guards() if frame.takes_other_guards() else ():
+    for guard in frame.guards():
         trees[guard.root].take(guard, frame.value_of(guard.root))
     for root, tree in trees.items():
         if len(tree.guards) >= _FEWEST:

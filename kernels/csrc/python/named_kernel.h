@@ -43,8 +43,8 @@ class NamedKernel {
 
   // Takes such words, with tensors for the pointers.
   void operator()(const nb::list& given) const {
-    static const nb::handle to_write = PyUnicode_InternFromString("data_ptr");
-    static const nb::handle to_read = PyUnicode_InternFromString("const_data_ptr");
+    static const nb::handle data_ptr = PyUnicode_InternFromString("data_ptr");
+    const auto to_write = [](nb::handle tensor) { return tensor.attr(data_ptr)(); };
     if (given.size() != kinds_.size())
       raise(PyExc_ValueError, "{} takes {} words.", name_, kinds_.size());
     std::vector<int64_t> words(kinds_.size());
@@ -54,7 +54,7 @@ class NamedKernel {
       if (kinds_[i] == Kind::kWritten) words[i] = address_of(given[i], to_write);
     for (size_t i = 0; i < words.size(); ++i) {
       const nb::handle word = PyList_GetItem(given.ptr(), i);
-      if (kinds_[i] == Kind::kRead) words[i] = address_of(word, to_read);
+      if (kinds_[i] == Kind::kRead) words[i] = address_of(word, to_read_);
       else if (double real; kinds_[i] == Kind::kReal && nb::try_cast(word, real))
         words[i] = std::bit_cast<int64_t>(real);
       else if (kinds_[i] != Kind::kWritten && !nb::try_cast(word, words[i]))
@@ -79,9 +79,9 @@ class NamedKernel {
   }
 
   // Meta, fake and freed tensors have a shape and no memory.
-  static uintptr_t address_of(nb::handle tensor, nb::handle method) {
+  static uintptr_t address_of(nb::handle tensor, const auto& ask) {
     if (tensor.is_none()) return 0;
-    const uintptr_t address = nb::cast<uintptr_t>(tensor.attr(method)());
+    const uintptr_t address = nb::cast<uintptr_t>(ask(tensor));
     if (!address && nb::cast<int64_t>(tensor.attr("numel")()))
       refuse("a kernel was given a tensor without values: it is fake, on the meta device, or its "
              "storage was freed. Give it a tensor on the CPU.");
@@ -138,6 +138,9 @@ class NamedKernel {
   const Kernel& kernel_;
   const std::vector<Kind> kinds_ = kinds_of(kernel_.signature);
   const Field whole_ = describe(kernel_.signature, "", {});
+  // How to take an address without counting as a write depends on torch's release.
+  const nb::object to_read_ =
+      nb::module_::import_("fxlathe.kernels.torch_private").attr("address_of");
 };
 
 }  // namespace fxlathe

@@ -146,6 +146,14 @@ def test_a_change_is_seen_under_dynamos_own_shortcuts(spy, checks, setting, monk
             torch.testing.assert_close(spy.call(compiled, x), model(x))
 
 
+@torch._dynamo.config.patch(use_recursive_dict_tags_for_guards=True)
+def test_a_new_class_is_seen_in_spite_of_dict_tags():
+    inner = nn.Sequential(nn.Sequential(nn.ReLU()))
+    compiled, x = torch.compile(lambda m, x: m(x), backend="fxlathe"), torch.randn(3, WIDTH)
+    for inner[0][0].__class__ in (nn.ReLU, nn.ReLU, nn.ReLU, nn.Tanh):
+        torch.testing.assert_close(compiled(inner, x), inner(x))
+
+
 EVERY = nn.modules.module
 HOOKS = {
     "forward": lambda module, inputs, y: 2 * y,
