@@ -10,7 +10,7 @@ from torch import fx
 from fxlathe.backends.plan.planner import plan
 from fxlathe.compression.readonly import ReadOnly
 from fxlathe.formats.linear import packed_linear
-from fxlathe.kernels.torch_private import in_forward_mode
+from fxlathe.kernels.torch_private import dynamo_can_read, in_forward_mode
 from fxlathe.passes.decompose import decompose
 from fxlathe.passes.unpacked import views_of_unpacked
 from fxlathe.passes.values import tensor_of
@@ -48,6 +48,8 @@ def _runnable(gm: fx.GraphModule, gradients: bool) -> Callable[..., Any]:
         # A native plan would lose the tangents.
         return lambda *inputs: (gm if in_forward_mode() else native).forward(*inputs)
     plain = decompose(gm)
+    if not dynamo_can_read(plain.graph):
+        return plain.forward
 
     @functools.cache
     def compiled() -> Callable[..., Any]:

@@ -327,6 +327,12 @@ def dynamo() -> Any:
     return torch._dynamo
 
 
+def dynamo_can_read(graph: fx.Graph) -> bool:
+    """On torch 2.11 it fails on the nodes that switch autocast, though it writes them itself."""
+    switches = graph.find_nodes(op="call_function", target=enter_autocast)
+    return not switches or torch.__version__ >= "2.13"
+
+
 def dynamo_logs() -> bool:
     """Whether `TORCH_LOGS`, `TORCH_TRACE` or `set_logs` asks for anything."""
     logs = torch._logging._internal
@@ -489,6 +495,15 @@ class PendingGuard(NamedTuple):
     original: Any
 
 
+def _without_dict_tags(builder: Any, _: Any) -> None:
+    """Dynamo settles whether to skip a tensor's guards when it first lays the path to it."""
+    builder.guard_manager.find_tag_safe_roots = lambda: None
+    with torch._dynamo.config.patch(skip_tensor_guards_with_matching_dict_tags=False):
+        for guard in sorted(builder.check_fn_manager.output_graph.guards):
+            if guard.create_fn_name() == "TENSOR_MATCH":
+                builder.get_guard_manager(guard)
+
+
 class PendingFrame:
     """The frame for which Dynamo is calling a backend."""
 
@@ -506,13 +521,10 @@ class PendingFrame:
         return not (torch._dynamo.config.caching_precompile or self._output.package is not None)
 
     def skip_no_guards(self) -> None:
-        """With dict tags, torch 2.11's default, Dynamo skips those below a dict that is intact."""
-
-        def without_dict_tags(builder: Any, guard: Any) -> None:
-            builder.guard_manager.find_tag_safe_roots = lambda: None
-
-        if torch._dynamo.config.use_recursive_dict_tags_for_guards:
-            self._output.guards.add(self._sources.GlobalStateSource().make_guard(without_dict_tags))
+        """By dict tags, torch 2.11 skips the guards on weights and modules in an intact dict."""
+        if torch.__version__ < "2.13" or torch._dynamo.config.use_recursive_dict_tags_for_guards:
+            first = self._sources.LocalSource("")  # Guards are built from the shortest name on.
+            self._output.guards.add(first.make_guard(_without_dict_tags))
 
     def is_settled_float(self, node: fx.Node) -> bool:
         """Whether a graph's input is a module's float that has never had another value."""

@@ -31,11 +31,9 @@ def flatten_guards() -> None:
     if frame is None:
         return
     frame.guard_hooks()
-    if not frame.takes_other_guards():
-        return
     frame.skip_no_guards()
     trees: dict[Any, _Tree] = collections.defaultdict(_Tree)
-    for guard in frame.guards():
+    for guard in frame.guards() if frame.takes_other_guards() else ():
         trees[guard.root].take(guard, frame.value_of(guard.root))
     for root, tree in trees.items():
         if len(tree.guards) >= _FEWEST:

@@ -1,5 +1,6 @@
 """Each of torch's private names means what fxlathe takes it to."""
 
+import contextlib
 import copy
 import types
 from concurrent.futures import ThreadPoolExecutor
@@ -232,6 +233,20 @@ def test_the_nodes_with_which_dynamo_switches_modes():
     torch.compile(function, backend=backend, fullgraph=True)(torch.ones(1))
     assert targets >= {private.set_grad_enabled, private.enter_autocast, private.exit_autocast}
     assert targets >= {private.enter_inference_mode, private.exit_inference_mode}
+
+
+@pytest.mark.parametrize("enabled", [False, True])
+def test_dynamo_reads_its_own_graph_where_it_is_said_to(enabled):
+    def function(x):
+        with torch.autocast("cpu") if enabled else contextlib.nullcontext():
+            return x @ x
+
+    x = torch.ones(2, 2)
+    (gm,) = while_compiling(lambda gm: gm, function, x)
+    assert private.dynamo_can_read(gm.graph) or enabled
+    if private.dynamo_can_read(gm.graph):
+        gm.recompile()
+        assert torch.compile(gm.forward, backend="eager")(x)[0].dtype == function(x).dtype
 
 
 def test_modes():

@@ -6,6 +6,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import fxlathe
+from fxlathe.kernels.torch_private import dynamo_can_read
 from fxlathe.passes import find_linears, insert_hadamard, split_linear
 from fxlathe.passes.graphs import dotted, history
 from fxlathe.passes.normalise import normalised
@@ -146,7 +147,8 @@ def test_grad_mode_and_autocast_from_export():
     assert_values_are_right(gm, x)
     assert_equals_eager(gm, model, x)
     assert_equals_eager(torch.export.export(gm, (x,)).module(), model, x)
-    assert_equals_eager(torch.compile(gm, backend="aot_eager"), model, x)
+    if dynamo_can_read(gm.graph):
+        assert_equals_eager(torch.compile(gm, backend="aot_eager"), model, x)
     with torch.no_grad():
         assert not gm(x).requires_grad
 

@@ -146,6 +146,19 @@ def test_a_change_is_seen_under_dynamos_own_shortcuts(spy, checks, setting, monk
             torch.testing.assert_close(spy.call(compiled, x), model(x))
 
 
+@pytest.mark.parametrize("pickled", [False, True])
+def test_new_strides_are_seen_in_spite_of_dict_tags(spy, pickled, monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    model, x = Scaled(), torch.randn(3, WIDTH)
+    model.inner.factor, weight = 2, model.inner.weight
+    with torch._dynamo.config.patch(caching_precompile=pickled):
+        compiled = torch.compile(model, backend="fxlathe")
+        for _ in range(2):
+            torch.testing.assert_close(spy.call(compiled, x), model(x))
+            weight.data = weight.data.T
+    assert len(spy.graphs) == 2
+
+
 @torch._dynamo.config.patch(use_recursive_dict_tags_for_guards=True)
 def test_a_new_class_is_seen_in_spite_of_dict_tags():
     inner = nn.Sequential(nn.Sequential(nn.ReLU()))
