@@ -55,6 +55,7 @@ def dry_run(model: nn.Module, sources: Mapping[int, Source]) -> None:
             yield
         except Exception as error:  # Model code raises all kinds.
             failures.append(f"{type(error).__name__}: {error}".partition("\n")[0])
+            error.__traceback__ = None  # From Python 3.12, a cycle that holds the dense weights.
 
     with _plain_torch(), trying():
         for module in token_readers(_float32_twin(model, sources)):

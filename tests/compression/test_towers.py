@@ -44,6 +44,9 @@ def test_pictures_calibrate_the_tower_and_text_alone_leaves_it_as_without_data(m
         vision_feature_select_strategy="full",
     )
     dense = transformers.LlavaForConditionalGeneration(config).eval()
+    torch.manual_seed(0)  # torch's releases draw initial weights differently.
+    for matrix in (each for each in dense.parameters() if each.dim() > 1):
+        matrix.normal_(std=matrix[0].numel() ** -0.5)
     table = dense.get_input_embeddings().weight
     table.copy_(table @ MIXING.T)  # As in a trained model, the inputs favour some directions.
     held_out, *batches = (picture_and_text() for _ in range(9))
