@@ -56,7 +56,7 @@ class Symbols:
 
     def check(self, but: str | None = None) -> None:
         """Raises if a size is tied down. The one named `but` may have conditions of its own."""
-        conditions = self._known.get_nontrivial_guards()
+        conditions = list(filter(_may_fail, self._known.get_nontrivial_guards()))
         for name, (symbol, declared) in self._declared.items():
             if (now := expression(self._sizes[name][1])) != symbol:
                 raise NarrowedError(f"it holds only if {name} is {self._named(now)}")
@@ -90,3 +90,11 @@ class Symbols:
         if first is None and fails(LONGEST):
             first = bisect.bisect_left(range(LONGEST), True, _EACH_UP_TO, key=fails)
         return first and first - 1
+
+
+def _may_fail(condition: Any) -> bool:
+    """torch 2.11 does not see which of two multiples of a size is the smaller."""
+    import sympy  # Slow to import.
+
+    least = (each for each in sympy.preorder_traversal(condition) if type(each).__name__ == "Min")
+    return condition.xreplace({each: sympy.Min(*each.args) for each in least}) is not sympy.true

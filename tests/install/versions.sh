@@ -22,7 +22,7 @@ check() (
   grep -Ev '^(torch|transformers)==' constraints.txt >"$venv/constraints.txt"
   add() { pip install --quiet --no-compile --constraint "$venv/constraints.txt" "$@"; }
   add scikit-build-core nanobind cmake ninja setuptools wheel
-  add --no-build-isolation --editable ".[serve,dev]" "${wanted[@]}"
+  add --no-build-isolation --editable ".[serve,quantised,dev]" "${wanted[@]}"
   pip list 2>/dev/null | grep -E '^(torch|transformers) '
   OMP_WAIT_POLICY=passive pytest "$@"
 )

@@ -228,7 +228,7 @@ def test_misfits_are_refused_before_native_code():
     with pytest.raises(TypeError, match="floating-point"):
         packed_linear(x.int(), data, None, layout)
     with pytest.raises(ValueError, match=r"use one of .*int4"):
-        packed_linear(x, data, None, "q4:33x171")
+        packed_linear(x, data, None, "q3:33x171")
     for index in (-1, 33):
         with pytest.raises(IndexError, match=f"index {index} is out of range"):
             packed_embedding(torch.tensor([0, index]), data, layout, torch.float32)
