@@ -64,10 +64,11 @@ def _shared_part(saved: list[str], own: Iterable[str]) -> tuple[str, str]:
 
     theirs, ours = inside(saved), inside(own)
     counts = {(a, b): len(theirs[a] & ours[b]) for a, b in itertools.product(theirs, ours)}
-    best = [pair for pair, count in counts.items() if count == max(counts.values())]
+    most = max(counts.values())
+    best = [pair for pair, count in counts.items() if count == most]
     first, *others = sorted(best, key=lambda pair: (len(pair[0]), len(pair[1])))
     if rivals := [a for a, _ in others if not a.startswith(first[0])]:
-        raise ValueError(f"the model fits both {first[0]} and {rivals[0]} Load the whole of it.")
+        raise ValueError(f"the model fits both {first[0]}* and {rivals[0]}*. Load the saved class.")
     return first
 
 

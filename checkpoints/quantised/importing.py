@@ -45,6 +45,8 @@ def import_model(path: Path, *, keep: bool = True) -> Any:
             with errors_as(f"{path} is corrupt"):
                 notes = _keep_grids(model, weights)
             notes += _convert(model, _quantised_weights(model))
+            for parameter in model.parameters():  # Or `compress` would take the rest for adapters.
+                parameter.requires_grad_(parameter.requires_grad and parameter.dim() < 2)
             done = ", ".join(f"{count} {what}" for what, count in notes.most_common())
             print(f"The matrices of {path.name}: {done}.", file=sys.stderr)
         elif weights:
@@ -124,7 +126,7 @@ def _convert(model: nn.Module, weights: dict[str, LazyWeight]) -> Notes:
         profile, owner = profiles.get(id(lazy)), model.get_submodule(name.rpartition(".")[0])
         is_transposed = getattr(owner, "is_transposed", hasattr(owner, "nf"))
         weight = Weight([name], lazy, profile.form if profile else View(transposed=is_transposed))
-        # Each adds a few hundredths of the squared error that such a source has, or less.
+        # Its error is far below that of any source of so many bits.
         format = "int6" if max(each.bits for each in lazy.sources.values()) < 4 else "int8"
         values = profile.values if profile else None
         packed[name] = pack_weight(weight, weight.layout(format), values)

@@ -92,13 +92,14 @@ class _Handler(BaseHTTPRequestHandler):
 
 def aim_at(address, cache, monkeypatch):
     """Points every client of the hub at an address, with an empty cache."""
+    usual = constants.ENDPOINT
     template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
     monkeypatch.setattr(constants, "ENDPOINT", address)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
-    # Some clients were made when their modules were imported.
-    endpoint = property(lambda _: address, lambda *_: None)
+    # Some clients were made when their modules were imported, and some outlive the test.
+    endpoint = property(lambda _: address, lambda client, _: vars(client).update(endpoint=usual))
     monkeypatch.setattr(huggingface_hub.HfApi, "endpoint", endpoint, raising=False)
     monkeypatch.setenv("no_proxy", "*")
     assert huggingface_hub.hf_hub_url("a/b", "config.json").startswith(address)

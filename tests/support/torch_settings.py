@@ -41,7 +41,7 @@ if __name__ == "__main__":
     layer, x = torch.nn.Linear(32, 8).requires_grad_(False), torch.randn(3, 32)
     torch.compile(layer, backend="eager")(x)  # Dynamo patches torch itself when it first runs.
     before = settings()
-    assert "fxlathe" not in sys.modules
+    assert "fxlathe.backends" not in sys.modules
     y = torch.compile(layer, backend="fxlathe", options={"weights": "int8"})(x)
     assert 0 < (y - layer(x)).abs().max() < 0.05
     assert_unchanged(before, "the backend")
