@@ -36,11 +36,11 @@ def as_code(text: str) -> str:
 
 
 def _about(origin: Path, folder: Path) -> dict[str, Any]:
-    from huggingface_hub import metadata_load
+    from huggingface_hub import RepoCard
 
     stated: dict[str, Any] = {}
     with contextlib.suppress(Exception):  # It has no card, or one whose header is not YAML.
-        stated = metadata_load(folder / CARD) or {}
+        stated = RepoCard((folder / CARD).read_text(encoding="utf-8-sig")).data.to_dict()
     if is_gguf(origin):
         own = metadata_of(origin)
         stated |= {key: own[theirs] for key, theirs in _IN_GGUF.items() if theirs in own}

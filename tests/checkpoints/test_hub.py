@@ -55,7 +55,7 @@ def test_from_pretrained_needs_only_what_it_fetches_with_its_own_token(hub, tmp_
 def test_compress_fetches_one_form_and_writes_a_card_with_the_licence(hub, tmp_path, capsys):
     (dense := tiny_hf("llama", num_hidden_layers=1, initializer_range=0.2)).save_pretrained("dense")
     (tokenizer := word_tokenizer()).save_pretrained("dense")
-    card = b"---\nlicense: other\nlicense_name: a`b|c\ndatasets: [web]\n---\n# Dense\n"
+    card = "\ufeff---\r\nlicense: other\r\nlicense_name: a`b|c\r\n---\r\n# Dense\r\n".encode()
     others = dict.fromkeys(["pytorch_model.bin", "onnx/model.json", "a.gguf", "run.py"], b"")
     hub.commit("me/dense", {})
     hub.commit(

@@ -42,7 +42,8 @@ def randomised(model):
 # `trace` is `torch.export` and then the conversion that every pass starts with.
 CAPTURES = {
     "trace": fxlathe.trace,
-    "make_fx": lambda model, x: make_fx(model)(x),
+    # Without a table of its own, make_fx on torch 2.14 lets gradients through a `detach`.
+    "make_fx": lambda model, x: make_fx(model, decomposition_table={})(x),
     "symbolic_trace": lambda model, x: fx.symbolic_trace(model),
 }
 
