@@ -40,7 +40,8 @@ def _about(origin: Path, folder: Path) -> dict[str, Any]:
 
     stated: dict[str, Any] = {}
     with contextlib.suppress(Exception):  # It has no card, or one whose header is not YAML.
-        stated = RepoCard((folder / CARD).read_text(encoding="utf-8-sig")).data.to_dict()
+        card: Any = RepoCard((folder / CARD).read_text(encoding="utf-8-sig"))
+        stated = card.data.to_dict()
     if is_gguf(origin):
         own = metadata_of(origin)
         stated |= {key: own[theirs] for key, theirs in _IN_GGUF.items() if theirs in own}
