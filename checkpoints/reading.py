@@ -43,11 +43,8 @@ class Checkpoint:
         _check_folder(self.folder)
         self.manifest = read_manifest(self.folder)
         is_whole = not tensors_only and (verify or (self.folder / MANIFEST).exists())
-        self.entries, files, large = (
-            self.manifest.entries,
-            self.manifest.files,
-            self.manifest.tensor_files,
-        )
+        self.entries = self.manifest.entries
+        files, large = self.manifest.files, self.manifest.tensor_files
         for name in files if checks and is_whole else ():
             if name not in large and not files[name].get("optional"):
                 self.check(name, may_differ=verify is None and Path(name).name in _EDITABLE)

@@ -64,14 +64,14 @@ def save_pretrained(model: Any, folder: str | os.PathLike[str], **given: Any) ->
     if not given.get("is_main_process", True):
         return
     limit = convert_file_size_to_int(given.get("max_shard_size") or SHARD_BYTES)
-    write_checkpoint(model, Path(folder), shard_bytes=limit, among_others=True)
+    manifest = write_checkpoint(model, Path(folder), shard_bytes=limit, among_others=True)
     if given.get("push_to_hub"):
         from huggingface_hub import HfApi
 
         hub, name = HfApi(token=given.get("token")), given.get("repo_id") or Path(folder).name
         name = hub.create_repo(name, private=given.get("private"), exist_ok=True).repo_id
         commit: Any = {key: given.get(key) for key in ("commit_message", "create_pr")}
-        ours = [MANIFEST, INDEX, *read_manifest(Path(folder)).files]
+        ours = [MANIFEST, INDEX, *manifest.files]
         hub.upload_folder(repo_id=name, folder_path=Path(folder), allow_patterns=ours, **commit)
 
 
