@@ -21,7 +21,9 @@ def grouped_config(module: nn.Module) -> Any:
     # `use_experts_implementation` sets these, and makes the forward ask the config.
     if not own.keys() >= {"config", "has_gate", "is_transposed"}:
         return None
-    if getattr(own["config"], _IMPLEMENTATION, "") not in (None, "eager"):
+    # On a GPU, "auto" picks by the number of tokens, so a trace would differ from its model.
+    on_gpu = not all(x.is_cpu for x in (*module.parameters(), *module.buffers()))
+    if getattr(own["config"], _IMPLEMENTATION, "") not in (None, "eager", "auto" if on_gpu else None):
         return None
     other, config = copy.copy(module), copy.copy(own["config"])
     setattr(config, _IMPLEMENTATION, "grouped_mm")

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxlathe.formats import gpu_products
 from fxlathe.formats.layout import Layout
 from fxlathe.formats.linear import check_operands, packed_linear, unpack
 from fxlathe.kernels import native
@@ -38,6 +39,7 @@ unpack_stack = define(
     "unpack_stack(Tensor data, str layout, ScalarType dtype) -> Tensor",
     aten=functools.partial(_unpack_each, DEFINITIONS[unpack]),
     cpu=functools.partial(_unpack_each, unpack),
+    gpu=functools.partial(_unpack_each, unpack),
     fake=_unpack_fake,
 )
 
@@ -92,6 +94,16 @@ def _experts_cpu(x: Tensor, data: Tensor, experts: Tensor, layout: str) -> Tenso
     return y
 
 
+def _experts_gpu(x: Tensor, data: Tensor, experts: Tensor, layout: str) -> Tensor:
+    parsed, shape = _checked(x, data, experts, layout)
+    if x.dtype not in native.DTYPES:
+        return _experts_gpu(x.float(), data, experts, layout).to(x.dtype)
+    if (repeats := repeats_of(x.shape[:-1], shape)) is None:
+        x, repeats = x.expand(*shape, -1), 1
+    call = gpu_products.Experts(x, data, experts.expand(shape), parsed, x.dtype, repeats)
+    return gpu_products.experts(call, _experts_aten).view(*shape, parsed.rows)
+
+
 def _experts_fake(x: Tensor, data: Tensor, experts: Tensor, layout: str) -> Tensor:
     parsed, shape = _checked(x, data, experts, layout)
     return x.new_empty((*shape, parsed.rows))
@@ -120,6 +132,7 @@ packed_experts = define(
     "packed_experts(Tensor x, Tensor data, Tensor experts, str layout) -> Tensor",
     aten=_experts_aten,
     cpu=_experts_cpu,
+    gpu=_experts_gpu,
     fake=_experts_fake,
     backward=(_remember, _backward),
 )

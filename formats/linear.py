@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxlathe.formats import gpu_products
 from fxlathe.formats.layout import STEP_COLS, Layout
 from fxlathe.formats.panels import check_data, disassemble
-from fxlathe.kernels import native
+from fxlathe.kernels import gpu, native
 from fxlathe.kernels.hadamard import hadamard
 from fxlathe.kernels.library import DEFINITIONS, define
 
@@ -94,16 +95,28 @@ def _rows_cpu(ids: Tensor | None, data: Tensor, text: str, dtype: torch.dtype) -
     return y
 
 
+def _rows_gpu(ids: Tensor | None, data: Tensor, text: str, dtype: torch.dtype) -> Tensor:
+    check_operands(layout := Layout.parse(text), dtype, ids=ids)
+    check_data(data, layout)
+    if dtype not in native.DTYPES:
+        return _rows_gpu(ids, data, text, torch.float32).to(dtype)
+    if ids is not None and gpu.may_wait(data.device):
+        check_ids(ids, layout.rows)
+    return gpu_products.rows(ids, data, layout, dtype, _rows_aten)
+
+
 unpack = define(
     "unpack(Tensor data, str layout, ScalarType dtype) -> Tensor",
     aten=functools.partial(_rows_aten, None),
     cpu=functools.partial(_rows_cpu, None),
+    gpu=functools.partial(_rows_gpu, None),
     fake=functools.partial(_empty_rows, None),
 )
 packed_embedding = define(
     "packed_embedding(Tensor ids, Tensor data, str layout, ScalarType dtype) -> Tensor",
     aten=_rows_aten,
     cpu=_rows_cpu,
+    gpu=_rows_gpu,
     fake=_empty_rows,
 )
 
@@ -192,6 +205,15 @@ def _linear_cpu(x: Tensor, data: Tensor, bias: Tensor | None, text: str) -> Tens
     return y
 
 
+def _linear_gpu(x: Tensor, data: Tensor, bias: Tensor | None, text: str) -> Tensor:
+    layout = _check_linear(x, data, bias, text)
+    if x.dtype not in native.DTYPES:
+        return _linear_gpu(x.float(), data, bias, text).to(x.dtype)
+    bias = bias if bias is None or bias.dtype in native.DTYPES else bias.float()
+    call = gpu_products.Layers(x, [data], [bias], [layout], x.dtype)
+    return gpu_products.linears(call, _linear_aten)[0]
+
+
 def _linear_fake(x: Tensor, data: Tensor, bias: Tensor | None, layout: str) -> Tensor:
     return x.new_empty((*x.shape[:-1], _check_linear(x, data, bias, layout).rows))
 
@@ -212,6 +234,7 @@ packed_linear = define(
     "packed_linear(Tensor x, Tensor data, Tensor? bias, str layout) -> Tensor",
     aten=_linear_aten,
     cpu=_linear_cpu,
+    gpu=_linear_gpu,
     fake=_linear_fake,
     backward=(_remember, _linear_backward),
 )

@@ -32,6 +32,7 @@ _ATEN = """
 """
 _ATEN_NAMES = frozenset(_ATEN.split())
 _GROUPED_MM = "transformers.grouped_mm_fallback.default"  # Of a mixture that is not packed.
+_ON_GPU = "fxlathe_gpu"
 _ARITHMETIC = "add sub mul floordiv truediv mod neg pow eq ne lt le gt ge and_ or_ getitem"
 _FUNCTIONS = {
     **{name: getattr(operator, name) for name in _ARITHMETIC.split()},
@@ -46,7 +47,7 @@ class UnstorableError(ValueError):
 
 def _allowed(op: Any) -> Any:
     if isinstance(op, OpOverload) and (
-        op.namespace == "fxlathe"
+        op.namespace in ("fxlathe", _ON_GPU)
         or str(op) == _GROUPED_MM
         or (
             op.namespace == "aten"
@@ -94,6 +95,8 @@ def _op(name: str) -> Any:
     namespace, op, overload = name.split(".")
     if name == _GROUPED_MM:
         importlib.import_module("transformers.integrations.moe")  # Which registers it.
+    elif namespace == _ON_GPU:
+        importlib.import_module("fxlathe.backends.gpu.ops")
     elif namespace not in ("aten", "fxlathe"):
         raise UnstorableError(f"{name} is not among the ops that a stored plan may call")
     return _allowed(getattr(getattr(getattr(torch.ops, namespace), op), overload))

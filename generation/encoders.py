@@ -17,7 +17,7 @@ from fxlathe.backends.dynamo.entry import compiled_options
 from fxlathe.generation import fingerprint, sources
 from fxlathe.generation.block_plan import Call, is_plain, tensors_in, with_tensors
 from fxlathe.generation.blocks import Blocks, is_stack, replace_forward
-from fxlathe.kernels.torch_private import original_module, tree_map_only
+from fxlathe.kernels.torch_private import autocasts, original_module, tree_map_only
 
 _ROUNDING = 0.01
 """The most, of its norm, by which a result may differ with other pictures beside it."""
@@ -75,7 +75,7 @@ def plan_encoders(model: nn.Module, twin: nn.Module, memory: dict[str, Any] | No
 
 
 def _digest(x: Tensor) -> bytes:
-    return xxhash.xxh3_128_digest(x.flatten().contiguous().view(torch.uint8).numpy().data)
+    return xxhash.xxh3_128_digest(x.flatten().contiguous().view(torch.uint8).numpy(force=True).data)
 
 
 def _form(nest: Any) -> str:
@@ -116,7 +116,7 @@ class _Encoder:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = args, dict(sorted(kwargs.items()))
-        if self._twin.training or torch.is_autocast_enabled("cpu") or not _is_rows(call):
+        if self._twin.training or autocasts() or not _is_rows(call):
             return self._run(call)
         pieces = self._pieces(call)
         if not _is_rows(pieces[0].result):

@@ -107,6 +107,11 @@ def _checked(
     return _Call(model, *split_inputs(root, given, keywords), cache, checked_kv_dtype(kv_dtype))
 
 
+def _device_for(root: Any) -> torch.device | None:
+    """None for a model whose weights are fetched as they are needed."""
+    return None if root.device.type == "meta" else root.device
+
+
 def _prepare(call: _Call) -> tuple[Request, Callable[..., Iterator[Tensor]]]:
     """The request, and the function that starts it."""
     model, inputs, chosen, cache, kv_dtype = call
@@ -114,7 +119,7 @@ def _prepare(call: _Call) -> tuple[Request, Callable[..., Iterator[Tensor]]]:
     settings = Settings.of(generation_config(root), chosen)
     if (smaller := settings.assistant_model) is not None:
         check_sizes(root, smaller)
-    request = Request(inputs, settings, compiled_options(model).mesh)
+    request = Request(inputs, settings, compiled_options(model).mesh, device=_device_for(root))
     is_text = not request.extras and request.mask[:, -1].all()
     engine = engine_of(model, kv_dtype) if is_text else "only the model can read this prompt"
     if smaller is not None and isinstance(engine, str):

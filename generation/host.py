@@ -30,7 +30,6 @@ from fxlathe.generation.probe import check_hooks
 from fxlathe.generation.prompts import Prompt
 from fxlathe.generation.sequence import KVCache, Sequence
 from fxlathe.generation.stand_ins import OTHER_STATE, layers_of
-from fxlathe.generation.step_plan import CHUNK
 from fxlathe.generation.takeover import Site, Takeover, check_reach, takeover_of
 from fxlathe.kernels import torch_private
 from fxlathe.kernels.torch_private import COMPILED_CALL, buffers_of, parameters_of, version_of
@@ -217,7 +216,7 @@ class Host:
         site.output = origin.output
         takeover = self._start(site, cache, engine, call, cross, sequence)
         while (start := len(sequence)) < length:
-            stop = start + (1 if plan.one_token else max(CHUNK // len(new), 1))
+            stop = start + plan.chunk(len(new))
             logits = takeover.read(prompt.ids[:, start:stop], prompt.mask[:, :stop])
         sequence.snapshot()
         return takeover.answer(arguments, logits)

@@ -180,7 +180,7 @@ def _stays_alike(model: Any, takeover: Takeover, request: Request, kwargs: dict[
     closed, crosses, steps = _Closed(), model.config.is_encoder_decoder, request.left - 1
     with contextlib.suppress(UntraceableError):
         last = update({"cache": closed}, dict(kwargs), crosses, steps)
-        inputs = _inputs(model, torch.ones(rows, length + steps, dtype=torch.long), last)
+        inputs = _inputs(model, request.prompt.new_ones(rows, length + steps), last)
         if inputs.pop("cache", None) is closed:
             text = Text.of(inputs, len((held := takeover.sequence).ids))
             given = takeover.given_for(text, with_ones(held.mask, request.left))

@@ -15,6 +15,7 @@ from fxlathe.backends.dynamo.entry import compiled_options
 from fxlathe.generation.inputs import as_tensors
 from fxlathe.generation.own_class import own_class
 from fxlathe.generation.planning import engine_of
+from fxlathe.generation.probe import device_of
 from fxlathe.generation.request import Request
 from fxlathe.generation.sequence import KVCache
 from fxlathe.generation.settings import all_given, needs_own_loop
@@ -122,7 +123,7 @@ def generate(
 ) -> Any:
     """What `model.generate` returns."""
     inputs, steering = as_tensors(inputs), _steering(model, chosen)
-    with steering.seeded():
+    with steering.seeded(device_of(model)):
         result = run(model, inputs | steering.arguments, steering.request, cache, kv_dtype)
     return steering.result(result)
 

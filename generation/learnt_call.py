@@ -74,11 +74,11 @@ class LearntCall:
         if self.folded:
             arguments[self.folded] = arguments[self.folded].flatten(0, 1)
         if self.window:
-            mask = mask * (torch.arange(mask.shape[1]) >= mask.shape[1] - self.window)
+            mask = mask * (torch.arange(mask.shape[1], device=ids.device) >= mask.shape[1] - self.window)
             arguments["attention_mask"] = mask
         text = {"ids": ids, "positions": positions, "mask": mask}
         if "slots" in self.feeds.values():
-            text["slots"] = torch.arange(mask.shape[1] - ids.shape[1], mask.shape[1])
+            text["slots"] = torch.arange(mask.shape[1] - ids.shape[1], mask.shape[1], device=ids.device)
         arguments |= {name: text[part] for name, part in self.feeds.items()}
         arguments |= {name: x.expand_as(ids) for name, x in each_token.items()}
         arguments |= {name: positions + x for name, x in offsets.items()}
@@ -118,7 +118,7 @@ class LearntCall:
 
     def examples(self, rows: int) -> list[Tensor]:
         return [
-            x.index_select(sizes.index("batch"), torch.zeros(rows, dtype=torch.long))
+            x.index_select(sizes.index("batch"), x.new_zeros(rows, dtype=torch.long))
             if "batch" in sizes
             else x.clone()
             for x, sizes in zip(self.given, self.sizes, strict=True)
@@ -225,13 +225,11 @@ class Text(NamedTuple):
             ids = token.new_zeros(rows, 1, dtype=torch.long)
         if not (isinstance(ids, Tensor) and ids.dim() == 2 and not ids.is_floating_point()):
             raise UntraceableError("its generate does not feed it token ids")
-        if not ids.is_cpu:
-            raise UntraceableError("it is not on the CPU")
         if mask is not None:
             if not (isinstance(mask, Tensor) and mask.dim() == 2 and len(mask) == len(ids)):
                 raise UntraceableError(f"its generate prepares its own {prefix}attention_mask")
-            mask = mask.ne(0).long().numpy()
-        return cls(prefix, ids.long().numpy().copy(), mask, positions, rest, folded)
+            mask = mask.ne(0).long().numpy(force=True)
+        return cls(prefix, ids.long().numpy(force=True).copy(), mask, positions, rest, folded)
 
     def offsets(self, mask: Array) -> Tensor | None:
         """How far its positions are from a count of the tokens, as [*axes, rows, tokens]."""
@@ -240,7 +238,7 @@ class Text(NamedTuple):
         counted = np.maximum(mask.cumsum(1)[:, -self.ids.shape[1] :] - 1, 0)
         if self.positions.shape[-2:] not in (counted.shape, (1, counted.shape[1])):
             raise UntraceableError(f"its generate prepares its own {self.prefix}position_ids")
-        return self.positions - torch.from_numpy(counted)
+        return self.positions - torch.from_numpy(counted).to(self.positions.device)
 
 
 def is_absent(value: Any) -> bool:
@@ -277,7 +275,7 @@ def learn(path: str, text: Text, mask: Array, attributes: Attributes, cross: Any
     def described(leaf: Any) -> Any:
         if leaf is None or isinstance(leaf, int | float | str):
             return leaf
-        if not (isinstance(leaf, Tensor) and leaf.is_cpu):
+        if not isinstance(leaf, Tensor):
             raise UntraceableError(f"each step takes a {type(leaf).__name__}, which no plan does")
         given.append(leaf.detach().contiguous())
         sizes: list[int | str] = [*leaf.shape]

@@ -13,7 +13,6 @@ from fxlathe.generation.request import Request
 from fxlathe.generation.runner import Feed, Runner
 from fxlathe.generation.sequence import KVCache, Sequence
 from fxlathe.generation.speculation.verifier import Verifier
-from fxlathe.generation.step_plan import CHUNK
 
 REWRITTEN = 8
 """How many of a prompt's last tokens a chat template may write otherwise in the next turn."""
@@ -56,7 +55,8 @@ def _resume(runner: Runner, cache: KVCache, request: Request, every: int) -> Seq
     if held and fits and (shared := held.shared_with(ids, mask)):
         sequence = held.cut_back(shared)
     del held  # Before the new state is made.
-    sequence.reserve(request.ids.shape[1], min(request.left, 256))
+    with runner.naming_lack_of_memory():
+        sequence.reserve(request.ids.shape[1], min(request.left, 256))
     cache._sequence = sequence
     return sequence
 
@@ -75,7 +75,7 @@ def _on_engine(
     prompt = request.prompt.shape[1]
     every = request.copies if request.ids.shape[1] == prompt else 1  # A prompt is read once.
     sequence = _resume(engine.runner, cache, request, every)
-    chunk, resumed = max(CHUNK // len(sequence.ids), 1), len(sequence)
+    chunk, resumed = plan.chunk(len(sequence.ids)), len(sequence)
     verifier = Verifier.of(request, engine.runner)
 
     def check_cache() -> None:
@@ -126,6 +126,8 @@ def _on_engine(
     while feed := next_feed():
         try:
             logits = engine.step(feed, None if attended or every > 1 else onward)
+        except torch.OutOfMemoryError:
+            raise
         except (IndexError, RuntimeError) as error:
             if verifier and verifier.gives_up():
                 continue

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from fxlathe.generation.engine import Engine
@@ -24,6 +25,7 @@ class Opened(NamedTuple):
     """Of all the model's tensors."""
     mesh: Any
     kv_dtype: Any
+    device: torch.device = torch.device("cpu")
     draft: Engine | str | None = None
     """The engine of a smaller model, or why it has none."""
 
@@ -36,7 +38,7 @@ class Opened(NamedTuple):
         if self.engine is None:
             raise ValueError("this takes a causal language model, not an encoder-decoder.")
         inputs = {"input_ids": ids, "attention_mask": ids.new_ones(ids.shape)}
-        request = Request(inputs, Settings.of(self.config, given), self.mesh)
+        request = Request(inputs, Settings.of(self.config, given), self.mesh, device=self.device)
         if self.draft is not None and isinstance(self.engine, str):
             warn_unused(self.engine)
         elif self.draft is not None:

@@ -38,7 +38,9 @@ def _read(key: str, kind: type[Plan]) -> Plan | None:
             constants = {name: file.get_tensor(name).clone() for name in list(file.keys())}
         if header["checksum"] != _checksum(key, header["plan"], constants):
             return None
-        plan = kind(**decode(json.loads(header["plan"])) | {"constants": constants})
+        fields = decode(json.loads(header["plan"]))
+        constants = {name: x.to(fields["constants"][name]) for name, x in constants.items()}
+        plan = kind(**fields | {"constants": constants})
     except Exception:  # Missing or damaged in whatever way, it is traced again.
         return None
     with contextlib.suppress(OSError):
@@ -62,8 +64,9 @@ def find(key: str, kind: type[Plan] = StepPlan) -> Any:
 def keep(key: str, plan: Plan) -> None:
     _remember(key, plan)
     try:
-        text = json.dumps(encode(vars(plan) | {"constants": None}), separators=(",", ":"))
-        constants = {name: tensor.clone() for name, tensor in plan.constants.items()}
+        places = {name: tensor.device for name, tensor in plan.constants.items()}
+        text = json.dumps(encode(vars(plan) | {"constants": places}), separators=(",", ":"))
+        constants = {name: tensor.to("cpu", copy=True) for name, tensor in plan.constants.items()}
         header = {"plan": text, "checksum": _checksum(key, text, constants)}
         with replacing(cache_folder() / f"{key}.plan") as path:
             path.write_bytes(safetensors.torch.save(constants, header))

@@ -18,7 +18,7 @@ from fxlathe.generation.errors import UntraceableError
 from fxlathe.generation.probe import check_hooks
 from fxlathe.generation.runner import Runner
 from fxlathe.generation.step_plan import StepPlan
-from fxlathe.kernels import native
+from fxlathe.kernels import gpu, native
 from fxlathe.kernels.torch_private import original_module
 
 if TYPE_CHECKING:
@@ -56,6 +56,14 @@ def plan_key(model: Any, options: Options, kv_dtype: torch.dtype | None) -> str:
     return fingerprint.digest(model, options, kv_dtype, rank)
 
 
+def _kind_of_runner(plan: StepPlan) -> type[Runner]:
+    if plan.device.type == "cpu":
+        return Runner
+    from fxlathe.generation.gpu.runner import GpuRunner  # Slow to import.
+
+    return GpuRunner
+
+
 def engine_on(plan: StepPlan, tensors: Mapping[str, Tensor], owner: Any, *models: Any) -> Engine:
     if plan.ranks is not None:
         from fxlathe.generation.ranks import RankRunner  # Slow to import.
@@ -63,7 +71,7 @@ def engine_on(plan: StepPlan, tensors: Mapping[str, Tensor], owner: Any, *models
         # Never shared: which threads meet in a step is chance, and would differ between ranks.
         return Engine(RankRunner(plan, tensors, owner, *models))
     if (engine := _running.get(owner)) is None:
-        engine = Engine(Runner(plan, tensors, owner, *models))
+        engine = Engine(_kind_of_runner(plan)(plan, tensors, owner, *models))
         if not plan.whole:  # Such a step may keep values in the model's buffers.
             _running[owner] = engine
     return engine
@@ -106,8 +114,11 @@ def _engine(
     offloaded = hasattr(model, "hf_device_map")  # Such weights are fetched as they are needed.
     if not offloaded and (empty := next((n for n, t in tensors.items() if t.is_meta), None)):
         raise ValueError(f"{empty} is on the meta device. Load the model's weights first.")
-    if not all(tensor.is_cpu for tensor in tensors.values()):
-        raise UntraceableError("it is not on the CPU")
+    device, *others = {tensor.device for tensor in tensors.values()} or [torch.device("cpu")]
+    if others:
+        raise UntraceableError("it is on several devices")
+    if device.type != "cpu" and (why := gpu.why_no_kernels(device)):
+        raise UntraceableError(f"there are no kernels for {device}: {why}")
     if any(t.is_floating_point() and t.dtype not in native.DTYPES for t in tensors.values()):
         raise UntraceableError("it has tensors of a float type that the kernels do not take")
     check_hooks(model)

@@ -1,6 +1,7 @@
 """Runs a model for two steps, to find what a trace would freeze or drop. No check has a margin."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -28,14 +29,19 @@ def check_hooks(model: nn.Module) -> None:
                 )
 
 
-def inputs(batch: int, past: int, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
-    positions = torch.arange(past, past + tokens).repeat(batch, 1)
-    return positions + 1, positions, torch.ones(batch, past + tokens, dtype=torch.long)
+def device_of(model: nn.Module) -> torch.device:
+    tensors = itertools.chain(model.parameters(), model.buffers())
+    return next((x.device for x in tensors), torch.device("cpu"))
 
 
-def two_steps(prompt: int) -> Steps:
+def inputs(batch: int, past: int, tokens: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    positions = torch.arange(past, past + tokens, device=device).repeat(batch, 1)
+    return positions + 1, positions, positions.new_ones(batch, past + tokens)
+
+
+def two_steps(prompt: int, device: torch.device) -> Steps:
     """A prompt and one token: the sizes at which a model may branch, and which no trace has."""
-    return [inputs(1, 0, prompt), inputs(1, prompt, 1)]
+    return [inputs(1, 0, prompt, device), inputs(1, prompt, 1, device)]
 
 
 class Writes(TorchDispatchMode):

@@ -56,6 +56,10 @@ def common_seed(mesh: Any, given: int | None) -> int:
     return int(broadcast(rank_in(mesh).groups, str(drawn).encode()))
 
 
+def _has_nan(logits: Tensor) -> Any:
+    return np.isnan(logits.numpy().max()) if logits.is_cpu else logits.isnan().any()
+
+
 class RankRunner(Runner):
     """Checks that the other ranks have the same weights and, at each step, the same tokens."""
 
@@ -91,4 +95,4 @@ class RankRunner(Runner):
 
     def _overflowed(self, feed: Feed, logits: Tensor) -> bool:
         """Ranks hold different heads and have to act alike. They do share the logits."""
-        return self.plan.kv_dtype == torch.float16 and bool(np.isnan(logits.numpy().max()))
+        return self.plan.kv_dtype == torch.float16 and bool(_has_nan(logits))

@@ -157,8 +157,8 @@ class _Touches(TorchDispatchMode):
         self.stack.pop()
 
 
-def _prompt() -> tuple[Tensor, Tensor, Tensor]:
-    ids, _, mask = probe.inputs(_ROWS, 0, _TOKENS)
+def _prompt(model: nn.Module) -> tuple[Tensor, Tensor, Tensor]:
+    ids, _, mask = probe.inputs(_ROWS, 0, _TOKENS, probe.device_of(model))
     mask[0, 0] = 0
     return ids, (mask.cumsum(1) - 1).clamp(0), mask
 
@@ -168,13 +168,13 @@ def find_recurrence(
 ) -> tuple[Any, Recurrence]:
     """A cache that has read a few tokens, and the recurrence. Any needs a model that `runs`."""
     cache, before = copy.deepcopy(empty), _held(model, None)
-    call(model, *_prompt(), cache)
+    call(model, *_prompt(model), cache)
     held = {path: x for path, x in _held(model, cache).items() if x is not before.get(path)}
     if all(map(_is_entries, held)):
         return cache, Recurrence(one_token=one_token)
     shapes, touches = {path: x.shape for path, x in held.items()}, _Touches(held)
     with touches, _visiting(model, touches.enter, touches.leave):
-        call(model, *probe.inputs(_ROWS, _TOKENS, 1), cache)
+        call(model, *probe.inputs(_ROWS, _TOKENS, 1, probe.device_of(model)), cache)
     after, recurrence = _held(model, cache), Recurrence(one_token=one_token)
     paths = [
         p for p in held if not _is_entries(p) and (p[0] == "cache" or after.get(p) is not held[p])
@@ -217,7 +217,7 @@ def _reads_alike(
             outputs[visit] = tree_leaves(output)[0].clone()
 
     with _visiting(model, enter, leave):
-        call(model, *_prompt(), cache)
+        call(model, *_prompt(model), cache)
     theirs = [value_at({"cache": cache, "model": model}, path) for path, *_ in recurrence.carried]
     count = len(layers_of(used)[0])
     for visit, indices in recurrence.owners.items():

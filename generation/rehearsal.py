@@ -24,7 +24,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from fxlathe.compression.twin import twin_of
 from fxlathe.generation.errors import UntraceableError
-from fxlathe.generation.probe import check_hooks
+from fxlathe.generation.probe import check_hooks, device_of
 from fxlathe.generation.stand_ins import OTHER_STATE
 from fxlathe.kernels.torch_private import COMPILED_CALL
 
@@ -33,7 +33,7 @@ _STEPS, _PROMPT, _LONGEST = 3, 4, 2**18
 
 
 def _feeds(ids: Tensor, positions: Tensor, mask: Tensor) -> dict[str, Tensor]:
-    slots = torch.arange(mask.shape[1] - ids.shape[1], mask.shape[1])
+    slots = torch.arange(mask.shape[1] - ids.shape[1], mask.shape[1], device=ids.device)
     feeds = {"input_ids": ids, "position_ids": positions, "attention_mask": mask}
     return feeds | {"cache_position": slots}
 
@@ -107,7 +107,7 @@ class _Rehearsal:
         """With a `spare` cache, `generate` may drop its own."""
         self.model, self.calls = twin_of(model), list[Call]()
         self._spare, self.drops, self._keeps_twin = spare, list[int](), keeps_twin
-        self._ids = torch.arange(length + _STEPS).remainder(5).add(3).repeat(2, 1)
+        self._ids = torch.arange(length + _STEPS, device=device_of(model)).remainder(5).add(3).repeat(2, 1)
         self._mask = torch.ones_like(self._ids)
         self._mask[0, 0] = 0
         self._read, self._length, self._cache = 0, length, None

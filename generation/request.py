@@ -45,9 +45,17 @@ class Request:
     """It keeps its books in NumPy: with cold caches, a few torch ops cost a small model a tenth."""
 
     def __init__(
-        self, inputs: Mapping[str, Any], settings: Settings, mesh: Any = None, ready: bool = False
+        self,
+        inputs: Mapping[str, Any],
+        settings: Settings,
+        mesh: Any = None,
+        ready: bool = False,
+        device: torch.device | None = None,
     ) -> None:
-        """Inputs are `ready` if transformers has prepared them, and repeated their rows."""
+        """Inputs are `ready` if transformers has prepared them, and repeated their rows.
+
+        Tokens are picked where the prompt is, so it goes to the model's `device`.
+        """
         each = settings.per_prompt or (settings,)
         self.copies = 1 if ready else settings.num_return_sequences
         """How many rows in turn have each prompt."""
@@ -61,6 +69,7 @@ class Request:
             if ready
             else prompt_of(inputs, settings)
         )
+        ids, mask = ids.to(device), mask.to(device)
         if self.copies > 1:
             ids, mask = (x.repeat_interleave(self.copies, 0) for x in (ids, mask))
         self.prompt: Tensor = ids

@@ -5,6 +5,7 @@ list, and so reads its weights once. Every other op runs for each sequence by it
 padded to another's length, and each gets to the bit the logits that it gets alone.
 """
 
+import contextlib
 import copy
 import dataclasses
 import time
@@ -22,7 +23,8 @@ from fxlathe.generation.errors import CacheOverflowError, TooLongError
 from fxlathe.generation.sequence import Array, Sequence
 from fxlathe.generation.speculation.drafter import MOST_CHECKED
 from fxlathe.generation.state import State
-from fxlathe.generation.step_plan import CHUNK, JOURNALS, TEXT_INPUTS, StepPlan
+from fxlathe.generation.step_plan import JOURNALS, TEXT_INPUTS, StepPlan
+from fxlathe.kernels import gpu
 from fxlathe.kernels.torch_private import address_of
 from fxlathe.passes.program import OpCall
 
@@ -120,13 +122,11 @@ class Runner:
 
     def read(self, feeds: list[Feed]) -> list[Tensor]:
         """A step that is neither timed nor compared with other ranks'."""
-        if torch.is_autocast_enabled("cpu"):
-            with torch.autocast("cpu", enabled=False):  # The plan holds every cast that it needs.
+        if torch.is_autocast_enabled(kind := self.plan.device.type):
+            with torch.autocast(kind, enabled=False):  # The plan holds every cast that it needs.
                 return self.read(feeds)
-        frames = list(map(self._frame, feeds))
-        for feed in feeds if self.plan.carried else ():
-            feed.sequence.spoiled = True
-        logits = self._run(frames)
+        with self.naming_lack_of_memory():
+            logits = self._run_feeds(feeds)
         if any(map(self._overflowed, feeds, logits)):
             raise CacheOverflowError
         for sequence, _, ids, mask, drafted in feeds:
@@ -135,11 +135,26 @@ class Runner:
                 sequence.ids, sequence.mask = ids, mask
         return logits
 
+    def naming_lack_of_memory(self) -> contextlib.AbstractContextManager[None]:
+        if self.plan.device.type == "cpu":
+            return contextlib.nullcontext()
+        advice = "Use fewer or shorter texts, kv_dtype='int8', or fewer bits for the weights."
+        return gpu.naming_lack_of_memory(self.plan.device, "this step and its state", advice)
+
+    def _run_feeds(self, feeds: list[Feed]) -> list[Tensor]:
+        frames = list(map(self._frame, feeds))
+        self._spoil(feeds)
+        return self._run(frames) if frames else []
+
+    def _spoil(self, feeds: list[Feed]) -> None:
+        for feed in feeds if self.plan.carried else ():
+            feed.sequence.spoiled = True
+
     def _overflowed(self, feed: Feed, logits: Tensor) -> bool:
         """A wrong guess must not widen the cache, so a draft is left to whoever checks it."""
         return not feed.drafted and feed.sequence.state.overflowed(feed.start, feed.ids.shape[1])
 
-    def _frame(self, feed: Feed) -> _Frame:
+    def _make_room(self, feed: Feed) -> None:
         sequence, start, ids, mask, drafted = feed
         if self.plan.limit is not None and ids.shape[1] > self.plan.limit:
             raise TooLongError(self.plan.limit, ids.shape[1])
@@ -150,12 +165,18 @@ class Runner:
         sequence.reserve(ids.shape[1])
         if self._slides:
             sequence.slide(ids.shape[1] - drafted)
+
+    def _frame(self, feed: Feed) -> _Frame:
+        self._make_room(feed)
+        sequence, start, ids, mask, drafted = feed
         # A frame holds addresses, and `model.share_memory()` moves every tensor.
         frame, address = self._frames.get(sequence.state), address_of(self._sample)
         if frame is None or frame.address != address:
             frame = self._frames[sequence.state] = self._bind(sequence.state, address)
         text = ids[:, start:], _positions(mask, start), mask
         *tokens, whole = map(torch.from_numpy, map(np.ascontiguousarray, text))
+        if not self._sample.is_cpu:
+            *tokens, whole = (x.to(self.plan.device) for x in (*tokens, whole))
         first = sequence.state.recent.first
         recent = whole[:, first:] if first else whole
         frame.values[:TEXT_INPUTS] = *tokens, whole, recent, _KEPT[drafted]
@@ -179,7 +200,7 @@ class Runner:
         if len(sequence) < sequence.floor:
             raise ValueError(f"this sequence cannot go back before position {sequence.floor}.")
         while (at := len(sequence)) < start:
-            stop = min(at + (1 if self.plan.one_token else max(CHUNK // len(ids), 1)), start)
+            stop = min(at + self.plan.chunk(len(ids)), start)
             Runner.step(self, [Feed(sequence, at, ids[:, :stop], mask[:, :stop])])
 
     def _bind(self, state: State, address: int) -> _Frame:

@@ -59,7 +59,12 @@ def on_one_thread(logits: Tensor) -> contextlib.AbstractContextManager[None]:
 
 def _finite_best(logits: Tensor, message: str) -> list[int]:
     """Each row's likeliest token. `argmax` takes a NaN for the highest."""
-    values = logits.numpy() if logits.is_cpu else logits  # Ten times as fast over a vocabulary.
+    if not logits.is_cpu:  # The host waits once.
+        highest, tokens = logits.max(1)
+        if min(found := tokens.where(highest.isfinite(), -1).tolist()) < 0:
+            raise FloatingPointError(message)
+        return found
+    values = logits.numpy()  # Ten times as fast over a vocabulary.
     best: list[int] = values.argmax(1).tolist()
     for row, token in enumerate(best):
         if not math.isfinite(values[row, token]):

@@ -25,7 +25,7 @@ def _is_machinery(module: str) -> bool:
     """Code that runs for the trace's sake, or that the plan's key covers."""
     package = module.partition(".")[0]
     torchs = package == "torch" and not module.startswith("torch.nn.")
-    return torchs or package == "fxlathe" or package in sys.stdlib_module_names
+    return torchs or package in ("fxlathe", "triton") or package in sys.stdlib_module_names
 
 
 @contextlib.contextmanager

@@ -22,6 +22,7 @@ class Form(NamedTuple):
     """For each layer, how many positions a token sees, or 0 for all."""
     carried: list[Any]
     """For each recurrent tensor: its path in the model or the cache, a row's shape, its type."""
+    device: torch.device
 
     @property
     def forgets(self) -> bool:
@@ -33,9 +34,9 @@ class Entries:
     """Room for some layers' keys and values, from position `first` on."""
 
     def __init__(
-        self, slots: Slots, dtype: torch.dtype, rows: int, first: int, capacity: int
+        self, slots: Slots, form: Form, rows: int, first: int, capacity: int
     ) -> None:
-        self._slots, self._dtype, self.rows = slots, dtype, rows
+        self._slots, self._form, self.rows = slots, form, rows
         self.first, self.capacity = first, capacity
         shapes = collections.Counter((heads, width) for layer in slots for heads, width in layer)
         # An index is read past what a padded row has written.
@@ -43,7 +44,7 @@ class Entries:
         with torch.inference_mode(False):  # A later call may write to it in any mode.
             # Caches of one shape share a block, so that one look for an overflow covers them all.
             self._blocks = [
-                make(count, rows, heads, capacity, width, dtype=dtype, device="cpu")
+                make(count, rows, heads, capacity, width, dtype=form.kv_dtype, device=form.device)
                 for (heads, width), count in shapes.items()
             ]
             free = dict(zip(shapes, map(iter, self._blocks), strict=True))
@@ -54,18 +55,20 @@ class Entries:
     @functools.cached_property
     def _halves(self) -> list[Any]:
         """Made late, because a rank traces its step on fake tensors, which have no bits."""
-        return [x.numpy().view(np.uint16) for x in self._blocks if x.dtype == torch.float16]
+        halves = (x for x in self._blocks if x.dtype == torch.float16)
+        return [x.numpy().view(np.uint16) if x.is_cpu else x for x in halves]
 
     def copy(self, first: int, stop: int, capacity: int, rows: Tensor | None = None) -> "Entries":
         """Of the positions from `first` to `stop`, and of all rows or those given."""
         count = self.rows if rows is None else len(rows)
-        entries = Entries(self._slots, self._dtype, count, first, capacity)
+        entries = Entries(self._slots, self._form, count, first, capacity)
         for new, old in zip(entries.tensors, self.tensors, strict=True) if stop > first else ():
             kept = old[:, :, first - self.first : stop - self.first]
             new[:, :, : stop - first] = kept if rows is None else kept[rows]
         return entries
 
     def move_rows(self, sources: Tensor, targets: Tensor, stop: int) -> None:
+        sources, targets = sources.to(self._form.device), targets.to(self._form.device)
         scales = (side[1][None] for layer in self.layers for side in layer if side[1:])
         for block in (*self._blocks, *scales):
             held = block[:, :, :, : stop - self.first]
@@ -79,6 +82,8 @@ class Entries:
 
 def _has_infinity(bits: Any) -> bool:
     """Two maxima need no temporaries, and rule out all but infinity and NaN."""
+    if isinstance(bits, Tensor):
+        return bool(bits.isinf().any())
     large = bits.view(np.int16).max(initial=0) >= 0x7C00 or bits.max(initial=0) >= 0xFC00
     return bool(large and ((bits & 0x7FFF) == 0x7C00).any())
 
@@ -90,7 +95,7 @@ def _with_scales(cache: Tensor) -> list[Tensor]:
 
 def copies(tensors: list[Tensor], rows: Tensor | None = None) -> list[Tensor]:
     with torch.inference_mode(False):
-        return [x.clone() if rows is None else x.index_select(0, rows) for x in tensors]
+        return [x.clone() if rows is None else x.index_select(0, rows.to(x.device)) for x in tensors]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -113,11 +118,11 @@ class State:
         def entries(windowed: bool, capacity: int) -> Entries:
             pairs = zip(form.slots, form.windows, strict=True)
             slots = [layer if bool(window) == windowed else [] for layer, window in pairs]
-            return Entries(slots, form.kv_dtype, rows, 0, capacity)
+            return Entries(slots, form, rows, 0, capacity)
 
         with torch.inference_mode(False):
             carried = [
-                torch.zeros(rows, *shape, dtype=dtype, device="cpu")
+                torch.zeros(rows, *shape, dtype=dtype, device=form.device)
                 for _, shape, dtype in form.carried
             ]
         return cls(form, entries(False, capacity), entries(True, recent), carried, [])

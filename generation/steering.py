@@ -100,12 +100,16 @@ class Steering:
             self.arguments |= {"max_new_tokens": None, "max_length": longest}
 
     @contextlib.contextmanager
-    def seeded(self) -> Iterator[None]:
+    def seeded(self, device: torch.device) -> Iterator[None]:
         """For a `generate` that draws from torch's generator, as beam search does."""
         seed = self._settings.seed if self._beams > 1 else None
-        with torch.random.fork_rng([], enabled=seed is not None), self._ending_the_streamer():
+        gpus: Any = {"devices": []} if device.type in ("cpu", "meta") else {"devices": [device], "device_type": device.type}
+        with torch.random.fork_rng(enabled=seed is not None, **gpus), self._ending_the_streamer():
             if seed is not None:
                 torch.default_generator.manual_seed(seed)
+                for each in gpus["devices"]:
+                    state = torch.Generator(each).manual_seed(seed).get_state()
+                    torch.get_device_module(each).set_rng_state(state, each)
             yield
 
     @contextlib.contextmanager

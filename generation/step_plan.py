@@ -20,6 +20,8 @@ JOURNALS = 2
 CHUNK = 1024
 """The most tokens of a prompt, over its rows, to read in one step."""
 
+_GPU_CHUNK = 2048  # Launching a step's kernels takes as long as a GPU needs for half of these.
+
 
 @dataclasses.dataclass(frozen=True)
 class StepPlan(Plan):
@@ -29,6 +31,7 @@ class StepPlan(Plan):
     kv_dtype: torch.dtype
     windows: list[int]
     carried: list[Any]
+    device: torch.device
     one_token: str | None
     """Why a step takes only one token, which is not padding. The model then reads its prompts."""
     limit: int | None
@@ -52,7 +55,12 @@ class StepPlan(Plan):
 
     @property
     def form(self) -> Form:
-        return Form(self.slots, self.kv_dtype, self.windows, self.carried)
+        return Form(self.slots, self.kv_dtype, self.windows, self.carried, self.device)
+
+    def chunk(self, rows: int) -> int:
+        """The most positions of so many rows to read in one step."""
+        most = CHUNK if self.device.type == "cpu" else _GPU_CHUNK
+        return 1 if self.one_token else max(most // rows, 1)
 
     @property
     def longest_drafted(self) -> int:

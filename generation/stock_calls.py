@@ -40,7 +40,7 @@ def _is_set(value: Any) -> bool:
 
 def _is_left_alone(model: nn.Module) -> bool:
     """Whether nobody has asked for the model to run in some way of their own."""
-    if torch_private.has_active_mode() or torch.is_autocast_enabled("cpu"):
+    if torch_private.has_active_mode() or torch_private.autocasts():
         return False
     # A plan would not call a replaced method. Compression itself replaces `save_pretrained`.
     names = vars(model).keys() - {"save_pretrained"}
@@ -94,7 +94,7 @@ def sample(
         config.return_dict_in_generate or getattr(cache, "_is_user_defined", False)
     )
     mask, past = _mask_of_text(ids, config, inputs), cache.get_seq_length() if is_kept else 0
-    if mask is None or past >= ids.shape[1] or config.cache_implementation not in _EXACT_CACHES:
+    if ids.device != model.device or mask is None or past >= ids.shape[1] or config.cache_implementation not in _EXACT_CACHES:
         return None
     functions = (*logits_processor, *stopping_criteria)
     if getattr(cache, "_is_user_defined", False) and not all(map(stock_name, functions)):
@@ -147,7 +147,7 @@ def _mask_of_text(ids: Tensor, config: Any, inputs: Mapping[str, Any]) -> Tensor
     mask, positions = rest.pop("attention_mask", None), rest.pop("position_ids", None)
     if not (isinstance(keep := rest.pop("logits_to_keep", 1), int) and keep >= 0):
         return None
-    if rest.keys() - {"cache", "use_cache", "tokenizer"} or not ids.is_cpu:
+    if rest.keys() - {"cache", "use_cache", "tokenizer"}:
         return None
     if ids.dim() != 2 or not ids.numel() or ids.is_floating_point():
         return None

@@ -68,7 +68,7 @@ class _Sampler(Sampler):
                 break
 
     def __call__(self, ids: Array, logits: Tensor, finished: Container[int] = ()) -> Drawn:
-        text, scores = torch.from_numpy(ids), logits
+        text, scores = torch.from_numpy(ids).to(logits.device), logits
         for process in self._first:
             if stock_name(process) in _LIGHT:
                 with on_one_thread(scores):
@@ -82,7 +82,7 @@ class _Sampler(Sampler):
             with on_one_thread(scores):
                 tokens = _draw(scores.softmax(-1))
         else:  # NumPy's is ten times as fast over a vocabulary.
-            values = scores.numpy() if scores.dtype == torch.float32 else scores
+            values = scores.numpy() if scores.dtype == torch.float32 and scores.is_cpu else scores
             tokens = values.argmax(-1).tolist()
         return tokens, scores if self._keeps_scores else None
 
@@ -100,8 +100,8 @@ class _Sampler(Sampler):
 
 def _draw(chances: Tensor) -> list[int]:
     """As `torch.multinomial`, which also raises for chances that are not numbers."""
-    is_usual = chances.dtype == torch.float32 and not np.isnan(chances.numpy()[:, 0]).any()
-    if is_usual and _torch_races():
+    is_usual = chances.is_cpu and chances.dtype == torch.float32
+    if is_usual and not np.isnan(chances.numpy()[:, 0]).any() and _torch_races():
         return _race(chances)
     return torch.multinomial(chances, 1)[:, 0].tolist()
 

@@ -31,12 +31,12 @@ class Symbols:
 
     def fake(self, example: Tensor, names: Mapping[int, str]) -> Tensor:
         """Contiguous, with a symbol for each of the axes in `names`. Equal ones are one object."""
-        form = example.dtype, example.shape, *names.items()
+        form = example.dtype, example.device, example.shape, *names.items()
         if form not in self._fakes:
             shape = [self._size(names.get(axis), size) for axis, size in enumerate(example.shape)]
             strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
             with self.mode:
-                fake = torch.empty_strided(shape, strides, dtype=example.dtype, device="cpu")
+                fake = torch.empty_strided(shape, strides, dtype=example.dtype, device=example.device)
             self._fakes[form] = fake
         return self._fakes[form]
 

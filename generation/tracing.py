@@ -103,7 +103,7 @@ def _graph(
     for each in step.call.sizes:
         named = ((axis, size) for axis, size in enumerate(each) if isinstance(size, str))
         sizes.append({axis: size for axis, size in named if batch or size != "batch"})
-    text = probe.inputs(rows, _PAST, 1 if one_token else 3)
+    text = probe.inputs(rows, _PAST, 1 if one_token else 3, form.device)
     gm = trace(step, (*text, text[2][:, 1:], text[0][0, -2:], state), sizes, symbols, model)
     # One token is the last resort, so conditions that torch cannot prove are tried instead.
     symbols.check(but="length" if one_token else None)
@@ -149,11 +149,11 @@ def _trace(
     with recorder.recording():
         twin, call, reach = (twin_of(model), learnt, None) if learnt else rehearse(model)
         drop_loops(twin)
-    steady = None
+    steady, device = None, probe.device_of(model)
     if not sharded:
         with as_if_compiling(), recorder.recording():
             steady = branches.straighten(
-                twin, lambda trial: call(trial, *probe.inputs(1, 0, 2), copy.deepcopy(call.empty))
+                twin, lambda trial: call(trial, *probe.inputs(1, 0, 2, device), copy.deepcopy(call.empty))
             )
     writes, context = probe.Writes(twin), context_of(twin)
     # A rank may not run the whole model: that would read all of a mapped checkpoint.
@@ -169,9 +169,9 @@ def _trace(
                 call = dataclasses.replace(learnt, window=window, one_token=recurrence.one_token)
             else:
                 reach, windows = min(reach or window, window - 1), [0] * len(windows)
-        form = Form(slots, kv_dtype, windows, recurrence.carried)
+        form = Form(slots, kv_dtype, windows, recurrence.carried, device)
         step, one_token = _StepModule(twin, call, cache, recurrence), recurrence.one_token
-        step.windows, steps = windows, probe.two_steps(1 if form.carried or one_token else 3)
+        step.windows, steps = windows, probe.two_steps(1 if form.carried or one_token else 3, device)
         expected = probe.stateless_steps(_on_example(step, form, call), steps, [*twin.modules()])
     drafts = drafts and not (one_token or learnt)
     traced = _graph_for_drafts(step, model, form, context) if drafts else None
@@ -184,7 +184,7 @@ def _trace(
     gm, limit = traced or _graph(step, model, form, None, one_token=True)
     if one_token:
         # Its conditions leave out the shortest texts, so each of those is compared.
-        steps = [probe.inputs(1, past, 1) for past in range(_PAST + 1)]
+        steps = [probe.inputs(1, past, 1, device) for past in range(_PAST + 1)]
         theirs = _on_example(step, form, call)
         with as_if_compiling():
             expected = [theirs(*each) for each in steps]
@@ -209,12 +209,13 @@ def trace_step(
     learnt: LearntCall | None = None,
 ) -> StepPlan:
     """The step is the `learnt` call, or else what a rehearsal finds for text."""
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+    kind = probe.device_of(model).type
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(kind, enabled=False):
         try:
             # A trace changes what Dynamo would see of torch and builtins.
             with compile_lock(), probe.no_draws_if_refused():
                 sharded = options.mesh is not None
-                trace_it = functools.partial(_trace, model, kv_dtype, recorder, learnt, not sharded)
+                trace_it = functools.partial(_trace, model, kv_dtype, recorder, learnt, not sharded and kind == "cpu")
                 try:
                     step, gm, facts = trace_it(sharded)
                 except NeedsValuesError:  # Then each rank reads all weights, this once.
@@ -233,7 +234,7 @@ def trace_step(
             facts |= ranks.facts_of(lowered.graph, lowered.sharded, options.mesh, facts["slots"])
         if lowered.graph.graph.find_nodes(op="call_function", target=carry_in):
             facts["one_token"] = facts["one_token"] or "its recurrence is not one that a scan runs"
-        planned, drafts = planned_for_drafts(lowered.graph, _undrafted(facts, step))
+        planned, drafts = planned_for_drafts(lowered.graph, _undrafted(facts, step), kind)
     logits = planned.graph.output_node().all_input_nodes[0]
     facts |= drafts | {"sources": recorder.sources(model)}
     return tried(StepPlan.of(planned, logits, lowered, step, **facts), model)
@@ -241,6 +242,7 @@ def trace_step(
 
 def _undrafted(facts: dict[str, Any], step: _StepModule) -> str | None:
     reasons = {
+        "a GPU's kernels round by the batch": facts["device"].type != "cpu",
         "the ranks of a mesh add up their parts by the batch": "ranks" in facts,
         "its keys depend on later tokens": facts["whole"],
         "its own generate hosts the call": isinstance(step.call, LearntCall),

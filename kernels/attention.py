@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fxlathe.kernels import native
+from fxlathe.kernels import gpu_attention, native
 from fxlathe.kernels.hadamard import hadamard
 from fxlathe.kernels.library import define
 
@@ -132,13 +132,18 @@ def _empty_result(q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> Tensor
 
 def _aten(*args: Any, **kwargs: Any) -> Tensor:
     _check(call := _Call(*args, **kwargs))
-    q, k, v, scale, mask, bias, diagonal, softcap, fill, true_hides, k_scales, v_scales, sinks = (
-        call
-    )
-    dtype = torch.promote_types(q.dtype, torch.float32)
-    q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    q = call.q.to(torch.promote_types(call.q.dtype, torch.float32))
+    y = _attended(q if call.k_scales is None else rotated(q), *call[1:])
+    return y.to(call.q.dtype).transpose(1, 2).contiguous().transpose(1, 2)
+
+
+def _attended(*args: Any) -> Tensor:
+    """For a `q` in the type to compute in, which has the rotation of an int8 cache."""
+    q, k, v, scale, mask, bias, diagonal, softcap, fill, true_hides, k_scales, v_scales, sinks = args
+    dtype = q.dtype
+    k, v = k.to(dtype), v.to(dtype)
     if k_scales is not None and v_scales is not None:
-        q, k, v = rotated(q), k * k_scales[..., None], v * v_scales[..., None]
+        k, v = k * k_scales[..., None], v * v_scales[..., None]
     (batch, heads, queries, _), (_, kv_heads, keys, _) = q.shape, k.shape
 
     shown = reached = q.new_ones((1, 1, 1 if diagonal is None else queries, keys), dtype=torch.bool)
@@ -171,7 +176,7 @@ def _aten(*args: Any, **kwargs: Any) -> Tensor:
         scores = torch.cat([scores, sinks.to(dtype).expand(batch, heads, queries, 1)], -1)
     empty = (scores == -math.inf).all(-1, keepdim=True)
     weights = scores.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)[..., :keys]
-    return grouped_matmul(weights, v).to(call.q.dtype).transpose(1, 2).contiguous().transpose(1, 2)
+    return grouped_matmul(weights, v)
 
 
 def _strided(x: Tensor | None, *more_strides: int) -> native.Arguments | None:
@@ -198,12 +203,12 @@ def kernel_arguments(out: Any, *args: Any, **kwargs: Any) -> native.Arguments:
     return given
 
 
-def _dense_copies(call: _Call) -> dict[str, Any]:
+def _dense_copies(call: _Call, keys: int) -> dict[str, Any]:
     """Of the operands whose last axis is not whole and dense. No other axis is expanded."""
     copies = {}
     for name in ("q", "k", "v", "mask", "bias"):
-        if (x := getattr(call, name)) is not None:
-            width = call.k.shape[2] if name in ("mask", "bias") else x.shape[3]
+        if isinstance(x := getattr(call, name), Tensor):
+            width = keys if name in ("mask", "bias") else x.shape[3]
             if x.shape[-1:] != (width,) or (x.stride(-1) != 1 and width != 1):
                 copies[name] = x.new_empty((*x.shape[:-1], width)).copy_(x)
     return copies
@@ -218,7 +223,7 @@ def _cpu(*args: Any) -> Tensor:
         stored = (x.dtype in _STORED for x in call if isinstance(x, Tensor))
         if not (0 < keys <= _MOST_KEYS and width and heads and all(stored)):
             return _aten(*call)
-        if copies := _dense_copies(call):
+        if copies := _dense_copies(call, keys):
             return _cpu(*call._replace(**copies))
         if len(_known_calls) >= _MOST_KNOWN_CALLS:
             _known_calls.clear()
@@ -235,6 +240,27 @@ def _cpu(*args: Any) -> Tensor:
             words[word] = x
     native.launch("attention", words)
     return result
+
+
+def on_gpu(*args: Any, keys: int, lengths: Any = None, may_hold_nan: bool, **kwargs: Any) -> Any:
+    """The kernel's result, if it takes this call. The caches may be `Scattered`, with `lengths`."""
+    call = _Call(*args, **kwargs)
+    widths = call.q.shape[3], gpu_attention.tensor_like(call.v).shape[3]
+    stored = all(x.dtype in _STORED for x in call if isinstance(x, Tensor))
+    fits = min(widths) > 0 and max(widths) <= gpu_attention.WIDEST_HEAD and call.q.numel()
+    if not (0 < keys <= _MOST_KEYS and stored and fits):
+        return None
+    dtype, call = call.q.dtype, call._replace(**_dense_copies(call, keys))
+    if call.k_scales is not None:
+        call = call._replace(q=rotated(call.q.float()))
+    given = gpu_attention.Attention(*call, keys, lengths)
+    return gpu_attention.attend(given, dtype, _attended, may_hold_nan=may_hold_nan)
+
+
+def _gpu(*args: Any, **kwargs: Any) -> Tensor:
+    _check(call := _Call(*args, **kwargs))
+    result = on_gpu(*call, keys=call.k.shape[2], may_hold_nan=True)
+    return _aten(*call) if result is None else result
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -257,6 +283,7 @@ attention = define(
     "Tensor? k_scales=None, Tensor? v_scales=None, Tensor? sinks=None) -> Tensor",
     aten=_aten,
     cpu=_cpu,
+    gpu=_gpu,
     fake=_empty_result,
     backward=(_remember, _backward),
 )

@@ -8,12 +8,14 @@ always signed: without signs it would gather again what the first step spread.
 import functools
 import hashlib
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fxlathe.kernels import native
+from fxlathe.kernels.gpu_rows import rotate_blocks
 from fxlathe.kernels.library import define
 
 _SMALLEST_DIVIDING_BLOCK = 32
@@ -48,8 +50,8 @@ def sign_list(count: int) -> list[float]:
 
 
 @functools.cache
-def _signs(count: int) -> Tensor:
-    return torch.tensor(sign_list(count), dtype=torch.float32, device="cpu")
+def _signs(count: int, device: torch.device) -> Tensor:
+    return torch.tensor(sign_list(count), dtype=torch.float32, device="cpu").to(device)
 
 
 def _check(x: Tensor, block: int) -> None:
@@ -97,18 +99,42 @@ def _steps(width: int, block: int, signed: bool, inverse: bool) -> list[tuple[in
     return steps[::-1] if inverse else steps
 
 
-def _aten(x: Tensor, block: int, signed: bool = False, inverse: bool = False) -> Tensor:
+def _by_steps(
+    x: Tensor,
+    block: int,
+    signed: bool,
+    inverse: bool,
+    rotate: Callable[[Tensor, int], Tensor],
+    signs_for: Callable[[Tensor], Tensor],
+) -> Tensor:
     _check(x, block)
     y, width = x.to(torch.promote_types(x.dtype, torch.float32)), x.shape[-1]
     for start, end, with_signs in _steps(width, block, signed, inverse):
         part = y[..., start:end] if width % block else y
         if with_signs:
-            signs = _constant(sign_list(block) * ((end - start) // block), y)
-            part = _kronecker(part, block) * signs if inverse else _kronecker(part * signs, block)
+            signs = signs_for(part)
+            part = rotate(part, block) * signs if inverse else rotate(part * signs, block)
         else:
-            part = _kronecker(part, block)
+            part = rotate(part, block)
         y = torch.cat((y[..., :start], part, y[..., end:]), -1) if width % block else part
     return y.to(x.dtype).contiguous()
+
+
+def _aten(x: Tensor, block: int, signed: bool = False, inverse: bool = False) -> Tensor:
+    def signs_for(part: Tensor) -> Tensor:
+        return _constant(sign_list(block) * (part.shape[-1] // block), part)
+
+    return _by_steps(x, block, signed, inverse, _kronecker, signs_for)
+
+
+def _gpu(x: Tensor, block: int, signed: bool = False, inverse: bool = False) -> Tensor:
+    def signs_for(part: Tensor) -> Tensor:
+        return _signs(block, x.device).repeat(part.shape[-1] // block)
+
+    if x.dtype not in native.DTYPES:
+        return _aten(x, block, signed, inverse)
+    rotate = functools.partial(rotate_blocks, definition=_kronecker)
+    return _by_steps(x, block, signed, inverse, rotate, signs_for)
 
 
 def _cpu(x: Tensor, block: int, signed: bool = False, inverse: bool = False) -> Tensor:
@@ -123,7 +149,7 @@ def _cpu(x: Tensor, block: int, signed: bool = False, inverse: bool = False) -> 
     else:
         source = y = x.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     for start, end, with_signs in steps:
-        signs = _signs(block) if with_signs else None
+        signs = _signs(block, x.device) if with_signs else None
         native.run(
             "hadamard",
             x=source[..., start:] if start else source,
@@ -157,6 +183,7 @@ hadamard = define(
     "hadamard(Tensor x, int block, bool signed=False, bool inverse=False) -> Tensor",
     aten=_aten,
     cpu=_cpu,
+    gpu=_gpu,
     fake=_fake,
     backward=(_remember, _backward),
 )

@@ -6,17 +6,27 @@ from typing import Any, cast
 import torch
 
 from fxlathe.kernels import torch_private
+from fxlathe.kernels.gpu import has_kernels
 
 Op = Callable[..., Any]
 
 DEFINITIONS: dict[Op, Op] = {}
 """Each operator's aten definition: the tests' reference, and the route on other devices."""
 
+ON_GPU: set[Op] = set()
+"""The operators that have a Triton kernel."""
+
 _library = torch.library.Library("fxlathe", "FRAGMENT")
 
 
 def define(
-    schema: str, *, aten: Op, fake: Op, cpu: Op | None = None, backward: tuple[Op, Op] | None = None
+    schema: str,
+    *,
+    aten: Op,
+    fake: Op,
+    cpu: Op | None = None,
+    gpu: Op | None = None,
+    backward: tuple[Op, Op] | None = None,
 ) -> Op:
     """Defines `fxlathe::<schema>`. `backward` is autograd's `setup_context` and `backward`."""
     name = _library.define(schema)
@@ -42,11 +52,21 @@ def define(
             return aten(*args)
         return with_backward(keys, *args)
 
-    _library.impl(name, aten, "CompositeExplicitAutograd")
+    def on_other_devices(*args: Any, **kwargs: Any) -> Any:
+        """A kernel takes bare addresses, so torch would not notice one of another device."""
+        leaves = torch_private.tree_leaves((args, kwargs))
+        device, *others = {x.device for x in leaves if isinstance(x, torch.Tensor)}
+        if gpu is not None and others:
+            places = " and ".join(sorted(map(str, (device, *others))))
+            raise ValueError(f"{name} was given tensors on {places}. Put them on one device.")
+        return (gpu if gpu is not None and has_kernels(device) else aten)(*args, **kwargs)
+
+    _library.impl(name, on_other_devices, "CompositeExplicitAutograd")
     _library.impl(name, cpu or aten, "CPU")
     torch.library.register_fake(op, checked_fake, lib=_library)
     if backward is not None:
         with_backward = torch_private.autograd_kernel(op, *backward)
         _library.impl(name, differentiable, "Autograd", with_keyset=True)
     DEFINITIONS[op] = aten
+    ON_GPU.update([] if gpu is None else [op])
     return cast(Op, op)

@@ -10,11 +10,13 @@ from pathlib import Path
 
 import torch
 
-from fxlathe.kernels import native
+from fxlathe.kernels import gpu, native
 from fxlathe.kernels.memory import empty_in_large_pages
 
 
-def machine() -> str:
+def machine(device: torch.device | None = None) -> str:
+    if device is not None and device.type != "cpu":
+        return str(gpu.runtime(device).get_device_name(device))
     info = Path("/proc/cpuinfo")
     text = info.read_text(encoding="utf-8") if info.exists() else ""
     name = re.search(r"^model name\s*: *(.*)", text, re.M)
@@ -28,8 +30,10 @@ def quick_dtype() -> torch.dtype:
     return torch.bfloat16 if flags.get("avx512_bf16") or flags.get("amx_bf16") else torch.float32
 
 
-def peak_bytes() -> int:
-    """The most memory that this process has had resident."""
+def peak_bytes(device: torch.device | None = None) -> int:
+    """The most memory that this process has had resident, or has taken of a GPU's."""
+    if device is not None and device.type != "cpu":
+        return int(gpu.runtime(device).max_memory_reserved(device))
     if sys.platform == "win32":
         import psutil
 
@@ -59,3 +63,19 @@ class Bandwidth:
     def __call__(self) -> float:
         """Reads `nbytes` once, and returns bytes per second."""
         return self.nbytes / self._read(*self._way)
+
+
+class GpuBandwidth:
+    def __init__(self, device: torch.device, nbytes: int = 1 << 30) -> None:
+        self._data = torch.ones(nbytes // 4, dtype=torch.float32, device=device)
+        self()
+
+    def __call__(self, times: int = 16) -> float:
+        """Sums the data several times, since a launch takes as long as a few megabytes."""
+        cuda, device = gpu.runtime(self._data.device), self._data.device
+        cuda.synchronize(device)
+        start = time.perf_counter()
+        for _ in range(times):
+            self._data.sum()
+        cuda.synchronize(device)
+        return times * self._data.nbytes / (time.perf_counter() - start)

@@ -219,7 +219,9 @@ assume: Callable[[Any], None] = torch._check
 
 
 def cpu_backend_of(process_group: Any) -> Any:
-    return process_group._get_backend(torch.device("cpu"))
+    """None if it has none, as a group for NCCL alone."""
+    cpu = torch.device("cpu")
+    return process_group._get_backend(cpu) if cpu in process_group._device_types else None
 
 
 # Modes.
@@ -331,6 +333,28 @@ def dynamo_can_read(graph: fx.Graph) -> bool:
     """On torch 2.11 it fails on the nodes that switch autocast, though it writes them itself."""
     switches = graph.find_nodes(op="call_function", target=enter_autocast)
     return not switches or torch.__version__ >= "2.13"
+
+
+def within_this_step() -> None:
+    """Call it before a compiled function that another one runs.
+
+    Each call of one starts a new step for Inductor's CUDA graphs, which then reuse the memory of
+    earlier results. After a graph break those are still needed.
+    """
+    from torch._dynamo.mutation_guard import GenerationTracker
+
+    GenerationTracker.generation -= 1
+
+
+def mark_static_address(tensor: Tensor) -> None:
+    """Or else a CUDA graph copies the tensor at each call."""
+    torch._dynamo.mark_static_address(tensor, guard=False)
+
+
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """In one launch on a GPU."""
+    if targets:
+        torch._foreach_copy_(targets, sources)
 
 
 def dynamo_logs() -> bool:

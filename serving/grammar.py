@@ -131,13 +131,16 @@ class Constraint:
         self._matcher, self._read = matcher, -1
 
     def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
-        matcher, values = self._matcher, scores.numpy()[0]
+        matcher, values = self._matcher, scores[0]
         if self._read >= 0:
-            matcher.consume_tokens(ids.numpy()[0, self._read :].tolist())
+            matcher.consume_tokens(ids.numpy(force=True)[0, self._read :].tolist())
         self._read, mask = ids.shape[1], np.frombuffer(matcher.compute_bitmask(), np.uint8)
         if matcher.is_error():
             cause = matcher.get_error().partition("\n")[0]
             raise RefusalError(f"the schema could not be followed to its end: {cause}")
         allowed = np.unpackbits(mask, count=len(values), bitorder="little")
-        np.copyto(values, -np.inf, where=allowed == 0)
+        if scores.is_cpu:
+            np.copyto(values.numpy(), -np.inf, where=allowed == 0)
+        else:
+            values.masked_fill_(scores.new_tensor(allowed) == 0, -np.inf)
         return scores

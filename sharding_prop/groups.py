@@ -89,6 +89,14 @@ class _Inbox:
         ]
 
 
+def _host_backend(process_group: Any) -> Any:
+    """Ranks compare notes on the CPU, where NCCL cannot, so its groups get a gloo of their own."""
+    if (found := cpu_backend_of(process_group)) is not None:
+        return found
+    store = dist.PrefixStore("fxlathe", process_group.get_group_store())
+    return dist.ProcessGroupGloo(store, process_group.rank(), process_group.size(), timeout())  # type: ignore[attr-defined]
+
+
 class Group:
     """The ranks along one mesh axis. Its lists go by the rank in the process group."""
 
@@ -100,10 +108,7 @@ class Group:
         """For each position along the axis, its rank. torch sorts those; a mesh may not."""
         self._others = [rank for rank in self.order if rank != self.rank]
         self._inboxes = [_Inbox(self._others), _Inbox(self._others)]
-
-    @functools.cached_property
-    def _backend(self) -> Any:
-        return cpu_backend_of(self.process_group)
+        self._on_the_host = functools.cache(functools.partial(_host_backend, process_group))
 
     def by_rank(self, by_position: Sequence[Any]) -> list[Any]:
         return [by_position[self.order.index(rank)] for rank in range(self.size)]
@@ -111,14 +116,14 @@ class Group:
     def by_position(self, by_rank: Sequence[Any]) -> list[Any]:
         return [by_rank[rank] for rank in self.order]
 
-    def _run(self, method: str, options: Any, *tensors: Any) -> None:
-        """One of the process group's collectives."""
+    def _run(self, method: str, options: Any, on_cpu: bool, *tensors: Any) -> None:
+        """One of the process group's collectives. A GPU's is only put on its stream."""
         options.timeout = limit = timeout()
         try:
-            work = getattr(self.process_group, method)(*tensors, options)
+            work = getattr(self._on_the_host() if on_cpu else self.process_group, method)(*tensors, options)
             _latest.append(work)
             deadline = time.perf_counter() + _SPIN_SECONDS
-            while not work.is_completed() and time.perf_counter() < deadline:
+            while on_cpu and not work.is_completed() and time.perf_counter() < deadline:
                 _yield()
             work.wait()
         except RuntimeError as error:
@@ -129,7 +134,7 @@ class Group:
         options = dist.AllreduceOptions()
         options.reduceOp = getattr(dist.ReduceOp, "SUM" if op == "avg" else op.upper())
         if x.numel():
-            self._run("allreduce", options, [x])
+            self._run("allreduce", options, x.is_cpu, [x])
         return x.div_(self.size) if op == "avg" else x
 
     def exchange(self, pieces: Sequence[Tensor], shapes: Sequence[torch.Size]) -> list[Tensor]:
@@ -142,7 +147,7 @@ class Group:
         received = own.new_empty(sum(counts))
         splits = [count * own.itemsize for count in counts], [x.nbytes for x in flat]
         buffers = (each.view(torch.uint8) for each in (received, sent))
-        self._run("alltoall_base", dist.AllToAllOptions(), *buffers, *splits)
+        self._run("alltoall_base", dist.AllToAllOptions(), own.is_cpu, *buffers, *splits)
         parts = enumerate(received.split(counts))
         return [own if rank == self.rank else part.view(shapes[rank]) for rank, part in parts]
 
@@ -162,7 +167,7 @@ class Group:
         So nothing but `NOTE` tells a tensor from the start of the next call, which a rank sends
         after an error has ended this call on that rank alone.
         """
-        limit, backend, (inbox, following) = limit or timeout(), self._backend, self._inboxes
+        limit, backend, (inbox, following) = limit or timeout(), self._on_the_host(), self._inboxes
         receives, inbox.receives = inbox.receives, []
         # If the socket thread has work, it would else get the core while a send holds its lock.
         _yield()

@@ -16,22 +16,26 @@ from fxlathe.compression.modules import packed_weights
 
 Model = TypeVar("Model", bound=nn.Module)
 
+_MODES = (None, "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
 
 def compile(
-    model: Model, *, dynamic: bool | None = None, fullgraph: bool = False, **options: Any
+    model: Model, *, dynamic: bool | None = None, fullgraph: bool = False, mode: str | None = None, **options: Any
 ) -> Model:
     """Compiles `model` in place with the fxlathe backend, and returns it.
 
     Unlike `model.compile(backend="fxlathe")`, this captures torch's own modules such as
-    `nn.Sequential`, and shares no limit on recompiles with other models. `dynamic` and `fullgraph`
-    are those of `torch.compile`.
+    `nn.Sequential`, and shares no limit on recompiles with other models. `dynamic`, `fullgraph`
+    and `mode` are those of `torch.compile`.
     """
     from fxlathe.backends.dynamo.hooks import watch_frames  # It imports Dynamo.
 
     root = checked_root(model, "compile")
     parsed = backend_options(options, root)
+    if mode not in _MODES:
+        raise ValueError(f"mode must be one of {', '.join(map(repr, _MODES))}, not {mode!r}.")
     refresh(root)  # Frees what earlier options packed.
-    backend = functools.partial(compile_graph, options=parsed, root=weakref.ref(root))
+    backend = functools.partial(compile_graph, options=parsed, root=weakref.ref(root), mode=mode)
     # Code that Dynamo skips, after a break or too many recompiles, would get no transform.
     fullgraph = fullgraph or parsed.hadamard == "prerotated"
     if parsed.compresses or packed_weights(root):

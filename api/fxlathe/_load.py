@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from fxlathe.checkpoints import hub, loading
@@ -11,6 +12,7 @@ from fxlathe.checkpoints.opening import find, tokenizer_in
 from fxlathe.checkpoints.quantised.importing import import_model, is_foreign
 from fxlathe.compression.lazy import read_all
 from fxlathe.generation import stock
+from fxlathe.kernels import gpu
 
 
 def load(
@@ -20,6 +22,7 @@ def load(
     verify: bool | None = None,
     mmap: bool = False,
     revision: str | None = None,
+    device: torch.device | str | int | None = None,
 ) -> Any:
     """The model of a checkpoint, in eval mode.
 
@@ -34,7 +37,9 @@ def load(
         mmap: Whether to leave the tensors in the file, for a model that is too large for memory.
             The file must then stay as it is for as long as the model lives.
         revision: A branch, tag or commit of the hub's repository.
+        device: Where the model goes, such as "cuda".
     """
+    place = None if device is None else gpu.checked_device(device)
     if not is_foreign(path := find(_as_source(folder), revision)):
         with stock.suspended(model if isinstance(model, nn.Module) else nn.Module()):
             loaded = loading.load(path, model, verify=verify, mmap=mmap)
@@ -47,6 +52,8 @@ def load(
         read_all(loaded := import_model(path))
     if hasattr(loaded, "name_or_path") and (name := hub.repository_of(os.fspath(folder))):
         loaded.name_or_path = name  # PEFT records it as an adapter's base.
+    if place is not None:
+        gpu.move(loaded, place)
     stock.speed_up(loaded)
     return loaded
 

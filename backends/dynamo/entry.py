@@ -38,8 +38,8 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Runnable:
-    """`torch.compile(backend="fxlathe")`. Inductor's modes are accepted, and change nothing."""
-    return compile_graph(gm, example_inputs, backend_options(options))
+    """`torch.compile(backend="fxlathe")`. `mode` is Inductor's, and changes nothing on the CPU."""
+    return compile_graph(gm, example_inputs, backend_options(options), mode=mode)
 
 
 def backend_options(given: Mapping[str, Any] | None, model: nn.Module | None = None) -> Options:
@@ -63,7 +63,7 @@ def compiled_options(model: nn.Module) -> Options:
 
 
 def compile_graph(
-    gm: fx.GraphModule, example_inputs: Sequence[Any], options: Options, root: Root | None = None
+    gm: fx.GraphModule, example_inputs: Sequence[Any], options: Options, root: Root | None = None, mode: str | None = None
 ) -> Runnable:
     """What Dynamo calls in place of `gm`. Without a `root`, the call stack tells the model."""
     if options.hadamard == "prerotated" and (cause := torch_private.graph_break_after(gm)):
@@ -74,7 +74,7 @@ def compile_graph(
         )
     fix_floats(gm)
     zero_padding(gm)
-    compiled = CompiledGraph(gm, example_inputs, options, root)
+    compiled = CompiledGraph(gm, example_inputs, options, root, mode)
     # Now, while Dynamo still collects guards, and so that a bad override fails here.
     treatments = compiled.treatments(compiled.roots(), compiled.named(example_inputs))
     run, recipes = compiled.variant(treatments)
@@ -89,9 +89,9 @@ class CompiledGraph:
     """
 
     def __init__(
-        self, gm: fx.GraphModule, examples: Sequence[Any], options: Options, root: Root | None
+        self, gm: fx.GraphModule, examples: Sequence[Any], options: Options, root: Root | None, mode: str | None = None
     ) -> None:
-        self.gm, self._options, self._root = gm, options, root
+        self.gm, self._options, self._root, self._mode = gm, options, root, mode
         self._variants: dict[tuple[Treatment, ...], Variant] = {}
         with_gradients, self._gradients = find_gradients(gm.graph)
         if options.mesh is not None:
@@ -142,7 +142,7 @@ class CompiledGraph:
         key = tuple(treatments.values())
         if key not in self._variants:
             lowered = pipeline.lower(self.gm, self._options, treatments)
-            run = runnable(lowered.graph, gradients=self._gradients)
+            run = runnable(lowered.graph, gradients=self._gradients, mode=self._mode)
             if lowered.sharded is not None:
                 from fxlathe.backends.mesh.call import ShardedCall
 

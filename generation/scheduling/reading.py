@@ -24,9 +24,10 @@ _GRID = 64
 def grain_of(plan: StepPlan) -> int:
     """Prompts are cut only at multiples of this, so that a token's bits follow from its text.
 
-    A plan that can check drafts gives a token the same bits in a step of any length.
+    A plan that can check drafts gives a token the same bits in a step of any length. On a GPU
+    no cuts would.
     """
-    return _GRID if plan.undrafted else 1
+    return _GRID if plan.undrafted and plan.device.type == "cpu" else 1
 
 
 @dataclasses.dataclass(eq=False)
@@ -53,6 +54,7 @@ class Reading:
         self.job, self.request, self.text, self.sequence = job, request, text, text.sequence
         self._grain, self._forgets = grain_of(runner.plan), runner.plan.form.forgets
         self._verifier = Verifier.of(request, runner)
+        self._most_scored = 1 if runner.plan.undrafted else MOST_CHECKED
         self._marks = set[int]()
         self.mark(text.prompt - REWRITTEN)
         self.apart_until = 0
@@ -92,7 +94,7 @@ class Reading:
             is_alone = self.job.scores_prompt or start >= prompt
             return 1 if is_alone else min(self._grain - start % self._grain, prompt - start)
         if self.is_scoring:  # As a draft that is all right, since that gives each token's logits.
-            most = min(most, MOST_CHECKED, sequence.longest_unslid - start, prompt - 1 - start)
+            most = min(most, self._most_scored, sequence.longest_unslid - start, prompt - 1 - start)
         return max(min(most, self.unread, *(at - start for at in self._marks if at > start)), 1)
 
     def feed(self, count: int) -> Feed:
@@ -140,7 +142,8 @@ class Reading:
                 raise CacheOverflowError
             sequence.accept(ids, mask)
         actual = torch.from_numpy(self.request.ids[0, start + 1 : ids.shape[1] + 1])
-        none = torch.zeros(len(actual), dtype=torch.bool)
+        actual = actual.to(logits.device)
+        none = torch.zeros_like(actual, dtype=torch.bool)
         scored = with_logprobs(Choice(actual), logits, none, self.text.top or 0)
         if scored.logprobs is None or scored.logprobs.isnan().any():
             raise FloatingPointError("the model's logits are not finite.")

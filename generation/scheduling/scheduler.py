@@ -222,6 +222,8 @@ class Scheduler:
         prompts = [each for each in self._readings if not each.decodes]
         wanted = _FOR_EACH * len(prompts) if pieces or self._apart else _MOST_READ
         room = whole = min(wanted, _MOST_READ)
+        if self._runner is not None and self._runner.plan.device.type != "cpu":
+            room = whole = self._runner.plan.chunk(1)  # Fewer would take as long to launch.
         for reading in prompts if self.steps % 2 else sorted(prompts, key=lambda x: x.unread):
             count = reading.piece(room)
             if count <= room or room == whole:

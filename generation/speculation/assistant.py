@@ -16,7 +16,6 @@ from fxlathe.generation.runner import Feed
 from fxlathe.generation.sampling import Guesser, Sampler
 from fxlathe.generation.sequence import Array, KVCache, Sequence
 from fxlathe.generation.settings import Settings
-from fxlathe.generation.step_plan import CHUNK
 
 _OTHER_TOKENS = 0.01
 """The share that may differ: a family's models pad their tables, or add a few special tokens."""
@@ -66,6 +65,8 @@ def draft_model(engine: Engine | str, cache: KVCache | None) -> DraftModel | Non
         warn_unused(engine.runner.plan.one_token)
     elif engine.runner.plan.ranks is not None:
         warn_unused("it is on a mesh")
+    elif engine.runner.plan.device.type != "cpu":
+        warn_unused("it is on a GPU")
     else:
         return DraftModel(engine, KVCache() if cache is None else cache)
     return None
@@ -126,7 +127,7 @@ class Assistant:
         is_due = form.forgets and settled - last >= (1 if form.carried else _BETWEEN_SNAPSHOTS)
         while (start := len(sequence)) < length:
             end = settled if is_due and start < settled else length
-            stop = min(start + max(CHUNK // len(ids), 1), end)
+            stop = min(start + self._engine.runner.plan.chunk(len(ids)), end)
             logits = self._engine.step(Feed(sequence, start, ids[:, :stop], mask[:, :stop]))
             if is_due and stop == settled:
                 sequence.snapshots = ()  # A draft never goes back further.

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from torch import fx, nn
 
+from fxlathe.backends.gpu.lowering import for_gpu
 from fxlathe.backends.plan.planner import plan
 from fxlathe.generation.errors import CacheOverflowError
 from fxlathe.generation.fingerprint import tensors_of
@@ -17,10 +18,12 @@ from fxlathe.passes.driver import Declined
 from fxlathe.passes.fusion.nodes import shape
 
 
-def planned_for_drafts(gm: fx.GraphModule, why_not: str | None) -> tuple[fx.GraphModule, Any]:
+def planned_for_drafts(gm: fx.GraphModule, why_not: str | None, device_type: str) -> tuple[fx.GraphModule, Any]:
     """The plan of a lowered step, and its `undrafted` and `journal`."""
     rows, length = shape(gm.graph.find_nodes(op="placeholder")[2])
     inputs, width = journals.add_inputs(gm.graph), 0
+    if device_type != "cpu":
+        return for_gpu(gm), {"undrafted": why_not, "journal": width}
     try:
         if not why_not:
             exactness.require_no_sums_over_the_text(gm.graph, rows)

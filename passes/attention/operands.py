@@ -9,6 +9,8 @@ import torch
 from torch import fx
 
 from fxlathe.kernels.attention import attention
+from fxlathe.kernels.cache import extend_cache
+from fxlathe.kernels.gpu import why_no_kernels
 from fxlathe.kernels.torch_private import schema_of
 from fxlathe.passes.attention.nodes import (
     Builder,
@@ -111,8 +113,9 @@ def fused(
     build: Builder, q: fx.Node, k: fx.Node, v: fx.Node, leading: Sequence[Any], **options: Any
 ) -> fx.Node:
     """Attention of [*leading, position, width] tensors, which may broadcast or group heads."""
-    if value(q).device.type not in ("cpu", "meta"):
-        raise Declined(f"the kernel is for the CPU, and this runs on {value(q).device}")
+    is_native = (device := value(q).device).type in ("cpu", "meta")
+    if not is_native and (why := why_no_kernels(device)):
+        raise Declined(f"there is no kernel for {device}: {why}")
     if not all(value(x).is_floating_point() for x in (q, k, v)):
         raise Declined("queries, keys and values are not all floating-point")
     q, q_factor = _behind(build, q, scaled=True, cached=False)
@@ -120,6 +123,9 @@ def fused(
         q = build.cast(q, value(build.root).dtype)
     q = _in_four_axes(build, q, leading, True)
     k, v, k_factor = _keys_and_values(build, k, v, leading)
+    # Only a cache needs ours. torch's have a backward pass that builds no scores.
+    if not is_native and op_of(build.root) == "scaled_dot_product_attention" and k.target is not extend_cache:
+        raise Declined("on a GPU, torch's own kernels take it")
     options["scale"] = build.compute(operator.mul, options["scale"], q_factor * k_factor)
     for name in ("mask", "bias", "sinks"):
         if options.get(name) is not None and len(leading) > 2:

@@ -18,7 +18,7 @@ import transformers
 import fxlathe
 from fxlathe._cli import bench, main
 from fxlathe.backends.plan.segment import Segment
-from fxlathe.generation import calls, fingerprint, loop, plan_cache, tracing
+from fxlathe.generation import calls, fingerprint, plan_cache, step_plan, tracing
 from fxlathe.generation.errors import TooLongError
 from fxlathe.generation.planning import engine_of
 from fxlathe.generation.runner import Runner
@@ -101,7 +101,7 @@ def test_narrow_caches_stay_close(llama, kv_dtype, step):
 def test_chunks_and_a_growing_cache_change_nothing(llama, monkeypatch, traces):
     whole = logits_of(llama, IDS, 30, attention_mask=MASK, kv_dtype="f32")
     traces.clear()
-    monkeypatch.setattr(loop, "CHUNK", 4)
+    monkeypatch.setattr(step_plan, "CHUNK", 4)
     monkeypatch.setattr(Sequence, "reserve", lambda s, n, *_, old=Sequence.reserve: old(s, n, 1))
     chunked = logits_of(llama, IDS, 30, attention_mask=MASK, kv_dtype="f32")
     torch.testing.assert_close(chunked, whole, atol=1e-3, rtol=0)

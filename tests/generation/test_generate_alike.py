@@ -17,7 +17,7 @@ from transformers.models.llama import modeling_llama
 import fxlathe
 from fxlathe.generation import (
     fingerprint,
-    loop,
+    step_plan,
     plan_cache,
     rehearsal,
     sources,
@@ -100,7 +100,7 @@ def test_dynamic_rope_in_turns_before_across_and_beyond_its_switch(monkeypatch):
     model = causal(rope_parameters=rope, max_position_embeddings=9, num_hidden_layers=2)
     fresh, cache, ids = copy.deepcopy(model), fxlathe.KVCache(), PROMPT[:1, :3]
     stock(model, count=20)  # This leaves other frequencies in its buffer.
-    monkeypatch.setattr(loop, "CHUNK", 2)
+    monkeypatch.setattr(step_plan, "CHUNK", 2)
     for count in (3, 8, 4):
         options = {"output_logits": True, "return_dict_in_generate": True, "pad_token_id": -1}
         expected = copy.deepcopy(fresh).generate(ids, max_new_tokens=count, **options)

@@ -8,7 +8,7 @@ import torch
 from transformers.cache_utils import Cache, DynamicSlidingWindowLayer
 
 import fxlathe
-from fxlathe.generation import loop, sequence
+from fxlathe.generation import sequence, step_plan
 from fxlathe.generation.adoption import adopted
 from fxlathe.generation.planning import engine_of
 from fxlathe.generation.runner import Feed, Runner
@@ -76,7 +76,7 @@ def _assert_right(model, ids, count, **settings):
 
 
 def test_a_padded_batch_in_chunks_gives_the_models_logits(model, monkeypatch):
-    monkeypatch.setattr(loop, "CHUNK", 14)
+    monkeypatch.setattr(step_plan, "CHUNK", 14)
     mask = (torch.arange(30) >= torch.tensor([[0], [11]])).long()
     mask[0, 24:27] = 0  # As between the turns of a batch of conversations.
     inputs = {"input_ids": _text(30, rows=2) * mask, "attention_mask": mask}
@@ -104,7 +104,7 @@ def test_a_conversation_goes_on_and_back_without_being_read_again(model, read):
 
 
 def test_a_window_holds_no_more_as_the_text_grows(monkeypatch):
-    monkeypatch.setattr(loop, "CHUNK", 300)
+    monkeypatch.setattr(step_plan, "CHUNK", 300)
     model, sizes = FAMILIES["window"](), []
     for length, count in ((20, 2), (700, 200)):
         _assert_right(model, _text(length), count, cache=(cache := fxlathe.KVCache()))
@@ -116,7 +116,7 @@ def _adopted(windows, length):
     cache = Cache([DynamicSlidingWindowLayer(window) for window in windows])
     for layer in cache.layers:
         layer.update(*torch.ones(2, 1, 1, length, 8))
-    form = Form([[[1, 8]] * 2] * len(windows), torch.float32, windows, [])
+    form = Form([[[1, 8]] * 2] * len(windows), torch.float32, windows, [], torch.device("cpu"))
     ones = np.ones((1, length), np.int64)
     return sequence.Sequence(ones, ones, adopted(form, cache, None, 1, length), None)
 

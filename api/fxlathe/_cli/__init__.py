@@ -16,6 +16,10 @@ from fxlathe._cli.arguments import make_parser, with_revision
 _USER_ERRORS = (ValueError, OSError, ImportError, MemoryError)
 
 
+def _of_torch() -> tuple[type[Exception], ...]:
+    return (sys.modules["torch"].OutOfMemoryError,) if "torch" in sys.modules else ()
+
+
 def _run(arguments: Namespace) -> None:
     from importlib.metadata import version
 
@@ -52,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader, such as `head`, has left. Python flushes stdout again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except _USER_ERRORS as error:
+    except (*_USER_ERRORS, *_of_torch()) as error:
         if os.environ.get("FXLATHE_TRACEBACK"):
             raise
         message = " ".join(str(error).splitlines()) or type(error).__name__

@@ -1,6 +1,7 @@
 """The commands and their flags. A function's docstring is its command's help."""
 
 import functools
+import os
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
@@ -46,7 +47,7 @@ def _serve(parser: ArgumentParser) -> None:
     origin = "a site whose pages may call it, such as http://localhost:3000; may be repeated"
     add("--allow-origin", metavar="ORIGIN", action="append", default=[], help=origin)
     add("--context", type=_count, metavar="N", help="the longest text (default: the model's)")
-    add("--memory", type=_gigabytes, metavar="GB", help="for state (default: a quarter of all)")
+    add("--memory", type=_gigabytes, metavar="GB", help="for state (default: a quarter of all; on a GPU, half of what is free)")
     add("--parallel", type=_count, default=16, metavar="N", help="answers at once (default: 16)")
     queue, waiting = functools.partial(_count, least=0), "requests that may wait (default: 64)"
     add("--queue", type=queue, default=64, metavar="N", help=waiting)
@@ -159,6 +160,7 @@ def _add_model(parser: ArgumentParser, kinds: str = _MODEL) -> None:
     add("--override", metavar="GLOB=FORMAT", action="append", type=_override, help=override)
     hadamard = "auto (default), ffn, all, prerotated or none"
     add("--hadamard", metavar="WHERE", default="auto", help=hadamard)
+    add("--device", default="cpu", help="where the model runs, such as cuda (default: cpu)")
     add("--json", action="store_true", help="print the results as JSON")
 
 
@@ -228,6 +230,14 @@ def with_revision(arguments: Namespace) -> None:
         if "@" in arguments.model or Path(arguments.model).exists():
             raise ValueError("--revision takes a name on the hub that has no @REVISION of its own.")
         arguments.model += f"@{arguments.revision}"
+
+
+def device_from(arguments: Namespace) -> Any:
+    """Under torchrun, each process takes the GPU of its own number."""
+    from fxlathe.kernels.gpu import checked_device
+
+    name, rank = arguments.device, os.environ.get("LOCAL_RANK")
+    return checked_device(f"{name}:{rank}" if rank and name != "cpu" and ":" not in name else name)
 
 
 def asks_for_a_format(arguments: Namespace) -> bool:

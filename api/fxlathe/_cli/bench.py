@@ -16,7 +16,7 @@ from fxlathe._cli.decoding import open_model
 from fxlathe.generation.errors import TooLongError
 from fxlathe.generation.opened import Opened
 from fxlathe.generation.sequence import KVCache
-from fxlathe.kernels.machine import Bandwidth, machine, peak_bytes
+from fxlathe.kernels.machine import Bandwidth, GpuBandwidth, machine, peak_bytes
 
 
 def _prompt(batch: int, length: int) -> Tensor:
@@ -42,18 +42,18 @@ def _measure(arguments: Namespace) -> dict[str, Any]:
     start = time.perf_counter()
     model = open_model(arguments)
     _prefill_rate(model, 16)
-    report: dict[str, Any] = {"machine": machine(), "model_bytes": model.nbytes}
+    report: dict[str, Any] = {"machine": machine(model.device), "model_bytes": model.nbytes}
     report["start_seconds"] = time.perf_counter() - start
     _prefill_rate(model, arguments.prefill)
     _decode_rate(model, _prompt(1, 1), None, arguments.decode)
-    report["peak_bytes"] = peak_bytes()  # Before the bandwidth's buffer and the deep caches.
+    report["peak_bytes"] = peak_bytes(model.device)  # Before the bandwidth's buffer and the deep caches.
 
     cases = {("prefill", 1, 0): functools.partial(_prefill_rate, model, arguments.prefill)}
     for depth in arguments.depth:
         for batch in arguments.batch:
             run = (model, _prompt(batch, depth + 1), KVCache(), arguments.decode)
             cases["decode", batch, depth] = functools.partial(_decode_rate, *run)
-    bandwidth = Bandwidth()
+    bandwidth = Bandwidth() if model.device.type == "cpu" else GpuBandwidth(model.device)
     samples: dict[tuple[str, int, int], list[tuple[float, float]]] = {case: [] for case in cases}
     for case in tqdm([*cases] * arguments.rounds, "measuring", leave=False, disable=None):
         try:

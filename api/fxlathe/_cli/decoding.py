@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from fxlathe._cli.arguments import asks_for_a_format, options_from, rounds_anew
+from fxlathe._cli.arguments import asks_for_a_format, device_from, options_from, rounds_anew
 from fxlathe.checkpoints.files import read_json
 from fxlathe.checkpoints.hugging_face import import_transformers
 from fxlathe.checkpoints.loading import build
@@ -22,6 +22,7 @@ from fxlathe.generation.engine import Engine
 from fxlathe.generation.inputs import generation_config
 from fxlathe.generation.opened import Opened
 from fxlathe.generation.planning import checked_kv_dtype, engine_of
+from fxlathe.kernels import gpu
 from fxlathe.kernels.torch_private import address_of
 
 
@@ -36,8 +37,8 @@ def _stored_config(folder: Path) -> dict[str, Any]:
     return {name: config.get(name) for name in ("eos_token_id", "pad_token_id")}
 
 
-def compress_as_asked(model: Any, arguments: Namespace) -> None:
-    """In another quantiser's model, that is the weights which it left dense."""
+def prepare_as_asked(model: Any, arguments: Namespace) -> None:
+    """Compresses the model, or what another quantiser has left dense, and moves it."""
     options = options_from(arguments)
     is_done = packed_weights(model) and not is_foreign(locate(arguments.model))
     if is_done and asks_for_a_format(arguments):
@@ -47,6 +48,7 @@ def compress_as_asked(model: Any, arguments: Namespace) -> None:
 
         compress_the_rest(model, None, options)
     read_all(model)
+    gpu.move(model, device_from(arguments))
 
 
 def _build(arguments: Namespace, read: Checkpoint | None, mesh: Any) -> Any:
@@ -55,7 +57,7 @@ def _build(arguments: Namespace, read: Checkpoint | None, mesh: Any) -> Any:
     else:
         model = load_model(arguments.model, "auto") if read is None else build(read)
     generation_config(model)  # Refuses another kind of model before the slow part.
-    compress_as_asked(model, arguments)
+    prepare_as_asked(model, arguments)
     if mesh is not None:
         from fxlathe._compile import compile
 
@@ -74,7 +76,7 @@ def open_model(
     `meanwhile` runs before the slow part, while a checkpoint is read in the background.
     """
     options_from(arguments)  # Refuses bad flags before the slow part.
-    kv_dtype = checked_kv_dtype(arguments.kv_dtype)
+    kv_dtype, device = checked_kv_dtype(arguments.kv_dtype), device_from(arguments)
     folder, checkpoint, key = locate(arguments.model), None, None
     if is_checkpoint(folder) and not asks_for_a_format(arguments):
         # A rank copies only its share, so that a model that is too large for one of them fits.
@@ -82,7 +84,7 @@ def open_model(
     built = functools.cache(lambda: _build(arguments, checkpoint, mesh))
     import_transformers()
     meanwhile()
-    if checkpoint is not None and text_only:
+    if checkpoint is not None and text_only and device.type == "cpu":
         key = stored.checkpoint_key(checkpoint, arguments.kv_dtype, mesh)
         if (found := stored.stored_engine(checkpoint, key)) is not None:
             nbytes = _nbytes(checkpoint.tensors.values())
@@ -95,7 +97,7 @@ def open_model(
     if key is not None and isinstance(engine, Engine):
         stored.keep(key, engine.runner.plan, model, imported)
     nbytes = _nbytes([*model.parameters(), *model.buffers()])
-    return Opened(engine, built, generation_config(model), nbytes, mesh, kv_dtype)
+    return Opened(engine, built, generation_config(model), nbytes, mesh, kv_dtype, device)
 
 
 def with_draft(opened: Opened, arguments: Namespace) -> Opened:

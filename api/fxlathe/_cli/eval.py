@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fxlathe._cli.arguments import calibration_from, options_from
+from fxlathe._cli.arguments import calibration_from, device_from, options_from
 from fxlathe._compress import compress
 from fxlathe.checkpoints.opening import load_model, load_tokenizer
 from fxlathe.compression.divergence import divergence, predictions
@@ -16,6 +16,7 @@ from fxlathe.compression.inputs import progress
 from fxlathe.compression.language_models import context_of, is_causal
 from fxlathe.compression.modules import bits_per_weight, packed_weights
 from fxlathe.compression.text import CHUNK_TOKENS, read_calibration, read_chunks
+from fxlathe.kernels import gpu
 
 _REPORT = """\
 KL divergence     {kl:.4g} +- {kl_error:.2g} (99th percentile {kl_p99:.3g})
@@ -33,7 +34,7 @@ def run(arguments: Namespace) -> None:
         print("with --dense, MODEL is scored as it is: --hadamard has no effect", file=sys.stderr)
     if arguments.bits and not sources:
         raise ValueError("--bits measures each layer, so it needs --calibration FILE or self.")
-    original = arguments.dense or arguments.model
+    original, device = arguments.dense or arguments.model, device_from(arguments)
     tokenizer = load_tokenizer(original)
     chunks = read_chunks(arguments.text, tokenizer, arguments.chunks)
     batches = read_calibration(sources, tokenizer)
@@ -49,8 +50,10 @@ def run(arguments: Namespace) -> None:
         )
     counts = {"chunks": len(chunks), "bits_per_weight": bits_per_weight(model)}
     model.float()  # bfloat16 activations would add an error of their own, as large as int8's.
+    for each in (dense, model):
+        gpu.move(each, device)
     scored = (
-        (chunk, predictions(dense, chunk), predictions(model, chunk))
+        (chunk, predictions(dense, chunk.to(device)).cpu(), predictions(model, chunk.to(device)).cpu())
         for chunk in progress(chunks, "scoring", "chunk")
     )
     figures = dataclasses.asdict(divergence(scored)) | counts

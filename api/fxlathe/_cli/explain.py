@@ -8,22 +8,24 @@ from typing import Any
 
 import torch
 
-from fxlathe._cli.arguments import options_from
+from fxlathe._cli.arguments import device_from, options_from
 from fxlathe._explain import explain
 from fxlathe.checkpoints.opening import load_model
 from fxlathe.compression.language_models import context_of
 from fxlathe.compression.modules import packed_weights
+from fxlathe.kernels import gpu
 
 
 def run(arguments: Namespace) -> None:
     if arguments.html is not None and not arguments.html.lower().endswith(".html"):
         raise ValueError(f"--html takes a name that ends in .html, not {arguments.html!r}.")
-    options = options_from(arguments)
-    model = load_model(arguments.model)
+    options, device = options_from(arguments), device_from(arguments)
+    gpu.move(model := load_model(arguments.model), device)
     if arguments.weights is None and packed_weights(model):
         options["weights"] = None
     print(f"Tracing {type(model).__name__}", file=sys.stderr)
-    report = explain(model, options=options, **_example_inputs(model, arguments.tokens))
+    inputs = {name: x.to(device) for name, x in _example_inputs(model, arguments.tokens).items()}
+    report = explain(model, options=options, **inputs)
     print(json.dumps(report.to_dict(), indent=2) if arguments.json else report)
     if arguments.html is not None:
         report.save(arguments.html)

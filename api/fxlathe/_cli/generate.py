@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fxlathe._cli import ranks
+from fxlathe._cli.arguments import device_from
 from fxlathe._cli.decoding import open_model, with_draft
 from fxlathe._cli.media import Media, check_takes_text, default_new_tokens
 from fxlathe.checkpoints.opening import load_tokenizer
@@ -113,7 +114,7 @@ def _report(answer: dict[str, Any], inputs: Any, opened: Opened, as_json: bool) 
 
 
 def run(arguments: Namespace) -> None:
-    with ranks.joined() as mesh:
+    with ranks.joined(device_from(arguments)) as mesh:
         _run(arguments, mesh)
 
 

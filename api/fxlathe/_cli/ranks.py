@@ -19,7 +19,7 @@ def _keep_to_own_cores(threads: int) -> None:
 
 
 @contextlib.contextmanager
-def joined() -> Iterator[Any]:
+def joined(device: torch.device) -> Iterator[Any]:
     """A mesh of all the processes, or None for a lone one. Only the first writes to stdout."""
     if int(os.environ.get("WORLD_SIZE", "1")) < 2 or "MASTER_ADDR" not in os.environ:
         yield None
@@ -29,8 +29,12 @@ def joined() -> Iterator[Any]:
     from fxlathe.sharding_prop.groups import timeout
 
     _keep_to_own_cores(torch.get_num_threads())
+    backend = "gloo"
+    if device.type != "cpu":
+        torch.get_device_module(device).set_device(device)
+        backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
     try:
-        dist.init_process_group("gloo", timeout=timeout())
+        dist.init_process_group(backend, timeout=timeout())
     except RuntimeError as error:
         raise ConnectionError(
             f"the ranks did not meet within {timeout().total_seconds():g} s: {error} Check that "
@@ -41,7 +45,7 @@ def joined() -> Iterator[Any]:
         if dist.get_rank():
             nowhere = stack.enter_context(Path(os.devnull).open("w"))
             stack.enter_context(contextlib.redirect_stdout(nowhere))
-        yield init_device_mesh("cpu", (dist.get_world_size(),))
+        yield init_device_mesh(device.type, (dist.get_world_size(),))
 
 
 def is_first(mesh: Any) -> bool:

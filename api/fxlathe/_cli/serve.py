@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from fxlathe._cli import ranks
-from fxlathe._cli.arguments import options_from
-from fxlathe._cli.decoding import compress_as_asked, open_model
+from fxlathe._cli.arguments import device_from, options_from
+from fxlathe._cli.decoding import open_model, prepare_as_asked
 from fxlathe._compile import compile
 from fxlathe.checkpoints.manifest import is_checkpoint
 from fxlathe.checkpoints.opening import (
@@ -29,7 +29,7 @@ from fxlathe.checkpoints.opening import (
 from fxlathe.generation.media import Processor
 from fxlathe.generation.scheduling.footprint import Footprint
 from fxlathe.generation.scheduling.scheduler import Limits
-from fxlathe.kernels import native
+from fxlathe.kernels import gpu, native
 from fxlathe.kernels.quota import memory_limit
 from fxlathe.serving.app import Writer
 from fxlathe.serving.dialogue import Dialogue, response_template
@@ -58,6 +58,8 @@ def _processor(source: str) -> Processor | str:
 def _limits(arguments: Namespace, opened: Any) -> Limits:
     on_this_machine = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if opened.mesh else 1
     memory = arguments.memory or memory_limit() // 4 // on_this_machine
+    if opened.device.type != "cpu":  # A state that grows is copied, which takes the other half.
+        memory = arguments.memory or gpu.runtime(opened.device).mem_get_info(opened.device)[0] // 2
     limits = limits_for(opened, arguments.parallel, memory, arguments.context)
     if opened.mesh is None:
         return limits
@@ -88,7 +90,7 @@ def open_embedder(arguments: Namespace, mesh: Any = None) -> Embedder:
     model = (
         load_model(source) if is_checkpoint(locate(source)) else load_to_compress(source, keep=True)
     )
-    compress_as_asked(model, arguments)
+    prepare_as_asked(model, arguments)
     print("Preparing the model.", file=sys.stderr)
     return Embedder(compile(model, dynamic=True))
 
@@ -98,7 +100,7 @@ def run(arguments: Namespace) -> None:
     origins = tuple(origin.rstrip("/") for origin in arguments.allow_origin)
     key = os.environ.get("FXLATHE_API_KEY", "").strip() or None
     policy = Policy(arguments.parallel + arguments.queue, key, origins)
-    with ranks.joined() as mesh, contextlib.ExitStack() as stack:
+    with ranks.joined(device_from(arguments)) as mesh, contextlib.ExitStack() as stack:
         if is_first := ranks.is_first(mesh):
             listener = stack.enter_context(listen(arguments.host, arguments.port, policy))
         embeds = file_of(arguments.model, "modules.json")

@@ -91,6 +91,7 @@ class Quantizer(HfQuantizer):
         from fxlathe.checkpoints.hugging_face import unmark
         from fxlathe.checkpoints.pretrained import fill_from_checkpoint
         from fxlathe.generation import stock
+        from fxlathe.kernels import gpu
 
         for name in (*_SILENCED, "hf_quantizer", "is_quantized", "quantization_method"):
             vars(model).pop(name, None)
@@ -109,7 +110,7 @@ class Quantizer(HfQuantizer):
             self._compress(model)
         stock.speed_up(model.eval())
         if self._device is not None:
-            model.to(self._device)
+            gpu.move(model, gpu.checked_device(self._device))
 
     def _compress(self, model: Any) -> None:
         from fxlathe._compress import compress

@@ -13,7 +13,7 @@ import transformers
 
 import fxlathe
 from fxlathe.backends.plan.segment import Segment
-from fxlathe.generation import loop
+from fxlathe.generation import step_plan
 from fxlathe.generation.request import Request
 from fxlathe.generation.runner import Runner
 from support.zoo import prompts
@@ -207,7 +207,7 @@ def compare(name, weights=None):
 
     for inputs, (tokens, steps) in answers:
         with (
-            mock.patch.object(loop, "CHUNK", 5),
+            mock.patch.object(step_plan, "CHUNK", 5),
             mock.patch.object(Request, "drafter", return_value=None),
             watch.patched(),
             warnings.catch_warnings(record=True) as caught,

@@ -1,0 +1,1 @@
+"""Runs a decode step, of any sequences, as one CUDA graph."""
