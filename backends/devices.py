@@ -39,7 +39,11 @@ def native_graph(gm: fx.GraphModule, *, gradients: bool) -> fx.GraphModule | Non
     from fxlathe.backends.gpu.lowering import for_gpu  # Slow to import.
 
     # Autocast would give the ops around a fused one other types than they were traced with.
-    return gm if gm.graph.find_nodes(op="call_function", target=torch_private.enter_autocast) else for_gpu(gm)
+    return (
+        gm
+        if gm.graph.find_nodes(op="call_function", target=torch_private.enter_autocast)
+        else for_gpu(gm)
+    )
 
 
 def _other_devices(gm: fx.GraphModule) -> set[torch.device]:
@@ -47,7 +51,9 @@ def _other_devices(gm: fx.GraphModule) -> set[torch.device]:
     return {value.device for value in values if value.device.type not in NATIVE_DEVICES}
 
 
-def runnable(gm: fx.GraphModule, *, gradients: bool = True, mode: str | None = None) -> Callable[..., Any]:
+def runnable(
+    gm: fx.GraphModule, *, gradients: bool = True, mode: str | None = None
+) -> Callable[..., Any]:
     """The function to call in place of a lowered graph. `mode` is Inductor's."""
     weights, results = views_of_unpacked(gm.graph), cast(Any, gm.graph.output_node().args[0])
     names, run = [weights.get(node) for node in results], _runnable(gm, gradients, mode)

@@ -23,7 +23,11 @@ def grouped_config(module: nn.Module) -> Any:
         return None
     # On a GPU, "auto" picks by the number of tokens, so a trace would differ from its model.
     on_gpu = not all(x.is_cpu for x in (*module.parameters(), *module.buffers()))
-    if getattr(own["config"], _IMPLEMENTATION, "") not in (None, "eager", "auto" if on_gpu else None):
+    if getattr(own["config"], _IMPLEMENTATION, "") not in (
+        None,
+        "eager",
+        "auto" if on_gpu else None,
+    ):
         return None
     other, config = copy.copy(module), copy.copy(own["config"])
     setattr(config, _IMPLEMENTATION, "grouped_mm")

@@ -112,7 +112,9 @@ def tiling_for(packing: Packing, inputs: int, gate: bool = False) -> Tiling:
     steps = math.gcd(packing.steps // packing.groups, 4) if packing.kind == "int" else 1
     if inputs > 32:
         # A gate's first result stays in registers, as do a grid's scales and a float's parts.
-        return Tiling(128, min(inputs, 128 if packing.kind == "int" and not gate else 64), steps, 1, 8)
+        return Tiling(
+            128, min(inputs, 128 if packing.kind == "int" and not gate else 64), steps, 1, 8
+        )
     inputs, input_bytes = max(inputs, 16), STEP_COLS * (1 if packing.rounds_inputs else 4)
     each = steps * (2 * packing.panel_bytes // packing.steps + inputs * input_bytes)
     slices = span_for(packing.steps // steps, min(span_for(_STAGE_BYTES // each + 1) // 2, 8))

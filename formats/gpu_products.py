@@ -34,7 +34,11 @@ def _prepare(
     """Each weight's form of `count` inputs, and their scales."""
     width, total = packing.steps * STEP_COLS, len(datas) * count
     is_exact = rest["NORM"] is None and rest["ACTIVATION"] is None and rest["factor"] is None
-    floats = torch.bfloat16 if is_exact and x.dtype == torch.bfloat16 and tiling.inputs > 1 else torch.float32
+    floats = (
+        torch.bfloat16
+        if is_exact and x.dtype == torch.bfloat16 and tiling.inputs > 1
+        else torch.float32
+    )
     prepared = x.new_empty(total * width, dtype=torch.int8 if packing.rounds_inputs else floats)
     steps = x.new_empty(total * packing.input_scales, dtype=torch.float32)
     span = gpu.span_for(width)
@@ -163,7 +167,9 @@ def _launch_experts(call: Experts, packing: Packing, tiling: Tiling, span: int) 
         offsets = _table(tuple(address_of(x) - address_of(data) for x in call.data), device)[held]
     gate = {"ACTIVATION": call.activation, "factor": call.factor, "repeats": call.repeats}
     plain = {"NORM": None, "weight": None, "bias": None, "epsilon": 0.0}
-    prepared = _prepare(call.x, count, (data,), (rows,), packing, tiling, offsets=offsets, **gate, **plain)
+    prepared = _prepare(
+        call.x, count, (data,), (rows,), packing, tiling, offsets=offsets, **gate, **plain
+    )
     tiles, order, bounds = count, None, None
     if tiling.inputs > 1:
         ranked, order = picks.sort()
@@ -209,7 +215,11 @@ def experts(call: Experts, product: Definition) -> Tensor:
 
     types = [x if x is None else x.dtype for x in single.values()]
     variant = call.layout, tiling, span, call.dtype, call.activation, *types
-    if count and packing.block <= gpu.LONGEST_SPAN and gpu.passes("experts", device, variant, trial):
+    if (
+        count
+        and packing.block <= gpu.LONGEST_SPAN
+        and gpu.passes("experts", device, variant, trial)
+    ):
         return _launch_experts(call, packing, tiling, span)
     return call.defined(product).to(call.dtype)
 
@@ -223,7 +233,9 @@ def rows(
     tile = min(max(4096 // span, 1), PANEL_ROWS)
 
     def run(ids: Tensor | None, data: Tensor, layout: Layout) -> Tensor:
-        y = data.new_empty((*((layout.rows,) if ids is None else ids.shape), layout.cols), dtype=dtype)
+        y = data.new_empty(
+            (*((layout.rows,) if ids is None else ids.shape), layout.cols), dtype=dtype
+        )
         count, warps = y.numel() // layout.cols, gpu.warps_for(tile * span)
         grid = -(-count // tile), -(-layout.padded_cols // span)
         arguments = ids, count, data, layout.rows, y, packing, tile, span
@@ -232,7 +244,11 @@ def rows(
 
     def trial(random: torch.Generator) -> Any:
         codes, small = made_up_weight(layout, random, PANEL_ROWS)
-        some = None if ids is None else torch.tensor([0, small.rows - 1, small.rows // 2], device="cpu")
+        some = (
+            None
+            if ids is None
+            else torch.tensor([0, small.rows - 1, small.rows // 2], device="cpu")
+        )
         result = run(None if some is None else some.to(data.device), codes.to(data.device), small)
         return [result], [definition(some, codes, str(small), torch.float64)], 1e-5
 

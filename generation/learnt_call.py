@@ -74,11 +74,15 @@ class LearntCall:
         if self.folded:
             arguments[self.folded] = arguments[self.folded].flatten(0, 1)
         if self.window:
-            mask = mask * (torch.arange(mask.shape[1], device=ids.device) >= mask.shape[1] - self.window)
+            mask = mask * (
+                torch.arange(mask.shape[1], device=ids.device) >= mask.shape[1] - self.window
+            )
             arguments["attention_mask"] = mask
         text = {"ids": ids, "positions": positions, "mask": mask}
         if "slots" in self.feeds.values():
-            text["slots"] = torch.arange(mask.shape[1] - ids.shape[1], mask.shape[1], device=ids.device)
+            text["slots"] = torch.arange(
+                mask.shape[1] - ids.shape[1], mask.shape[1], device=ids.device
+            )
         arguments |= {name: text[part] for name, part in self.feeds.items()}
         arguments |= {name: x.expand_as(ids) for name, x in each_token.items()}
         arguments |= {name: positions + x for name, x in offsets.items()}

@@ -125,7 +125,13 @@ def _engine(
     key, plan = _plan(model, options, kv_dtype, call)
     # The same object for as long as the weights are alive and unchanged.
     weights = store.identities.get(None, list(tensors.values()), object)
-    return engine_on(plan, tensors, (key, *plan.sources["digests"].items(), weights), model)
+    engine = engine_on(
+        plan, tensors, owner := (key, *plan.sources["digests"].items(), weights), model
+    )
+    # Its CUDA graphs are slow to make. It goes with the buffers, which `model.to` replaces.
+    if device.type != "cpu" and any(type(x) is Tensor for x in tensors.values()):
+        store.bindings.get(key, list(tensors.values()), lambda: engine, state=owner)
+    return engine
 
 
 def _plan(

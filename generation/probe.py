@@ -34,7 +34,9 @@ def device_of(model: nn.Module) -> torch.device:
     return next((x.device for x in tensors), torch.device("cpu"))
 
 
-def inputs(batch: int, past: int, tokens: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+def inputs(
+    batch: int, past: int, tokens: int, device: torch.device
+) -> tuple[Tensor, Tensor, Tensor]:
     positions = torch.arange(past, past + tokens, device=device).repeat(batch, 1)
     return positions + 1, positions, positions.new_ones(batch, past + tokens)
 

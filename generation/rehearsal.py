@@ -107,7 +107,9 @@ class _Rehearsal:
         """With a `spare` cache, `generate` may drop its own."""
         self.model, self.calls = twin_of(model), list[Call]()
         self._spare, self.drops, self._keeps_twin = spare, list[int](), keeps_twin
-        self._ids = torch.arange(length + _STEPS, device=device_of(model)).remainder(5).add(3).repeat(2, 1)
+        self._ids = (
+            torch.arange(length + _STEPS, device=device_of(model)).remainder(5).add(3).repeat(2, 1)
+        )
         self._mask = torch.ones_like(self._ids)
         self._mask[0, 0] = 0
         self._read, self._length, self._cache = 0, length, None

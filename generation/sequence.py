@@ -155,7 +155,7 @@ class Sequence:
 
     def select(self, rows: Any) -> "Sequence":
         """A copy with these rows, in any order and any number of times. It shares what is given."""
-        rows, state, end = torch.as_tensor(rows), self.state, len(self)
+        rows, state, end = torch.as_tensor(rows).cpu(), self.state, len(self)
         whole = state.whole.copy(0, end, state.whole.capacity, rows)
         recent = state.recent.copy(state.recent.first, end, state.recent.capacity, rows)
         carried = copies(state.carried, rows)
@@ -166,7 +166,7 @@ class Sequence:
 
     def reorder(self, rows: Any) -> None:
         """Gives each row the text and state of the one in `rows`, in place, for a beam search."""
-        rows = torch.as_tensor(rows)
+        rows = torch.as_tensor(rows).cpu()
         changed = (rows != torch.arange(len(rows))).nonzero()[:, 0]
         sources, state = rows[changed], self.state
         for entries in (state.whole, state.recent):

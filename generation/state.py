@@ -33,9 +33,7 @@ class Form(NamedTuple):
 class Entries:
     """Room for some layers' keys and values, from position `first` on."""
 
-    def __init__(
-        self, slots: Slots, form: Form, rows: int, first: int, capacity: int
-    ) -> None:
+    def __init__(self, slots: Slots, form: Form, rows: int, first: int, capacity: int) -> None:
         self._slots, self._form, self.rows = slots, form, rows
         self.first, self.capacity = first, capacity
         shapes = collections.Counter((heads, width) for layer in slots for heads, width in layer)
@@ -95,7 +93,9 @@ def _with_scales(cache: Tensor) -> list[Tensor]:
 
 def copies(tensors: list[Tensor], rows: Tensor | None = None) -> list[Tensor]:
     with torch.inference_mode(False):
-        return [x.clone() if rows is None else x.index_select(0, rows.to(x.device)) for x in tensors]
+        return [
+            x.clone() if rows is None else x.index_select(0, rows.to(x.device)) for x in tensors
+        ]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

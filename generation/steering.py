@@ -103,7 +103,11 @@ class Steering:
     def seeded(self, device: torch.device) -> Iterator[None]:
         """For a `generate` that draws from torch's generator, as beam search does."""
         seed = self._settings.seed if self._beams > 1 else None
-        gpus: Any = {"devices": []} if device.type in ("cpu", "meta") else {"devices": [device], "device_type": device.type}
+        gpus: Any = (
+            {"devices": []}
+            if device.type in ("cpu", "meta")
+            else {"devices": [device], "device_type": device.type}
+        )
         with torch.random.fork_rng(enabled=seed is not None, **gpus), self._ending_the_streamer():
             if seed is not None:
                 torch.default_generator.manual_seed(seed)

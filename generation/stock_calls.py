@@ -94,7 +94,12 @@ def sample(
         config.return_dict_in_generate or getattr(cache, "_is_user_defined", False)
     )
     mask, past = _mask_of_text(ids, config, inputs), cache.get_seq_length() if is_kept else 0
-    if ids.device != model.device or mask is None or past >= ids.shape[1] or config.cache_implementation not in _EXACT_CACHES:
+    if (
+        ids.device != model.device
+        or mask is None
+        or past >= ids.shape[1]
+        or config.cache_implementation not in _EXACT_CACHES
+    ):
         return None
     functions = (*logits_processor, *stopping_criteria)
     if getattr(cache, "_is_user_defined", False) and not all(map(stock_name, functions)):

@@ -36,7 +36,9 @@ class Symbols:
             shape = [self._size(names.get(axis), size) for axis, size in enumerate(example.shape)]
             strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
             with self.mode:
-                fake = torch.empty_strided(shape, strides, dtype=example.dtype, device=example.device)
+                fake = torch.empty_strided(
+                    shape, strides, dtype=example.dtype, device=example.device
+                )
             self._fakes[form] = fake
         return self._fakes[form]
 

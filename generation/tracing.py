@@ -153,7 +153,10 @@ def _trace(
     if not sharded:
         with as_if_compiling(), recorder.recording():
             steady = branches.straighten(
-                twin, lambda trial: call(trial, *probe.inputs(1, 0, 2, device), copy.deepcopy(call.empty))
+                twin,
+                lambda trial: call(
+                    trial, *probe.inputs(1, 0, 2, device), copy.deepcopy(call.empty)
+                ),
             )
     writes, context = probe.Writes(twin), context_of(twin)
     # A rank may not run the whole model: that would read all of a mapped checkpoint.
@@ -171,7 +174,10 @@ def _trace(
                 reach, windows = min(reach or window, window - 1), [0] * len(windows)
         form = Form(slots, kv_dtype, windows, recurrence.carried, device)
         step, one_token = _StepModule(twin, call, cache, recurrence), recurrence.one_token
-        step.windows, steps = windows, probe.two_steps(1 if form.carried or one_token else 3, device)
+        step.windows, steps = (
+            windows,
+            probe.two_steps(1 if form.carried or one_token else 3, device),
+        )
         expected = probe.stateless_steps(_on_example(step, form, call), steps, [*twin.modules()])
     drafts = drafts and not (one_token or learnt)
     traced = _graph_for_drafts(step, model, form, context) if drafts else None
@@ -215,7 +221,9 @@ def trace_step(
             # A trace changes what Dynamo would see of torch and builtins.
             with compile_lock(), probe.no_draws_if_refused():
                 sharded = options.mesh is not None
-                trace_it = functools.partial(_trace, model, kv_dtype, recorder, learnt, not sharded and kind == "cpu")
+                trace_it = functools.partial(
+                    _trace, model, kv_dtype, recorder, learnt, not sharded and kind == "cpu"
+                )
                 try:
                     step, gm, facts = trace_it(sharded)
                 except NeedsValuesError:  # Then each rank reads all weights, this once.

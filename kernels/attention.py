@@ -139,7 +139,9 @@ def _aten(*args: Any, **kwargs: Any) -> Tensor:
 
 def _attended(*args: Any) -> Tensor:
     """For a `q` in the type to compute in, which has the rotation of an int8 cache."""
-    q, k, v, scale, mask, bias, diagonal, softcap, fill, true_hides, k_scales, v_scales, sinks = args
+    q, k, v, scale, mask, bias, diagonal, softcap, fill, true_hides, k_scales, v_scales, sinks = (
+        args
+    )
     dtype = q.dtype
     k, v = k.to(dtype), v.to(dtype)
     if k_scales is not None and v_scales is not None:

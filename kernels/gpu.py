@@ -69,11 +69,15 @@ def checked_device(given: torch.device | str | int) -> torch.device:
     try:
         device = torch.device(given)
     except (RuntimeError, TypeError) as error:
-        raise ValueError(f"{given!r} is not a device. Name one such as 'cpu' or 'cuda:0'.") from error
+        raise ValueError(
+            f"{given!r} is not a device. Name one such as 'cpu' or 'cuda:0'."
+        ) from error
     if device.type == "cpu":
         return device
     module = getattr(torch, device.type, None)
-    count = module.device_count() if hasattr(module, "device_count") and module.is_available() else 0
+    count = (
+        module.device_count() if hasattr(module, "device_count") and module.is_available() else 0
+    )
     if (device.index or 0) >= count:
         raise ValueError(
             f"there is no device {device}: torch {torch.__version__} finds {count} of that kind. "
@@ -113,7 +117,9 @@ def _kernel(name: str) -> Any:
     return getattr(importlib.import_module(f"fxlathe.kernels.triton.{module}"), function)
 
 
-def launch(name: str, device: torch.device, grid: tuple[int, ...], *args: Any, **named: Any) -> None:
+def launch(
+    name: str, device: torch.device, grid: tuple[int, ...], *args: Any, **named: Any
+) -> None:
     """Runs a function of `kernels/triton`, such as "rows.norm". Nothing is checked."""
     from fxlathe.kernels.triton import constants
 
@@ -167,7 +173,9 @@ def made_up(like: Any, random: torch.Generator, shape: Sequence[int] | None = No
     """Random values in a tensor's type and strides, and in its shape or a smaller one."""
     if like is None:
         return None
-    shape = like.shape if shape is None else [*map(min, shape[len(shape) - like.dim() :], like.shape)]
+    shape = (
+        like.shape if shape is None else [*map(min, shape[len(shape) - like.dim() :], like.shape)]
+    )
     distinct = [size if stride else 1 for size, stride in zip(shape, like.stride(), strict=True)]
     first = like.storage_offset() % ALIGNMENT
     last = first + sum((n - 1) * step for n, step in zip(distinct, like.stride(), strict=True))

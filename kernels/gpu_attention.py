@@ -136,7 +136,9 @@ def attend(
     masks = call.mask is not None or call.diagonal is not None
     constants = _constants(call, may_hold_nan and masks)
     batch, heads, queries, width = call.q.shape
-    shared = queries * constants.group <= constants.rows and batch * constants.kv_heads < _BUSY_PROGRAMS
+    shared = (
+        queries * constants.group <= constants.rows and batch * constants.kv_heads < _BUSY_PROGRAMS
+    )
 
     def trial(random: torch.Generator) -> Any:
         keys = min(call.keys, 2 * constants.keys + 3)
@@ -148,10 +150,15 @@ def attend(
             last = constants.value_width if name == "v" else width
             shape = [scores[0], constants.kv_heads, keys, last]
             made[name], held[name] = made_up_cache(getattr(call, name), random, shape)
-        numbers: Any = {"keys": keys, "diagonal": None if call.diagonal is None else keys - scores[2]}
+        numbers: Any = {
+            "keys": keys,
+            "diagonal": None if call.diagonal is None else keys - scores[2],
+        }
         numbers["scale"] = width**-0.5 / (1 if call.k_scales is None else 40)
         lengths = None if call.lengths is None else call.lengths.new_full(scores[:1], keys)
-        result = _launch(call._replace(**made, **numbers, lengths=lengths), constants, shared, dtype)
+        result = _launch(
+            call._replace(**made, **numbers, lengths=lengths), constants, shared, dtype
+        )
         return [result], [definition(*gpu.on_host(call._replace(**held, **numbers))[:-2])], 1e-4
 
     operands = [*map(gpu.strided, (call.q, call.mask, call.bias, call.sinks)), call.lengths]

@@ -23,23 +23,38 @@ def _launch(cache: Any, scales: Any, length: Any, block: int, new: Tensor, *tabl
     batch, heads, tokens, width = new.shape
     lengths = (0, length) if isinstance(length, Tensor) else (length, None)
     sources, targets = map(gpu.strided, (new, *tables)), map(cache_argument, (cache, scales))
-    arguments = *sources, *targets, tokens, *lengths, heads, width, block, gpu.span_for(width, 1 << 30)
+    arguments = (
+        *sources,
+        *targets,
+        tokens,
+        *lengths,
+        heads,
+        width,
+        block,
+        gpu.span_for(width, 1 << 30),
+    )
     gpu.launch("rows.store", new.device, (batch * heads * tokens,), *arguments, num_warps=1)
 
 
-def store(cache: Any, scales: Any, new: Tensor, length: Any, is_key: bool, cos: Any, sin: Any) -> None:
+def store(
+    cache: Any, scales: Any, new: Tensor, length: Any, is_key: bool, cos: Any, sin: Any
+) -> None:
     """As `store_entries`, after any rotary embedding. A `Scattered` cache has each row's `length`."""
     batch, heads, tokens, width = new.shape
     sources = [x if x is None or x.stride(-1) == 1 else x.contiguous() for x in (new, cos, sin)]
     block = width & -width if is_key and scales is not None else 1
     if isinstance(cache, Tensor) and not tokens <= length <= cache.shape[2]:
-        raise IndexError(f"a cache of {cache.shape[2]} slots cannot hold slots {length - tokens} to {length}.")
+        raise IndexError(
+            f"a cache of {cache.shape[2]} slots cannot hold slots {length - tokens} to {length}."
+        )
 
     def trial(random: torch.Generator) -> Any:
         shape = [min(batch, 2), heads, min(tokens, 2), width]
         slots = [*shape[:2], 3 if isinstance(cache, Scattered) else min(length, 3), width]
         made = [gpu.made_up(each, random, shape) for each in sources]
-        targets, held = zip(*(made_up_cache(each, random, slots) for each in (cache, scales)), strict=True)
+        targets, held = zip(
+            *(made_up_cache(each, random, slots) for each in (cache, scales)), strict=True
+        )
         expected, factors = (x if x is None else x.to("cpu", copy=True) for x in held)
         store_entries(expected, factors, _turned(*gpu.on_host(made)), slots[2], is_key)
         end = length.new_full(shape[:1], slots[2]) if isinstance(length, Tensor) else slots[2]

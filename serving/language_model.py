@@ -153,7 +153,9 @@ class LanguageModel:
             inputs = {"attention_mask": torch.ones_like(ids), **inputs, "input_ids": ids}
         if order.extras or self.runner is None:
             return Job(in_type_of(self.opened.model(), inputs), settings, None, hear)
-        request = Request(inputs, Settings.of(self.opened.config, settings), device=self.opened.device)
+        request = Request(
+            inputs, Settings.of(self.opened.config, settings), device=self.opened.device
+        )
         return Job(inputs, settings, request, hear, order.scores_prompt)
 
 

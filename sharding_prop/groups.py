@@ -120,7 +120,9 @@ class Group:
         """One of the process group's collectives. A GPU's is only put on its stream."""
         options.timeout = limit = timeout()
         try:
-            work = getattr(self._on_the_host() if on_cpu else self.process_group, method)(*tensors, options)
+            work = getattr(self._on_the_host() if on_cpu else self.process_group, method)(
+                *tensors, options
+            )
             _latest.append(work)
             deadline = time.perf_counter() + _SPIN_SECONDS
             while on_cpu and not work.is_completed() and time.perf_counter() < deadline:

@@ -20,7 +20,12 @@ _MODES = (None, "default", "reduce-overhead", "max-autotune", "max-autotune-no-c
 
 
 def compile(
-    model: Model, *, dynamic: bool | None = None, fullgraph: bool = False, mode: str | None = None, **options: Any
+    model: Model,
+    *,
+    dynamic: bool | None = None,
+    fullgraph: bool = False,
+    mode: str | None = None,
+    **options: Any,
 ) -> Model:
     """Compiles `model` in place with the fxlathe backend, and returns it.
 

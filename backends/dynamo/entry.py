@@ -63,7 +63,11 @@ def compiled_options(model: nn.Module) -> Options:
 
 
 def compile_graph(
-    gm: fx.GraphModule, example_inputs: Sequence[Any], options: Options, root: Root | None = None, mode: str | None = None
+    gm: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    options: Options,
+    root: Root | None = None,
+    mode: str | None = None,
 ) -> Runnable:
     """What Dynamo calls in place of `gm`. Without a `root`, the call stack tells the model."""
     if options.hadamard == "prerotated" and (cause := torch_private.graph_break_after(gm)):
@@ -89,7 +93,12 @@ class CompiledGraph:
     """
 
     def __init__(
-        self, gm: fx.GraphModule, examples: Sequence[Any], options: Options, root: Root | None, mode: str | None = None
+        self,
+        gm: fx.GraphModule,
+        examples: Sequence[Any],
+        options: Options,
+        root: Root | None,
+        mode: str | None = None,
     ) -> None:
         self.gm, self._options, self._root, self._mode = gm, options, root, mode
         self._variants: dict[tuple[Treatment, ...], Variant] = {}

@@ -52,7 +52,11 @@ def _order(value: Tensor) -> list[int] | None:
     """The axes of a dense tensor as they lie in memory, the outermost first."""
     axes, order, stride = [*range(value.dim())], list[int](), 1
     while axes:
-        fits = (a for a in reversed(axes) if statically_known_true((value.stride(a) == stride) | (value.shape[a] == 1)))
+        fits = (
+            a
+            for a in reversed(axes)
+            if statically_known_true((value.stride(a) == stride) | (value.shape[a] == 1))
+        )
         if (axis := next(fits, None)) is None:
             return None
         axes.remove(axis)
@@ -65,16 +69,22 @@ def _check(node: fx.Node) -> None:
     operands = [x for x in map(tensor_of, node.all_input_nodes) if x is not None]
     tensors = [*_results(node), *operands]
     require(len({x.device for x in tensors}) == 1, "its tensors are on several devices")
-    is_known = (x.dtype in native.DTYPES or not (x.is_floating_point() or x.is_complex()) for x in tensors)
+    is_known = (
+        x.dtype in native.DTYPES or not (x.is_floating_point() or x.is_complex()) for x in tensors
+    )
     require(all(is_known), "the kernels take float32, bfloat16 and float16")
     require(all(x.dtype in native.DTYPES for x in _results(node)), "its result is not of floats")
     if node.target in (attention, cache.append_to_cache):
         widths = [shape(x)[-1] for x in node.args[: 3 if node.target is attention else 1]]
-        require(all(type(x) is int and 0 < x <= WIDEST_HEAD for x in widths), "its heads are too wide")
+        require(
+            all(type(x) is int and 0 < x <= WIDEST_HEAD for x in widths), "its heads are too wide"
+        )
         return
     orders = [*map(_order, _results(node))]
     if node.target in (rowwise.norm, rowwise.rotary, rowwise.activate):
-        require(orders[0] and orders[0][-1] == len(orders[0]) - 1, "its result's rows are not dense")
+        require(
+            orders[0] and orders[0][-1] == len(orders[0]) - 1, "its result's rows are not dense"
+        )
         require(type(shape(node)[-1]) is int, "the width of its rows is not fixed")
         require(node.target is not rowwise.rotary or len(shape(node)) == 4, "it has no 4 axes")
         return
@@ -111,7 +121,9 @@ def _shaped(node: fx.Node, result: fx.Node, like: Tensor) -> fx.Node:
 def _linears(node: fx.Node) -> fx.Node:
     arguments, results = _arguments(node), _results(node)
     call = _call(node, ops.linears, *arguments[:4], results[0].dtype, *arguments[4:])
-    parts = [_shaped(node, _call(node, operator.getitem, call, i), y) for i, y in enumerate(results)]
+    parts = [
+        _shaped(node, _call(node, operator.getitem, call, i), y) for i, y in enumerate(results)
+    ]
     for user in [*node.users] if node.target is linears.siblings else ():
         user.replace_all_uses_with(parts[user.args[1]])  # type: ignore[index]
         node.graph.erase_node(user)

@@ -92,7 +92,9 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor, *form: Any) -> Tensor:
     "Tensor? sin) -> ()",
     lambda *_: None,
 )
-def store(cache: Any, scales: Any, new: Tensor, length: int, *rest: Any, lengths: Any = None) -> None:
+def store(
+    cache: Any, scales: Any, new: Tensor, length: int, *rest: Any, lengths: Any = None
+) -> None:
     gpu_cache.store(cache, scales, new, length if lengths is None else lengths, *rest)
 
 
@@ -113,7 +115,11 @@ def _suits_torch(q: Tensor, k: Tensor, v: Tensor, mask: Any, options: tuple[Any,
     """Its flash attention is the quickest for a prompt, but takes no mask except the causal one."""
     is_plain = all(x is None or (not isinstance(x, Tensor) and not x) for x in options)
     is_narrow = q.dtype == k.dtype != torch.float32 and q.shape[3] == v.shape[3] <= 256
-    is_whole = mask is not None and mask.dtype == torch.bool and mask.shape[-2:] == (q.shape[2], k.shape[2])
+    is_whole = (
+        mask is not None
+        and mask.dtype == torch.bool
+        and mask.shape[-2:] == (q.shape[2], k.shape[2])
+    )
     return is_plain and is_narrow and is_whole and q.shape[2] >= _MANY_QUERIES and _is_causal(mask)
 
 
@@ -128,9 +134,15 @@ def attend(*args: Any, lengths: Tensor | None = None) -> Any:
     q, k, v, scale, mask, bias, diagonal, softcap, fill, true_hides, *scales, sinks, length = args
     if lengths is None:
         k, v, *scales = (x if x is None else x[:, :, :length] for x in (k, v, *scales))
-        if diagonal is fill is None and _suits_torch(q, k, v, mask, (bias, softcap, true_hides, sinks)):
+        if diagonal is fill is None and _suits_torch(
+            q, k, v, mask, (bias, softcap, true_hides, sinks)
+        ):
             # With a mask of its own kind, torch repeats no head only in its flash kernel.
-            causal: Any = {"is_causal": True} if q.shape[2] == length else {"attn_mask": causal_lower_right(q.shape[2], length)}
+            causal: Any = (
+                {"is_causal": True}
+                if q.shape[2] == length
+                else {"attn_mask": causal_lower_right(q.shape[2], length)}
+            )
             y = F.scaled_dot_product_attention(q, k, v, scale=scale, enable_gqa=True, **causal)
             return y.transpose(1, 2).contiguous().transpose(1, 2)
     given = q, k, v, scale, mask, bias, diagonal, softcap, fill, true_hides, *scales, sinks

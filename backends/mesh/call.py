@@ -145,7 +145,9 @@ class ShardedCall:
         check_alike(self._groups, self._digest, weights, buffers, [*inputs, *new.values()])
         self._seen.update(new)
         if self._is_random:
-            gpus = {x.device for x in given if isinstance(x, Tensor) and not (x.is_cpu or x.is_meta)}
+            gpus = {
+                x.device for x in given if isinstance(x, Tensor) and not (x.is_cpu or x.is_meta)
+            }
             states = [torch.get_device_module(each).get_rng_state(each) for each in gpus]
             state = torch.cat([torch.get_rng_state(), *states]).numpy().tobytes()
             agree(self._groups, {"the random state, which torch.manual_seed sets": state})

@@ -29,12 +29,20 @@ class _WithoutTheHost(TorchDispatchMode):
         if name in _INDEXING:
             waits = any(x is not None and x.dtype == torch.bool for x in args[1])
         else:
-            waits = bool({torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & {*op.tags})
+            waits = bool(
+                {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & {*op.tags}
+            )
         # A number on the host is passed by value, except to a copy or as an index.
-        by_value = torch.Tag.pointwise in op.tags or name in ("fill_", "masked_fill", "masked_fill_")
+        by_value = torch.Tag.pointwise in op.tags or name in (
+            "fill_",
+            "masked_fill",
+            "masked_fill_",
+        )
         on_host = [x for x in tensors if x.is_cpu]
-        crosses = any(x.dim() or not by_value for x in on_host)
-        require(len(on_host) == len(tensors) or not (waits or crosses), f"its {name} needs the host")
+        crosses = name == "lift_fresh" or any(x.dim() or not by_value for x in on_host)
+        require(
+            len(on_host) == len(tensors) or not (waits or crosses), f"its {name} needs the host"
+        )
         return result
 
 

@@ -1,8 +1,8 @@
 """Finds whether a step gives a text the same when it is padded on the left to a fixed length.
 
 A CUDA graph has fixed shapes, so its masks are of such a length. Only attention may see that, since
-it takes a row's own keys from the end. Whatever else follows from the mask or the positions, before
-any state is read, is computed both ways here and compared.
+it takes a row's own keys from the end. Whatever a step makes before it reads any state is
+computed both ways here and compared.
 """
 
 import dataclasses
@@ -19,7 +19,6 @@ from fxlathe.passes.fusion.nodes import require
 from fxlathe.passes.program import OpCall, Program, Ref, refs
 
 FIRST_STATE = TEXT_INPUTS + JOURNALS
-_ABOUT_THE_PAST = {1, 2, 3}  # The positions, and both masks.
 _CACHES = {"cache", "scales", "k", "v", "k_scales", "v_scales"}
 
 
@@ -42,23 +41,24 @@ class Padding:
     def __init__(self, plan: StepPlan, weights: list[Tensor], caches: int) -> None:
         """Raises `Declined` if more than attention reads the first `caches` tensors of the state."""
         program, count = plan.program, len(plan.program.inputs)
-        stateful, varying = set(range(FIRST_STATE, count - len(weights))), set(_ABOUT_THE_PAST)
-        handed_on = set[tuple[int, str]]()
+        held = range(count - len(weights), count)
+        stateful, handed_on, writes = (
+            set(range(FIRST_STATE, held.start)),
+            set[tuple[int, str]](),
+            [],
+        )
         for index, call in enumerate(program.calls, count):
             for value, role in (roles := _roles(call)):
                 is_cache = FIRST_STATE <= value < FIRST_STATE + caches
                 require(is_cache == (role in _CACHES), "more than attention reads its cache")
-            writes = isinstance(call.function, OpOverload) and schema_of(call.function).is_mutable
-            if writes or not stateful.isdisjoint(value for value, _ in roles):
-                # What is written to may be read by any name, so it may not vary with the padding.
-                require(not writes or roles[0][0] not in varying, "it writes to its mask or positions")
+            if not stateful.isdisjoint(value for value, _ in roles):
                 stateful.add(index)
-                handed_on.update(pair for pair in roles if pair[0] in varying)
-            elif not varying.isdisjoint(value for value, _ in roles):
-                varying.add(index)
+                handed_on.update(x for x in roles if x[0] not in stateful and x[0] not in held)
+            elif isinstance(call.function, OpOverload) and schema_of(call.function).is_mutable:
+                writes.append(index)
         require(program.result.index in stateful, "it has no state")
         self._handed_on = sorted(handed_on)
-        self._program = _only_for(program, [value for value, _ in self._handed_on])
+        self._program = _only_for(program, [value for value, _ in self._handed_on], writes)
         self._rest = [*[None] * (count - FIRST_STATE - len(weights)), *weights]
         self._window = max(plan.windows, default=0)
 
@@ -97,9 +97,9 @@ def _agree(role: str, alone: Any, ours: Any, row: int, keys: tuple[int, int], le
     return torch.equal(*((alone[row], ours[row]) if alone.shape[:1] == (2,) else (alone, ours)))
 
 
-def _only_for(program: Program, wanted: list[int]) -> Program:
-    """With these values as its result, and without the calls that they do not need."""
-    needed, calls = set(wanted), [*program.calls]
+def _only_for(program: Program, wanted: list[int], writes: list[int]) -> Program:
+    """With these values as its result, and only the calls that they and the `writes` need."""
+    needed, calls = {*wanted, *writes}, [*program.calls]
     for at in reversed(range(len(calls))):
         read = refs((calls[at].args, calls[at].kwargs))
         if at + len(program.inputs) in needed:

@@ -49,7 +49,9 @@ def _table_of(feed: Feed) -> Array:
 
 
 class Replay:
-    def __init__(self, plan: StepPlan, weights: list[Tensor], rows: int, length: int, pool: Any) -> None:
+    def __init__(
+        self, plan: StepPlan, weights: list[Tensor], rows: int, length: int, pool: Any
+    ) -> None:
         """May raise `Declined`."""
         like = State.empty(plan.form, rows, 1, 1)
         device, caches = plan.device, caches_of(like)
@@ -69,9 +71,13 @@ class Replay:
                 return call
             cache = call.args[call.function is ops.attend].index - FIRST_STATE
             lengths = lines[_LENGTHS + kinds[cache]]
-            return call._replace(function=functools.partial(ops.DIRECT[call.function], lengths=lengths))
+            return call._replace(
+                function=functools.partial(ops.DIRECT[call.function], lengths=lengths)
+            )
 
-        program = dataclasses.replace(plan.program, calls=tuple(map(on_scattered, plan.program.calls)))
+        program = dataclasses.replace(
+            plan.program, calls=tuple(map(on_scattered, plan.program.calls))
+        )
 
         def run() -> Any:
             text = text_inputs(lines[_IDS], lines[_COUNTS], length, length)

@@ -18,7 +18,9 @@ from fxlathe.passes.driver import Declined
 from fxlathe.passes.fusion.nodes import shape
 
 
-def planned_for_drafts(gm: fx.GraphModule, why_not: str | None, device_type: str) -> tuple[fx.GraphModule, Any]:
+def planned_for_drafts(
+    gm: fx.GraphModule, why_not: str | None, device_type: str
+) -> tuple[fx.GraphModule, Any]:
     """The plan of a lowered step, and its `undrafted` and `journal`."""
     rows, length = shape(gm.graph.find_nodes(op="placeholder")[2])
     inputs, width = journals.add_inputs(gm.graph), 0

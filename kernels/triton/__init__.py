@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import torch
+
 import triton.language as tl
 
 

@@ -6,7 +6,6 @@ programs take a share of the keys each, and `merge` joins their results.
 
 import triton
 import triton.language as tl
-
 from fxlathe.kernels.triton.rows import head_of
 from fxlathe.kernels.triton.rowwise import tanh
 
@@ -35,7 +34,10 @@ def _span_shown(
     for start in range(0, end, A.keys):
         key = start + tl.arange(0, A.keys)[None, :]
         shown = _shown(tl.load(masks + key, key < end, 0), A) & (key <= last) & (key < end)
-        firsts, ends = tl.where(shown, tl.minimum(firsts, key), firsts), tl.where(shown, key + 1, ends)
+        firsts, ends = (
+            tl.where(shown, tl.minimum(firsts, key), firsts),
+            tl.where(shown, key + 1, ends),
+        )
     ends = tl.max(ends, 1)
     skips = tl.min(ends) > 0
     if not masks.dtype.element_ty.is_floating():
@@ -112,8 +114,12 @@ def attend(
     for first in range(start, end, A.keys):
         slot = first + tl.arange(0, A.keys)
         key, down = slot[None, :], slot[:, None].to(tl.int64)
-        entries = tl.load(k_start + down * k_stride + across, (down < end) & (across < A.key_width), 0)
-        values = tl.load(v_start + down * v_stride + along, (down < end) & (along < A.value_width), 0)
+        entries = tl.load(
+            k_start + down * k_stride + across, (down < end) & (across < A.key_width), 0
+        )
+        values = tl.load(
+            v_start + down * v_stride + along, (down < end) & (along < A.value_width), 0
+        )
         if k_scales is not None:
             at, apart = head_of(k_scales, batch, kv_head, 1)
             entries = entries.to(tl.float32) * tl.load(at + down * apart, down < end, 0.0)
@@ -152,7 +158,9 @@ def attend(
     place, live = (batch * queries + query) * (A.kv_heads * A.group) + head, along < A.value_width
     if shares is None:
         sink = None if sinks is None else _beside(sinks, batch, head, query)
-        tl.store(y + place * A.value_width + along, _finished(total, top, weight, sink), exists & live)
+        tl.store(
+            y + place * A.value_width + along, _finished(total, top, weight, sink), exists & live
+        )
     else:
         share = shares + (place * tl.num_programs(1) + tl.program_id(1)) * (A.value_span + 4)
         tl.store(share + along, total, exists)
@@ -180,5 +188,11 @@ def merge(
     total = tl.sum(kept * tl.load(share + along[None, :], each < count, 0.0), 0)
     heads: tl.constexpr = A.kv_heads * A.group
     query = place // heads
-    sink = None if sinks is None else _beside(sinks, query // queries, place % heads, query % queries)
-    tl.store(y + place * A.value_width + along, _finished(total, top, weight, sink), along < A.value_width)
+    sink = (
+        None if sinks is None else _beside(sinks, query // queries, place % heads, query % queries)
+    )
+    tl.store(
+        y + place * A.value_width + along,
+        _finished(total, top, weight, sink),
+        along < A.value_width,
+    )

@@ -5,7 +5,6 @@
 
 import triton
 import triton.language as tl
-
 from fxlathe.kernels.triton.rowwise import log2
 
 
@@ -80,7 +79,9 @@ def _panel_words(
         for quad in tl.static_range(8):
             codes = tl.full((), 0, tl.int32)
             for i in tl.static_range(W.lines):
-                codes = codes | _moved(lines[i], W.shifts[quad * W.lines + i], W.masks[quad * W.lines + i])
+                codes = codes | _moved(
+                    lines[i], W.shifts[quad * W.lines + i], W.masks[quad * W.lines + i]
+                )
             # From a code to its level in two's complement, with no borrow between the bytes.
             words = words + ((codes + (128 + W.lowest) * 0x01010101) ^ -0x7F7F7F80,)
     else:

@@ -6,7 +6,6 @@ product's programs are too many and too small for each to repeat this, as the CP
 
 import triton
 import triton.language as tl
-
 from fxlathe.kernels.triton.codes import channels_of, in_stored_order
 from fxlathe.kernels.triton.rowwise import (
     activated,
@@ -81,7 +80,20 @@ def prepare(
     if W.kind == "int" and width > SPAN:  # Too wide for registers, so it is rotated twice.
         largest = tl.zeros((1,), tl.int32)
         for start in range(0, width, SPAN):
-            part = _part(x, factor, mean, scale, weight, bias, data, rows, start + tl.arange(0, SPAN), W, NORM, ACTIVATION)
+            part = _part(
+                x,
+                factor,
+                mean,
+                scale,
+                weight,
+                bias,
+                data,
+                rows,
+                start + tl.arange(0, SPAN),
+                W,
+                NORM,
+                ACTIVATION,
+            )
             largest = tl.maximum(largest, peak(part))
     for start in range(0, width, SPAN):
         column = start + tl.arange(0, SPAN)

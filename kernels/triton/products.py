@@ -6,7 +6,6 @@ A launch serves a layer and its siblings, or the two layers of a gate, or expert
 
 import triton
 import triton.language as tl
-
 from fxlathe.kernels.triton.codes import dot4, scale_of, value_in, values_of, whole_scale, words_of
 from fxlathe.kernels.triton.rowwise import activated, pick
 
@@ -102,7 +101,13 @@ def _matrix_product(
     steps = tl.arange(0, T.steps)[None, :]
     if T.slices > 1:
         first = T.steps * tl.arange(0, T.slices)[:, None, None]
-        x, x_steps, row, within, steps = x[None], x_steps[None], row[None], within[None], steps[None]
+        x, x_steps, row, within, steps = (
+            x[None],
+            x_steps[None],
+            row[None],
+            within[None],
+            steps[None],
+        )
     shape: tl.constexpr = ((T.slices,) if T.slices > 1 else ()) + (T.rows, T.inputs)
     total = tl.zeros(shape, tl.float32)
     for start in range(0, W.steps, T.steps * T.slices):
@@ -210,7 +215,10 @@ def experts(
         at, live, wanted = leader, row < rows, (expert >= 0) & (expert < stack)
     else:
         each = tl.arange(0, SPAN)
-        starts, ends = tl.load(bounds + each, each < stack, 0), tl.load(bounds + each + 1, each < stack, 0)
+        starts, ends = (
+            tl.load(bounds + each, each < stack, 0),
+            tl.load(bounds + each + 1, each < stack, 0),
+        )
         tiles = tl.cdiv(ends - starts, T.inputs)
         after = tl.cumsum(tiles, 0)
         is_own = (after - tiles <= tile) & (tile < after)

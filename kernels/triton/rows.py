@@ -2,7 +2,6 @@
 
 import triton
 import triton.language as tl
-
 from fxlathe.kernels.triton.codes import (
     channels_of,
     in_stored_order,
@@ -85,15 +84,15 @@ def _row_of(strided: tl.tuple, batch: tl.tensor, head: tl.tensor, token: tl.tens
 
 
 @triton.jit
-def head_of(
-    cache: tl.tuple, batch: tl.tensor, head: tl.tensor, WIDTH: tl.constexpr
-) -> tl.tuple:
+def head_of(cache: tl.tuple, batch: tl.tensor, head: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
     """Where a head's slots start, and their stride, in a tensor or in `gpu.Scattered` rows."""
     if len(cache) == 4:
         start, stride = cache[0] + batch * cache[1] + head * cache[2], cache[3]
     else:
         sample, addresses, capacities = cache
-        start = tl.multiple_of(tl.load(addresses + batch).to(sample.dtype), _alignment(sample.dtype.element_ty, WIDTH))
+        start = tl.multiple_of(
+            tl.load(addresses + batch).to(sample.dtype), _alignment(sample.dtype.element_ty, WIDTH)
+        )
         start, stride = start + head * tl.load(capacities + batch) * WIDTH, WIDTH
     return start, stride
 

@@ -21,7 +21,9 @@ def pick(options: tl.tuple, which: tl.tensor) -> tl.tensor:
 def tanh(x: tl.tensor) -> tl.tensor:
     """Near 0 the quotient would cancel, so the series takes over."""
     square, decay = x * x, tl.exp(-2 * tl.abs(x))
-    series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * 62 / 2835)))
+    series = x + x * square * (
+        -1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * 62 / 2835))
+    )
     quotient = (1 - decay) / (1 + decay)
     return tl.where(square < 0.0625, series, tl.where(x < 0, -quotient, quotient))
 

@@ -124,7 +124,11 @@ def fused(
     q = _in_four_axes(build, q, leading, True)
     k, v, k_factor = _keys_and_values(build, k, v, leading)
     # Only a cache needs ours. torch's have a backward pass that builds no scores.
-    if not is_native and op_of(build.root) == "scaled_dot_product_attention" and k.target is not extend_cache:
+    if (
+        not is_native
+        and op_of(build.root) == "scaled_dot_product_attention"
+        and k.target is not extend_cache
+    ):
         raise Declined("on a GPU, torch's own kernels take it")
     options["scale"] = build.compute(operator.mul, options["scale"], q_factor * k_factor)
     for name in ("mask", "bias", "sinks"):

@@ -17,11 +17,11 @@ from transformers.models.llama import modeling_llama
 import fxlathe
 from fxlathe.generation import (
     fingerprint,
-    step_plan,
     plan_cache,
     rehearsal,
     sources,
     stand_ins,
+    step_plan,
     stored,
     tracing,
 )

@@ -5,6 +5,9 @@ import os
 import pytest
 import torch
 
+from fxlathe.formats import gpu_products
+from fxlathe.formats.experts import packed_experts
+from fxlathe.formats.linear import packed_linear, unpack
 from fxlathe.generation import sources
 
 if os.environ.get("TRITON_INTERPRET") == "1":
@@ -12,7 +15,10 @@ if os.environ.get("TRITON_INTERPRET") == "1":
 
     DEVICE = simulated_gpu.DEVICE
     # A trace takes note of all Python that runs, and would count the simulation as the model's.
-    _SIMULATION, _is_machinery = (interpreter.__name__, simulated_gpu.__name__, "numpy"), sources._is_machinery
+    _SIMULATION, _is_machinery = (
+        (interpreter.__name__, simulated_gpu.__name__, "numpy"),
+        sources._is_machinery,
+    )
     sources._is_machinery = lambda module: module.startswith(_SIMULATION) or _is_machinery(module)
 else:
     DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else None
@@ -22,6 +28,20 @@ else:
 @pytest.fixture(scope="session")
 def device():
     return DEVICE
+
+
+@pytest.fixture
+def quick_products(monkeypatch):
+    """In a test of more than the kernels, the CPU's stand in for the slowest to interpret."""
+    stand_ins = {
+        "linears": lambda call, _: [y.to(call.dtype) for y in call.defined(packed_linear)],
+        "experts": lambda call, _: call.defined(packed_experts).to(call.dtype),
+        "rows": lambda ids, data, layout, dtype, _: unpack(data, str(layout), dtype)[
+            ... if ids is None else ids
+        ],
+    }
+    for name, function in stand_ins.items() if DEVICE.type != "cuda" else ():
+        monkeypatch.setattr(gpu_products, name, simulated_gpu.as_one_kernel(function))
 
 
 def pytest_collection_modifyitems(items):

@@ -38,16 +38,27 @@ def test_only_float32_rounding_separates_a_product_from_its_definition(device, f
     cols = Layout.parse(layout).cols
     # Whole numbers that reach 127 in every step of any order survive the rounding to int8.
     x, bias = torch.randint(-127, 128, (batch, cols)).float(), torch.randn(33)
-    x = torch.where(torch.rand(x.shape) < 0.6, 127, x) if Layout.parse(layout).rounds_inputs else x / 3
+    x = (
+        torch.where(torch.rand(x.shape) < 0.6, 127, x)
+        if Layout.parse(layout).rounds_inputs
+        else x / 3
+    )
     y = packed_linear(x.to(device), data.to(device), bias.to(device), layout).cpu()
     expected = DEFINITIONS[packed_linear](x.double(), data, bias, layout)
     dense = unpack(data, layout, torch.float64)
-    assert ((y - expected).abs() <= 8 * EPSILON * (x.abs().double() @ dense.abs().T + expected.abs())).all()
+    assert (
+        (y - expected).abs() <= 8 * EPSILON * (x.abs().double() @ dense.abs().T + expected.abs())
+    ).all()
 
 
 @pytest.mark.parametrize(
     ("format", "shape", "batch"),
-    [("int4", (20, 4608), 1), ("int5", (1, 1), 2), ("int6", (130, 192), 33), ("int8", (9, 17408), 1)],
+    [
+        ("int4", (20, 4608), 1),
+        ("int5", (1, 1), 2),
+        ("int6", (130, 192), 33),
+        ("int8", (9, 17408), 1),
+    ],
 )
 def test_rotated_layers_match_their_definition(device, format, shape, batch):
     (data, layout), x = weight_in(format, *shape), torch.randn(batch, shape[1])
@@ -57,7 +68,10 @@ def test_rotated_layers_match_their_definition(device, format, shape, batch):
 
 @pytest.mark.parametrize("format", [*FORMATS, *GRIDS])
 def test_rows_are_those_of_the_definition(device, format):
-    (data, layout), ids = weight_in(format, 18, 1100 if format == "int4" else 171), torch.tensor([[17], [3]])
+    (data, layout), ids = (
+        weight_in(format, 18, 1100 if format == "int4" else 171),
+        torch.tensor([[17], [3]]),
+    )
     expected = DEFINITIONS[unpack](data, layout, torch.float32)
     rows = packed_embedding(ids.to(device), data.to(device), layout, torch.float32).cpu()
     tolerance = 1e-5 if Layout.parse(layout).is_integer else 0
@@ -84,7 +98,10 @@ def test_operands_may_lie_anywhere_but_on_another_device(device):
     (data, layout), x = weight_in("int8", 16, 64), torch.randn(64, 3)
     shifted = torch.cat([data[:1], data]).to(device)[1:]
     y = packed_linear(x.to(device).double().T, shifted, None, layout)
-    assert y.dtype == torch.float64 and relative_error(y, packed_linear(x.T, data, None, layout)) < 2e-4
+    assert (
+        y.dtype == torch.float64
+        and relative_error(y, packed_linear(x.T, data, None, layout)) < 2e-4
+    )
     assert packed_linear(x.to(device).T[:0], shifted, None, layout).shape == (0, 16)
     with pytest.raises(ValueError, match="Put them on one device"):
         packed_linear(x.T, shifted, None, layout)
@@ -105,7 +122,10 @@ def test_fused_layers_match_torchs_own_functions(device, norm, activation, rows,
     F, cols = torch.nn.functional, 100
     datas, layouts = zip(*(weight_in("int4", each, cols) for each in rows), strict=True)
     x, weight, bias = torch.randn(batch, cols) + 1, torch.randn(cols), torch.randn(cols)
-    biases, residual = [*map(torch.randn, rows)], torch.randn(batch, rows[0]) if len(rows) == 1 else None
+    biases, residual = (
+        [*map(torch.randn, rows)],
+        torch.randn(batch, rows[0]) if len(rows) == 1 else None,
+    )
     unit = {
         "rms": F.rms_norm(x, (cols,), weight, 0.1),
         "layer": F.layer_norm(x, (cols,), weight, bias, 0.1),
@@ -113,14 +133,29 @@ def test_fused_layers_match_torchs_own_functions(device, norm, activation, rows,
     }.get(norm, x)
     first, *rest = (packed_linear(unit, *each) for each in zip(datas, biases, layouts, strict=True))
     if activation:
-        first = F.gelu(first, approximate="tanh") if "tanh" in activation else getattr(F, activation)(first)
-    expected = [first * rest[0]] if gate else [first if residual is None else first + residual, *rest]
+        first = (
+            F.gelu(first, approximate="tanh")
+            if "tanh" in activation
+            else getattr(F, activation)(first)
+        )
+    expected = (
+        [first * rest[0]] if gate else [first if residual is None else first + residual, *rest]
+    )
     call = gpu_products.Layers(
         *(x, datas, biases, [*map(Layout.parse, layouts)], torch.float32, norm),
-        *(weight if norm else None, bias if norm == "layer" else None, 0.1, activation, gate, residual),
+        *(
+            weight if norm else None,
+            bias if norm == "layer" else None,
+            0.1,
+            activation,
+            gate,
+            residual,
+        ),
     )
     call = torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: x.to(device), call)
-    for y, right in zip(gpu_products.linears(call, DEFINITIONS[packed_linear]), expected, strict=True):
+    for y, right in zip(
+        gpu_products.linears(call, DEFINITIONS[packed_linear]), expected, strict=True
+    ):
         assert relative_error(y, right) < 2e-4
 
 
@@ -131,7 +166,9 @@ def test_experts_match_their_definition(device, format, tokens):
     picks[picks == 1] = 2  # One expert gets nothing, and another several tiles.
     operands = x, torch.stack(datas), picks
     y = packed_experts(*(each.to(device) for each in operands), layouts[0])
-    assert relative_error(y, DEFINITIONS[packed_experts](x.double(), *operands[1:], layouts[0])) < 2e-4
+    assert (
+        relative_error(y, DEFINITIONS[packed_experts](x.double(), *operands[1:], layouts[0])) < 2e-4
+    )
 
 
 def test_damaged_bytes_are_read_within_their_buffer(device):

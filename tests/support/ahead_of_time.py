@@ -30,7 +30,13 @@ def _read(name, kernel):
         file.write(kernel.asm["cubin"])
         file.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
-        text = subprocess.run(command, capture_output=True, text=True, check=True, env={"NVDISASM_PATH": triton.knobs.nvidia.nvdisasm.path.rpartition("/")[0]}).stdout
+        text = subprocess.run(
+            command,
+            capture_output=True,
+            text=True,
+            check=True,
+            env={"NVDISASM_PATH": triton.knobs.nvidia.nvdisasm.path.rpartition("/")[0]},
+        ).stdout
     code = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+ )?([A-Z][\w.]+)([^;]*);", text)
     jumps = [(int(to.split()[-1], 16), int(at, 16)) for at, op, to in code if op == "BRA"]
     loops = [(to, at) for to, at in jumps if to < at]
@@ -60,5 +66,7 @@ def compiling_for(capability):
     )
     triton.runtime.driver.set_active(driver)
     runtime = types.SimpleNamespace(device=contextlib.nullcontext)
-    with mock.patch.multiple(gpu, _kernel=Compiling, passes=lambda *_: True, runtime=lambda _: runtime):
+    with mock.patch.multiple(
+        gpu, _kernel=Compiling, passes=lambda *_: True, runtime=lambda _: runtime
+    ):
         yield found

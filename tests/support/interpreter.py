@@ -107,7 +107,9 @@ def _patch_once(function, patch=interpreter._patch_lang):
     spaces = frozenset(name for name in ("tl", "core") if name in function.__globals__)
     if spaces not in _patched:
         _patched.add(spaces)
-        return patch(function)
+        scope = patch(function)
+        tl.tensor.__index__ = lambda x: int(x.handle.data.item())  # NumPy's rules have changed.
+        return scope
     return None
 
 

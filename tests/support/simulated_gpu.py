@@ -207,6 +207,25 @@ def _run_on_host(op, *args, **kwargs):
     return tree_map_only(torch.Tensor, back, result)
 
 
+def as_one_kernel(function):
+    """Runs a function of CPU tensors on the device's, where it is too slow to interpret."""
+
+    @torch.utils._python_dispatch._disable_current_modes()
+    def run(*args):
+        hosts = tree_map(on_host, args)
+        result = function(*hosts)
+
+        def again():
+            for old, new in zip(tree_leaves(result), tree_leaves(function(*hosts)), strict=True):
+                old.copy_(new)
+
+        if state.graph is not None:
+            state.graph.record(again, tree_leaves(args))
+        return tree_map(on_device, result)
+
+    return run
+
+
 def _allocating(make):
     @torch.utils._python_dispatch._disable_current_modes()
     def allocate(*sizes, device=None, pin_memory=None, **options):

@@ -47,7 +47,12 @@ def _serve(parser: ArgumentParser) -> None:
     origin = "a site whose pages may call it, such as http://localhost:3000; may be repeated"
     add("--allow-origin", metavar="ORIGIN", action="append", default=[], help=origin)
     add("--context", type=_count, metavar="N", help="the longest text (default: the model's)")
-    add("--memory", type=_gigabytes, metavar="GB", help="for state (default: a quarter of all; on a GPU, half of what is free)")
+    add(
+        "--memory",
+        type=_gigabytes,
+        metavar="GB",
+        help="for state (default: a quarter of all; on a GPU, half of what is free)",
+    )
     add("--parallel", type=_count, default=16, metavar="N", help="answers at once (default: 16)")
     queue, waiting = functools.partial(_count, least=0), "requests that may wait (default: 64)"
     add("--queue", type=queue, default=64, metavar="N", help=waiting)

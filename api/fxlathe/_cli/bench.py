@@ -46,7 +46,9 @@ def _measure(arguments: Namespace) -> dict[str, Any]:
     report["start_seconds"] = time.perf_counter() - start
     _prefill_rate(model, arguments.prefill)
     _decode_rate(model, _prompt(1, 1), None, arguments.decode)
-    report["peak_bytes"] = peak_bytes(model.device)  # Before the bandwidth's buffer and the deep caches.
+    report["peak_bytes"] = peak_bytes(
+        model.device
+    )  # Before the bandwidth's buffer and the deep caches.
 
     cases = {("prefill", 1, 0): functools.partial(_prefill_rate, model, arguments.prefill)}
     for depth in arguments.depth:

@@ -53,7 +53,11 @@ def run(arguments: Namespace) -> None:
     for each in (dense, model):
         gpu.move(each, device)
     scored = (
-        (chunk, predictions(dense, chunk.to(device)).cpu(), predictions(model, chunk.to(device)).cpu())
+        (
+            chunk,
+            predictions(dense, chunk.to(device)).cpu(),
+            predictions(model, chunk.to(device)).cpu(),
+        )
         for chunk in progress(chunks, "scoring", "chunk")
     )
     figures = dataclasses.asdict(divergence(scored)) | counts
