@@ -80,13 +80,22 @@ def repeats_of(rows: Sequence[Any], shape: Sequence[Any]) -> Any:
     return math.prod(shape[len(kept) :]) if kept == [*shape[: len(kept)]] else None
 
 
+def spread(
+    x: Tensor, experts: Tensor, shape: Sequence[int], repeats: int = 1
+) -> tuple[Tensor, Tensor, int]:
+    """Rows, an expert for each element of `shape`, and how often each row then comes in turn."""
+    if math.prod(x.shape[:-1]) * repeats != (count := math.prod(shape)):
+        repeats = repeats_of(x.shape[:-1], shape)
+        x, repeats = (x.expand(*shape, -1), 1) if repeats is None else (x, repeats)
+    return x, experts if experts.numel() == count else experts.expand(shape), repeats
+
+
 def _experts_cpu(x: Tensor, data: Tensor, experts: Tensor, layout: str) -> Tensor:
     parsed, shape = _checked(x, data, experts, layout)
     if x.dtype not in native.DTYPES:
         return _experts_cpu(x.float(), data, experts, layout).to(x.dtype)
-    if (repeats := repeats_of(x.shape[:-1], shape)) is None:
-        x, repeats = x.expand(*shape, -1), 1
-    experts, y = experts.expand(shape).long().contiguous(), x.new_empty((*shape, parsed.rows))
+    x, experts, repeats = spread(x, experts, shape)
+    experts, y = experts.long().contiguous(), x.new_empty((*shape, parsed.rows))
     rows = {"data": x.contiguous(), "type": x.dtype, "stride": parsed.cols}
     if y.numel():
         given = {"x": rows, "repeats": repeats, "data": data.contiguous(), "count": len(data)}
@@ -98,9 +107,8 @@ def _experts_gpu(x: Tensor, data: Tensor, experts: Tensor, layout: str) -> Tenso
     parsed, shape = _checked(x, data, experts, layout)
     if x.dtype not in native.DTYPES:
         return _experts_gpu(x.float(), data, experts, layout).to(x.dtype)
-    if (repeats := repeats_of(x.shape[:-1], shape)) is None:
-        x, repeats = x.expand(*shape, -1), 1
-    call = gpu_products.Experts(x, data, experts.expand(shape), parsed, x.dtype, repeats)
+    x, experts, repeats = spread(x, experts, shape)
+    call = gpu_products.Experts(x, data, experts, parsed, x.dtype, repeats)
     return gpu_products.experts(call, _experts_aten).view(*shape, parsed.rows)
 
 

@@ -111,11 +111,14 @@ def _shaped(node: fx.Node, result: fx.Node, like: Tensor) -> fx.Node:
     pairs = zip(traced.shape, like.shape, strict=False)
     if traced.dim() == like.dim() and all(statically_known_true(a == b) for a, b in pairs):
         return result
-    known, nearby = Sizes(node.graph), [result, *node.all_input_nodes]
+    return _call(node, aten.view.default, result, _sizes(node, like))
+
+
+def _sizes(node: fx.Node, like: Tensor) -> list[Any]:
+    known, nearby = Sizes(node.graph), node.all_input_nodes
     for each in node.graph.find_nodes(op="placeholder"):
         known.note(each)
-    sizes = [size if type(size) is int else known.node_for(size, nearby) for size in like.shape]
-    return _call(node, aten.view.default, result, sizes)
+    return [size if type(size) is int else known.node_for(size, nearby) for size in like.shape]
 
 
 def _linears(node: fx.Node) -> fx.Node:
@@ -131,9 +134,9 @@ def _linears(node: fx.Node) -> fx.Node:
 
 
 def _experts(node: fx.Node) -> fx.Node:
-    x, data, picks, layout, *rest = _arguments(node)
+    x, data, *rest = _arguments(node)
     data, [y] = data if isinstance(data, list) else [data], _results(node)
-    return _shaped(node, _call(node, ops.experts, x, data, picks, layout, y.dtype, *rest), y)
+    return _call(node, ops.experts, x, _sizes(node, y), y.dtype, data, *rest)
 
 
 def _norm(node: fx.Node) -> fx.Node:

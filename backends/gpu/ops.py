@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 
 from fxlathe.formats import gpu_products
-from fxlathe.formats.experts import packed_experts
+from fxlathe.formats.experts import packed_experts, spread
 from fxlathe.formats.layout import Layout
 from fxlathe.formats.linear import packed_linear
 from fxlathe.kernels import gpu_cache, gpu_rows
@@ -52,20 +52,18 @@ def linears(*args: Any) -> list[Tensor]:
     return gpu_products.linears(_layers(*args), DEFINITIONS[packed_linear])
 
 
-def _empty_experts(x: Tensor, data: Any, picks: Tensor, layout: str, dtype: Any, *_: Any) -> Tensor:
-    return x.new_empty((picks.numel(), Layout.parse(layout).rows), dtype=dtype)
-
-
 @_op(
-    "(Tensor x, Tensor[] data, Tensor picks, str layout, ScalarType dtype, int repeats, "
-    "str? activation, Tensor? factor, Tensor? bias) -> Tensor",
-    _empty_experts,
+    "(Tensor x, SymInt[] shape, ScalarType dtype, Tensor[] data, Tensor picks, str layout, "
+    "int repeats, str? activation, Tensor? factor, Tensor? bias) -> Tensor",
+    lambda x, shape, dtype, *_: x.new_empty(shape, dtype=dtype),
 )
-def experts(x: Tensor, data: list[Tensor], picks: Tensor, layout: str, *rest: Any) -> Tensor:
+def experts(x: Tensor, shape: list[int], dtype: torch.dtype, *args: Any) -> Tensor:
     """`data` is one stack, or each expert's own weight."""
+    data, picks, layout, repeats, *rest = args
+    x, picks, repeats = spread(x, picks, shape[:-1], repeats)
     stack = data[0] if data[0].dim() == 2 else data
-    call = gpu_products.Experts(x, stack, picks, Layout.parse(layout), *rest)
-    return gpu_products.experts(call, DEFINITIONS[packed_experts])
+    call = gpu_products.Experts(x, stack, picks, Layout.parse(layout), dtype, repeats, *rest)
+    return gpu_products.experts(call, DEFINITIONS[packed_experts]).view(shape)
 
 
 @_op(

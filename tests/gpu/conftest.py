@@ -1,6 +1,10 @@
 """These tests run on a GPU, or with TRITON_INTERPRET=1 on a simulated one. See `make test`."""
 
+import contextlib
+import gc
+import importlib.util
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +14,7 @@ from fxlathe.formats.experts import packed_experts
 from fxlathe.formats.linear import packed_linear, unpack
 from fxlathe.generation import sources
 
-if os.environ.get("TRITON_INTERPRET") == "1":
+if _IS_SIMULATED := os.environ.get("TRITON_INTERPRET") == "1":
     from support import interpreter, simulated_gpu
 
     DEVICE = simulated_gpu.DEVICE
@@ -22,12 +26,42 @@ if os.environ.get("TRITON_INTERPRET") == "1":
     sources._is_machinery = lambda module: module.startswith(_SIMULATION) or _is_machinery(module)
 else:
     DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else None
-    collect_ignore_glob = [] if DEVICE else ["test_*.py"]
+
+
+def pytest_ignore_collect(collection_path):
+    if collection_path.name == "test_machine_code.py":
+        return _IS_SIMULATED or importlib.util.find_spec("triton") is None or None
+    return (DEVICE is None and collection_path.name.startswith("test_")) or None
 
 
 @pytest.fixture(scope="session")
 def device():
     return DEVICE
+
+
+@pytest.fixture
+def leave_free():
+    """Gives a context in which the device has only so many more bytes."""
+
+    @contextlib.contextmanager
+    def limited(nbytes):
+        gc.collect()
+        if _IS_SIMULATED:
+            with mock.patch.object(
+                simulated_gpu.state, "capacity", simulated_gpu.state.used + nbytes
+            ):
+                yield
+            return
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(
+            (torch.cuda.memory_reserved() + nbytes) / torch.cuda.mem_get_info()[1]
+        )
+        try:
+            yield
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+
+    return limited
 
 
 @pytest.fixture
@@ -40,7 +74,7 @@ def quick_products(monkeypatch):
             ... if ids is None else ids
         ],
     }
-    for name, function in stand_ins.items() if DEVICE.type != "cuda" else ():
+    for name, function in stand_ins.items() if _IS_SIMULATED else ():
         monkeypatch.setattr(gpu_products, name, simulated_gpu.as_one_kernel(function))
 
 

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from fxlathe.backends.gpu import ops
 from fxlathe.formats import gpu_products
 from fxlathe.formats.experts import packed_experts, unpack_stack
 from fxlathe.formats.gpu_packing import made_up_weight
@@ -169,6 +170,20 @@ def test_experts_match_their_definition(device, format, tokens):
     assert (
         relative_error(y, DEFINITIONS[packed_experts](x.double(), *operands[1:], layouts[0])) < 2e-4
     )
+
+
+def test_fused_experts_lie_apart_and_take_a_gate_and_a_bias(device):
+    datas, layouts = zip(*(weight_in("int8", 20, 64) for _ in range(3)), strict=True)
+    (x, factor), bias, picks = (
+        torch.randn(2, 3, 2, 64),
+        torch.randn(3, 20),
+        torch.tensor([[2], [0], [1]]),
+    )
+    gated = torch.nn.functional.silu(x) * factor
+    expected = packed_experts(gated, torch.stack(datas), picks, layouts[0]) + bias[picks]
+    x, factor, bias, picks, *datas = (each.to(device) for each in (x, factor, bias, picks, *datas))
+    y = ops.experts(x, [3, 2, 20], x.dtype, datas, picks, layouts[0], 1, "silu", factor, bias)
+    assert relative_error(y, expected) < 2e-4
 
 
 def test_damaged_bytes_are_read_within_their_buffer(device):
