@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 IN_PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install test demo lint types clean
+.PHONY: install test test-cpu test-gpu demo lint types clean
 install: .venv/built
 
 # torch goes first, so that nothing else pulls in another build of it.
@@ -19,9 +19,23 @@ install: .venv/built
 	$(PIP) --no-build-isolation --editable ".[serve,quantised,dev]"
 	touch $@
 
+# Apart from the environment, so that all other tests run without it. It exists only for Linux.
+.venv/triton: .venv/tools
+	$(PIP) --no-deps --upgrade --target $@ triton
+	touch $@
+
+test: test-cpu $(if $(filter Linux,$(shell uname)),test-gpu)
+
 # Most of the time goes to tracing, on one core. Idle threads sleep, to leave the others' cores free.
-test: install
-	OMP_WAIT_POLICY=passive $(BIN)/pytest $(IN_PARALLEL)
+test-cpu: install
+	OMP_WAIT_POLICY=passive $(BIN)/pytest $(IN_PARALLEL) --ignore tests/gpu
+
+# Once in the interpreter, and once compiled.
+test-gpu: export PYTHONPATH := $(CURDIR)/.venv/triton
+test-gpu: export OMP_NUM_THREADS := 1
+test-gpu: install .venv/triton
+	TRITON_INTERPRET=1 $(BIN)/pytest $(IN_PARALLEL) tests/gpu
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 tests/gpu
 
 demo: install
 	$(BIN)/python examples/demo.py

@@ -26,7 +26,7 @@ NATIVE_DEVICES = frozenset({"cpu", "meta"})
 
 
 def native_graph(gm: fx.GraphModule, *, gradients: bool) -> fx.GraphModule | None:
-    """The graph that runs, unless its device has no kernels. Autograd cannot see into a fused one."""
+    """The graph that runs, if its device has kernels. Autograd cannot see into a fused one."""
     values = [value for node in gm.graph.nodes if (value := tensor_of(node)) is not None]
     if not all(map(has_kernels, others := _other_devices(gm))):
         return None

@@ -29,6 +29,12 @@ from fxlathe.formats.gpu_packing import packing_of, tiling_for
 from fxlathe.formats.layout import Layout
 from fxlathe.formats.linear import packed_linear
 from fxlathe.formats.pack import pack
+from fxlathe.generation.gpu.capture import Captured
+from fxlathe.generation.inputs import generation_config
+from fxlathe.generation.opened import Opened
+from fxlathe.generation.planning import engine_of
+from fxlathe.generation.scheduling.footprint import Footprint
+from fxlathe.generation.sequence import capacity_for
 from fxlathe.kernels import gpu
 from fxlathe.kernels.library import DEFINITIONS
 from fxlathe.kernels.machine import GpuBandwidth, machine
@@ -100,11 +106,7 @@ def our_decode(model: Any, batch: int, count: int) -> Rate:
 
 
 def our_prefill(model: Any, length: int) -> Rate:
-    """On the engine directly, since `generate` first looks the model over, and no peer's time has that."""
-    from fxlathe.generation.inputs import generation_config
-    from fxlathe.generation.opened import Opened
-    from fxlathe.generation.planning import engine_of
-
+    """On the engine, as `fxlathe bench` has it: `generate` would first look the model over."""
     opened = Opened(
         engine_of(model), lambda: model, generation_config(model), 0, None, None, model.device
     )
@@ -172,9 +174,14 @@ def compare(arguments: argparse.Namespace, ours: Any) -> None:
     cuda.reset_peak_memory_stats(device)
     for rate in cases.values():
         rate()
-    peak = cuda.max_memory_reserved(device)
+    peak, footprint = (
+        cuda.max_memory_reserved(device),
+        Footprint.of(engine_of(ours).runner.plan.form),
+    )
+    state = max(16 * footprint(PROMPT + 256), footprint(capacity_for(length)))
     print(
-        f"memory: {stored / 1e9:.2f} GB of weights, {(peak - stored) / 1e9:.2f} GB of state and all else"
+        f"memory: {stored / 1e9:.2f} GB of weights, and {(peak - stored) / 1e9:.2f} GB more, "
+        f"of which the state takes up to {state / 1e9:.2f}"
     )
 
     dense = dense_model(arguments)
@@ -201,7 +208,8 @@ def compare(arguments: argparse.Namespace, ours: Any) -> None:
     for (name, who), found in rates.items():
         rate, own = statistics.median(found), statistics.median(rates[name, "fxlathe int4"])
         print(
-            f"{name:18} {who:14} {rate:8.0f} tokens/s ({min(found):.0f} - {max(found):.0f}); ours is {own / rate:.2f}x"
+            f"{name:18} {who:14} {rate:8.0f} tokens/s ({min(found):.0f} - {max(found):.0f}); "
+            f"ours is {own / rate:.2f}x"
         )
     share = statistics.median(rates["decode, batch 1", "fxlathe int4"]) * (stored - table) / read
     print(f"our decode at batch 1 reads its weights at {share:.0%} of that bandwidth")
@@ -221,8 +229,6 @@ def profile(arguments: argparse.Namespace, ours: Any) -> None:
 
 def tune(arguments: argparse.Namespace) -> None:
     """Each product runs in one CUDA graph on several weights in turn, so that none stays cached."""
-    from fxlathe.generation.gpu.capture import Captured
-
     device, sizes = arguments.device, LLAMA_3_8B | arguments.sizes
     width, hidden = sizes["hidden_size"], sizes["intermediate_size"]
     shapes = (width, width, False), (hidden, width, True), (width, hidden, False)
@@ -269,7 +275,8 @@ def tune(arguments: argparse.Namespace) -> None:
             with mock.patch.object(gpu_products, "tiling_for", return_value=tiling):
                 graph = Captured(run, device, None)
             spent = min(seconds(device, graph) for _ in range(arguments.rounds)) / len(calls)
-            rates = f"{each * layout.nbytes / spent / 1e9:.0f} GB/s, {2e-12 * each * count * rows * cols / spent:.0f} Top/s"
+            rates = f"{each * layout.nbytes / spent / 1e9:.0f} GB/s, "
+            rates += f"{2e-12 * each * count * rows * cols / spent:.0f} Top/s"
             print(f"{count} x {layout}{', gated' * gate}: {spent * 1e6:.1f} us, {rates}, {tiling}")
 
 

@@ -34,7 +34,7 @@ class Packing(Constants):
     """The levels of 4-bit codes, as words of four signed bytes."""
     shifts: tuple[int, ...]
     masks: tuple[int, ...]
-    """For each quad of a step and each line: how far down its bits move, and which they then are."""
+    """For each quad of a step and each line: how far down its bits move, and where to."""
     lowest: int
     """The level of code 0."""
     grid: tuple[float, ...]
@@ -52,7 +52,7 @@ class Packing(Constants):
 
 
 def _moves(spec: Format) -> dict[str, Any]:
-    count, fields = int(spec.bits), spec.fields if spec.bits > 4 else ()
+    count, fields = int(spec.bits), spec.fields if spec.bits != 4 else ()
     shifts, masks = ([0] * (count * _QUADS if fields else 0) for _ in range(2))
     quads = 1 + max((field.quad for field in fields), default=0)
     for first, field in itertools.product(range(0, _QUADS, quads), fields):
@@ -112,17 +112,18 @@ def tiling_for(packing: Packing, inputs: int, gate: bool = False) -> Tiling:
     steps = math.gcd(packing.steps // packing.groups, 4) if packing.kind == "int" else 1
     if inputs > 32:
         # A gate's first result stays in registers, as do a grid's scales and a float's parts.
-        return Tiling(
-            128, min(inputs, 128 if packing.kind == "int" and not gate else 64), steps, 1, 8
-        )
+        inputs = min(inputs, 128 if packing.kind == "int" and not gate else 64)
+        return Tiling(128, inputs, steps, 1, 4 if packing.kind == "grid" else 8)
     inputs, input_bytes = max(inputs, 16), STEP_COLS * (1 if packing.rounds_inputs else 4)
     each = steps * (2 * packing.panel_bytes // packing.steps + inputs * input_bytes)
-    slices = span_for(packing.steps // steps, min(span_for(_STAGE_BYTES // each + 1) // 2, 8))
-    return Tiling(2 * PANEL_ROWS, inputs, steps, slices, max(slices, 2))
+    most = 8 if inputs <= 16 * steps else 4  # Or the sums would not fit the registers.
+    slices = span_for(packing.steps // steps, min(span_for(_STAGE_BYTES // each + 1) // 2, most))
+    # A thread that has under four rows of a step passes them on a byte at a time.
+    return Tiling(2 * PANEL_ROWS, inputs, steps, slices, max(slices * steps // 4, min(slices, 2)))
 
 
 def made_up_weight(layout: Layout, random: torch.Generator, tile: int) -> tuple[Tensor, Layout]:
-    """Random bytes for a layout with a whole `tile` of rows, and one as ragged as this one's last."""
+    """Random bytes for a whole `tile` of rows, and for one as ragged as this layout's last."""
     layout = dataclasses.replace(layout, rows=min(layout.rows, tile + (layout.rows - 1) % tile + 1))
 
     def uniform(like: Tensor) -> Tensor:

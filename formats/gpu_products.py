@@ -1,6 +1,5 @@
 """Runs packed weights on a GPU. Each function takes the aten definition that it must match."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -87,8 +86,14 @@ def _launch_layers(call: Layers, packing: Packing, tiling: Tiling) -> list[Tenso
     tiles = sum(-(-y.shape[-1] // tiling.rows) for y in ys) * -(-count // tiling.inputs)
     biases = None if call.biases[0] is None else tuple(call.biases)
     arguments = prepared, datas, outputs, biases, call.residual, tuple(ys), count, packing, tiling
-    arguments += (call.activation,)
-    gpu.launch("products.linear", call.x.device, (tiles,), *arguments, num_warps=tiling.warps)
+    gpu.launch(
+        "products.linear",
+        call.x.device,
+        (tiles,),
+        *arguments,
+        call.activation,
+        num_warps=tiling.warps,
+    )
     return ys
 
 
@@ -128,7 +133,7 @@ def linears(call: Layers, product: Definition) -> list[Tensor]:
 
 
 class Experts(NamedTuple):
-    """Each row of `activation(x) * factor` comes `repeats` times, and goes to its one of `picks`."""
+    """Each row of `activation(x) * factor` comes `repeats` times, for the experts in `picks`."""
 
     x: Tensor
     data: Tensor | Sequence[Tensor]
@@ -152,19 +157,14 @@ class Experts(NamedTuple):
         return y
 
 
-@functools.cache  # For good: a CUDA graph may hold its address.
-def _table(offsets: tuple[int, ...], device: torch.device) -> Tensor:
-    with torch.inference_mode(False):
-        return torch.tensor(offsets, dtype=torch.int64, device="cpu").to(device)
-
-
 def _launch_experts(call: Experts, packing: Packing, tiling: Tiling, span: int) -> Tensor:
     picks, stack, rows, device = call.picks, len(call.data), call.layout.rows, call.x.device
     count, held, data = len(picks), picks.clamp(0, stack - 1), call.data[0]
     if isinstance(call.data, Tensor):
         offsets = held * call.data.stride(0)
     else:
-        offsets = _table(tuple(address_of(x) - address_of(data) for x in call.data), device)[held]
+        apart = tuple(address_of(x) - address_of(data) for x in call.data)
+        offsets = gpu.constant(apart, torch.int64, device)[held]
     gate = {"ACTIVATION": call.activation, "factor": call.factor, "repeats": call.repeats}
     plain = {"NORM": None, "weight": None, "bias": None, "epsilon": 0.0}
     prepared = _prepare(

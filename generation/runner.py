@@ -155,7 +155,7 @@ class Runner:
         return not feed.drafted and feed.sequence.state.overflowed(feed.start, feed.ids.shape[1])
 
     def _make_room(self, feed: Feed) -> None:
-        sequence, start, ids, mask, drafted = feed
+        sequence, start, ids, _, drafted = feed
         if self.plan.limit is not None and ids.shape[1] > self.plan.limit:
             raise TooLongError(self.plan.limit, ids.shape[1])
         if self.plan.one_token and ids.shape[1] != start + 1:

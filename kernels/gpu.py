@@ -8,6 +8,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ class Constants:
 
 
 class Address:
-    """A tensor's own `data_ptr` counts as a write, after which a weight would be read and compared."""
+    """A tensor's own `data_ptr` counts as a write, so its checksum would be taken again."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self.dtype = tensor, tensor.dtype
@@ -74,7 +75,7 @@ def checked_device(given: torch.device | str | int) -> torch.device:
         ) from error
     if device.type == "cpu":
         return device
-    module = getattr(torch, device.type, None)
+    module: Any = getattr(torch, device.type, None)
     count = (
         module.device_count() if hasattr(module, "device_count") and module.is_available() else 0
     )
@@ -134,6 +135,13 @@ def launch(
         _kernel(name)[grid](*given(args), **{key: given(x) for key, x in named.items()})
 
 
+@functools.cache  # For good: a CUDA graph may hold its address.
+def constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Made on another thread, or Inductor would find it among the temporaries of a CUDA graph."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(torch.tensor, values, dtype=dtype, device=device).result()
+
+
 def span_for(width: int, most: int = LONGEST_SPAN) -> int:
     """The power of two that holds `width` elements, up to `most`."""
     return min(1 << max(width - 1, 0).bit_length(), most)
@@ -145,7 +153,7 @@ def warps_for(span: int) -> int:
 
 def dense(x: Any) -> Any:
     """A tensor, or None, as a kernel that takes no strides reads it."""
-    if x is None or (x.is_contiguous() and not x.storage_offset() * x.itemsize % ALIGNMENT):
+    if x is None or (x.is_contiguous() and not address_of(x) % ALIGNMENT):
         return x
     return x.clone(memory_format=torch.contiguous_format)
 
@@ -163,7 +171,7 @@ def form_of(operands: Any) -> tuple[Any, ...]:
 
     def form(x: Any) -> Any:
         if isinstance(x, Tensor):
-            return x.dtype, x.storage_offset() * x.itemsize % ALIGNMENT == 0
+            return x.dtype, address_of(x) % ALIGNMENT == 0
         return (x == 1, x % ALIGNMENT == 0, x < 2**31) if type(x) is int else x
 
     return tuple(map(form, tree_leaves(operands)))
@@ -177,7 +185,7 @@ def made_up(like: Any, random: torch.Generator, shape: Sequence[int] | None = No
         like.shape if shape is None else [*map(min, shape[len(shape) - like.dim() :], like.shape)]
     )
     distinct = [size if stride else 1 for size, stride in zip(shape, like.stride(), strict=True)]
-    first = like.storage_offset() % ALIGNMENT
+    first = address_of(like) % ALIGNMENT // like.itemsize
     last = first + sum((n - 1) * step for n, step in zip(distinct, like.stride(), strict=True))
     x = like.new_empty(last + 1).as_strided(distinct, like.stride(), first)
     values = torch.randn(distinct, generator=random, dtype=torch.float32, device="cpu")

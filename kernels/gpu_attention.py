@@ -100,8 +100,8 @@ def _constants(call: Attention, has_unused_slots: bool) -> Attending:
     tile = (8192 if is_narrow else 2048) // max(spans)
     group, keys = heads // like.shape[1], min(max(tile, 16), 64)
     rows = max(gpu.span_for(queries * group, min(tile, 64)), 16)
-    sizes = like.shape[1], group, width, like.shape[3], *spans, rows, keys
-    return Attending(*sizes, call.true_hides, has_unused_slots)  # type: ignore[call-arg]
+    sizes: Any = like.shape[1], group, width, like.shape[3], *spans, rows, keys, call.true_hides
+    return Attending(*sizes, has_unused_slots=has_unused_slots)  # type: ignore[misc]
 
 
 def _launch(call: Attention, constants: Attending, shared: bool, dtype: torch.dtype) -> Tensor:

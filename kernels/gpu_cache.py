@@ -39,7 +39,7 @@ def _launch(cache: Any, scales: Any, length: Any, block: int, new: Tensor, *tabl
 def store(
     cache: Any, scales: Any, new: Tensor, length: Any, is_key: bool, cos: Any, sin: Any
 ) -> None:
-    """As `store_entries`, after any rotary embedding. A `Scattered` cache has each row's `length`."""
+    """`store_entries` after any rotary embedding. A `Scattered` cache has each row's `length`."""
     batch, heads, tokens, width = new.shape
     sources = [x if x is None or x.stride(-1) == 1 else x.contiguous() for x in (new, cos, sin)]
     block = width & -width if is_key and scales is not None else 1
@@ -55,10 +55,13 @@ def store(
         targets, held = zip(
             *(made_up_cache(each, random, slots) for each in (cache, scales)), strict=True
         )
-        expected, factors = (x if x is None else x.to("cpu", copy=True) for x in held)
+        expected, factors = (
+            held[0].to("cpu", copy=True),
+            None if scales is None else held[1].to("cpu", copy=True),
+        )
         store_entries(expected, factors, _turned(*gpu.on_host(made)), slots[2], is_key)
         end = length.new_full(shape[:1], slots[2]) if isinstance(length, Tensor) else slots[2]
-        _launch(*targets, end, block, *made)  # type: ignore[call-arg, arg-type]
+        _launch(*targets, end, block, *made)
         if factors is None:
             return held[:1], [expected.double()], 1e-5
         return held, [expected.double(), factors.double()], 1e-2  # A tie may fall either way.

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxlathe.kernels import native
+from fxlathe.kernels import gpu, native
 from fxlathe.kernels.gpu_rows import rotate_blocks
 from fxlathe.kernels.library import define
 
@@ -50,8 +50,8 @@ def sign_list(count: int) -> list[float]:
 
 
 @functools.cache
-def _signs(count: int, device: torch.device) -> Tensor:
-    return torch.tensor(sign_list(count), dtype=torch.float32, device="cpu").to(device)
+def _signs(count: int) -> Tensor:
+    return torch.tensor(sign_list(count), dtype=torch.float32, device="cpu")
 
 
 def _check(x: Tensor, block: int) -> None:
@@ -129,7 +129,8 @@ def _aten(x: Tensor, block: int, signed: bool = False, inverse: bool = False) ->
 
 def _gpu(x: Tensor, block: int, signed: bool = False, inverse: bool = False) -> Tensor:
     def signs_for(part: Tensor) -> Tensor:
-        return _signs(block, x.device).repeat(part.shape[-1] // block)
+        signs = gpu.constant(tuple(sign_list(block)), torch.float32, x.device)
+        return signs.repeat(part.shape[-1] // block)
 
     if x.dtype not in native.DTYPES:
         return _aten(x, block, signed, inverse)
@@ -149,7 +150,7 @@ def _cpu(x: Tensor, block: int, signed: bool = False, inverse: bool = False) -> 
     else:
         source = y = x.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     for start, end, with_signs in steps:
-        signs = _signs(block, x.device) if with_signs else None
+        signs = _signs(block) if with_signs else None
         native.run(
             "hadamard",
             x=source[..., start:] if start else source,

@@ -93,8 +93,9 @@ def _host_backend(process_group: Any) -> Any:
     """Ranks compare notes on the CPU, where NCCL cannot, so its groups get a gloo of their own."""
     if (found := cpu_backend_of(process_group)) is not None:
         return found
-    store = dist.PrefixStore("fxlathe", process_group.get_group_store())
-    return dist.ProcessGroupGloo(store, process_group.rank(), process_group.size(), timeout())  # type: ignore[attr-defined]
+    c10d: Any = dist
+    store = c10d.PrefixStore("fxlathe", process_group.get_group_store())
+    return c10d.ProcessGroupGloo(store, process_group.rank(), process_group.size(), timeout())
 
 
 class Group:

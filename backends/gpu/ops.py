@@ -45,7 +45,8 @@ def _layers(x: Tensor, data: Any, biases: Any, layouts: Any, *rest: Any) -> gpu_
 
 @_op(
     "(Tensor x, Tensor[] data, Tensor?[] biases, str[] layouts, ScalarType dtype, str? norm, "
-    "Tensor? weight, Tensor? bias, float eps, str? activation, bool gate, Tensor? residual) -> Tensor[]",
+    "Tensor? weight, Tensor? bias, float eps, str? activation, bool gate, "
+    "Tensor? residual) -> Tensor[]",
     lambda *args: _layers(*args).empty_results(),
 )
 def linears(*args: Any) -> list[Tensor]:
@@ -131,7 +132,8 @@ def attend(*args: Any, lengths: Tensor | None = None) -> Any:
     """`attention` over the first `length` slots of caches, or the `lengths` of `Scattered` ones."""
     q, k, v, scale, mask, bias, diagonal, softcap, fill, true_hides, *scales, sinks, length = args
     if lengths is None:
-        k, v, *scales = (x if x is None else x[:, :, :length] for x in (k, v, *scales))
+        k, v = k[:, :, :length], v[:, :, :length]
+        scales = [x if x is None else x[:, :, :length] for x in scales]
         if diagonal is fill is None and _suits_torch(
             q, k, v, mask, (bias, softcap, true_hides, sinks)
         ):

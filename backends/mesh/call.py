@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from fxlathe.backends.mesh.checks import agree, check_alike, plan_digest
 from fxlathe.backends.mesh.shard import rank_in

@@ -1,21 +1,25 @@
 """Captures a function as a CUDA graph, once a trial has shown that the host has no part in it."""
 
+import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fxlathe.generation.sources import no_collections
 from fxlathe.kernels import gpu
 from fxlathe.kernels.library import DEFINITIONS, ON_GPU
 from fxlathe.kernels.torch_private import TorchDispatchMode, tree_leaves
 from fxlathe.passes.fusion.nodes import require
 
+_lock = threading.Lock()
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 
 
 class _WithoutTheHost(TorchDispatchMode):
-    """A capture that fails can leave torch's streams and generators unusable, so this comes first."""
+    """It comes first, since a failed capture can leave torch's streams and generators unusable."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -51,9 +55,11 @@ class Captured:
         """Runs `run` a few times, so that has to be harmless. May raise `Declined`."""
         cuda = self._cuda = gpu.runtime(device)
         self._device, self._graph, stream = device, cuda.CUDAGraph(), _stream_of(device)
-        stream.wait_stream(cuda.current_stream(device))
+        caller = cuda.current_stream(device)
         try:
-            with cuda.device(device), cuda.stream(stream):
+            # A collection might free another graph, which no capture allows.
+            with _lock, no_collections(), cuda.device(device), cuda.stream(stream):
+                stream.wait_stream(caller)
                 run()  # Compiles the kernels, and lets libraries set this stream up.
                 require(not gpu.any_has_failed(), "a kernel has failed its trial")
                 with _WithoutTheHost():  # type: ignore[no-untyped-call]
@@ -64,7 +70,7 @@ class Captured:
                 finally:
                     self._graph.capture_end()
         finally:
-            cuda.current_stream(device).wait_stream(stream)
+            caller.wait_stream(stream)
 
     def __call__(self) -> Tensor:
         """A copy, since the graphs of a pool share their memory."""
@@ -73,9 +79,7 @@ class Captured:
         return self._result.clone()
 
 
-_streams: dict[torch.device, Any] = {}
-
-
+@functools.cache
 def _stream_of(device: torch.device) -> Any:
     """A pool's memory goes back only to the stream that it came from."""
-    return _streams.get(device) or _streams.setdefault(device, gpu.runtime(device).Stream(device))
+    return gpu.runtime(device).Stream(device)

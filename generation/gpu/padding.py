@@ -39,7 +39,7 @@ def _roles(call: OpCall) -> list[tuple[int, str]]:
 
 class Padding:
     def __init__(self, plan: StepPlan, weights: list[Tensor], caches: int) -> None:
-        """Raises `Declined` if more than attention reads the first `caches` tensors of the state."""
+        """Raises `Declined` if more than attention reads the state's first `caches` tensors."""
         program, count = plan.program, len(plan.program.inputs)
         held = range(count - len(weights), count)
         stateful, handed_on, writes = (

@@ -86,7 +86,7 @@ class Replay:
         self._captured = Captured(run, device, pool)
 
     def __call__(self, feeds: list[Feed]) -> list[Tensor]:
-        """Each feed has one new token a row, only padding before its text, and room in its state."""
+        """Each feed has one new token a row, no gap in its mask, and room in its state."""
         ends = [*itertools.accumulate(len(feed.ids) for feed in feeds)]
         spans = [*map(slice, [0, *ends], ends)]
         self._host[:, ends[-1] :] = 0

@@ -3,7 +3,6 @@
 import functools
 import sys
 import warnings
-from typing import Any
 
 import numpy as np
 import torch
@@ -51,10 +50,6 @@ class GpuRunner(Runner):
     def _padding(self) -> Padding:
         return Padding(self.plan, self._weights, len(caches_of(State.empty(self.plan.form, 1))))
 
-    @functools.cached_property
-    def _pool(self) -> Any:
-        return gpu.runtime(self._sample.device).graph_pool_handle()
-
     def _replay_for(self, feeds: list[Feed]) -> Replay | None:
         rows, length = gpu.span_for(sum(len(each.ids) for each in feeds), 2 * _MOST_ROWS), _SHORTEST
         while length < max(each.ids.shape[1] for each in feeds):
@@ -63,15 +58,22 @@ class GpuRunner(Runner):
             return None
         if (key := (rows, min(length, self._longest))) not in self._replays:
             try:
-                with torch.inference_mode(False), torch.no_grad():
-                    if all(known != key[1] for _, known in self._replays):
-                        self._padding.check(key[1], self._sample.device)
-                    self._replays[key] = Replay(self.plan, self._weights, *key, self._pool)
-            except Declined as declined:
-                self._why_not = declined.reason
+                self._capture(*key)
+            except torch.OutOfMemoryError:
+                raise
+            except (Declined, RuntimeError) as error:
+                self._why_not = getattr(error, "reason", f"its capture failed ({error})")
                 warnings.warn(
                     "fxlathe launches this model's kernels one by one, which is slower than a CUDA "
-                    f"graph, because {declined.reason}.",
+                    f"graph, because {self._why_not}.",
                     stacklevel=2,
                 )
         return self._replays.get(key)
+
+    def _capture(self, rows: int, length: int) -> None:
+        if not self._replays:  # A pool ends with its last graph, a failed one too.
+            self._pool = gpu.runtime(self.plan.device).graph_pool_handle()
+        with torch.inference_mode(False), torch.no_grad():
+            if all(known != length for _, known in self._replays):
+                self._padding.check(length, self.plan.device)
+            self._replays[rows, length] = Replay(self.plan, self._weights, rows, length, self._pool)

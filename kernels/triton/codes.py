@@ -156,7 +156,7 @@ def in_stored_order(x: tl.tensor, W: tl.constexpr, BACK: tl.constexpr = False) -
 
 @triton.jit
 def _after_codes(data: tl.tensor, rows: tl.tensor, W: tl.constexpr) -> tl.tensor:
-    return data + tl.cdiv(rows, 16).to(tl.int64) * W.panel_bytes
+    return data + tl.cast(tl.cdiv(rows, 16), tl.int64) * W.panel_bytes
 
 
 @triton.jit

@@ -95,7 +95,7 @@ def _matrix_product(
     W: tl.constexpr,
     T: tl.constexpr,
 ) -> tl.tensor:
-    """[rows, inputs]. A tile's steps share a scale. With few inputs, warps take `slices` of them."""
+    """[rows, inputs]. A tile's steps share a scale. With few inputs, warps take `slices`."""
     data, rows = weight
     first, within = tl.full((), 0, tl.int32), tl.arange(0, 32 * T.steps)[:, None]
     steps = tl.arange(0, T.steps)[None, :]
@@ -206,7 +206,7 @@ def experts(
 ) -> None:
     """Input i takes the weight `offsets[i]` bytes on, and is left out unless that is in the stack.
 
-    With several inputs a tile, `order` sorts them by expert, and each expert's start at its `bounds`.
+    With several inputs a tile, `order` sorts them by expert, between its `bounds`.
     """
     tile, row = tl.program_id(0), tl.program_id(1) * T.rows + tl.arange(0, T.rows)[:, None]
     if T.inputs == 1:

@@ -6,6 +6,7 @@ from torch._dynamo.mutation_guard import GenerationTracker
 
 import fxlathe
 from fxlathe.backends.gpu import ops
+from fxlathe.kernels.attention import attention
 from support.causal import FAMILIES, causal
 
 pytestmark = pytest.mark.usefixtures("quick_products")
@@ -13,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("quick_products")
 
 @pytest.fixture
 def inductor(device, monkeypatch):
-    """What Inductor is given. It has no code for the simulated device, so there AOTAutograd runs."""
+    """What Inductor is given. On the simulated device, AOTAutograd runs in its place."""
     from torch._inductor import compile_fx
 
     calls, real = [], compile_fx.compile_fx
@@ -77,16 +78,25 @@ def test_cuda_graphs_keep_weights_in_place_and_results_across_a_break(device, in
     assert ours.first.weight_packed._dynamo_static_input_type
 
 
+class Attending(Broken):
+    def forward(self, x):
+        q = self.first(x)[:, None]
+        return self.second((q @ q.mT / 32).softmax(-1) @ q)
+
+
 def test_gradients_pass_through_packed_layers(device, inductor):
-    model, x = fxlathe.compress(Broken()), torch.randn(2, 3, 32, requires_grad=True)
+    model, x = (
+        fxlathe.compress(Attending(), weights="bf16"),
+        torch.randn(2, 3, 32, requires_grad=True),
+    )
     ours, moved = (
         fxlathe.compile(copy.deepcopy(model).to(device)),
         x.detach().to(device).requires_grad_(),
     )
     ours(moved).square().sum().backward()
     model(x).square().sum().backward()
-    torch.testing.assert_close(moved.grad.cpu(), x.grad, atol=1e-2, rtol=0)
-    assert ops.linears not in targets(inductor)
+    torch.testing.assert_close(moved.grad.cpu(), x.grad, atol=1e-4, rtol=0)
+    assert targets(inductor) & {ops.linears, attention} == {attention}
 
 
 @torch.no_grad()

@@ -60,7 +60,7 @@ def test_running_out_of_memory_is_a_clear_error_that_spoils_nothing(
     assert "has no room for the model's" in capsys.readouterr().err
     with (
         leave_free(32 << 20),
-        pytest.raises(torch.OutOfMemoryError, match="no room for this step.*shorter texts"),
+        pytest.raises(torch.OutOfMemoryError, match=r"no room for this step.*shorter texts"),
     ):
         fxlathe.generate(model, ids.repeat(4000, 1), 300, kv_dtype="f32")
     assert torch.equal(fxlathe.generate(model, ids, 1, kv_dtype="f32"), expected)

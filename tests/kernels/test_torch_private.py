@@ -470,3 +470,28 @@ def test_symbolic_sizes_keep_their_range_and_take_assumptions():
     assert isinstance(x, nn.Parameter) and isinstance(max, types.BuiltinFunctionType)
     evaluate = private.as_function([sympy.sympify(expression(each)) for each in sizes])
     assert evaluate({size.node.expr: 7}) == [7, 6, 2, 4]
+
+
+def test_an_inner_compiled_function_starts_no_step_and_keeps_marked_inputs_in_place():
+    from torch._inductor.cudagraph_trees import CUDAGraphTreeManager
+
+    kinds, x, step = [], torch.ones(2), CUDAGraphTreeManager.get_curr_generation
+
+    def backend(gm, inputs):
+        kinds.append(next(iter(gm.graph.nodes)).meta["tensor_dict"]["_dynamo_static_input_type"])
+        return gm
+
+    inner = torch.compile(lambda x: x + 1, backend=backend)
+    private.mark_static_address(x)
+    inner(x)
+    before = step()
+    private.within_this_step()
+    inner(x)
+    assert step() == before and kinds == ["unguarded"]
+
+
+def test_tensors_are_copied_together():
+    targets = [torch.zeros(2), torch.zeros(1)]
+    private.copy_each([], [])
+    private.copy_each(targets, [torch.ones(2), torch.full((1,), 2.0)])
+    assert torch.cat(targets).tolist() == [1, 1, 2]

@@ -37,6 +37,11 @@ def test_links_and_paths_lead_somewhere(page):
         look_up_script(span.split())
 
 
+def test_no_merge_is_left_unfinished(source):
+    pages = [(ROOT / page).read_text() for page in (*PAGES, "CHANGELOG.md")]
+    assert not re.findall(r"^[<>]{7} .*", "\n".join([source, *pages]), re.M)
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_names_exist(page, source):
     """Public names import. Flags, variables and the names of internals are words of the source."""

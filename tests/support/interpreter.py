@@ -1,7 +1,7 @@
 """Gives Triton's interpreter what it lacks for our kernels, and makes it stricter than a GPU.
 
 It learns two PTX instructions and bfloat16, and works in the simulated device's memory. Any access
-outside a live tensor, or that is not aligned, is an error.
+outside a live tensor, or that is not aligned, is an error. So is a launch that no trial covers.
 """
 
 import re
@@ -10,13 +10,15 @@ import sys
 import numpy as np
 import torch
 import triton.language as tl
+from triton._C.libtriton import native_specialize_impl
+from triton.backends.compiler import BaseBackend
 from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
 from fxlathe.kernels import gpu
 from support import simulated_gpu
 
-launches = []
+_tried, _trials = set(), []
 _bounds = np.zeros(0, np.uint64)
 
 
@@ -93,10 +95,30 @@ def _launch(self, *args, launch=GridExecutor.__call__, **kwargs):
     hosts, named = simulated_gpu.tree_map_only(
         gpu.Address, lambda x: simulated_gpu.on_host(x.tensor), (args, kwargs)
     )
-    launches.append(self.fn.__name__)
     if simulated_gpu.state.graph is not None:
         simulated_gpu.state.graph.record(run, tensors)
     run()
+
+
+def _trial(trial, run=gpu._fault_in):
+    _trials.append(trial)
+    try:
+        return run(trial)
+    finally:
+        _trials.pop()
+
+
+def _run(self, *args, run=interpreter.InterpretedFunction.run, **kwargs):
+    """A kernel may run only in a form, as Triton would compile it, that has had a trial."""
+    plain, form = self.kwargs["do_not_specialize"] or (), [self.fn, kwargs.get("num_warps")]
+    given = dict(zip(self.arg_names, args, strict=False)) | kwargs
+    for name, x in ((name, given[name]) for name in self.arg_names):
+        if self.fn.__annotations__[name] is not tl.constexpr:
+            x = native_specialize_impl(BaseBackend, x, False, name not in plain, True)
+        form.append(repr(x))
+    _tried.update([tuple(form)] if _trials else [])
+    assert tuple(form) in _tried, f"no trial has run {form}"
+    return run(self, *args, **kwargs)
 
 
 _patched = set()
@@ -120,7 +142,7 @@ def _np_dtype(dtype, known={}, find=interpreter._get_np_dtype):  # noqa: B006
 # These three only save time.
 interpreter._patch_lang, interpreter._get_np_dtype = _patch_once, _np_dtype
 interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
-GridExecutor.__call__ = _launch
+gpu._fault_in, interpreter.InterpretedFunction.run, GridExecutor.__call__ = _trial, _run, _launch
 GridExecutor._init_args_hst = lambda self, args, kwargs: (args, kwargs)
 GridExecutor._restore_args_dev = lambda *_: None
 InterpreterBuilder.create_inline_asm = _inline_asm

@@ -12,12 +12,11 @@ from collections.abc import Sequence
 
 from fxlathe._cli.arguments import make_parser, with_revision
 
-# What a user can mend. Anything else is a fault of ours, and keeps its traceback.
-_USER_ERRORS = (ValueError, OSError, ImportError, MemoryError)
 
-
-def _of_torch() -> tuple[type[Exception], ...]:
-    return (sys.modules["torch"].OutOfMemoryError,) if "torch" in sys.modules else ()
+def _user_errors() -> tuple[type[Exception], ...]:
+    """What a user can mend. Anything else is a fault of ours, and keeps its traceback."""
+    of_torch = [sys.modules["torch"].OutOfMemoryError] if "torch" in sys.modules else []
+    return ValueError, OSError, ImportError, MemoryError, *of_torch
 
 
 def _run(arguments: Namespace) -> None:
@@ -56,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader, such as `head`, has left. Python flushes stdout again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (*_USER_ERRORS, *_of_torch()) as error:
+    except _user_errors() as error:
         if os.environ.get("FXLATHE_TRACEBACK"):
             raise
         message = " ".join(str(error).splitlines()) or type(error).__name__
