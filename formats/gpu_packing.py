@@ -113,7 +113,7 @@ def tiling_for(packing: Packing, inputs: int, gate: bool = False) -> Tiling:
     if inputs > 32:
         # A gate's first result stays in registers, as do a grid's scales and a float's parts.
         inputs = min(inputs, 128 if packing.kind == "int" and not gate else 64)
-        return Tiling(128, inputs, steps, 1, 4 if packing.kind == "grid" else 8)
+        return Tiling(128, inputs, steps, 1, 8)
     inputs, input_bytes = max(inputs, 16), STEP_COLS * (1 if packing.rounds_inputs else 4)
     each = steps * (2 * packing.panel_bytes // packing.steps + inputs * input_bytes)
     most = 8 if inputs <= 16 * steps else 4  # Or the sums would not fit the registers.

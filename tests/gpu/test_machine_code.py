@@ -125,7 +125,9 @@ def test_kernels_fit_and_neither_spill_nor_load_narrowly_in_their_loops(case, ca
         )
         names, hot = " ".join(kernel.instructions), " ".join(kernel.in_loops)
         if kernel.name.startswith("products") or kernel.name == "attention.attend":
-            assert re.search(r"LDG\S*\.128", names), "nothing is read 16 bytes at a time"
+            # A grid's prompt has tiles of one step, which are 8 bytes for each thread.
+            wide = "64" if case.endswith(tuple(f"{x} at batch 2048" for x in GRIDS)) else "128"
+            assert re.search(rf"LDG\S*\.{wide}", names), "its loads are narrow"
         if kernel.name.startswith("products"):
             assert "LDS.U8" not in hot, "weights pass through shared memory a byte at a time"
     if capability == 90 and "prefill" in case:
