@@ -38,6 +38,7 @@ from fxlathe.generation.sequence import capacity_for
 from fxlathe.kernels import gpu
 from fxlathe.kernels.library import DEFINITIONS
 from fxlathe.kernels.machine import GpuBandwidth, machine
+from fxlathe.passes.driver import Declined
 
 LLAMA_3_8B = {
     "hidden_size": 4096,
@@ -184,6 +185,11 @@ def compare(arguments: argparse.Namespace, ours: Any) -> None:
         f"of which the state takes up to {state / 1e9:.2f}"
     )
 
+    # At once, since the peers take minutes to compile.
+    bandwidth = GpuBandwidth(device)
+    for (name, who), rate in cases.items():
+        print(f"{name}, {who}: {rate():.0f} tokens/s, beside reads of {bandwidth() / 1e9:.0f} GB/s")
+
     dense = dense_model(arguments)
     peers = {"eager bf16": (lambda: dense, False), "compiled bf16": (lambda: dense, True)}
     peers["torch's int4"] = lambda: with_torchs_int4(dense_model(arguments)), True
@@ -198,12 +204,13 @@ def compare(arguments: argparse.Namespace, ours: Any) -> None:
                 cases[name, peer] = rate
             except Exception as error:  # The others' figures still count.
                 print(f"{name}, {peer}: failed with {error!r}")
-    bandwidth, reads = GpuBandwidth(device), []
+    reads = []
     rates: dict[tuple[str, str], list[float]] = {case: [] for case in sorted(cases)}
     for _ in range(arguments.rounds):
         for case, found in rates.items():
             found.append(cases[case]())
         reads.append(bandwidth())
+        print("round:", *(f"{found[-1]:.0f}" for found in rates.values()))
     print(f"\n{machine(device)} reads {(read := statistics.median(reads)) / 1e9:.0f} GB/s")
     for (name, who), found in rates.items():
         rate, own = statistics.median(found), statistics.median(rates[name, "fxlathe int4"])
@@ -273,7 +280,10 @@ def tune(arguments: argparse.Namespace) -> None:
                 ][0]
 
             with mock.patch.object(gpu_products, "tiling_for", return_value=tiling):
-                graph = Captured(run, device, None)
+                try:
+                    graph = Captured(run, device, None)
+                except Declined:  # A warning has said why.
+                    continue
             spent = min(seconds(device, graph) for _ in range(arguments.rounds)) / len(calls)
             rates = f"{each * layout.nbytes / spent / 1e9:.0f} GB/s, "
             rates += f"{2e-12 * each * count * rows * cols / spent:.0f} Top/s"

@@ -1,13 +1,15 @@
 #!/usr/bin/env bash
 # Builds fxlathe beside the torch and Triton of `python3`, runs the GPU's tests, and times it.
 #
-#   benchmarks/gpu.sh [test|time] [ARGUMENT...]   both by default; arguments go to pytest or gpu.py
-#   benchmarks/gpu.sh fetch PYTHON_VERSION        for a GPU with no network: fills .wheels/ to take along
+#   benchmarks/gpu.sh                          both of the next two
+#   benchmarks/gpu.sh test|time [ARGUMENT...]  arguments go to pytest, or to gpu.py
+#   benchmarks/gpu.sh fetch PYTHON_VERSION     for a GPU with no network: fills .wheels/ to take along
 #
 # It changes nothing outside build/gpu.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 step=${1:-both}
+[[ $# = 0 || $step =~ ^(test|time|fetch)$ ]] || { echo "Give test, time or fetch first, not $step." >&2; exit 2; }
 shift || true
 needs=(scikit-build-core nanobind nanobind-backend transformers tokenizers huggingface_hub safetensors)
 
@@ -38,7 +40,7 @@ isas=$([ "$(uname -m)" = x86_64 ] && echo "portable;avx2" || echo "portable;neon
 python3 -c "import torch; print(torch.__version__, torch.cuda.get_device_name())"
 status=0
 if [ "$step" != time ]; then
-  python3 -m pytest -q --numprocesses 8 tests/gpu "$@" || status=$?
+  python3 -m pytest -q --numprocesses 8 tests/gpu --ignore tests/gpu/test_machine_code.py "$@" || status=$?
 fi
 if [ "$step" != test ]; then
   python3 benchmarks/gpu.py "$@"

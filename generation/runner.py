@@ -8,6 +8,8 @@ padded to another's length, and each gets to the bit the logits that it gets alo
 import contextlib
 import copy
 import dataclasses
+import functools
+import math
 import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -20,6 +22,7 @@ from torch import Tensor, nn
 from fxlathe.backends.plan.segment import Run, Segment
 from fxlathe.generation.adoption import adopted
 from fxlathe.generation.errors import CacheOverflowError, TooLongError
+from fxlathe.generation.gpu import bounds
 from fxlathe.generation.sequence import Array, Sequence
 from fxlathe.generation.speculation.drafter import MOST_CHECKED
 from fxlathe.generation.state import State
@@ -69,6 +72,11 @@ class Runner:
         self._fixed = range(_CHANGING, len(plan.program.inputs))
         self._no_journal = torch.empty(0, 1, plan.journal, dtype=torch.float32, device="cpu")
         calls = tuple(map(self._without_fixed, plan.program.calls))
+        self._is_long = False
+        """Whether a text of the current step is past the model's context."""
+        if plan.device.type != "cpu":
+            is_long = functools.partial(getattr, weakref.proxy(self), "_is_long")
+            calls = tuple(bounds.checked(call, is_long) for call in calls)
         self._program = dataclasses.replace(plan.program, calls=calls)
 
     def _without_fixed(self, call: OpCall) -> OpCall:
@@ -143,6 +151,7 @@ class Runner:
 
     def _run_feeds(self, feeds: list[Feed]) -> list[Tensor]:
         frames = list(map(self._frame, feeds))
+        self._is_long = any(each.ids.shape[1] > (self.plan.context or math.inf) for each in feeds)
         self._spoil(feeds)
         return self._run(frames) if frames else []
 

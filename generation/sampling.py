@@ -12,7 +12,7 @@ from torch import Tensor
 from fxlathe.generation.processors import before_the_draw, warpers
 from fxlathe.generation.sequence import Array
 from fxlathe.generation.settings import Processor, Settings
-from fxlathe.kernels import native
+from fxlathe.kernels import gpu, native
 
 _LOGITS = "the model's logits are not finite, so they give no token. Look for NaN or infinity in "
 _LOGITS += "its weights and inputs, and load a float16 model in bfloat16 or float32."
@@ -117,7 +117,8 @@ class _Drawer:
             return self._draw(ids, scores, best)
 
     def _pick(self, chances: Tensor) -> Tensor:
-        return torch.multinomial(chances, 1, generator=self.generator)
+        with gpu.drawing(chances):
+            return torch.multinomial(chances, 1, generator=self.generator)
 
     def _draw(self, ids: Array, scores: Tensor, best: list[int] | None) -> Drawn:
         if self._warpers is not None:

@@ -14,6 +14,7 @@ from fxlathe.generation.request import Request
 from fxlathe.generation.sampling import Drawn, Sampler, on_one_thread
 from fxlathe.generation.sequence import Array
 from fxlathe.generation.settings import OUTPUTS, Settings
+from fxlathe.kernels import gpu
 
 _BY_VALUE = ("TopKLogitsWarper", "TopPLogitsWarper", "MinPLogitsWarper")
 """These look only at the values of the scores, and not at whose they are."""
@@ -103,7 +104,8 @@ def _draw(chances: Tensor) -> list[int]:
     is_usual = chances.is_cpu and chances.dtype == torch.float32
     if is_usual and not np.isnan(chances.numpy()[:, 0]).any() and _torch_races():
         return _race(chances)
-    return torch.multinomial(chances, 1)[:, 0].tolist()
+    with gpu.drawing(chances):
+        return torch.multinomial(chances, 1)[:, 0].tolist()
 
 
 def _race(chances: Tensor, generator: torch.Generator | None = None) -> list[int]:

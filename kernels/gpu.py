@@ -26,7 +26,8 @@ Trial = Callable[[torch.Generator], tuple[Sequence[Tensor], Sequence[Tensor], fl
 share of the largest value by which they may differ, besides the rounding of their type."""
 
 _verdicts: dict[Hashable, bool] = {}
-_lock = threading.RLock()
+_lock, _thread = threading.RLock(), threading.local()
+CAPTURING = threading.RLock()
 
 
 class Constants:
@@ -221,11 +222,19 @@ def passes(name: str, device: torch.device, variant: Hashable, trial: Trial) -> 
                 f"slowly. Please report this, with its variant: {variant}.",
                 stacklevel=2,
             )
+    if not verdict:
+        _thread.fallbacks = fallbacks() + 1
     return verdict
 
 
-def any_has_failed() -> bool:
-    return not all(_verdicts.copy().values())
+def fallbacks() -> int:
+    """How often a definition has run in a kernel's place, on this thread."""
+    return int(vars(_thread).get("fallbacks", 0))
+
+
+def drawing(scores: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """For a draw from a GPU's default generator, which belongs to a capture while one lasts."""
+    return contextlib.nullcontext() if scores.is_cpu else CAPTURING
 
 
 def _fault_in(trial: Trial) -> str | None:

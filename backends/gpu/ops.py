@@ -8,20 +8,20 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
 
 from fxlathe.formats import gpu_products
 from fxlathe.formats.experts import packed_experts, spread
 from fxlathe.formats.layout import Layout
 from fxlathe.formats.linear import packed_linear
-from fxlathe.kernels import gpu_cache, gpu_rows
+from fxlathe.kernels import gpu, gpu_cache, gpu_rows
 from fxlathe.kernels.attention import attention, on_gpu
 from fxlathe.kernels.library import DEFINITIONS, Op
 
 DIRECT: dict[Op, Op] = {}
 """Each op's function. It spares the dispatcher, and those of a cache also take `Scattered` ones."""
+
+aten = torch.ops.aten
 
 _MANY_QUERIES = 64
 _library = torch.library.Library("fxlathe_gpu", "FRAGMENT")
@@ -110,16 +110,29 @@ def _is_causal(mask: Tensor) -> bool:
     return bool(answer)
 
 
+def _flash(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    """Causal from the last key. torch would pick cuDNN's, which makes a plan for each length."""
+    y: Tensor = aten._scaled_dot_product_flash_attention(q, k, v, is_causal=True, scale=scale)[0]
+    return y
+
+
 def _suits_torch(q: Tensor, k: Tensor, v: Tensor, mask: Any, options: tuple[Any, ...]) -> bool:
     """Its flash attention is the quickest for a prompt, but takes no mask except the causal one."""
+    (_, heads, queries, width), (_, kv_heads, keys, _) = q.shape, k.shape
     is_plain = all(x is None or (not isinstance(x, Tensor) and not x) for x in options)
-    is_narrow = q.dtype == k.dtype != torch.float32 and q.shape[3] == v.shape[3] <= 256
-    is_whole = (
-        mask is not None
-        and mask.dtype == torch.bool
-        and mask.shape[-2:] == (q.shape[2], k.shape[2])
-    )
-    return is_plain and is_narrow and is_whole and q.shape[2] >= _MANY_QUERIES and _is_causal(mask)
+    is_narrow = q.dtype == k.dtype != torch.float32 and width == v.shape[3] in range(8, 257, 8)
+    is_whole = mask is not None and mask.dtype == torch.bool and mask.shape[-2:] == (queries, keys)
+    if not (is_plain and is_narrow and is_whole and queries >= _MANY_QUERIES and q.stride(3) == 1):
+        return False
+
+    def trial(random: torch.Generator) -> Any:
+        shapes = (1, heads, 3, width), *[(1, kv_heads, 5, width)] * 2
+        given = [gpu.made_up(q.new_empty(shape), random) for shape in shapes]
+        expected = DEFINITIONS[attention](*gpu.on_host(given), width**-0.5, diagonal=2)
+        return [_flash(given[0], given[1], given[2], width**-0.5)], [expected], 1e-2
+
+    variant = heads, kv_heads, width, q.dtype
+    return _is_causal(mask) and gpu.passes("flash attention", q.device, variant, trial)
 
 
 @_op(
@@ -137,13 +150,7 @@ def attend(*args: Any, lengths: Tensor | None = None) -> Any:
         if diagonal is fill is None and _suits_torch(
             q, k, v, mask, (bias, softcap, true_hides, sinks)
         ):
-            # With a mask of its own kind, torch repeats no head only in its flash kernel.
-            causal: Any = (
-                {"is_causal": True}
-                if q.shape[2] == length
-                else {"attn_mask": causal_lower_right(q.shape[2], length)}
-            )
-            y = F.scaled_dot_product_attention(q, k, v, scale=scale, enable_gqa=True, **causal)
+            y = _flash(q, k, v, scale)
             return y.transpose(1, 2).contiguous().transpose(1, 2)
     given = q, k, v, scale, mask, bias, diagonal, softcap, fill, true_hides, *scales, sinks
     y = on_gpu(*given, keys=length, lengths=lengths, may_hold_nan=False)

@@ -1,7 +1,6 @@
 """Captures a function as a CUDA graph, once a trial has shown that the host has no part in it."""
 
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +13,6 @@ from fxlathe.kernels.library import DEFINITIONS, ON_GPU
 from fxlathe.kernels.torch_private import TorchDispatchMode, tree_leaves
 from fxlathe.passes.fusion.nodes import require
 
-_lock = threading.Lock()
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 
 
@@ -58,10 +56,11 @@ class Captured:
         caller = cuda.current_stream(device)
         try:
             # A collection might free another graph, which no capture allows.
-            with _lock, no_collections(), cuda.device(device), cuda.stream(stream):
+            with gpu.CAPTURING, no_collections(), cuda.device(device), cuda.stream(stream):
                 stream.wait_stream(caller)
+                before = gpu.fallbacks()
                 run()  # Compiles the kernels, and lets libraries set this stream up.
-                require(not gpu.any_has_failed(), "a kernel has failed its trial")
+                require(gpu.fallbacks() == before, "a kernel has failed its trial")
                 with _WithoutTheHost():  # type: ignore[no-untyped-call]
                     run()
                 self._graph.capture_begin(pool=pool, capture_error_mode="thread_local")

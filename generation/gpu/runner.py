@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fxlathe.generation.gpu.bounds import vocabulary_of
 from fxlathe.generation.gpu.padding import Padding
 from fxlathe.generation.gpu.replay import Replay, caches_of
 from fxlathe.generation.runner import Feed, Runner
@@ -25,7 +26,8 @@ class GpuRunner(Runner):
         super()._follow(plan)
         self._replays: dict[tuple[int, int], Replay] = {}
         self._why_not: str | None = None
-        # Past the context a table of positions may end, which only a plain step can report.
+        # Only a plain step can report an id or a position that is past the end of its table.
+        self._vocabulary = vocabulary_of(plan.program, self._weights) or sys.maxsize
         bounds = (plan.limit, plan.steady, plan.context)
         self._longest = 0 if plan.whole else min(filter(None, bounds), default=sys.maxsize)
 
@@ -44,7 +46,8 @@ class GpuRunner(Runner):
     def _decodes(self, feed: Feed) -> bool:
         sequence, start, ids, mask, _ = feed
         fits = ids.shape[1] == start + 1 <= self._longest and not sequence.state.given
-        return fits and bool(mask[:, -1].all() and (np.diff(mask) >= 0).all())
+        fits = fits and 0 <= ids[:, -1].min() <= ids[:, -1].max() < self._vocabulary
+        return bool(fits) and bool(mask[:, -1].all() and (np.diff(mask) >= 0).all())
 
     @functools.cached_property
     def _padding(self) -> Padding:

@@ -10,11 +10,13 @@ import torch
 
 import fxlathe
 from fxlathe.generation import plan_cache, sequence, tracing
-from fxlathe.generation.gpu import replay, runner
+from fxlathe.generation.gpu import bounds, replay, runner
 from fxlathe.generation.gpu.capture import Captured
 from fxlathe.generation.planning import engine_of
 from fxlathe.generation.runner import Feed
+from fxlathe.kernels import gpu
 from fxlathe.passes.driver import Declined
+from fxlathe.passes.program import OpCall
 from support.causal import FAMILIES, causal, logits_of
 
 PROMPTS = torch.tensor([[0, 0, 5, 6], [7, 8, 9, 10]])
@@ -175,6 +177,29 @@ def test_what_needs_the_host_is_declined_before_a_capture(device, needs_the_host
     x = torch.ones(2, device=device)
     with pytest.raises(Declined, match="needs the host"):
         Captured(lambda: needs_the_host(x), device, None)
+
+
+def test_an_index_out_of_range_never_reaches_the_device(device):
+    ours = causal("gpt2", n_positions=5).to(device)
+    with pytest.raises(ValueError, match="at most 5 positions"):
+        fxlathe.generate(ours, PROMPTS[1:], 4, kv_dtype="f32")
+    with pytest.raises(IndexError, match="index 64 is out of range"):
+        fxlathe.generate(ours, torch.tensor([[64]]), 1, kv_dtype="f32")
+    table, ids = torch.ones(2, 3, device=device), torch.tensor([[3]], device=device)
+    for op, args in (
+        (torch.ops.aten.index.Tensor, [[None, ids]]),
+        (torch.ops.aten.gather.default, [1, ids]),
+    ):
+        with pytest.raises(IndexError, match="index 3 is out of range"):
+            bounds.checked(OpCall(op, (), {}), lambda: True).function(table, *args)
+
+
+def test_only_a_kernel_that_it_needs_keeps_a_step_from_capture(device, monkeypatch):
+    x, failing = torch.ones(2, device=device), lambda _: ([x], [-x.cpu()], 0)
+    monkeypatch.setattr(gpu, "_verdicts", {})
+    with pytest.warns(UserWarning, match="other results"), pytest.raises(Declined, match="trial"):
+        Captured(lambda: x * gpu.passes("test", device, None, failing), device, None)
+    assert Captured(lambda: x + 1, device, None)().tolist() == [2, 2]
 
 
 def test_graphs_outlast_a_call_but_not_their_model(device):

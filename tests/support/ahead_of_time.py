@@ -64,9 +64,10 @@ def compiling_for(capability):
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )
-    triton.runtime.driver.set_active(driver)
     runtime = types.SimpleNamespace(device=contextlib.nullcontext)
-    with mock.patch.multiple(
-        gpu, _kernel=Compiling, passes=lambda *_: True, runtime=lambda _: runtime
+    stand_ins = {"_kernel": Compiling, "passes": lambda *_: True, "runtime": lambda _: runtime}
+    with (
+        mock.patch.multiple(gpu, **stand_ins),
+        mock.patch.object(triton.runtime.driver, "_active", driver),
     ):
         yield found

@@ -187,7 +187,10 @@ def _run_on_host(op, *args, **kwargs):
     if op in _COPIES:
         op, given = aten.copy_.default, (given[1], given[0])
     given = [_as_tensor(x, formal) for x, formal in zip(given, op._schema.arguments, strict=False)]
-    result = op(*given, **named)
+    try:
+        result = op(*given, **named)
+    except IndexError as error:
+        raise SystemError("a device-side assert, after which CUDA refuses all calls") from error
     passed = {id(hosts[id(x)]): x for x in leaves if isinstance(x, torch.Tensor)}
 
     def back(host):
@@ -262,6 +265,17 @@ def _histc(x, *args, **kwargs):
     return _run_on_host(aten.histc.default, x.float(), *args, **kwargs).to(x.dtype)
 
 
+def _flash(q, k, v, dropout_p=0.0, is_causal=False, *, scale):
+    """As torch.nn.attention.bias calls it. It has more results, for the backward pass."""
+    assert is_causal and q.itemsize == 2 and q.shape[3] % 8 == 0
+    mask = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(k.shape[2] - q.shape[2])
+    y = torch.nn.functional.scaled_dot_product_attention(
+        q, k, v, mask, scale=scale, enable_gqa=True
+    )
+    return y, y, y, y, 0, 0, y, y, y
+
+
+_library.impl(aten._scaled_dot_product_flash_attention.default, _flash, "PrivateUse1")
 _library.impl(aten.histc.default, _histc, "PrivateUse1")
 _fallback = torch.library.Library("_", "IMPL")
 _fallback.fallback(_run_on_host, "PrivateUse1")
