@@ -6,6 +6,7 @@ endif()
 
 option(FXLATHE_WERROR "Treat warnings as errors" OFF)
 option(FXLATHE_RUNNER "Build the tests' kernel runner in place of the Python extension" OFF)
+set(FXLATHE_UNOPTIMISED "" CACHE STRING "Instruction sets, between spaces, that only have to compile")
 set(FXLATHE_SIMDE "" CACHE PATH "SIMDe's include folder: emulate the AVX-512 sets with it")
 
 set(CMAKE_CXX_STANDARD 20)
@@ -98,6 +99,9 @@ foreach(isa ${isas})
   add_library(${isa} OBJECT)
   target_link_libraries(${isa} PRIVATE settings)
   target_compile_options(${isa} PRIVATE ${flags_${isa}})
+  if(" ${FXLATHE_UNOPTIMISED} " MATCHES " ${isa} ")
+    target_compile_options(${isa} PRIVATE -O0 -Dalways_inline=unused)
+  endif()
   target_compile_definitions(${isa} PRIVATE FXLATHE_ISA=${isa} FXLATHE_${upper}
                              FXLATHE_BASE_ISA=${base_${isa}})
   target_precompile_headers(${isa} PRIVATE ${csrc}/isa/vec.h)

@@ -1,5 +1,6 @@
 """Compiles each kernel for Ampere and Hopper, which needs no GPU, and reads what comes out."""
 
+import itertools
 import os
 import re
 
@@ -91,32 +92,26 @@ CASES = {
     "siblings": layers("int4", 1, (WIDTH, 1024, 1024), norm="rms", weight=empty(WIDTH)),
     "residual at batch 16": layers("int4", 16, cols=HIDDEN, residual=empty(16, WIDTH)),
     "gated prefill": layers("int4", 2048, (HIDDEN, HIDDEN), **GATED),
-    "int8": layers("int8", 1),
     "int5": layers("int5", 2048),
     "one row, groups of 64": layers("int4", 4, (1,), 576),
-    "nuq": layers("nuq", 1),
-    "bf16": layers("bf16", 16, norm="layer", activation="gelu"),
+    "nuq": layers("nuq", 16, norm="layer", activation="gelu"),
     "q4": layers("q4", 16),
-    "experts": experts(2),
     "sorted experts": experts(512),
     "decode": attention(1, torch.bfloat16, sinks=empty(32, 1, 1)),
     "prefill": attention(512, torch.bfloat16, softcap=30.0),
-    "int8 cache": attention(1, torch.int8),
     "rows": rows,
 }
-EVERY_PRODUCT = {
-    f"{format} at batch {count}": layers(format, count)
-    for format in (*FORMATS, *GRIDS)
-    for count in (1, 16, 32, 2048)
-    if os.environ.get("FXLATHE_EXHAUSTIVE")
-}
+if os.environ.get("FXLATHE_EXHAUSTIVE"):
+    CASES |= {"experts": experts(2), "int8 cache": attention(1, torch.int8)}
+    for format, count in itertools.product((*FORMATS, *GRIDS), (1, 16, 32, 2048)):
+        CASES[f"{format} at batch {count}"] = layers(format, count)
 
 
 @pytest.mark.parametrize("capability", MOST_SHARED_BYTES)
-@pytest.mark.parametrize("case", CASES | EVERY_PRODUCT)
+@pytest.mark.parametrize("case", CASES)
 def test_kernels_fit_and_neither_spill_nor_load_narrowly_in_their_loops(case, capability):
     with compiling_for(capability) as kernels:
-        (CASES | EVERY_PRODUCT)[case]()
+        CASES[case]()
     assert kernels
     for kernel in kernels:
         assert kernel.shared <= MOST_SHARED_BYTES[capability], kernel.name

@@ -18,10 +18,11 @@ ROWS, COLS = 19, 40
 
 @functools.cache
 def module_names():
-    """Each module of the package. `kernels` has no `__init__.py`, so the walk skips it."""
+    """Each module that needs no Triton. `kernels` has no `__init__.py`, so the walk skips it."""
     kernels = importlib.import_module("fxlathe.kernels")
     walks = (pkgutil.walk_packages(p.__path__, f"{p.__name__}.") for p in (fxlathe, kernels))
-    return sorted({found.name for walk in walks for found in walk} - {"fxlathe.__main__"})
+    names = {found.name for walk in walks for found in walk} - {"fxlathe.__main__"}
+    return sorted(name for name in names if not name.startswith("fxlathe.kernels.triton"))
 
 
 def registered_ops():

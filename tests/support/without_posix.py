@@ -64,7 +64,7 @@ def modules():
     for package, folder in project["tool"]["scikit-build"]["wheel"]["packages"].items():
         for path in sorted((root / folder).rglob("*.py")):
             inside = path.relative_to(root / folder).with_suffix("").parts
-            if inside != ("__main__",):
+            if inside != ("__main__",) and inside[0] != "triton":  # Which is only for Linux.
                 yield ".".join([*package.split("/"), *inside]).removesuffix(".__init__")
 
 
