@@ -118,8 +118,9 @@ def tiling_for(packing: Packing, inputs: int, gate: bool = False) -> Tiling:
     each = steps * (2 * packing.panel_bytes // packing.steps + inputs * input_bytes)
     most = 8 if inputs <= 16 * steps else 4  # Or the sums would not fit the registers.
     slices = span_for(packing.steps // steps, min(span_for(_STAGE_BYTES // each + 1) // 2, most))
-    # A thread that has under four rows of a step passes them on a byte at a time.
-    return Tiling(2 * PANEL_ROWS, inputs, steps, slices, max(slices * steps // 4, min(slices, 2)))
+    # A thread that has under four rows of levels passes them on a byte at a time.
+    warps = max(slices * steps // 4, min(slices, 2)) if packing.rounds_inputs else slices
+    return Tiling(2 * PANEL_ROWS, inputs, steps, slices, warps)
 
 
 def made_up_weight(layout: Layout, random: torch.Generator, tile: int) -> tuple[Tensor, Layout]:
