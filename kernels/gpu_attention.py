@@ -98,8 +98,9 @@ def _constants(call: Attention, has_unused_slots: bool) -> Attending:
     is_narrow = call.q.dtype == like.dtype != torch.float32
     # Shared memory holds a few tiles of keys and values, and registers the sums of all rows.
     tile = (8192 if is_narrow else 2048) // max(spans)
-    group, keys = heads // like.shape[1], min(max(tile, 16), 64)
+    group = heads // like.shape[1]
     rows = max(gpu.span_for(queries * group, min(tile, 64)), 16)
+    keys = max(min(tile, 64, 2048 // rows), 16)
     sizes: Any = like.shape[1], group, width, like.shape[3], *spans, rows, keys, call.true_hides
     return Attending(*sizes, has_unused_slots=has_unused_slots)  # type: ignore[misc]
 
