@@ -111,8 +111,8 @@ def attend(
     v_start, v_stride = head_of(v, batch, kv_head, A.value_width)
     top, weight = tl.full((A.rows, 1), float("-inf"), tl.float32), tl.zeros((A.rows, 1), tl.float32)
     total = tl.zeros((A.rows, A.value_span), tl.float32)
-    for first in range(start, end, A.keys):
-        slot = first + tl.arange(0, A.keys)
+    for tile in range(tl.cdiv(end - start, A.keys)):  # From `start`, Triton 3.7 loads narrowly.
+        slot = start + tile * A.keys + tl.arange(0, A.keys)
         key, down = slot[None, :], slot[:, None].to(tl.int64)
         entries = tl.load(
             k_start + down * k_stride + across, (down < end) & (across < A.key_width), 0

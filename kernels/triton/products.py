@@ -54,7 +54,7 @@ def _vector_product(
         inside = step < W.steps
         live = inside & (row < tl.cdiv(rows, 16) * 16)
         words = words_of(data, row, step, live, W)
-        inputs = x + 32 * step + 0 * row
+        inputs = x + 32 * step
         if W.rounds_inputs:
             sums, totals = tl.zeros(total.shape, tl.int32), tl.zeros(total.shape, tl.int32)
             for i in tl.static_range(8):

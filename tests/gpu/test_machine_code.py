@@ -89,7 +89,7 @@ def rows():
 
 GATED = {"norm": "rms", "weight": empty(WIDTH), "activation": "silu", "gate": True}
 CASES = {
-    "siblings": layers("int4", 1, (WIDTH, 1024, 1024), norm="rms", weight=empty(WIDTH)),
+    "siblings": layers("int4", 1, (WIDTH, 1024, 1024), HIDDEN, norm="rms", weight=empty(HIDDEN)),
     "residual at batch 16": layers("int4", 16, cols=HIDDEN, residual=empty(16, WIDTH)),
     "gated prefill": layers("int4", 2048, (HIDDEN, HIDDEN), **GATED),
     "int5": layers("int5", 2048),
@@ -123,6 +123,10 @@ def test_kernels_fit_and_neither_spill_nor_load_narrowly_in_their_loops(case, ca
             # A grid's prompt has tiles of one step, which are 8 bytes for each thread.
             wide = "64" if case.endswith(tuple(f"{x} at batch 2048" for x in GRIDS)) else "128"
             assert re.search(rf"LDG\S*\.{wide}", names), "its loads are narrow"
+        if kernel.name == "attention.attend":
+            assert re.search(r"LDG\S*\.128", hot), "it reads its cache in narrow loads"
+        if kernel.name.startswith("products") and "IDP.4A" in hot:
+            assert "BAR.SYNC" not in hot, "a vector's threads wait for each other"
         if kernel.name.startswith("products"):
             assert "LDS.U8" not in hot, "weights pass through shared memory a byte at a time"
     if capability == 90 and "prefill" in case:

@@ -40,6 +40,7 @@ def run(arguments: Namespace) -> None:
     batches = read_calibration(sources, tokenizer)
     # In its stored type, so that what stays dense counts as it would in a checkpoint.
     model = _load(arguments.model, "auto", is_dense=not arguments.dense)
+    gpu.move(model, device)
     if not arguments.dense:
         compress(model, batches, **options)
     dense = _load(original, torch.float32, is_dense=True)  # Late, for calibration's memory.
@@ -50,8 +51,7 @@ def run(arguments: Namespace) -> None:
         )
     counts = {"chunks": len(chunks), "bits_per_weight": bits_per_weight(model)}
     model.float()  # bfloat16 activations would add an error of their own, as large as int8's.
-    for each in (dense, model):
-        gpu.move(each, device)
+    gpu.move(dense, device)
     scored = (
         (
             chunk,
