@@ -31,10 +31,9 @@ import fxlathe
 from fxlathe import _compress
 from fxlathe.checkpoints.opening import load_model, load_tokenizer
 from fxlathe.compression import compress
-from fxlathe.compression.calibration import moments, smoothing
+from fxlathe.compression.calibration import calibrate, moments, smoothing
 from fxlathe.compression.calibration.arithmetic import QuickAttention
 from fxlathe.compression.divergence import divergence, predictions
-from fxlathe.compression.inputs import Batch
 from fxlathe.compression.modules import bits_per_weight
 from fxlathe.compression.text import read_calibration, read_chunks
 
@@ -43,6 +42,8 @@ CONSTANTS = {
     "smoothing": (smoothing, "POWER"),
     "damping": (moments, "DAMPING"),
     "scale_tries": (moments, "SCALE_TRIES"),
+    "sampled_tokens": (calibrate, "SAMPLED_TOKENS"),
+    "measured_tokens": (calibrate, "MEASURED_TOKENS"),
 }
 
 
@@ -88,14 +89,13 @@ def compressed(arguments: argparse.Namespace, run: str, tokenizer: Any) -> tuple
         patches.append((moments, "Factor", lambda factor: None))
     write = _compress.sample_text
 
-    def sample_text(model: Any, weights: Any, tokens: int) -> list[Batch]:
+    def sample_text(model: Any, weights: Any, tokens: int, *rest: Any) -> torch.Tensor:
         def sample() -> torch.Tensor:
-            text = torch.cat([one.args[0] for one in write(model, weights, tokens)])
+            text = write(model, weights, tokens, *rest)
             costs["sampling_cpu_seconds"] = round(time.process_time() - start)
             return text
 
-        text = cached(arguments.cache, (arguments.model, "sampled", tokens), sample)
-        return [Batch((ids,), {}) for ids in text.split(1)]
+        return cached(arguments.cache, (arguments.model, "sampled", tokens), sample)
 
     model, start = load_model(arguments.model, "auto"), time.process_time()
     with contextlib.ExitStack() as patched:

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,8 +20,20 @@ def _lazy(tensor: StoredTensor) -> Tensor:
         return tensor.read()
     *outer, cols = tensor.shape
     flat = dataclasses.replace(tensor, shape=(math.prod(outer), cols))
-    stored = Stored(flat.shape[0], cols, lambda start, stop: flat.rows(start, stop).read())
-    return LazyWeight.of(stored, tensor.dtype, outer)
+    opened = _version(tensor.path)
+
+    def read(start: int, stop: int) -> Tensor:
+        rows = flat.rows(start, stop).read()
+        if _version(tensor.path) != opened:  # Or the result would be a mix of two models.
+            raise OSError(f"{tensor.path} changed while it was in use. Leave it, and start again.")
+        return rows
+
+    return LazyWeight.of(Stored(flat.shape[0], cols, read), tensor.dtype, outer)
+
+
+def _version(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
 
 
 def lazy_tensors(stored: Mapping[str, StoredTensor]) -> dict[str, Tensor]:

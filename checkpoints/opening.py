@@ -9,7 +9,7 @@ import torch
 
 from fxlathe.checkpoints import hub, sentence_models
 from fxlathe.checkpoints.files import is_sbs, kind_of, read_json
-from fxlathe.checkpoints.filling import check_loaded
+from fxlathe.checkpoints.filling import check_loaded, lazy_tensors
 from fxlathe.checkpoints.gemma_cpp.building import to_hf
 from fxlathe.checkpoints.hf_folder import config_file, dense_config, safetensors_of, weights_in
 from fxlathe.checkpoints.hugging_face import import_transformers, is_one, one_line_errors
@@ -17,6 +17,7 @@ from fxlathe.checkpoints.loading import load
 from fxlathe.checkpoints.manifest import is_checkpoint
 from fxlathe.checkpoints.quantised.gguf_header import is_gguf
 from fxlathe.checkpoints.quantised.importing import import_model, is_foreign
+from fxlathe.checkpoints.safetensors_file import StoredTensor
 from fxlathe.checkpoints.tokenizers import tokenizer_at
 from fxlathe.compression.lazy import read_all
 
@@ -57,34 +58,63 @@ def load_model(source: str, dtype: torch.dtype | str = torch.float32) -> Any:
     elif is_foreign(path):
         read_all(model := import_model(path))
     else:
-        transformers = import_transformers()
-        with one_line_errors(f"cannot load the model {source!r}"):
-            config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
-            named = (getattr(transformers, name, None) for name in config.architectures or ())
-            model_class = next(filter(None, named), transformers.AutoModel)
+        model_class, config = _class_and_config(source)
         return _load_checked(model_class, path, config, dtype)
     return model.to(dtype) if isinstance(dtype, torch.dtype) else model
 
 
-def load_to_compress(source: str, *, keep: bool) -> Any:
-    """In its stored type. Another quantiser's weights are packed as they are, if `keep`."""
+def _class_and_config(source: str) -> tuple[Any, Any]:
+    transformers = import_transformers()
+    with one_line_errors(f"cannot load the model {source!r}"):
+        config = transformers.AutoConfig.from_pretrained(locate(source), trust_remote_code=False)
+        named = (getattr(transformers, name, None) for name in config.architectures or ())
+        return next(filter(None, named), transformers.AutoModel), config
+
+
+def load_to_compress(source: str, *, keep: bool, lazily: bool = False) -> Any:
+    """In its stored type. Another quantiser's weights are packed as they are, if `keep`.
+
+    With `lazily`, the matrices of a model of transformers stay in their safetensors files.
+    """
     if is_foreign(path := locate(source)):
         return import_model(path, keep=keep)
     if path.is_file():
         raise ValueError(
             f"{source!r} is {kind_of(path)}. Give the model's folder, or its hub name."
         )
-    config = dense_config(path)
+    config, stored = dense_config(path), None
     if (weights := safetensors_of(path, config)) and weights.exists():
-        weights_in(path, config)  # Names a damaged or quantised file.
+        stored = weights_in(path, config)  # Names a damaged or quantised file.
     if not (path / "modules.json").exists():
-        return load_model(source, "auto")
+        return _load_lazily(source, stored) if lazily and stored else load_model(source, "auto")
     model = sentence_models.opened(path)
     # The library does not say which tensors were missing or left over.
     inner: Any = getattr(model[0], "auto_model", None)
     if is_one(inner):
         _load_checked(type(inner), path, inner.config, "auto")
     return model
+
+
+def _load_lazily(source: str, stored: dict[str, StoredTensor]) -> Any:
+    """What `load_model(source, "auto")` gives."""
+    transformers, path = import_transformers(), locate(source)
+    model_class, config = _class_and_config(source)
+    if model_class is transformers.AutoModel or getattr(config, "extra_files", ()):
+        return load_model(source, "auto")  # Only with a path does transformers find these.
+    with one_line_errors(f"cannot load the model {str(path)!r}"):
+        model, loading = model_class.from_pretrained(
+            None, config=config, state_dict=lazy_tensors(stored), output_loading_info=True
+        )
+        model.name_or_path = model.config.name_or_path = str(path)
+        if model.can_generate():
+            read = functools.partial(transformers.GenerationConfig.from_pretrained, path)
+            try:
+                model.generation_config = read()
+            except OSError:  # Older models have their settings in config.json.
+                model.generation_config = read("config.json", _from_model_config=True)
+    check_loaded(model, str(path), loading)
+    read_all(model, parameters=False)
+    return model.eval()
 
 
 def _load_checked(model_class: Any, path: Path, config: Any, dtype: torch.dtype | str) -> Any:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fxlathe.checkpoints.atomic import write_behind
 from fxlathe.checkpoints.files import SAFETENSORS, check_file
+from fxlathe.compression.lazy import loaded
 from fxlathe.formats.layout import ALIGNMENT
 from fxlathe.kernels.memory import memory_of
 
@@ -113,5 +114,5 @@ def _pieces(tensors: Mapping[str, Tensor]) -> Iterator[bytes | memoryview]:
     text += b" " * (-(8 + len(text)) % ALIGNMENT)
     yield struct.pack("<Q", len(text)) + text
     for tensor in padded.values():
-        values = tensor.cpu().resolve_conj().resolve_neg().contiguous()
+        values = loaded(tensor.cpu()).resolve_conj().resolve_neg().contiguous()
         yield memory_of(values)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fxlathe.checkpoints.manifest import Entry
 from fxlathe.checkpoints.safetensors_file import TYPE_NAMES
+from fxlathe.compression.lazy import LazyWeight
 from fxlathe.compression.modules import install_all, packed_weights
 from fxlathe.compression.packed import PackedWeight
 from fxlathe.kernels.torch_private import address_of, buffers_of, non_persistent_of, parameters_of
@@ -72,7 +73,7 @@ def collect(model: nn.Module) -> tuple[dict[str, Entry], dict[str, Tensor]]:
 
 
 def _why_unstorable(tensor: Tensor) -> str | None:
-    if type(tensor) not in (Tensor, nn.Parameter):
+    if type(tensor) not in (Tensor, nn.Parameter, LazyWeight):
         return f"is a {type(tensor).__name__}, not a plain tensor"
     if tensor.dtype not in TYPE_NAMES or tensor.layout != torch.strided:
         return f"is {tensor.dtype} and {tensor.layout}, which safetensors cannot hold"
@@ -80,6 +81,8 @@ def _why_unstorable(tensor: Tensor) -> str | None:
 
 
 def _identity(tensor: Tensor) -> Hashable:
+    if isinstance(tensor, LazyWeight):
+        return id(tensor)
     view = (tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
     return (tensor.device, address_of(tensor), view) if tensor.numel() else id(tensor)
 

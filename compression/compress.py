@@ -1,33 +1,29 @@
 """`compress` from end to end: find the weights, choose their layouts, round them, install them."""
 
-import contextlib
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Container
+from collections.abc import Container
 from typing import Any
 
-import torch
 from torch import nn
 
 from fxlathe.compression.calibration.budget import Budget
-from fxlathe.compression.calibration.calibrate import calibrate
+from fxlathe.compression.calibration.calibrate import SampleText, calibrate
 from fxlathe.compression.discover import find_weights
 from fxlathe.compression.inputs import Batch, items_of
 from fxlathe.compression.language_models import first_token, is_causal, with_answer
-from fxlathe.compression.lazy import read_all
+from fxlathe.compression.lazy import LazyWriteError, read_all
 from fxlathe.compression.modules import install_all, packed_weights, weight_names
 from fxlathe.compression.options import Options
 from fxlathe.compression.packed import PackedWeight, check_finite, pack_weight
 from fxlathe.compression.profiles import measure_profiles
 from fxlathe.compression.selection import choose_layouts
 from fxlathe.compression.sources import Weight
+from fxlathe.compression.spill import Spill
+from fxlathe.compression.workspace import Workspace
 from fxlathe.formats.table import INTEGER_FORMATS
 
-SampleText = Callable[[nn.Module, list[Weight], int], list[Batch]]
-"""Has a model write that many tokens. It may round the listed weights to do it faster."""
-
-_SAMPLED_TOKENS = 16384
 _USER = 4  # The stack level of the user's call, from a function that `compress_model` calls.
 
 
@@ -37,16 +33,18 @@ def compress_model(
     example_inputs: object,
     given: dict[str, Any],
     sample_text: SampleText,
+    workspace: Workspace,
 ) -> None:
     """The work of `fxlathe.compress`, whose options are `given`."""
     options = checked_options(given, calibrated=calibration is not None)
     options.check_overrides(weight_names(model))
     batches, sampled = _read_calibration(calibration, model)
-    read_all(model, parameters=calibration is not None)  # Calibration reads each many times.
+    read_all(model, parameters=False)
     examples = [] if example_inputs is None else [Batch.of(example_inputs, "example_inputs")]
-    batches, examples = ([with_answer(model, x) for x in some] for some in (batches, examples))
+    batches = [with_answer(model, _beside(model, batch)) for batch in batches]
+    examples = [with_answer(model, batch) for batch in examples]
     firsts = {batch.kind: batch for batch in reversed(batches)}
-    examples += firsts.values() or ([first_token()] if sampled else [])
+    examples += firsts.values() or ([_beside(model, first_token())] if sampled else [])
     found = find_weights(model, examples) if examples else _find_without_examples(model)
     if not found and packed_weights(model):
         raise ValueError(
@@ -62,10 +60,8 @@ def compress_model(
     packed: dict[str, PackedWeight] = {}
     profiles = {}
     if calibration is not None and (integer or budget):
-        if sampled:
-            tokens = _SAMPLED_TOKENS // 2 if batches else _SAMPLED_TOKENS
-            batches += sample_text(model, [*integer, *free], tokens)
-        packed, unreached = calibrate(model, batches, integer, budget)
+        sampler = sample_text if sampled else None
+        packed, unreached = calibrate(model, batches, sampler, integer, budget, workspace)
         layouts |= unreached
         profiles = measure_profiles(model) if unreached else {}
     elif calibration is not None and layouts:
@@ -78,14 +74,16 @@ def compress_model(
         profiles = measure_profiles(model)
         if not profiles and any(layout.spec.bits <= 4 for layout in layouts.values()):
             _note_coarse_int4()
+    spill = Spill(workspace.folder)
     for weight, layout in layouts.items():
         if weight.name not in packed:
             profile = profiles.get(id(weight.parameter))
             values = profile.values if profile and profile.form == weight.form else None
-            packed[weight.name] = pack_weight(weight, layout, values)
+            packed[weight.name] = pack_weight(weight, layout, values).kept_in(spill)
     _warn_of_coverage(model, found, packed.keys(), looked=bool(examples))
     install_all(model, packed)
-    read_all(model)
+    if workspace.folder is None:
+        read_all(model)
 
 
 def checked_options(given: dict[str, Any], *, calibrated: bool) -> Options:
@@ -125,18 +123,28 @@ def _read_calibration(calibration: object, model: nn.Module) -> tuple[list[Batch
             'calibration="self" samples text from a causal language model of transformers, which '
             f"{type(model).__name__} is not. Pass an iterable of its inputs."
         )
-    if (device := next(model.parameters(), torch.empty(0)).device).type not in ("cpu", "meta"):
+    if len(devices := {str(p.device) for p in model.parameters() if not p.is_meta}) > 1:
         raise ValueError(
-            f"calibration runs on the CPU, and the model is on {device}. Move it first."
+            f"calibration runs on one device, and the model is on {' and '.join(sorted(devices))}. "
+            "Move it to one first."
         )
     return [Batch.of(x, "each item of calibration") for x in items if not _is_self(x)], sampled
 
 
+def _beside(model: nn.Module, batch: Batch) -> Batch:
+    """The batch on the model's device."""
+    device = next((p.device for p in model.parameters() if not p.is_meta), None)
+    return batch.map(lambda tensor: tensor.to(device))
+
+
 def _find_without_examples(model: nn.Module) -> list[Weight]:
-    if is_causal(model) and all(parameter.is_cpu for parameter in model.parameters()):
-        # The input is a guess. If much is missed without it, a warning asks for a real one.
-        with contextlib.suppress(Exception):
-            return find_weights(model, [first_token()])
+    if is_causal(model) and not any(parameter.is_meta for parameter in model.parameters()):
+        try:
+            return find_weights(model, [_beside(model, first_token())])
+        except LazyWriteError:
+            raise
+        except Exception:  # The input is a guess. If much is missed, a warning asks for a real one.
+            pass
     return find_weights(model)
 
 

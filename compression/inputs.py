@@ -116,7 +116,6 @@ def float_outputs(output: Any) -> list[Tensor]:
     return [tensor for part in parts for tensor in float_outputs(part)]
 
 
-def progress(items: Iterable[Any] | None, what: str, unit: str, total: int | None = None) -> Any:
+def progress(items: Iterable[Any], what: str, unit: str) -> Iterable[Any]:
     """A bar on stderr, which appears once the work has taken a while."""
-    scaled = total is not None
-    return tqdm(items, what, total, unit=unit, unit_scale=scaled, delay=2, mininterval=1)
+    return tqdm(items, what, unit=unit, delay=2, mininterval=1)

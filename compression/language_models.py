@@ -52,7 +52,7 @@ def with_answer(model: Any, batch: Batch) -> Batch:
             error.add_note("fxlathe called generate, since the batch has no decoder_input_ids.")
             raise
     ids, stops = answer["sequences"][:, :-1], model.generation_config.eos_token_id
-    ended = torch.isin(ids, torch.tensor([] if stops is None else stops))
+    ended = torch.isin(ids, torch.tensor([] if stops is None else stops, device=ids.device))
     ended[:, 0] = False  # BART starts from its end token.
     padding = {"decoder_attention_mask": (ended.cumsum(1) == 0).long()} if ended.any() else {}
     return Batch(batch.args, batch.kwargs | {"decoder_input_ids": ids} | padding)

@@ -55,8 +55,12 @@ def decoded_once(decode: Callable[[], Tensor | Grid]) -> Tensor | Grid:
     return decode()
 
 
+class LazyWriteError(RuntimeError):
+    """A model that changes its own weights needs them in memory."""
+
+
 class LazyWeight(Tensor):
-    """An op that needs values reads them. None may write to it."""
+    """An op that needs values reads them, onto the weight's device. None may write to it."""
 
     ids: Tensor
     """Of the weight's shape, but with 1 along `axis`: a matrix's serial, and a row in it."""
@@ -65,10 +69,15 @@ class LazyWeight(Tensor):
     _casts: tuple[torch.dtype, ...]
 
     def __new__(
-        cls, ids: Tensor, axis: int, sources: Mapping[int, Stored], casts: tuple[torch.dtype, ...]
+        cls,
+        ids: Tensor,
+        axis: int,
+        sources: Mapping[int, Stored],
+        casts: tuple[torch.dtype, ...],
+        device: torch.device | str = "cpu",
     ) -> "LazyWeight":
         shape = [*ids.shape[:axis], next(iter(sources.values())).cols, *ids.shape[axis + 1 :]]
-        self: LazyWeight = new_wrapper(cls, shape, dtype=casts[-1], device="cpu")
+        self: LazyWeight = new_wrapper(cls, shape, dtype=casts[-1], device=device)
         self.ids, self.axis, self.sources, self._casts = ids, axis, sources, casts
         return self
 
@@ -92,17 +101,21 @@ class LazyWeight(Tensor):
     ) -> Any:
         kwargs, packet, first = kwargs or {}, func.overloadpacket, args[0]
         if any(isinstance(each, cls) for each in written_by(func, args, kwargs)):
-            raise RuntimeError(f"{func} would write to a weight that is still in its file.")
-        if packet in _COPIES and (kwargs.get("device") or first.device).type == "cpu":
+            raise LazyWriteError(f"{func} would write to a weight that is still in its file.")
+        if packet in _COPIES and (device := kwargs.get("device") or first.device).type != "meta":
             dtype = kwargs.get("dtype") or first.dtype
             casts = first.casts if dtype == first.dtype else (*first.casts, dtype)
-            return cls(first.ids, first.axis, first.sources, casts)
+            return cls(first.ids, first.axis, first.sources, casts, device)
+        if packet is aten.new_empty:
+            return func(torch.empty(0, dtype=first.dtype, device=first.device), *args[1:], **kwargs)
         if packet in _RESHAPES and func is not aten.view.dtype and first.axis == first.dim() - 1:
             *rows, cols = torch.empty(first.shape, device="meta").view(args[1]).shape
             if cols == first.shape[-1]:
-                return cls(first.ids.reshape(*rows, 1), len(rows), first.sources, first.casts)
-        if packet is aten.embedding and first.axis == 1:
-            return first[args[1].flatten()].read().view(*args[1].shape, -1)
+                ids = first.ids.reshape(*rows, 1)
+                return cls(ids, len(rows), first.sources, first.casts, first.device)
+        if packet is aten.embedding and isinstance(first, cls) and first.axis == 1:
+            ids = aten.embedding(first.ids, args[1].cpu())
+            return cls(ids, ids.dim() - 1, first.sources, first.casts, first.device).read()
         if packet in _MOVES:
             with contextlib.suppress(RuntimeError, IndexError, ValueError):
                 return _moved(func, args, kwargs)
@@ -121,23 +134,37 @@ class LazyWeight(Tensor):
             yield places, part
 
     def pieces(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """A few rows at a time, with their places in `ids`."""
+        """A few rows at a time, on the CPU, with their places in `ids`."""
         ids, step = self.ids.flatten(), max(_WEIGHTS_AT_ONCE // self.shape[self.axis], 1)
         order = ids.argsort()
-        # Neighbours in a file are read together, and a lookup's few rows each alone.
-        breaks = (ids[order].diff() > step).nonzero()[:, 0] + 1
-        for some in (each for run in order.tensor_split(breaks) for each in run.split(step)):
+        # No read spans more than a piece, however a lookup's rows are spread over the table.
+        breaks = (ids[order] // step).diff().nonzero()[:, 0] + 1
+        for some in order.tensor_split(breaks):
             for places, part in self._parts(ids[some]):
                 rows = part.values() if isinstance(part, Grid) else part
                 yield some[places], functools.reduce(Tensor.to, self.casts, rows)
 
+    @functools.cached_property
+    def _run(self) -> tuple[Stored, int] | None:
+        """The matrix and the first row, if its rows are consecutive ones of a plain matrix."""
+        ids = self.ids.flatten()
+        if not len(ids) or not bool((ids.diff() == 1).all()):
+            return None
+        serial, start = divmod(int(ids[0]), 1 << _ROW_BITS)
+        return None if self.sources[serial].kind else (self.sources[serial], start)
+
     def read(self) -> Tensor:
-        with torch.device("cpu"):
-            rows = self.ids.squeeze(self.axis).shape
-            values = torch.empty(*rows, cols := self.shape[self.axis], dtype=self.dtype)
-            for places, piece in self.pieces():
-                values.view(-1, cols)[places] = piece
-        return values.movedim(-1, self.axis).contiguous()
+        shape = *self.ids.squeeze(self.axis).shape, self.shape[self.axis]
+        if self._run and len(self.casts) == 1:  # No copy: a spilled weight is read at every step.
+            stored, start = self._run
+            part = stored.read(start, start + self.ids.numel())
+            values = (part.values() if isinstance(part, Grid) else part).to(self.dtype)
+        else:
+            with torch.device("cpu"):
+                values = torch.empty(self.ids.numel(), shape[-1], dtype=self.dtype)
+                for places, piece in self.pieces():
+                    values[places] = piece
+        return values.to(self.device).reshape(shape).movedim(-1, self.axis).contiguous()
 
     def grids(self) -> list[Grid] | None:
         """One for each matrix, if all are on one. Their rows are along the other of its axes."""
@@ -158,8 +185,8 @@ def _moved(func: Any, args: Any, kwargs: Any) -> Any:
     """Runs the op on rows of two values that identify them. Raises unless those stay together."""
     tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
     weights = [each for each in tensors if isinstance(each, LazyWeight)]
-    kinds = {(weight.shape[weight.axis], weight.casts) for weight in weights}
-    [(cols, casts)], sources = kinds, {k: v for w in weights for k, v in w.sources.items()}
+    kinds = {(weight.shape[weight.axis], weight.casts, weight.device) for weight in weights}
+    [(cols, casts, device)], sources = kinds, {k: v for w in weights for k, v in w.sources.items()}
     if len(weights) < len(tensors) and func.overloadpacket is not aten.index:
         raise ValueError("some operands have values of their own")
 
@@ -175,13 +202,23 @@ def _moved(func: Any, args: Any, kwargs: Any) -> Any:
             if torch.equal(pairs.select(axis, 0), ~pairs.select(axis, 1))
             if pairs.select(axis, 0).min() >= 0
         )
-        return LazyWeight(pairs.narrow(axis, 0, 1).clone(), axis, sources, casts)
+        return LazyWeight(pairs.narrow(axis, 0, 1).clone(), axis, sources, casts, device)
 
     pairs = run(lambda weight: torch.cat([weight.ids, ~weight.ids], weight.axis))
     shapes = run(lambda weight: torch.empty(weight.shape, device="meta"))
     if isinstance(pairs, Tensor):
         return rebuilt(pairs, shapes.shape)
     return [rebuilt(each, like.shape) for each, like in zip(pairs, shapes, strict=True)]
+
+
+def loaded(tensor: Tensor) -> Tensor:
+    """Its values. Those of a tensor that is not lazy are not copied."""
+    return tensor.read() if isinstance(tensor, LazyWeight) else tensor
+
+
+def rows_of(matrix: Tensor, weights: int = _WEIGHTS_AT_ONCE) -> Iterator[Tensor]:
+    """The values of a matrix, lazy or not, in bands of about so many weights."""
+    return map(loaded, matrix.split(max(weights // max(matrix.shape[1], 1), 1)))
 
 
 def read_all(model: nn.Module, *, parameters: bool = True) -> None:

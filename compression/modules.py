@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from fxlathe.compression.discover import owned_parameters
 from fxlathe.compression.encoders import Encoder, EncoderLayer
+from fxlathe.compression.lazy import LazyWeight
 from fxlathe.compression.packed import Axes, PackedWeight, linear, unpacked
 from fxlathe.compression.plain_linear import LinearForm, plain_linear_form
 from fxlathe.compression.proxy import WeightProxy
@@ -125,7 +126,7 @@ def _reader(slot: _Slot) -> property:
     def read(self: nn.Module) -> Tensor:
         data, layout, dtype = getattr(self, keys[0]), getattr(self, keys[1]), getattr(self, keys[2])
         # In a graph, a linear of an unpacked weight is plain to see, and the backend joins them.
-        if torch.compiler.is_compiling() or type(data) is not Tensor:
+        if torch.compiler.is_compiling() or type(data) not in (Tensor, LazyWeight):
             return unpacked(data, layout, transposed, axes, dtype)
         weight = PackedWeight(Layout.parse(layout), data, transposed, axes)
         return WeightProxy(name, weight, axes or weight.shape, dtype, data.device)

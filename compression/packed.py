@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fxlathe.compression.lazy import LazyWeight
 from fxlathe.compression.sources import Source, View, Weight
+from fxlathe.compression.spill import Spill, as_weight
 from fxlathe.formats.experts import packed_experts, unpack_stack
 from fxlathe.formats.layout import Layout
 from fxlathe.formats.linear import packed_embedding, packed_linear, unpack
@@ -59,6 +60,9 @@ class PackedWeight(Source):
                 self.shape == (math.prod(shape[:at]), math.prod(shape[at:])) for at in (1, -1)
             )
         return self.shape == tuple(shape)
+
+    def kept_in(self, spill: Spill) -> "PackedWeight":
+        return dataclasses.replace(self, data=as_weight(spill.keep(self.data)))
 
     def linear(self, x: Tensor, view: View, bias: Tensor | None) -> Tensor:
         if not self.form.holds(view):

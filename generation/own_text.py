@@ -1,52 +1,106 @@
-"""Calibration text that a causal language model writes itself."""
+"""Calibration text that a causal language model writes itself.
 
+It runs in the model's own `generate`. A plan would hold all weights and all keys and values in
+memory at once, and with this many rows a step the products take the time, not Python.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from fxlathe.compression.inputs import Batch, progress
+from fxlathe.compression.calibration.arithmetic import QuickAttention
 from fxlathe.compression.language_models import context_of
 from fxlathe.compression.modules import install_all
 from fxlathe.compression.packed import pack_weight
 from fxlathe.compression.sources import Weight
+from fxlathe.compression.spill import Spill
 from fxlathe.compression.twin import twin_of
-from fxlathe.generation.loop import decode
-from fxlathe.generation.planning import engine_of
-from fxlathe.generation.request import Request
-from fxlathe.generation.settings import Settings
 
 # Many short passages cover more topics than a few long ones, and decode faster. They are joined
 # for calibration, so that it sees late positions too.
 _PASSAGE, _JOINED = 128, 4
 _CACHE_BYTES = 1 << 30
+# Its text is as good as the dense model's, and without VNNI its products are faster than int8's.
+_FORMAT = "int6"
 
 
-def sample_text(model: Any, weights: list[Weight], tokens: int) -> list[Batch]:
-    """The same text on every call. Each passage starts from a random token, for variety."""
+def sample_text(
+    model: Any,
+    weights: list[Weight],
+    tokens: int,
+    folder: Path | None = None,
+    advance: Callable[[float], None] = lambda share: None,
+) -> Tensor:
+    """The same ids on every call, a batch in each row. Each passage starts from a random token.
+
+    The listed weights are rounded for speed. They and the cache go to `folder`, if there is one.
+    """
     config, context = model.config.get_text_config(), context_of(model) or 0
     length = _PASSAGE if context < _JOINED else min(_PASSAGE, context // _JOINED)
     passages = max(tokens // (_PASSAGE * _JOINED), 1) * _JOINED
     random = torch.Generator().manual_seed(0)
-    starts = torch.randint(config.vocab_size, (passages, 1), generator=random)
+    text = torch.randint(config.vocab_size, (passages, length), generator=random, device="cpu")
+    draws = torch.rand(passages, length, generator=random, device="cpu")
     heads = getattr(config, "num_attention_heads", 1)
     share = (getattr(config, "num_key_value_heads", None) or heads) / heads
     cached = 2 * config.num_hidden_layers * config.hidden_size * share * model.dtype.itemsize
-    rounds = min(int(passages * length * cached // _CACHE_BYTES) + 1, passages)
+    rounds = 1 if folder else min(int(passages * length * cached // _CACHE_BYTES) + 1, passages)
 
-    # Decoding is bound by memory, and int8 text is as good as the dense model's.
-    twin, layers = twin_of(model).eval(), [weight for weight in weights if weight.multiplied]
-    install_all(twin, {w.name: pack_weight(w, w.layout("int8")) for w in layers})
-    engine = engine_of(twin)
-    requests = [
-        Request({"input_ids": ids}, Settings(length - 1, do_sample=True, top_k=0, seed=seed))
-        for seed, ids in enumerate(starts.tensor_split(rounds))
-    ]
-    with progress(None, "sampling text", "token", passages * (length - 1)) as bar:
+    spill, twin = Spill(folder), twin_of(model).eval()
+    install_all(twin, {w.name: pack_weight(w, w.layout(_FORMAT)).kept_in(spill) for w in weights})
+    _prepare(twin, spill, length)
+    for rows, chances in zip(text.tensor_split(rounds), draws.tensor_split(rounds), strict=True):
         try:
-            for request in requests:
-                for column in decode(engine, lambda: twin, request):
-                    bar.update(len(column))
-        except (FloatingPointError, ValueError) as error:
+            _write(twin, rows, chances, lambda count: advance(count / (text.numel() - passages)))
+        except ValueError as error:
             raise ValueError(f"the model cannot write its own calibration text: {error}") from error
-    text = torch.cat([torch.from_numpy(request.ids) for request in requests])
-    return [Batch((ids,), {}) for ids in text.view(-1, _JOINED * length).split(1)]
+    return text.view(-1, _JOINED * length)
+
+
+def _prepare(twin: Any, spill: Spill, length: int) -> None:
+    from transformers import GenerationConfig
+
+    from fxlathe.compression.spilled_cache import spill_cache  # It imports transformers.
+
+    def take_cache(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        for value in kwargs.values():
+            spill_cache(value, spill, length)
+
+    for module in twin.modules():
+        if "generation_config" in vars(module):
+            module.generation_config = GenerationConfig()  # No penalties, and no end.
+            if spill.folder:
+                module.register_forward_pre_hook(take_cache, with_kwargs=True)
+
+
+def _write(twin: Any, text: Tensor, draws: Tensor, advance: Callable[[int], None]) -> None:
+    """Fills each row of `text` from its first token on, by a uniform draw for each place."""
+    from transformers import LogitsProcessorList
+
+    written = 1
+
+    def choose(ids: Tensor, logits: Tensor) -> Tensor:
+        nonlocal written
+        sums = logits.softmax(1).cpu().cumsum(1)
+        if not sums[:, -1].isfinite().all():
+            raise ValueError("its logits are not finite. Load it in bfloat16 or float32.")
+        chosen = torch.searchsorted(sums, draws[:, written, None] * sums[:, -1:])
+        text[:, written], written = chosen[:, 0], written + 1
+        advance(len(text))
+        return torch.zeros_like(logits).scatter_(1, chosen.to(logits.device), 1)
+
+    starts, length = text[:, :1].to(twin.device, copy=True), text.shape[1]
+    with torch.no_grad(), QuickAttention():
+        twin.generate(
+            input_ids=starts,
+            attention_mask=torch.ones_like(starts),
+            max_new_tokens=length - 1,
+            do_sample=False,
+            use_cache=True,
+            logits_processor=LogitsProcessorList([choose]),
+        )
+    if written < length:
+        raise ValueError(f"its generate stopped after {written} tokens.")

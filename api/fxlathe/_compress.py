@@ -7,8 +7,8 @@ from torch import nn
 
 from fxlathe.compression.compress import compress_model
 from fxlathe.compression.discover import find_weights
-from fxlathe.compression.lazy import read_all
 from fxlathe.compression.modules import packed_weights
+from fxlathe.compression.workspace import Workspace
 from fxlathe.generation import stock
 from fxlathe.generation.own_text import sample_text
 
@@ -39,13 +39,19 @@ def compress(
     if not isinstance(model, nn.Module):
         raise TypeError(f"compress takes an nn.Module, not {type(model).__name__}.")
     with stock.suspended(model):
-        compress_model(model, calibration, example_inputs, options, sample_text)
+        compress_model(model, calibration, example_inputs, options, sample_text, Workspace())
     stock.speed_up(model)
     return model
 
 
-def compress_the_rest(model: nn.Module, calibration: Any, options: dict[str, Any]) -> None:
-    """`compress`, for a model in which another quantiser may have left nothing to do."""
+def compress_the_rest(
+    model: nn.Module, calibration: Any, options: dict[str, Any], workspace: Workspace | None = None
+) -> None:
+    """`compress`, for a model in which another quantiser may have left nothing to do.
+
+    Some weights may still be lazy afterwards.
+    """
     if not packed_weights(model) or find_weights(model):
-        compress(model, calibration, **options)
-    read_all(model)
+        with stock.suspended(model):
+            compress_model(model, calibration, None, options, sample_text, workspace or Workspace())
+        stock.speed_up(model)

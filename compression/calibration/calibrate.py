@@ -1,42 +1,75 @@
-"""Calibration from end to end: measure, smooth, choose formats, sweep."""
+"""Calibration from end to end: sample, measure, smooth, choose formats, sweep."""
 
 import collections
+import contextlib
+import math
 import statistics
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
+from fxlathe.compression.calibration.arithmetic import WideAttention
 from fxlathe.compression.calibration.budget import Budget, Layouts
 from fxlathe.compression.calibration.gradients import trace_gradients
 from fxlathe.compression.calibration.probes import real_positions
-from fxlathe.compression.calibration.sensitivity import Matrix, Sensitivity, Stage
-from fxlathe.compression.calibration.smoothing import has_gradient, smooth
+from fxlathe.compression.calibration.progress import Progress, tokens_in
+from fxlathe.compression.calibration.sensitivity import Sensitivity
+from fxlathe.compression.calibration.stages import Matrix, Stage, from_entry, to_entry
 from fxlathe.compression.calibration.sweep import Sweep
-from fxlathe.compression.inputs import Batch, evaluating, progress
+from fxlathe.compression.inputs import Batch, evaluating
 from fxlathe.compression.packed import PackedWeight
 from fxlathe.compression.sources import Weight
+from fxlathe.compression.spill import release_free_memory
+from fxlathe.compression.workspace import Workspace
 
-_MEASURED_TOKENS, _FEWEST_TOKENS = 3072, 512
+SampleText = Callable[[nn.Module, list[Weight], int, Path | None, Callable[[float], None]], Tensor]
+"""Has a model write that many tokens, as `generation/own_text.py` does."""
+
+SAMPLED_TOKENS, MEASURED_TOKENS, _FEWEST_TOKENS = 8192, 3072, 512
 _GOLDEN_RATIO = 0.618034  # Its multiples spread evenly over the unit interval, however few.
 
 
 def calibrate(
-    model: nn.Module, batches: list[Batch], pinned: Layouts, budget: Budget | None
+    model: nn.Module,
+    batches: list[Batch],
+    sample_text: SampleText | None,
+    pinned: Layouts,
+    budget: Budget | None,
+    workspace: Workspace,
 ) -> tuple[dict[str, PackedWeight], Layouts]:
     """Packs the `pinned` weights in their integer layouts, and the budget's within its bytes.
 
     For the layers that no input reached, it gives only their layouts.
     """
     weights = [*pinned, *(budget.choices if budget else ())]
-    with evaluating(model), torch.inference_mode(False), torch.no_grad():
+    folder, journal, device = workspace.folder, workspace.journal, weights[0].parameter.device
+    sampled = 0 if sample_text is None else SAMPLED_TOKENS // 2 if batches else SAMPLED_TOKENS
+    tokens = sampled + sum(map(tokens_in, batches))
+    with (
+        evaluating(model),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        contextlib.closing(Progress(weights, sampled, MEASURED_TOKENS, tokens)) as progress,
+    ):
+        if sample_text is not None:
+            progress.start("sampling text")
+            given = model, weights, sampled, folder, progress.advance
+            [text] = journal.entry(lambda: (None, [sample_text(*given)]), device).tensors
+            batches = [*batches, *(Batch((ids,), {}) for ids in text().split(1))]
         batches = [part for batch in batches for part in batch.split(model)]
-        smoothed = {stage: smooth(stage) for stage in _measure(model, weights, batches).stages()}
-        layouts = {**pinned, **(budget.allocate(_losses(smoothed)) if budget else {})}
-        sweep = Sweep({stage: factors for stage, (factors, _) in smoothed.items()}, layouts)
-        with progress(None, "rounding", "weight", sum(w.parameter.numel() for w in weights)) as bar:
-            packed = sweep.run(model, batches, bar)
+        progress.start("measuring")
+        measured = journal.entry(
+            lambda: to_entry(_measure(model, weights, batches, folder, progress), weights), device
+        )
+        stages = from_entry(measured, weights)
+        layouts = {**pinned, **(budget.allocate(_losses(stages)) if budget else {})}
+        progress.start("rounding")
+        sweep = Sweep(stages, layouts, journal)
+        packed = sweep.run(model, batches, progress, tokens)
+        progress.skip(1)
     if sweep.flaws:
         weight, flaw = next(iter(sweep.flaws.items()))
         warnings.warn(
@@ -56,42 +89,47 @@ def calibrate(
     return packed, unreached
 
 
-def _measure(model: nn.Module, weights: list[Weight], batches: list[Batch]) -> Sensitivity:
+def _measure(
+    model: nn.Module,
+    weights: list[Weight],
+    batches: list[Batch],
+    folder: Path | None,
+    progress: Progress,
+) -> list[Stage]:
     """Measures a spread of each kind of batch, and all with padding, which a gradient follows."""
-    measured = Sensitivity(weights)
+    measured = Sensitivity(weights, folder)
     seen: dict[object, collections.Counter[Matrix]] = collections.defaultdict(collections.Counter)
-    order = sorted(range(len(batches)), key=lambda at: at * _GOLDEN_RATIO % 1)
-    with progress(None, "measuring layers", "token", _MEASURED_TOKENS) as bar:
-        for at in order:
-            batch, counts = batches[at], seen[batches[at].kind]
-            if not _enough(counts) or not all(mask.all() for mask in real_positions(model, batch)):
-                measured.batch = at
+    expected = max(min(MEASURED_TOKENS, sum(map(tokens_in, batches))), 1)
+    for at in sorted(range(len(batches)), key=lambda at: at * _GOLDEN_RATIO % 1):
+        batch, counts = batches[at], seen[batches[at].kind]
+        if not _enough(counts) or not all(mask.all() for mask in real_positions(model, batch)):
+            measured.batch = at
+            with measured.activations.saving_for_backward(), WideAttention():
                 trace_gradients(model, weights, batch, measured, seed=at)
-                counts.update(measured.tokens)
-                bar.update(max(min(max([0, *counts.values()]), _MEASURED_TOKENS) - bar.n, 0))
-        bar.total = bar.n  # The batches may hold fewer tokens than were wanted.
-    return measured
+            release_free_memory()
+            counts.update(measured.tokens)
+            progress.advance(tokens_in(batch) / expected)
+    return measured.stages()
 
 
 def _enough(counts: Mapping[Matrix, int]) -> bool:
     """One picture or sound gives its encoder thousands of inputs, and the decoder a few."""
-    fed = sorted(count for matrix, count in counts.items() if matrix.index is None) or [
-        _FEWEST_TOKENS
-    ]
-    return max([0, *counts.values()]) >= _MEASURED_TOKENS and fed[len(fed) // 4] >= _FEWEST_TOKENS
+    fed = sorted(count for matrix, count in counts.items() if matrix.in_stack is None)
+    quartile = fed[len(fed) // 4] if fed else _FEWEST_TOKENS
+    return max([0, *counts.values()]) >= MEASURED_TOKENS and quartile >= _FEWEST_TOKENS
 
 
-def _losses(smoothed: Mapping[Stage, tuple[Tensor, list[float]]]) -> dict[Weight, float]:
+def _losses(stages: list[Stage]) -> dict[Weight, float]:
     """Each weight's loss per unit of rounding noise."""
     measured = {
-        matrix: loss / matrix.values.numel()
-        for stage, (_, losses) in smoothed.items()
-        for matrix, loss in zip(stage.matrices, losses, strict=True)
-        if all(map(has_gradient, stage.matrices))
+        matrix: loss / math.prod(matrix.shape)
+        for stage in stages
+        if stage.losses is not None
+        for matrix, loss in zip(stage.matrices, stage.losses, strict=True)
     }
     # A matrix that no gradient reached may still serve other inputs, so it counts as typical.
     typical = statistics.median(measured.values()) if measured else 1.0
     totals: dict[Weight, float] = collections.defaultdict(float)
-    for matrix in (matrix for stage in smoothed for matrix in stage.matrices):
-        totals[matrix.weight] += measured.get(matrix, typical) * matrix.values.numel()
+    for matrix in (matrix for stage in stages for matrix in stage.matrices):
+        totals[matrix.weight] += measured.get(matrix, typical) * math.prod(matrix.shape)
     return totals

@@ -5,9 +5,7 @@ compressed, at the cost of one pass. Threads serve as coroutines: only one ever 
 """
 
 import contextlib
-import ctypes
 import queue
-import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, TypeVar
@@ -15,12 +13,6 @@ from typing import Generic, TypeVar
 from fxlathe.kernels import native
 
 Request = TypeVar("Request")
-
-
-def release_free_memory() -> None:
-    """glibc keeps what each thread frees for that thread, which adds up to gigabytes here."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(ctypes.c_size_t(0))
 
 
 class _Abandoned(BaseException):

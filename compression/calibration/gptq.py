@@ -3,16 +3,18 @@
 With the inputs' second moment H = L L^T, the loss |(W - Q) L|^2 is a sum over columns j of
 L[j, j]^2 (target - Q[:, j])^2, where the target depends only on the errors of columns after j.
 So columns go from last to first, and H is never inverted.
+
+The products run on the weight's device, and the search within each group of columns on the CPU.
 """
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxlathe.compression.calibration.arithmetic import quick
 from fxlathe.formats.layout import PANEL_ROWS, Layout
 from fxlathe.formats.pack import round_groups
 from fxlathe.kernels import native
-from fxlathe.kernels.machine import quick_dtype
 
 _WIDEST_STEP = 128  # The most columns that the kernel takes.
 
@@ -21,8 +23,8 @@ class Factor:
     """What rounding needs of the Cholesky factor L."""
 
     def __init__(self, factor: Tensor) -> None:
-        self.costs = factor.diagonal().square()
-        self.shares = factor.div_(factor.diagonal().clone()).T.to(quick_dtype()).contiguous()
+        self.costs = factor.diagonal().square().cpu()
+        self.shares = quick(factor.div_(factor.diagonal().clone()).T).contiguous()
         """[j, i]: how much of column i's error column j takes on."""
 
 
@@ -42,23 +44,23 @@ def round_gptq(weight: Tensor, factor: Factor, layout: Layout, tries: int) -> tu
     """
     padding = (0, -len(weight) % PANEL_ROWS)
     columns = F.pad(weight.float().T, padding).contiguous()
-    width, rows = columns.shape
+    (width, rows), on_cpu = columns.shape, columns.cpu()
     step = layout.group or min(width & -width, _WIDEST_STEP)
     levels = torch.tensor(layout.spec.levels, dtype=torch.float32)
     codes = torch.empty(width, rows, dtype=torch.uint8)
     scales = torch.empty(width // step, rows, dtype=torch.float32)
-    errors = torch.empty(width, rows, dtype=factor.shares.dtype)
+    errors = factor.shares.new_empty(width, rows)
     latest = torch.empty(step, rows, dtype=torch.float32)
-    fixed = None if layout.group else _candidates(columns, layout.format, 1)
+    fixed = None if layout.group else _candidates(on_cpu, layout.format, 1)
     for start in reversed(range(0, width, step)):
         here, after = slice(start, start + step), slice(start + step, None)
-        targets = (columns[here] + factor.shares[here, after] @ errors[after]).contiguous()
+        targets = (columns[here] + factor.shares[here, after] @ errors[after]).contiguous().cpu()
         tried = _candidates(targets, layout.format, tries) if fixed is None else fixed
         native.run(
             "round_gptq",
-            weights=columns[here],
+            weights=on_cpu[here],
             targets=targets,
-            shares=factor.shares[here, here].float().contiguous(),
+            shares=factor.shares[here, here].float().contiguous().cpu(),
             costs=factor.costs[here],
             candidates=tried,
             levels=levels,
@@ -70,5 +72,6 @@ def round_gptq(weight: Tensor, factor: Factor, layout: Layout, tries: int) -> tu
             count=len(tried),
             level_count=len(levels),
         )
-        errors[here] = latest
+        errors[here] = latest.to(errors.device)
+    codes, scales = codes.to(weight.device), scales.to(weight.device)
     return codes.T[: len(weight)], scales.T[: len(weight), : layout.groups].bfloat16()

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fxlathe.compression.calibration.arithmetic import quick_linear
+from fxlathe.compression.calibration.arithmetic import quick_input_gradient, quick_linear
 from fxlathe.compression.calibration.probes import probes, real_positions
 from fxlathe.compression.discover import substituted
 from fxlathe.compression.inputs import Batch
@@ -42,8 +42,8 @@ class _Use(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         ctx.call(grad)
-        to_x = quick_linear(grad, ctx.matrix.T) if ctx.needs_input_grad[0] else None
-        return to_x, torch.zeros(()), None, None, None
+        to_x = quick_input_gradient(grad, ctx.matrix) if ctx.needs_input_grad[0] else None
+        return to_x, grad.new_zeros((), dtype=torch.float32), None, None, None
 
 
 _use: Callable[..., Tensor] = _Use.apply
@@ -70,7 +70,7 @@ class _GradientTap(Source):
 
     def dense(self, view: View, dtype: torch.dtype) -> Tensor:
         if view.rows and self.weight.form.holds(view) and view.index in self.weight.indices:
-            ids = torch.arange(view.rows.start, view.rows.stop)
+            ids = torch.arange(view.rows.start, view.rows.stop, device=self.anchor.device)
             return self.lookup(ids, View(view.index), dtype)
         return self.weight.dense(view, dtype)
 
@@ -81,7 +81,8 @@ def trace_gradients(
     """Where the model cannot be differentiated, warns and runs it forward only."""
     masks = real_positions(model, batch)
     with torch.inference_mode(False):
-        anchor = torch.zeros((), requires_grad=True)
+        device = weights[0].parameter.device if weights else None
+        anchor = torch.zeros((), dtype=torch.float32, device=device, requires_grad=True)
         taps = {id(w.parameter): _GradientTap(w, listener, anchor) for w in weights}
         with substituted(model, taps):
             try:

@@ -6,18 +6,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxlathe.compression.calibration.arithmetic import quick
 from fxlathe.compression.calibration.gptq import Factor, round_gptq
+from fxlathe.compression.lazy import rows_of
 from fxlathe.formats.layout import Layout
 from fxlathe.formats.pack import round_groups, sign_channels
 from fxlathe.formats.panels import assemble
 from fxlathe.kernels.hadamard import hadamard
-from fxlathe.kernels.machine import quick_dtype
 
 DAMPING = 0.3  # The weight of a featureless prior beside the second moment of endless inputs.
 SCALE_TRIES = 16
 _TOKENS_AT_ONCE = 2048
 _WEIGHTS_AT_ONCE = 1 << 23
-_BAND = 512
+_BAND = 128
 _CLIP = 2.0  # Times the median norm.
 
 
@@ -26,12 +27,12 @@ class Moments:
 
     def __init__(self, layout: Layout, factors: Tensor) -> None:
         self.layout, self.tokens = layout, 0
-        self.channels = sign_channels(layout).float()
+        self.channels = sign_channels(layout, factors.device).float()
         self.channels[: layout.cols] *= factors
-        self._second = torch.zeros(layout.padded_cols, layout.padded_cols)
+        self._second = self.channels.new_zeros(layout.padded_cols, layout.padded_cols)
         """Only the lower triangle is complete."""
         self._waiting: list[Tensor] = []
-        self._alive = torch.zeros(layout.cols, dtype=torch.bool)
+        self._alive = self.channels.new_zeros(layout.cols, dtype=torch.bool)
         self._factor: Factor | None = None
 
     def _padded(self, rows: Tensor) -> Tensor:
@@ -53,7 +54,7 @@ class Moments:
                 self._alive |= rows[:, : self.layout.cols].any(0)
             # A few tokens, such as attention sinks, are so large that only they would count.
             rows *= (_CLIP * norms.median() / norms).clamp_(max=1)[:, None] * math.sqrt(emphasis)
-            self._waiting.append(hadamard(rows, self.layout.block).to(quick_dtype()))
+            self._waiting.append(quick(hadamard(rows, self.layout.block)))
             if sum(map(len, self._waiting)) >= _TOKENS_AT_ONCE:
                 self._flush()
 
@@ -95,7 +96,7 @@ class Moments:
     def pack(self, values: Tensor, layout: Layout) -> Tensor:
         """The packed buffer of one of the stage's matrices."""
         codes, scales = [], []
-        for rows in values.split(max(_WEIGHTS_AT_ONCE // len(self.channels), 16)):
+        for rows in rows_of(values, _WEIGHTS_AT_ONCE):
             rotated = hadamard(self._padded(rows).div_(self.channels), layout.block)
             if self._factor is None:
                 rounded = round_groups(rotated.unflatten(1, (layout.groups, -1)), layout.format)

@@ -46,18 +46,21 @@ def mask_for(values: Tensor, masks: list[Tensor]) -> Tensor | None:
     return next((mask.T for mask in masks if mask.T.shape == lead), None)
 
 
-def _signs(shape: tuple[int, ...], random: torch.Generator) -> Tensor:
-    return torch.randint(2, shape, generator=random, dtype=torch.float32).mul_(2).sub_(1)
+def _signs(shape: tuple[int, ...], random: torch.Generator, device: torch.device) -> Tensor:
+    """Drawn on the CPU, so that every device gets the same."""
+    bits = torch.randint(2, shape, generator=random, dtype=torch.float32, device="cpu")
+    return bits.mul_(2).sub_(1).to(device)
 
 
 def _fisher_probe(logits: Tensor, random: torch.Generator) -> Tensor:
     """Has the covariance diag(p) - p p^T, the curvature of KL, with lighter tails than a label."""
     rows = logits.detach().flatten(0, -2)
     probe = torch.empty_like(rows)
-    patterns = _signs((_SIGN_PATTERNS, rows.shape[1]), random)
+    patterns = _signs((_SIGN_PATTERNS, rows.shape[1]), random, rows.device)
     for part, out in zip(rows.split(_SIGN_PATTERNS), probe.split(_SIGN_PATTERNS), strict=True):
         chances = part.float().softmax(-1)
-        noise = chances.sqrt().mul_(patterns[: len(part)]).mul_(_signs((len(part), 1), random))
+        flips = _signs((len(part), 1), random, rows.device)
+        noise = chances.sqrt().mul_(patterns[: len(part)]).mul_(flips)
         out.copy_(noise.addcmul_(chances, noise.sum(-1, keepdim=True), value=-1))
     return probe.view(logits.shape)
 
@@ -70,7 +73,10 @@ def probes(output: Any, masks: list[Tensor], seed: int) -> list[tuple[Tensor, Te
     for values in float_outputs(output):
         if not values.requires_grad or not values.numel():
             continue
-        probe = _fisher_probe(values, random) if is_distribution else _signs(values.shape, random)
+        if is_distribution:
+            probe = _fisher_probe(values, random)
+        else:
+            probe = _signs(values.shape, random, values.device)
         if (mask := mask_for(values, masks)) is not None:
             probe[~mask] = 0
         pairs.append((values, probe.to(values.dtype)))

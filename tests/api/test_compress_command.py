@@ -170,7 +170,7 @@ def test_experts_are_packed(capsys):
 
 
 def test_calibration_is_the_default_and_bits_are_kept_to(folder, capsys, monkeypatch):
-    monkeypatch.setattr("fxlathe.compression.compress._SAMPLED_TOKENS", 1024)
+    monkeypatch.setattr("fxlathe.compression.calibration.calibrate.SAMPLED_TOKENS", 1024)
     save_dense(max_position_embeddings=24, hidden_size=64)
     (folder / "text").write_text("a b c z y x q " * 20)
     checkpoints = []

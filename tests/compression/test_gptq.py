@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fxlathe.compression.calibration import gptq
+from fxlathe.compression.calibration import arithmetic, gptq
 from fxlathe.formats.layout import Layout
 from fxlathe.formats.table import FORMATS, INTEGER_FORMATS
 
@@ -10,7 +10,7 @@ NOISE = {(name, g): n for name, format in FORMATS.items() for g, n in format.noi
 
 @pytest.fixture(autouse=True)
 def in_float32(monkeypatch):
-    monkeypatch.setattr(gptq, "quick_dtype", lambda: torch.float32)
+    monkeypatch.setattr(arithmetic, "quick_dtype", lambda: torch.float32)
 
 
 def second_moment(width):

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from transformers import BatchEncoding
 
 import fxlathe
-from fxlathe.compression import compress
+from fxlathe.compression.calibration import calibrate
 from fxlathe.compression.calibration.arithmetic import QuickAttention
 from fxlathe.compression.discover import find_weights
 from fxlathe.compression.modules import packed_weights
@@ -66,8 +66,7 @@ def test_save_pretrained_of_a_part_says_what_to_use(tmp_path):
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 def test_sampled_text_follows_the_models_distribution(kind):
     model = tiny_hf(kind, max_position_embeddings=64, initializer_range=0.4)
-    batches = own_text.sample_text(model, find_weights(model), tokens=8192)
-    passages = torch.cat([one.args[0] for one in batches]).view(-1, 16)
+    passages = own_text.sample_text(model, find_weights(model), tokens=8192).view(-1, 16)
     with torch.no_grad():
         predicted = model(passages).logits[:, :-1].log_softmax(-1)
     entropy = -(predicted.exp() * predicted).sum(-1).mean()
@@ -76,7 +75,7 @@ def test_sampled_text_follows_the_models_distribution(kind):
 
 
 def test_self_calibrates_alone_or_beside_other_batches(monkeypatch):
-    monkeypatch.setattr(compress, "_SAMPLED_TOKENS", 1024)
+    monkeypatch.setattr(calibrate, "SAMPLED_TOKENS", 1024)
     dense = tiny_hf("mixtral", max_position_embeddings=64, **MODELS["mixtral"])
     held_out = batch("mixtral")
     plain = fxlathe.compress(copy.deepcopy(dense), example_inputs=held_out, weights="int4")
@@ -88,15 +87,14 @@ def test_self_calibrates_alone_or_beside_other_batches(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["mpt", "granitemoe", "rwkv", "mamba2"])
-@pytest.mark.filterwarnings("ignore:.*plain loop")
 def test_sampling_finds_the_cache_and_the_context_under_any_name(name, monkeypatch):
     monkeypatch.setattr(own_text, "_PASSAGE", 16)
     model, widths = ZOO[name].build()[0], set()
     model.register_forward_pre_hook(
         lambda _, args, kwargs: widths.add(kwargs["input_ids"].shape[1]), with_kwargs=True
     )
-    (text,) = own_text.sample_text(model, [], tokens=1)
-    assert widths == {1} and text.args[0].shape == (1, 64 if name == "mamba2" else 48)
+    text = own_text.sample_text(model, [], tokens=1)
+    assert widths == {1} and text.shape == (1, 64 if name == "mamba2" else 48)
 
 
 @pytest.mark.parametrize("item", [{"input_ids": [3, 4]}, torch.arange(9)], ids=["list", "1-D"])

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fxlathe._cli.arguments import calibration_from, options_from, rounds_anew
 from fxlathe._cli.media import Media, check_takes_text
+from fxlathe._cli.resuming import resume_key, workspace_beside
 from fxlathe._cli.scoring import Scoring
 from fxlathe._compress import compress_the_rest
 from fxlathe.checkpoints import hub, sentence_models
@@ -23,6 +24,7 @@ from fxlathe.checkpoints.opening import load_to_compress, locate, tokenizer_in
 from fxlathe.checkpoints.writing import check_replaceable, write_checkpoint
 from fxlathe.compression.compress import checked_options
 from fxlathe.compression.language_models import context_of, is_causal
+from fxlathe.compression.lazy import LazyWriteError, loaded, rows_of
 from fxlathe.compression.modules import bits_per_weight, packed_weights, stored_size
 from fxlathe.compression.packed import PackedWeight
 from fxlathe.compression.text import CHUNK_TOKENS, read_calibration
@@ -33,11 +35,19 @@ _CHUNK_WEIGHTS = 1 << 20
 
 
 def run(arguments: Namespace) -> None:
+    try:
+        _run(arguments, lazily=True)
+    except LazyWriteError:
+        print("this model changes its own weights, so it is loaded whole", file=sys.stderr)
+        _run(arguments, lazily=False)
+
+
+def _run(arguments: Namespace, *, lazily: bool) -> None:
     options, sources = options_from(arguments), calibration_from(arguments)
     if not checked_options(options, calibrated=True).compresses:
         raise ValueError("these options compress nothing. Give --weights a format, such as int8.")
     check_replaceable(folder := Path(arguments.output))
-    model = load_to_compress(arguments.model, keep=not rounds_anew(arguments))
+    model = load_to_compress(arguments.model, keep=not rounds_anew(arguments), lazily=lazily)
     origin, kept = locate(arguments.model), packed_weights(model).keys()
     if kept and (sources or arguments.text or arguments.image or arguments.audio):
         raise ValueError(
@@ -57,20 +67,21 @@ def run(arguments: Namespace) -> None:
     if sources:
         check_takes_text(model, arguments.model)
         batches += _batches(model, origin, sources)
-    # transformers leaves the weights mapped from their files, so the system can drop their pages.
     dense = {name: parameter.detach() for name, parameter in model.named_parameters()}
     scoring = None if kept else Scoring(model, origin, arguments)
-    compress_the_rest(model, batches or None, options)
-    layers = [
-        _layer_figures(name, dense.pop(name).reshape(packed.shape), packed)
-        for name, packed in packed_weights(model).items()
-        if name in dense
-    ]
-    scored, bits = scoring.of(model) if scoring else None, bits_per_weight(model)
-    library = "sentence-transformers" if sentence_models.is_one(model) else "transformers"
-    repository = hub.repository_of(arguments.model)
-    card = card_files(origin, repository, library, _facts(model, scored, bool(batches), bool(kept)))
-    manifest = write_checkpoint(model, folder, origin=origin, other_files=card)
+    key = resume_key(model, origin, batches, options) if batches else None
+    with workspace_beside(folder, key) as workspace:
+        compress_the_rest(model, batches or None, options, workspace)
+        layers = [
+            _layer_figures(name, dense.pop(name).reshape(packed.shape), packed)
+            for name, packed in packed_weights(model).items()
+            if name in dense
+        ]
+        scored, bits = scoring.of(model) if scoring else None, bits_per_weight(model)
+        library = "sentence-transformers" if sentence_models.is_one(model) else "transformers"
+        facts = _facts(model, scored, bool(batches), bool(kept))
+        card = card_files(origin, hub.repository_of(arguments.model), library, facts)
+        manifest = write_checkpoint(model, folder, origin=origin, other_files=card)
     size = sum(manifest.files[name]["bytes"] for name in manifest.tensor_files)
     report = {"folder": arguments.output, "bytes": size, "bits_per_weight": bits, "layers": layers}
     report["divergence"] = scored and dataclasses.asdict(scored[0])
@@ -137,9 +148,11 @@ def _batches(model: Any, origin: Path, sources: list[str]) -> Iterator[Any]:
 def _layer_figures(name: str, dense: Tensor, packed: PackedWeight) -> dict[str, Any]:
     layout, changed, total = packed.layout, 0.0, 0.0
     matrices = (dense.mT if packed.transposed else dense).reshape(-1, layout.rows, layout.cols)
-    for matrix, data in zip(matrices, packed.data.view(-1, layout.nbytes), strict=True):
-        for ids in torch.arange(layout.rows).split(max(_CHUNK_WEIGHTS // layout.cols, 1)):
-            rows = matrix[ids].float()
+    buffers = map(loaded, packed.data.cpu().view(-1, layout.nbytes))
+    for matrix, data in zip(matrices.cpu(), buffers, strict=True):
+        start = 0
+        for rows in map(Tensor.float, rows_of(matrix, _CHUNK_WEIGHTS)):
+            ids = torch.arange(start, start := start + len(rows))
             change = packed_embedding(ids, data, str(layout), torch.float32).sub_(rows)
             changed += change.norm().item() ** 2
             total += rows.norm().item() ** 2
