@@ -86,7 +86,7 @@ def compressed(arguments: argparse.Namespace, run: str, tokenizer: Any) -> tuple
     if not options.pop("dry_run", True):
         patches.append((compress, "measure_profiles", lambda model: {}))
     if not options.pop("gptq", True):
-        patches.append((moments, "Factor", lambda factor: None))
+        patches.append((moments, "Factor", lambda factor, order: None))
     write = _compress.sample_text
 
     def sample_text(model: Any, weights: Any, tokens: int, *rest: Any) -> torch.Tensor:

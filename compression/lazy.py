@@ -223,12 +223,22 @@ def rows_of(matrix: Tensor, weights: int = _WEIGHTS_AT_ONCE) -> Iterator[Tensor]
 
 def read_all(model: nn.Module, *, parameters: bool = True) -> None:
     """Gives each lazy buffer and parameter its values. Tied ones stay tied."""
-    read: dict[Tensor, Tensor] = {}
+    _replace_all(model, loaded, parameters=parameters)
+    decoded_once.cache_clear()
+
+
+def move_to(model: nn.Module, device: torch.device | str) -> None:
+    """`model.to(device)`, after which lazy weights are read onto that device, and are tied still."""
+    with torch.no_grad():
+        _replace_all(model, lambda held: held.to(device), parameters=True)
+
+
+def _replace_all(model: nn.Module, change: Callable[[Tensor], Tensor], *, parameters: bool) -> None:
+    changed: dict[Tensor, Tensor] = {}
     for module in model.modules():
         for table in (buffers_of(module), parameters_of(module) if parameters else {}):
             for name, held in table.items():
-                if isinstance(held, LazyWeight) and held not in read:
-                    values, learns = held.read(), isinstance(held, nn.Parameter)
-                    read[held] = nn.Parameter(values, held.requires_grad) if learns else values
-                table[name] = read.get(held, held)
-    decoded_once.cache_clear()
+                if held is not None and held not in changed and (new := change(held)) is not held:
+                    learns = isinstance(held, nn.Parameter)
+                    changed[held] = nn.Parameter(new, held.requires_grad) if learns else new
+                table[name] = changed.get(held, held)

@@ -28,7 +28,7 @@ from fxlathe.compression.workspace import Workspace
 SampleText = Callable[[nn.Module, list[Weight], int, Path | None, Callable[[float], None]], Tensor]
 """Has a model write that many tokens, as `generation/own_text.py` does."""
 
-SAMPLED_TOKENS, MEASURED_TOKENS, _FEWEST_TOKENS = 8192, 3072, 512
+SAMPLED_TOKENS, MEASURED_TOKENS, _FEWEST_TOKENS = 8192, 2048, 512
 _GOLDEN_RATIO = 0.618034  # Its multiples spread evenly over the unit interval, however few.
 
 
@@ -45,6 +45,8 @@ def calibrate(
     For the layers that no input reached, it gives only their layouts.
     """
     weights = [*pinned, *(budget.choices if budget else ())]
+    if not weights:
+        return {}, {}
     folder, journal, device = workspace.folder, workspace.journal, weights[0].parameter.device
     sampled = 0 if sample_text is None else SAMPLED_TOKENS // 2 if batches else SAMPLED_TOKENS
     tokens = sampled + sum(map(tokens_in, batches))

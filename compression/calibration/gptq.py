@@ -7,6 +7,8 @@ So columns go from last to first, and H is never inverted.
 The products run on the weight's device, and the search within each group of columns on the CPU.
 """
 
+from collections.abc import Iterable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -19,10 +21,23 @@ from fxlathe.kernels import native
 _WIDEST_STEP = 128  # The most columns that the kernel takes.
 
 
-class Factor:
-    """What rounding needs of the Cholesky factor L."""
+def column_order(diagonal: Tensor, groups: Iterable[int]) -> Tensor:
+    """By rising second moment, so that the costliest errors leave the most columns to offset them.
 
-    def __init__(self, factor: Tensor) -> None:
+    The columns of a group of any of these sizes stay together.
+    """
+    order = diagonal.argsort(stable=True)
+    for size in sorted(set(groups) - {0}):
+        ranks = diagonal.view(-1, size).sum(1).argsort(stable=True).argsort()
+        order = order[ranks[order // size].argsort(stable=True)]
+    return order
+
+
+class Factor:
+    """What rounding needs of the Cholesky factor L, of H with its columns in `order`."""
+
+    def __init__(self, factor: Tensor, order: Tensor) -> None:
+        self.order = order
         self.costs = factor.diagonal().square().cpu()
         self.shares = quick(factor.div_(factor.diagonal().clone()).T).contiguous()
         """[j, i]: how much of column i's error column j takes on."""
@@ -43,7 +58,7 @@ def round_gptq(weight: Tensor, factor: Factor, layout: Layout, tries: int) -> tu
     `tries`, 1 or a multiple of 4, is how many scales each group tries.
     """
     padding = (0, -len(weight) % PANEL_ROWS)
-    columns = F.pad(weight.float().T, padding).contiguous()
+    columns = F.pad(weight.float().T[factor.order], padding).contiguous()
     (width, rows), on_cpu = columns.shape, columns.cpu()
     step = layout.group or min(width & -width, _WIDEST_STEP)
     levels = torch.tensor(layout.spec.levels, dtype=torch.float32)
@@ -73,5 +88,7 @@ def round_gptq(weight: Tensor, factor: Factor, layout: Layout, tries: int) -> tu
             level_count=len(levels),
         )
         errors[here] = latest.to(errors.device)
-    codes, scales = codes.to(weight.device), scales.to(weight.device)
+    codes, scales = codes.to(weight.device)[factor.order.argsort()], scales.to(weight.device)
+    if layout.group:
+        scales = scales[factor.order[::step].argsort()]
     return codes.T[: len(weight)], scales.T[: len(weight), : layout.groups].bfloat16()

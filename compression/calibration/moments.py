@@ -1,13 +1,14 @@
 """The second moment of a stage's inputs, and the rounding of its matrices against it."""
 
 import math
+from collections.abc import Iterable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fxlathe.compression.calibration.arithmetic import quick
-from fxlathe.compression.calibration.gptq import Factor, round_gptq
+from fxlathe.compression.calibration.gptq import Factor, column_order, round_gptq
 from fxlathe.compression.lazy import rows_of
 from fxlathe.formats.layout import Layout
 from fxlathe.formats.pack import round_groups, sign_channels
@@ -18,7 +19,7 @@ DAMPING = 0.3  # The weight of a featureless prior beside the second moment of e
 SCALE_TRIES = 16
 _TOKENS_AT_ONCE = 2048
 _WEIGHTS_AT_ONCE = 1 << 23
-_BAND = 128
+_BAND = 192
 _CLIP = 2.0  # Times the median norm.
 
 
@@ -66,8 +67,8 @@ class Moments:
                 band = slice(start, start + _BAND)
                 self._second[band, : band.stop] += x[:, band].T @ x[:, : band.stop]
 
-    def finish(self) -> str | None:
-        """Factors the sum, for `pack`. Returns what was wrong with the inputs, if anything."""
+    def finish(self, groups: Iterable[int]) -> str | None:
+        """Factors the sum, for layouts with such groups. Returns any flaw of the inputs."""
         self._flush()
         second, cols, flaw = self._second, self.layout.cols, None
         del self._second
@@ -78,7 +79,10 @@ class Moments:
             flaw = f"only zeros in {dead} of its {cols} channels"
         if not 0 < mean < math.inf:
             return flaw
-        second /= mean
+        for start in range(0, len(second), _BAND):
+            second[:start, start : start + _BAND] = second[start : start + _BAND, :start].T
+        order = column_order(second.diagonal().clone(), groups)
+        second = second[order[:, None], order].div_(mean)
         # The fewer the tokens per channel, the less their correlations can be trusted.
         damping = DAMPING + cols / self.tokens
         second.diagonal().add_(damping)
@@ -90,7 +94,7 @@ class Moments:
         added = float((found.L.diagonal().square() / damping).log().sum())
         if cols > 8 and added < 1.5 * math.log1p(len(found.L) / damping):
             flaw = flaw or "inputs that are nearly all alike"
-        self._factor = Factor(found.L)
+        self._factor = Factor(found.L, order)
         return flaw
 
     def pack(self, values: Tensor, layout: Layout) -> Tensor:

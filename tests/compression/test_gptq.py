@@ -18,8 +18,9 @@ def second_moment(width):
     return x.T @ x / (x.T @ x).diagonal().mean() + 0.05 * torch.eye(width)
 
 
-def rounded(weight, hessian, layout, tries):
-    prepared = gptq.Factor(torch.linalg.cholesky(hessian).float())
+def rounded(weight, hessian, layout, tries, order=None):
+    order = torch.arange(len(hessian)) if order is None else order
+    prepared = gptq.Factor(torch.linalg.cholesky(hessian[order][:, order]).float(), order)
     codes, scales = gptq.round_gptq(weight, prepared, layout, tries)
     scales = scales.double().repeat_interleave(layout.cols // layout.groups, 1)
     return torch.tensor(layout.spec.levels)[codes.int()] * scales, scales
@@ -56,6 +57,15 @@ def test_trying_scales_lowers_the_loss():
     weight, hessian, layout = torch.randn(64, 256), second_moment(256), Layout("int4", 64, 256, 128)
     one, many = (loss(weight, rounded(weight, hessian, layout, n)[0], hessian) for n in (1, 16))
     assert many < 0.98 * one
+
+
+@pytest.mark.parametrize(("format", "group"), [("int4", 64), ("int4", 128), ("int8", 0)])
+def test_one_order_of_columns_lowers_the_loss_for_each_size_of_group(format, group):
+    sizes = torch.randn(256).double().mul(0.5).exp() * torch.linspace(3, 1, 256)
+    weight, hessian = torch.randn(64, 256), second_moment(256) * sizes * sizes[:, None]
+    layout, order = Layout(format, 64, 256, group), gptq.column_order(hessian.diag(), [128, 0, 64])
+    plain, ordered = (rounded(weight, hessian, layout, 4, each)[0] for each in (None, order))
+    assert loss(weight, ordered, hessian) < 0.9 * loss(weight, plain, hessian)
 
 
 @pytest.mark.parametrize(("format", "group"), NOISE)
