@@ -228,7 +228,7 @@ def read_all(model: nn.Module, *, parameters: bool = True) -> None:
 
 
 def move_to(model: nn.Module, device: torch.device | str) -> None:
-    """`model.to(device)`, after which lazy weights are read onto that device, and are tied still."""
+    """`model.to(device)`, after which lazy weights are read onto that device. Ties stay."""
     with torch.no_grad():
         _replace_all(model, lambda held: held.to(device), parameters=True)
 

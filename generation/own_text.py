@@ -21,7 +21,7 @@ from fxlathe.compression.twin import twin_of
 
 # Many short passages cover more topics than a few long ones, and decode faster. They are joined
 # for calibration, so that it sees late positions too.
-_PASSAGE, _JOINED = 128, 4
+_PASSAGE, _JOINED = 64, 8
 _CACHE_BYTES = 1 << 30
 # Its text is as good as the dense model's, and without VNNI its products are faster than int8's.
 _FORMAT = "int6"
@@ -38,9 +38,10 @@ def sample_text(
 
     The listed weights are rounded for speed. They and the cache go to `folder`, if there is one.
     """
-    config, context = model.config.get_text_config(), context_of(model) or 0
-    length = _PASSAGE if context < _JOINED else min(_PASSAGE, context // _JOINED)
-    passages = max(tokens // (_PASSAGE * _JOINED), 1) * _JOINED
+    config, longest = model.config.get_text_config(), _PASSAGE * _JOINED
+    context = min(context_of(model) or longest, longest)
+    length = min(max(context // 4, 2), _PASSAGE)
+    passages = max(tokens // longest, 1) * (joined := max(context // length, 1))
     random = torch.Generator().manual_seed(0)
     text = torch.randint(config.vocab_size, (passages, length), generator=random, device="cpu")
     draws = torch.rand(passages, length, generator=random, device="cpu")
@@ -57,7 +58,7 @@ def sample_text(
             _write(twin, rows, chances, lambda count: advance(count / (text.numel() - passages)))
         except ValueError as error:
             raise ValueError(f"the model cannot write its own calibration text: {error}") from error
-    return text.view(-1, _JOINED * length)
+    return text.view(-1, joined * length)
 
 
 def _prepare(twin: Any, spill: Spill, length: int) -> None:

@@ -48,7 +48,9 @@ def calibrate(
     if not weights:
         return {}, {}
     folder, journal, device = workspace.folder, workspace.journal, weights[0].parameter.device
-    sampled = 0 if sample_text is None else SAMPLED_TOKENS // 2 if batches else SAMPLED_TOKENS
+    sampled = SAMPLED_TOKENS if sample_text else 0
+    if not batches and any(weight.values().shape[-1] > sampled for weight in weights):
+        sampled *= 2  # Fewer tokens than channels say too little of a second moment.
     tokens = sampled + sum(map(tokens_in, batches))
     with (
         evaluating(model),

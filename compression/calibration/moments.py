@@ -10,12 +10,13 @@ from torch import Tensor
 from fxlathe.compression.calibration.arithmetic import quick
 from fxlathe.compression.calibration.gptq import Factor, column_order, round_gptq
 from fxlathe.compression.lazy import rows_of
+from fxlathe.compression.profiles import floored
 from fxlathe.formats.layout import Layout
 from fxlathe.formats.pack import round_groups, sign_channels
 from fxlathe.formats.panels import assemble
 from fxlathe.kernels.hadamard import hadamard
 
-DAMPING = 0.3  # The weight of a featureless prior beside the second moment of endless inputs.
+DAMPING = 0.3  # The weight of an uncorrelated prior beside the second moment of endless inputs.
 SCALE_TRIES = 16
 _TOKENS_AT_ONCE = 2048
 _WEIGHTS_AT_ONCE = 1 << 23
@@ -33,7 +34,8 @@ class Moments:
         self._second = self.channels.new_zeros(layout.padded_cols, layout.padded_cols)
         """Only the lower triangle is complete."""
         self._waiting: list[Tensor] = []
-        self._alive = self.channels.new_zeros(layout.cols, dtype=torch.bool)
+        self._squares = torch.zeros_like(self.channels)
+        """The diagonal before rotation."""
         self._factor: Factor | None = None
 
     def _padded(self, rows: Tensor) -> Tensor:
@@ -51,10 +53,9 @@ class Moments:
             if not len(rows):
                 continue
             self.tokens += len(rows)
-            if not self._alive.all():
-                self._alive |= rows[:, : self.layout.cols].any(0)
             # A few tokens, such as attention sinks, are so large that only they would count.
             rows *= (_CLIP * norms.median() / norms).clamp_(max=1)[:, None] * math.sqrt(emphasis)
+            self._squares += rows.square().sum(0)
             self._waiting.append(quick(hadamard(rows, self.layout.block)))
             if sum(map(len, self._waiting)) >= _TOKENS_AT_ONCE:
                 self._flush()
@@ -75,27 +76,36 @@ class Moments:
         mean = float(second.diagonal().mean())
         if self.tokens < cols or not mean < math.inf:
             flaw = f"{self.tokens} usable inputs for {cols} channels"
-        elif dead := int((~self._alive).sum()):
+        elif dead := int((self._squares[:cols] == 0).sum()):
             flaw = f"only zeros in {dead} of its {cols} channels"
         if not 0 < mean < math.inf:
             return flaw
         for start in range(0, len(second), _BAND):
             second[:start, start : start + _BAND] = second[start : start + _BAND, :start].T
-        order = column_order(second.diagonal().clone(), groups)
-        second = second[order[:, None], order].div_(mean)
         # The fewer the tokens per channel, the less their correlations can be trusted.
         damping = DAMPING + cols / self.tokens
-        second.diagonal().add_(damping)
+        prior = self._add_prior(second.div_(mean), damping)
+        order = column_order(second.diagonal().clone(), groups)
+        second = second[order[:, None], order]
         while (found := torch.linalg.cholesky_ex(second)).info:
             second.diagonal().add_(damping)
             damping *= 2
         del second
         # Inputs along one direction add log(1 + width / damping) to the log-determinant.
-        added = float((found.L.diagonal().square() / damping).log().sum())
+        added = float((found.L.diagonal().square() / (damping * prior)).log().sum())
         if cols > 8 and added < 1.5 * math.log1p(len(found.L) / damping):
             flaw = flaw or "inputs that are nearly all alike"
         self._factor = Factor(found.L, order)
         return flaw
+
+    def _add_prior(self, second: Tensor, damping: float) -> Tensor:
+        """Returns its variances, which are halfway between equal and those of these inputs."""
+        prior, block = floored(self._squares).sqrt(), self.layout.block
+        prior /= prior.mean()
+        rotated = hadamard(hadamard(torch.diag_embed(prior.view(-1, block)), block).mT, block)
+        blocks = second.view(-1, block, len(rotated), block).diagonal(dim1=0, dim2=2)
+        blocks.add_(rotated.movedim(0, -1), alpha=damping)
+        return prior
 
     def pack(self, values: Tensor, layout: Layout) -> Tensor:
         """The packed buffer of one of the stage's matrices."""

@@ -48,7 +48,6 @@ def run(patch, *flags, killed_at=None):
 
 def shorten(patch):
     patch.setattr(calibrate, "SAMPLED_TOKENS", 1024)
-    patch.setattr(own_text, "_PASSAGE", 256)  # So two batches, in the few steps that fit.
 
 
 def result(folder="out"):

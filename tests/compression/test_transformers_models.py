@@ -88,7 +88,7 @@ def test_self_calibrates_alone_or_beside_other_batches(monkeypatch):
 
 @pytest.mark.parametrize("name", ["mpt", "granitemoe", "rwkv", "mamba2"])
 def test_sampling_finds_the_cache_and_the_context_under_any_name(name, monkeypatch):
-    monkeypatch.setattr(own_text, "_PASSAGE", 16)
+    monkeypatch.setattr(own_text, "_PASSAGE", 8)
     model, widths = ZOO[name].build()[0], set()
     model.register_forward_pre_hook(
         lambda _, args, kwargs: widths.add(kwargs["input_ids"].shape[1]), with_kwargs=True
