@@ -22,6 +22,8 @@ from fxlathe.compression.lazy import LazyWeight, Stored
 from fxlathe.formats.layout import ALIGNMENT, round_up
 from fxlathe.kernels.memory import memory_of
 
+_RELEASE_BYTES = 1 << 24
+
 Kept = Callable[[], Tensor]
 """Gives a tensor that was put aside, on the device that it came from."""
 
@@ -124,6 +126,9 @@ class Spill:
             return tensor.contiguous
         region = self.reserve(tuple(tensor.shape), tensor)
         region.write(tensor)
+        # Small things that last, such as autograd's nodes, keep freed blocks from being used again.
+        if region.offset // _RELEASE_BYTES != self._end // _RELEASE_BYTES:
+            release_free_memory()
         return region
 
     def clear(self) -> None:
