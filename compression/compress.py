@@ -41,10 +41,10 @@ def compress_model(
     batches, sampled = _read_calibration(calibration, model)
     read_all(model, parameters=False)
     examples = [] if example_inputs is None else [Batch.of(example_inputs, "example_inputs")]
-    batches = [with_answer(model, _beside(model, batch)) for batch in batches]
+    batches = [with_answer(model, batch.beside(model)) for batch in batches]
     examples = [with_answer(model, batch) for batch in examples]
     firsts = {batch.kind: batch for batch in reversed(batches)}
-    examples += firsts.values() or ([_beside(model, first_token())] if sampled else [])
+    examples += firsts.values() or ([first_token().beside(model)] if sampled else [])
     found = find_weights(model, examples) if examples else _find_without_examples(model)
     if not found and packed_weights(model):
         raise ValueError(
@@ -131,16 +131,10 @@ def _read_calibration(calibration: object, model: nn.Module) -> tuple[list[Batch
     return [Batch.of(x, "each item of calibration") for x in items if not _is_self(x)], sampled
 
 
-def _beside(model: nn.Module, batch: Batch) -> Batch:
-    """The batch on the model's device."""
-    device = next((p.device for p in model.parameters() if not p.is_meta), None)
-    return batch.map(lambda tensor: tensor.to(device))
-
-
 def _find_without_examples(model: nn.Module) -> list[Weight]:
     if is_causal(model) and not any(parameter.is_meta for parameter in model.parameters()):
         try:
-            return find_weights(model, [_beside(model, first_token())])
+            return find_weights(model, [first_token().beside(model)])
         except LazyWriteError:
             raise
         except Exception:  # The input is a guess. If much is missed, a warning asks for a real one.

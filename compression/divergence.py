@@ -28,12 +28,13 @@ class Divergence:
 
 @torch.no_grad()
 def predictions(model: nn.Module, chunk: Tensor) -> Tensor:
-    """The log-probabilities of the chunk's scored tokens: `[tokens, vocabulary]`."""
+    """The log-probabilities of the chunk's scored tokens: `[tokens, vocabulary]`, on the CPU."""
     kept = len(chunk) - len(chunk) // 2
     can_skip = "logits_to_keep" in inspect.signature(model.forward).parameters
-    output = Batch((chunk[None],), {"logits_to_keep": kept} if can_skip else {}).run(model)
+    batch = Batch((chunk[None],), {"logits_to_keep": kept} if can_skip else {})
+    output = batch.beside(model).run(model)
     logits: Tensor = output if isinstance(output, Tensor) else output.logits
-    return logits[0, -kept:-1].float().log_softmax(-1)
+    return logits[0, -kept:-1].float().log_softmax(-1).cpu()
 
 
 def divergence(scored: Iterable[tuple[Tensor, Tensor, Tensor]]) -> Divergence:

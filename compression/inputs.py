@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from operator import itemgetter
 from typing import Any
@@ -42,6 +43,12 @@ class Batch:
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         return Batch(*tree_map_only(Tensor, change, (self.args, self.kwargs)))
+
+    def beside(self, model: nn.Module) -> "Batch":
+        """On the model's device."""
+        held = itertools.chain(model.parameters(), model.buffers())
+        device = next((tensor.device for tensor in held if not tensor.is_meta), None)
+        return self.map(lambda tensor: tensor.to(device))
 
     def copy(self) -> "Batch":
         """Its own tensors: a model may write to its inputs, and they may be inference tensors."""

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxlathe._cli.arguments import calibration_from, options_from, rounds_anew
+from fxlathe._cli.arguments import calibration_from, device_from, options_from, rounds_anew
 from fxlathe._cli.media import Media, check_takes_text
 from fxlathe._cli.resuming import resume_key, workspace_beside
 from fxlathe._cli.scoring import Scoring
@@ -24,7 +24,7 @@ from fxlathe.checkpoints.opening import load_to_compress, locate, tokenizer_in
 from fxlathe.checkpoints.writing import check_replaceable, write_checkpoint
 from fxlathe.compression.compress import checked_options
 from fxlathe.compression.language_models import context_of, is_causal
-from fxlathe.compression.lazy import LazyWriteError, loaded, rows_of
+from fxlathe.compression.lazy import LazyWriteError, loaded, move_to, rows_of
 from fxlathe.compression.modules import bits_per_weight, packed_weights, stored_size
 from fxlathe.compression.packed import PackedWeight
 from fxlathe.compression.text import CHUNK_TOKENS, read_calibration
@@ -47,6 +47,7 @@ def _run(arguments: Namespace, *, lazily: bool) -> None:
     if not checked_options(options, calibrated=True).compresses:
         raise ValueError("these options compress nothing. Give --weights a format, such as int8.")
     check_replaceable(folder := Path(arguments.output))
+    device = device_from(arguments)
     model = load_to_compress(arguments.model, keep=not rounds_anew(arguments), lazily=lazily)
     origin, kept = locate(arguments.model), packed_weights(model).keys()
     if kept and (sources or arguments.text or arguments.image or arguments.audio):
@@ -67,9 +68,10 @@ def _run(arguments: Namespace, *, lazily: bool) -> None:
     if sources:
         check_takes_text(model, arguments.model)
         batches += _batches(model, origin, sources)
+    move_to(model, device)
     dense = {name: parameter.detach() for name, parameter in model.named_parameters()}
     scoring = None if kept else Scoring(model, origin, arguments)
-    key = resume_key(model, origin, batches, options) if batches else None
+    key = resume_key(model, origin, batches, options, device) if batches else None
     with workspace_beside(folder, key) as workspace:
         compress_the_rest(model, batches or None, options, workspace)
         layers = [

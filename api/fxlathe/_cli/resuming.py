@@ -31,7 +31,9 @@ def workspace_beside(output: Path, key: str | None) -> Iterator[Workspace]:
         yield Workspace(folder, journal)
 
 
-def resume_key(model: nn.Module, origin: Path, batches: list[Any], options: Any) -> str:
+def resume_key(
+    model: nn.Module, origin: Path, batches: list[Any], options: Any, device: torch.device
+) -> str:
     """A digest of all that the packed bytes depend on, the software's own files included."""
     values, forms = xxhash.xxh3_128(), []
     for name, (*_, tensor) in attributes_of(model).items():
@@ -42,5 +44,6 @@ def resume_key(model: nn.Module, origin: Path, batches: list[Any], options: Any)
                 values.update(memory_of(band))
     configs = [path.read_bytes() for path in sorted(origin.glob("*config.json"))]
     described = sorted(outline_of(model).items()), configs, forms, values.digest()
-    sums = machine(), torch.get_num_threads()  # They decide the order in which floats are added.
+    # These decide the order in which floats are added.
+    sums = machine(), machine(device), torch.get_num_threads()
     return fingerprint.digest(described, fingerprint.setting((batches, options), {}), sums)
