@@ -99,7 +99,7 @@ def _load_lazily(source: str, stored: dict[str, StoredTensor]) -> Any:
     """What `load_model(source, "auto")` gives."""
     transformers, path = import_transformers(), locate(source)
     model_class, config = _class_and_config(source)
-    if model_class is transformers.AutoModel or getattr(config, "extra_files", ()):
+    if model_class is transformers.AutoModel or getattr(config, "extra_files", None):
         return load_model(source, "auto")  # Only with a path does transformers find these.
     with one_line_errors(f"cannot load the model {str(path)!r}"):
         model, loading = model_class.from_pretrained(

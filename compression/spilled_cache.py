@@ -19,8 +19,8 @@ class _SpilledLayer(DynamicLayer):
     def _read(self, which: int) -> Tensor | None:
         return self._regions[which].rows(0, self._length)().movedim(0, -2) if self._length else None
 
-    keys = property(lambda self: self._read(0))  # type: ignore[assignment]
-    values = property(lambda self: self._read(1))  # type: ignore[assignment]
+    keys = property(lambda self: self._read(0))
+    values = property(lambda self: self._read(1))
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
         new = [states.movedim(-2, 0) for states in (key_states, value_states)]

@@ -49,9 +49,9 @@ class Progress:
             "rounding": rounding + forward_work(products, 1, tokens),
         }
         self._work = self._end = 0.0
-        total = sum(self._phases.values())
+        self._total = sum(self._phases.values())
         self._bar = tqdm(
-            total=total, bar_format=_FORM, delay=2, mininterval=1, miniters=0, smoothing=0
+            total=self._total, bar_format=_FORM, delay=2, mininterval=1, miniters=0, smoothing=0
         )
 
     def start(self, phase: str) -> None:
@@ -74,4 +74,4 @@ class Progress:
         self._bar.close()
 
     def _within(self, share: float) -> float:
-        return float(max(min(share * self._work, min(self._end, self._bar.total) - self._bar.n), 0))
+        return float(max(min(share * self._work, min(self._end, self._total) - self._bar.n), 0))

@@ -32,7 +32,9 @@ def rounded_on(device, monkeypatch):
     return devices
 
 
-@pytest.mark.parametrize(("kind", "settings"), [("gpt2", {}), ("mixtral", {"num_local_experts": 2})])
+@pytest.mark.parametrize(
+    ("kind", "settings"), [("gpt2", {}), ("mixtral", {"num_local_experts": 2})]
+)
 def test_a_model_is_calibrated_where_it_is(device, rounded_on, kind, settings):
     dense = tiny_hf(kind, num_hidden_layers=1, initializer_range=0.2, **settings)
     held_out, ids = torch.randint(64, (2, 4, 32))

@@ -99,6 +99,7 @@ def _compress(parser: ArgumentParser) -> None:
     It gives what from_pretrained, fxlathe.compress and fxlathe.save give. The table has each
     layer's size and its error: the norm of the change in its weights, over their norm. A model
     card records the source, its licence, the size and the KL divergence from the source.
+    After a kill, the same command goes on with the calibration from where it was.
     """
     _add_model(parser, "a folder or hub name, dense or quantised, or a .gguf file")
     _add_calibration(parser, "self for a causal language model in an integer format, else none")
