@@ -5,7 +5,6 @@ import torch
 import transformers
 
 import fxlathe
-from fxlathe.compression import compress
 from fxlathe.compression.calibration import calibrate
 from fxlathe.compression.modules import packed_weights
 from fxlathe.formats.linear import unpack
@@ -31,8 +30,8 @@ def seen_by(model, inputs):
 
 @torch.no_grad()
 def test_pictures_calibrate_the_tower_and_text_alone_leaves_it_as_without_data(monkeypatch):
-    monkeypatch.setattr(compress, "_SAMPLED_TOKENS", 512)
-    monkeypatch.setattr(calibrate, "_MEASURED_TOKENS", 1)
+    monkeypatch.setattr(calibrate, "SAMPLED_TOKENS", 512)
+    monkeypatch.setattr(calibrate, "MEASURED_TOKENS", 1)
     monkeypatch.setattr(calibrate, "_FEWEST_TOKENS", 1)
     config = transformers.LlavaConfig(
         vision_config=transformers.SiglipVisionConfig(
