@@ -94,7 +94,7 @@ def test_a_chat_about_pictures_with_a_calibrated_checkpoint(capsys, monkeypatch)
     processor, files = save_model_of_pictures("dense"), ["--image", "a.png", "--image", "b.png"]
     pictures = [Image.fromarray(x).convert("RGB") for x in (flag(), 255 - flag())]
     pictures[0].save("a.png"), pictures[1].save("b.png")
-    monkeypatch.setattr("fxlathe.compression.compress._SAMPLED_TOKENS", 256)
+    monkeypatch.setattr("fxlathe.compression.calibration.calibrate.SAMPLED_TOKENS", 256)
     assert main(["compress", "dense", "-o", "small", *files]) == 0
     monkeypatch.setattr("sys.stdin", io.StringIO("c d\ne\n"))
     first, second = answers(capsys, "small", *files)

@@ -56,7 +56,7 @@ def files(tmp_path_factory):
 def folder(files, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(files, tmp_path / "page"))
     monkeypatch.setattr("sys.stdin", io.StringIO("a b c\n"))
-    monkeypatch.setattr("fxlathe.compression.compress._SAMPLED_TOKENS", 1024)
+    monkeypatch.setattr("fxlathe.compression.calibration.calibrate.SAMPLED_TOKENS", 1024)
     with mock.patch.dict(RULES):
         yield
 
