@@ -4,6 +4,7 @@ It runs in the model's own `generate`. A plan would hold all weights and all key
 memory at once, and with this many rows a step the products take the time, not Python.
 """
 
+import gc
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -58,6 +59,8 @@ def sample_text(
             _write(twin, rows, chances, lambda count: advance(count / (text.numel() - passages)))
         except ValueError as error:
             raise ValueError(f"the model cannot write its own calibration text: {error}") from error
+    del twin, spill
+    gc.collect()  # A twin is held in a cycle, and with it the rounded weights or their file.
     return text.view(-1, joined * length)
 
 

@@ -2,6 +2,7 @@
 
 import re
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -11,10 +12,13 @@ from torch import nn
 from fxlathe.compression.calibration import progress
 from fxlathe.compression.calibration.journal import journal_in
 from fxlathe.compression.compress import compress_model
+from fxlathe.compression.discover import find_weights
 from fxlathe.compression.lazy import LazyWeight, Stored
 from fxlathe.compression.modules import packed_weights
 from fxlathe.compression.spill import Spill, release_free_memory
 from fxlathe.compression.workspace import Workspace
+from fxlathe.generation import own_text
+from support.checkpoints import tiny_hf
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*says little")
 
@@ -95,3 +99,11 @@ def test_the_bar_goes_to_its_end_and_recalled_work_is_not_timed(tmp_path, monkey
         )
         shares.clear()
     assert bars[0].initial < 0.01 * bars[0].total and bars[1].initial > 0.8 * bars[1].total
+
+
+def test_the_samplers_file_goes_as_soon_as_the_text_is_written(tmp_path, monkeypatch):
+    files, model = [], tiny_hf("llama", num_hidden_layers=1, max_position_embeddings=16)
+    make = tempfile.TemporaryFile
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **k: files.append(make(**k)) or files[-1])
+    own_text.sample_text(model, find_weights(model), 1, tmp_path)
+    assert [file.closed for file in files] == [True]
