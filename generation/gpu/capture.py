@@ -1,11 +1,13 @@
 """Captures a function as a CUDA graph, once a trial has shown that the host has no part in it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fxlathe.generation.sources import no_collections
 from fxlathe.kernels import gpu
 from fxlathe.kernels.library import DEFINITIONS, ON_GPU
 from fxlathe.kernels.torch_private import TorchDispatchMode, tree_leaves
@@ -15,7 +17,7 @@ _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 
 
 class _WithoutTheHost(TorchDispatchMode):
-    """A capture that fails can leave torch's streams and generators unusable, so this comes first."""
+    """It comes first, since a failed capture can leave torch's streams and generators unusable."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -51,11 +53,14 @@ class Captured:
         """Runs `run` a few times, so that has to be harmless. May raise `Declined`."""
         cuda = self._cuda = gpu.runtime(device)
         self._device, self._graph, stream = device, cuda.CUDAGraph(), _stream_of(device)
-        stream.wait_stream(cuda.current_stream(device))
+        caller = cuda.current_stream(device)
         try:
-            with cuda.device(device), cuda.stream(stream):
+            # A collection might free another graph, which no capture allows.
+            with gpu.CAPTURING, no_collections(), cuda.device(device), cuda.stream(stream):
+                stream.wait_stream(caller)
+                before = gpu.fallbacks()
                 run()  # Compiles the kernels, and lets libraries set this stream up.
-                require(not gpu.any_has_failed(), "a kernel has failed its trial")
+                require(gpu.fallbacks() == before, "a kernel has failed its trial")
                 with _WithoutTheHost():  # type: ignore[no-untyped-call]
                     run()
                 self._graph.capture_begin(pool=pool, capture_error_mode="thread_local")
@@ -64,7 +69,7 @@ class Captured:
                 finally:
                     self._graph.capture_end()
         finally:
-            cuda.current_stream(device).wait_stream(stream)
+            caller.wait_stream(stream)
 
     def __call__(self) -> Tensor:
         """A copy, since the graphs of a pool share their memory."""
@@ -73,9 +78,7 @@ class Captured:
         return self._result.clone()
 
 
-_streams: dict[torch.device, Any] = {}
-
-
+@functools.cache
 def _stream_of(device: torch.device) -> Any:
     """A pool's memory goes back only to the stream that it came from."""
-    return _streams.get(device) or _streams.setdefault(device, gpu.runtime(device).Stream(device))
+    return gpu.runtime(device).Stream(device)

@@ -3,12 +3,12 @@
 import functools
 import sys
 import warnings
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fxlathe.generation.gpu.bounds import vocabulary_of
 from fxlathe.generation.gpu.padding import Padding
 from fxlathe.generation.gpu.replay import Replay, caches_of
 from fxlathe.generation.runner import Feed, Runner
@@ -26,7 +26,8 @@ class GpuRunner(Runner):
         super()._follow(plan)
         self._replays: dict[tuple[int, int], Replay] = {}
         self._why_not: str | None = None
-        # Past the context a table of positions may end, which only a plain step can report.
+        # Only a plain step can report an id or a position that is past the end of its table.
+        self._vocabulary = vocabulary_of(plan.program, self._weights) or sys.maxsize
         bounds = (plan.limit, plan.steady, plan.context)
         self._longest = 0 if plan.whole else min(filter(None, bounds), default=sys.maxsize)
 
@@ -45,15 +46,12 @@ class GpuRunner(Runner):
     def _decodes(self, feed: Feed) -> bool:
         sequence, start, ids, mask, _ = feed
         fits = ids.shape[1] == start + 1 <= self._longest and not sequence.state.given
-        return fits and bool(mask[:, -1].all() and (np.diff(mask) >= 0).all())
+        fits = fits and 0 <= ids[:, -1].min() <= ids[:, -1].max() < self._vocabulary
+        return bool(fits) and bool(mask[:, -1].all() and (np.diff(mask) >= 0).all())
 
     @functools.cached_property
     def _padding(self) -> Padding:
         return Padding(self.plan, self._weights, len(caches_of(State.empty(self.plan.form, 1))))
-
-    @functools.cached_property
-    def _pool(self) -> Any:
-        return gpu.runtime(self._sample.device).graph_pool_handle()
 
     def _replay_for(self, feeds: list[Feed]) -> Replay | None:
         rows, length = gpu.span_for(sum(len(each.ids) for each in feeds), 2 * _MOST_ROWS), _SHORTEST
@@ -63,15 +61,22 @@ class GpuRunner(Runner):
             return None
         if (key := (rows, min(length, self._longest))) not in self._replays:
             try:
-                with torch.inference_mode(False), torch.no_grad():
-                    if all(known != key[1] for _, known in self._replays):
-                        self._padding.check(key[1], self._sample.device)
-                    self._replays[key] = Replay(self.plan, self._weights, *key, self._pool)
-            except Declined as declined:
-                self._why_not = declined.reason
+                self._capture(*key)
+            except torch.OutOfMemoryError:
+                raise
+            except (Declined, RuntimeError) as error:
+                self._why_not = getattr(error, "reason", f"its capture failed ({error})")
                 warnings.warn(
                     "fxlathe launches this model's kernels one by one, which is slower than a CUDA "
-                    f"graph, because {declined.reason}.",
+                    f"graph, because {self._why_not}.",
                     stacklevel=2,
                 )
         return self._replays.get(key)
+
+    def _capture(self, rows: int, length: int) -> None:
+        if not self._replays:  # A pool ends with its last graph, a failed one too.
+            self._pool = gpu.runtime(self.plan.device).graph_pool_handle()
+        with torch.inference_mode(False), torch.no_grad():
+            if all(known != length for _, known in self._replays):
+                self._padding.check(length, self.plan.device)
+            self._replays[rows, length] = Replay(self.plan, self._weights, rows, length, self._pool)
