@@ -1,6 +1,6 @@
 """Peak memory and CPU time of `fxlathe compress`, on random Llamas that differ only in depth.
 
-python benchmarks/calibration_memory.py --layers 4 40 -- --bits 4.7
+python benchmarks/calibration_memory.py --layers 2 20 --bits 4.7
 """
 
 import argparse
@@ -27,9 +27,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--layers", type=int, nargs="+", default=[4, 40])
+    parser.add_argument("--layers", type=int, nargs="+", default=[2, 20])
     parser.add_argument("--width", type=int, default=256)
-    parser.add_argument("flags", nargs="*", help="of fxlathe compress")
+    parser.add_argument("--bits", default="4.7")
     arguments = parser.parse_args()
     for layers in arguments.layers:
         with tempfile.TemporaryDirectory(dir=".") as folder:
@@ -41,7 +41,7 @@ def main() -> None:
             command = [sys.executable, "-m", "fxlathe", "compress", dense, "-o", output]
             quiet = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
             child = os.posix_spawn(
-                sys.executable, [*command, *arguments.flags], os.environ, file_actions=quiet
+                sys.executable, [*command, "--bits", arguments.bits], os.environ, file_actions=quiet
             )
             _, status, usage = os.wait4(child, 0)
             if status:

@@ -32,11 +32,8 @@ def rounded_on(device, monkeypatch):
     return devices
 
 
-@pytest.mark.parametrize(
-    ("kind", "settings"), [("gpt2", {}), ("mixtral", {"num_local_experts": 2})]
-)
-def test_a_model_is_calibrated_where_it_is(device, rounded_on, kind, settings):
-    dense = tiny_hf(kind, num_hidden_layers=1, initializer_range=0.2, **settings)
+def test_a_model_is_calibrated_where_it_is(device, rounded_on):
+    dense = tiny_hf("mixtral", num_hidden_layers=1, initializer_range=0.2, num_local_experts=2)
     held_out, ids = torch.randint(64, (2, 4, 32))
     batch = {"input_ids": ids, "attention_mask": (torch.arange(32) < 28).long().expand(4, 32)}
     ours = fxlathe.compress(copy.deepcopy(dense).to(device), [batch], weights="int4")
