@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from operator import itemgetter
 from typing import Any
@@ -42,6 +43,12 @@ class Batch:
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         return Batch(*tree_map_only(Tensor, change, (self.args, self.kwargs)))
+
+    def beside(self, model: nn.Module) -> "Batch":
+        """On the model's device."""
+        held = itertools.chain(model.parameters(), model.buffers())
+        device = next((tensor.device for tensor in held if not tensor.is_meta), None)
+        return self.map(lambda tensor: tensor.to(device))
 
     def copy(self) -> "Batch":
         """Its own tensors: a model may write to its inputs, and they may be inference tensors."""
@@ -116,7 +123,6 @@ def float_outputs(output: Any) -> list[Tensor]:
     return [tensor for part in parts for tensor in float_outputs(part)]
 
 
-def progress(items: Iterable[Any] | None, what: str, unit: str, total: int | None = None) -> Any:
+def progress(items: Iterable[Any], what: str, unit: str) -> Iterable[Any]:
     """A bar on stderr, which appears once the work has taken a while."""
-    scaled = total is not None
-    return tqdm(items, what, total, unit=unit, unit_scale=scaled, delay=2, mininterval=1)
+    return tqdm(items, what, unit=unit, delay=2, mininterval=1)
