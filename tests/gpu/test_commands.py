@@ -71,4 +71,5 @@ def test_a_model_is_compressed_and_explained_where_it_is(device):
     expected, ours = model(ids).logits, fxlathe.compress(model.to(device))
     assert (ours(ids.to(device)).logits.cpu() - expected).norm() < 0.1 * expected.norm()
     report = fxlathe.explain(ours, ids.to(device))
+    assert f"on {device}" in str(report) and f"on a plan for {device}" in str(report)
     assert "gate" in {kind for layer in report.layers for kind in layer.fused}

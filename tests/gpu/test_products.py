@@ -32,8 +32,12 @@ def relative_error(actual, expected):
     return ((actual.cpu().double() - expected).norm() / expected.norm()).item()
 
 
-@pytest.mark.parametrize("batch", [1, 5, 70], ids=["vector", "slices", "tiles"])
-@pytest.mark.parametrize("format", [*FORMATS, *GRIDS])
+# Every format as a vector and on the tensor cores. Large tiles differ only by the kind of format.
+PRODUCTS = [(format, batch) for format in (*FORMATS, *GRIDS) for batch in (1, 5)]
+PRODUCTS += [(format, 70) for format in ("int4", "sfp", "q4")]
+
+
+@pytest.mark.parametrize(("format", "batch"), PRODUCTS)
 def test_only_float32_rounding_separates_a_product_from_its_definition(device, format, batch):
     data, layout = weight_in(format, 33, 171 if batch > 5 else 300, rotate=False)
     cols = Layout.parse(layout).cols

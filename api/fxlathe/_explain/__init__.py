@@ -16,6 +16,7 @@ from fxlathe.backends.dynamo.entry import backend_options
 from fxlathe.backends.loops import pack_loops
 from fxlathe.compression.grouping import drop_loops
 from fxlathe.compression.modules import packed_weights
+from fxlathe.generation.probe import device_of
 from fxlathe.kernels import native
 from fxlathe.kernels.torch_private import COMPILED_CALL, buffers_of, collected_graph_breaks
 
@@ -28,7 +29,8 @@ def explain(
     The call runs without gradients, and the model is left as it was.
     """
     root = checked_root(model, "explain")
-    report = Report(type(root).__name__, backend_options(options, root), native.isa())
+    runs_on = native.isa() if (device := device_of(root)).type in ("cpu", "meta") else str(device)
+    report = Report(type(root).__name__, backend_options(options, root), runs_on)
     backend, flops = RecordingBackend(root, report), FlopCounter()  # type: ignore[no-untyped-call]
     with _borrowed(root), torch.inference_mode(False), torch.no_grad():
         if report.options.compresses or packed_weights(root):

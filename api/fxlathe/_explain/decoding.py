@@ -47,6 +47,8 @@ def route_of(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> st
 
 
 def _on(plan: StepPlan) -> str:
+    if plan.device.type != "cpu":
+        return f"on a plan for {plan.device}"
     functions = [call.function for call in plan.program.calls]
     native, ops = (sum(isinstance(x, kind) for x in functions) for kind in (Segment, OpOverload))
     return f"on a plan (native calls a step: {native}, torch ops: {ops})"

@@ -101,7 +101,7 @@ class Names:
 
 
 def is_ours(node: fx.Node) -> bool:
-    return getattr(node.target, "namespace", None) == "fxlathe"
+    return getattr(node.target, "namespace", None) in ("fxlathe", "fxlathe_gpu")
 
 
 def ffn_roles(gm: fx.GraphModule) -> dict[str, str]:
