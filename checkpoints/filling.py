@@ -4,12 +4,12 @@ import dataclasses
 import math
 import sys
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fxlathe.checkpoints.files import stamp
 from fxlathe.checkpoints.safetensors_file import StoredTensor
 from fxlathe.compression.lazy import LazyWeight, Stored
 from fxlathe.kernels.torch_private import children_of
@@ -20,20 +20,15 @@ def _lazy(tensor: StoredTensor) -> Tensor:
         return tensor.read()
     *outer, cols = tensor.shape
     flat = dataclasses.replace(tensor, shape=(math.prod(outer), cols))
-    opened = _version(tensor.path)
+    opened = stamp(tensor.path)
 
     def read(start: int, stop: int) -> Tensor:
         rows = flat.rows(start, stop).read()
-        if _version(tensor.path) != opened:  # Or the result would be a mix of two models.
+        if stamp(tensor.path) != opened:  # Or the result would be a mix of two models.
             raise OSError(f"{tensor.path} changed while it was in use. Leave it, and start again.")
         return rows
 
     return LazyWeight.of(Stored(flat.shape[0], cols, read), tensor.dtype, outer)
-
-
-def _version(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns
 
 
 def lazy_tensors(stored: Mapping[str, StoredTensor]) -> dict[str, Tensor]:

@@ -110,17 +110,17 @@ def linears(call: Layers, product: Definition) -> list[Tensor]:
         weights = (made_up_weight(each, random, tiling.rows) for each in call.layouts)
         datas, layouts = zip(*weights, strict=True)
 
-        def like(x: Tensor | None, *shape: int) -> Any:
-            return None if x is None else gpu.made_up(x.new_empty(shape), random)
-
         small = call._replace(
-            x=like(call.x, _few(count, tiling), packing.cols),
+            x=gpu.made_up_dense(call.x, random, _few(count, tiling), packing.cols),
             datas=[data.to(device) for data in datas],
-            biases=[like(x, each.rows) for x, each in zip(call.biases, layouts, strict=True)],
+            biases=[
+                gpu.made_up_dense(x, random, each.rows)
+                for x, each in zip(call.biases, layouts, strict=True)
+            ],
             layouts=layouts,
-            weight=like(call.weight, packing.cols),
-            bias=like(call.bias, packing.cols),
-            residual=like(call.residual, _few(count, tiling), layouts[0].rows),
+            weight=gpu.made_up_dense(call.weight, random, packing.cols),
+            bias=gpu.made_up_dense(call.bias, random, packing.cols),
+            residual=gpu.made_up_dense(call.residual, random, _few(count, tiling), layouts[0].rows),
         )
         expected = Layers(*gpu.on_host(small)).defined(product)
         return _launch_layers(small, packing, tiling), expected, _slack(packing)
@@ -197,18 +197,15 @@ def experts(call: Experts, product: Definition) -> Tensor:
         weights = (made_up_weight(call.layout, random, tiling.rows) for _ in range(kept))
         datas, layouts = zip(*weights, strict=True)
 
-        def like(x: Tensor | None, *shape: int) -> Any:
-            return None if x is None else gpu.made_up(x.new_empty(shape), random)
-
         picks = torch.randperm(2 * inputs, generator=random, device="cpu") % (kept + 1)
         small = call._replace(
-            x=like(call.x, inputs, packing.cols),
+            x=gpu.made_up_dense(call.x, random, inputs, packing.cols),
             data=torch.stack(datas).to(device),
             picks=picks.to(device),
             layout=layouts[0],
             repeats=2,
-            factor=like(call.factor, inputs, packing.cols),
-            bias=like(call.bias, kept, layouts[0].rows),
+            factor=gpu.made_up_dense(call.factor, random, inputs, packing.cols),
+            bias=gpu.made_up_dense(call.bias, random, kept, layouts[0].rows),
         )
         expected = Experts(*gpu.on_host(small)).defined(product)
         return [_launch_experts(small, packing, tiling, span)], [expected], _slack(packing)

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fxlathe.checkpoints.files import stamp
 from fxlathe.kernels import native
 from fxlathe.kernels.torch_private import COMPILED_CALL, buffers_of, parameters_of
 
@@ -31,11 +32,6 @@ _LIBRARIES = frozenset({"torch", "transformers", "peft", "numpy", "kernels", "fx
 _HOLDERS = ("types", "argparse")  # Their namespaces hold a user's settings.
 # What these leave in an object is described instead. Dynamo patches them as it starts.
 _CONSTRUCTORS = ("__init__", "__setstate__")
-
-
-def stamp(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns
 
 
 @functools.cache

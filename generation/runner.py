@@ -134,6 +134,8 @@ class Runner:
             with torch.autocast(kind, enabled=False):  # The plan holds every cast that it needs.
                 return self.read(feeds)
         with self.naming_lack_of_memory():
+            for feed in feeds:
+                self._make_room(feed)
             logits = self._run_feeds(feeds)
         if any(map(self._overflowed, feeds, logits)):
             raise CacheOverflowError
@@ -151,7 +153,8 @@ class Runner:
 
     def _run_feeds(self, feeds: list[Feed]) -> list[Tensor]:
         frames = list(map(self._frame, feeds))
-        self._is_long = any(each.ids.shape[1] > (self.plan.context or math.inf) for each in feeds)
+        if not self._sample.is_cpu:
+            self._is_long = any(x.ids.shape[1] > (self.plan.context or math.inf) for x in feeds)
         self._spoil(feeds)
         return self._run(frames) if frames else []
 
@@ -176,7 +179,6 @@ class Runner:
             sequence.slide(ids.shape[1] - drafted)
 
     def _frame(self, feed: Feed) -> _Frame:
-        self._make_room(feed)
         sequence, start, ids, mask, drafted = feed
         # A frame holds addresses, and `model.share_memory()` moves every tensor.
         frame, address = self._frames.get(sequence.state), address_of(self._sample)

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxlathe.checkpoints.files import stamp
 from fxlathe.generation import fingerprint
 
 Sources = dict[str, Any]
@@ -111,7 +112,7 @@ def _imports(code: types.CodeType, package: str | None) -> Iterator[types.Module
 
 
 def stamps(files: Iterable[str]) -> dict[str, Any]:
-    return {file: fingerprint.stamp(Path(file)) for file in files if Path(file).is_file()}
+    return {file: stamp(Path(file)) for file in files if Path(file).is_file()}
 
 
 def with_unpatched(sources: Sources, imported: Collection[str]) -> Sources:

@@ -244,9 +244,9 @@ def _cpu(*args: Any) -> Tensor:
     return result
 
 
-def on_gpu(*args: Any, keys: int, lengths: Any = None, may_hold_nan: bool, **kwargs: Any) -> Any:
+def on_gpu(*args: Any, keys: int, lengths: Any = None, may_hold_nan: bool) -> Any:
     """The kernel's result, if it takes this call. The caches may be `Scattered`, with `lengths`."""
-    call = _Call(*args, **kwargs)
+    call = _Call(*args)
     widths = call.q.shape[3], gpu_attention.tensor_like(call.v).shape[3]
     stored = all(x.dtype in _STORED for x in call if isinstance(x, Tensor))
     fits = min(widths) > 0 and max(widths) <= gpu_attention.WIDEST_HEAD and call.q.numel()

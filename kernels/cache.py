@@ -32,13 +32,19 @@ def _check(cache: Tensor, scales: Tensor | None, new: Tensor, *, sizes: bool) ->
         )
 
 
+def first_slot(cache: Tensor, new: Tensor, length: int) -> int:
+    """Where `new` goes. Raises unless it fits."""
+    start, slots = length - new.shape[2], cache.shape[2]
+    if not 0 <= start <= length <= slots:
+        raise IndexError(f"a cache of {slots} slots cannot hold slots {start} to {length}.")
+    return start
+
+
 def store_entries(
     cache: Tensor, scales: Tensor | None, new: Tensor, length: int, is_key: bool
 ) -> None:
     _check(cache, scales, new, sizes=True)
-    start, slots = length - new.shape[2], cache.shape[2]
-    if not 0 <= start <= length <= slots:
-        raise IndexError(f"a cache of {slots} slots cannot hold slots {start} to {length}.")
+    start = first_slot(cache, new, length)
     if scales is None:
         cache[:, :, start:length] = new
     else:

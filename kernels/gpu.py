@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxlathe.kernels.memory import distinct_bytes
 from fxlathe.kernels.torch_private import address_of, tree_leaves
 
 ALIGNMENT = 16
@@ -102,8 +103,7 @@ def naming_lack_of_memory(device: torch.device, what: str, advice: str) -> Itera
 
 
 def move(model: torch.nn.Module, device: torch.device) -> None:
-    sizes = {address_of(x): x.nbytes for x in (*model.parameters(), *model.buffers())}
-    what = f"the model's {sum(sizes.values()) / 1e9:.1f} GB"
+    what = f"the model's {distinct_bytes([*model.parameters(), *model.buffers()]) / 1e9:.1f} GB"
     with naming_lack_of_memory(device, what, "Use fewer bits, a mesh of GPUs, or the CPU."):
         model.to(device)
 
@@ -193,6 +193,11 @@ def made_up(like: Any, random: torch.Generator, shape: Sequence[int] | None = No
     values = values > -0.5 if x.dtype == torch.bool else values
     x.copy_(values.mul(40).clamp(-127, 127) if x.dtype == torch.int8 else values)
     return x.expand(shape)
+
+
+def made_up_dense(like: Tensor | None, random: torch.Generator, *shape: int) -> Any:
+    """Random values in a tensor's type, contiguous and in any shape."""
+    return None if like is None else made_up(like.new_empty(shape), random)
 
 
 def on_host(x: Any) -> Any:

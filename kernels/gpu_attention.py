@@ -51,7 +51,7 @@ def made_up_cache(cache: Any, random: torch.Generator, shape: list[int]) -> tupl
     shape = shape[: tensor_like(cache).dim()]
     if isinstance(cache, Tensor):
         return (held := gpu.made_up(cache, random, shape)), held
-    return Scattered.of(held := gpu.made_up(cache.like.new_empty(shape), random)), held
+    return Scattered.of(held := gpu.made_up_dense(cache.like, random, *shape)), held
 
 
 @dataclasses.dataclass(frozen=True)

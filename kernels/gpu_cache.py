@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fxlathe.kernels import gpu
-from fxlathe.kernels.cache import store_entries
+from fxlathe.kernels.cache import first_slot, store_entries
 from fxlathe.kernels.gpu_attention import Scattered, cache_argument, made_up_cache
 from fxlathe.kernels.gpu_rows import widened
 
@@ -43,10 +43,8 @@ def store(
     batch, heads, tokens, width = new.shape
     sources = [x if x is None or x.stride(-1) == 1 else x.contiguous() for x in (new, cos, sin)]
     block = width & -width if is_key and scales is not None else 1
-    if isinstance(cache, Tensor) and not tokens <= length <= cache.shape[2]:
-        raise IndexError(
-            f"a cache of {cache.shape[2]} slots cannot hold slots {length - tokens} to {length}."
-        )
+    if isinstance(cache, Tensor):
+        first_slot(cache, new, length)
 
     def trial(random: torch.Generator) -> Any:
         shape = [min(batch, 2), heads, min(tokens, 2), width]

@@ -67,7 +67,7 @@ def rotate_blocks(x: Tensor, block: int, definition: Callable[[Tensor, int], Ten
 
     def trial(random: torch.Generator) -> Any:
         count = min(x.numel(), span + block * gpu.ALIGNMENT + x.numel() % gpu.ALIGNMENT)
-        some = gpu.made_up(x.new_empty(count), random)
+        some = gpu.made_up_dense(x, random, count)
         return [run(some)], [definition(gpu.on_host(some), block)], 1e-5
 
     variant = block, x.dtype, gpu.form_of(x.numel())

@@ -54,6 +54,11 @@ def _signs(count: int) -> Tensor:
     return torch.tensor(sign_list(count), dtype=torch.float32, device="cpu")
 
 
+@functools.cache
+def _signs_on(device: torch.device, count: int) -> Tensor:
+    return gpu.constant(tuple(sign_list(count)), torch.float32, device)
+
+
 def _check(x: Tensor, block: int) -> None:
     if not x.is_floating_point() or x.dim() == 0:
         raise TypeError(
@@ -129,8 +134,7 @@ def _aten(x: Tensor, block: int, signed: bool = False, inverse: bool = False) ->
 
 def _gpu(x: Tensor, block: int, signed: bool = False, inverse: bool = False) -> Tensor:
     def signs_for(part: Tensor) -> Tensor:
-        signs = gpu.constant(tuple(sign_list(block)), torch.float32, x.device)
-        return signs.repeat(part.shape[-1] // block)
+        return _signs_on(x.device, block).repeat(part.shape[-1] // block)
 
     if x.dtype not in native.DTYPES:
         return _aten(x, block, signed, inverse)

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import mmap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -27,6 +27,11 @@ def empty_in_large_pages(shape: Sequence[int], dtype: torch.dtype = torch.uint8)
         before = tensor.data_ptr() % mmap.PAGESIZE
         madvise()(tensor.data_ptr() - before, before + tensor.nbytes, mmap.MADV_HUGEPAGE)
     return tensor
+
+
+def distinct_bytes(tensors: Iterable[torch.Tensor]) -> int:
+    """Tied tensors count once."""
+    return sum({address_of(tensor): tensor.nbytes for tensor in tensors}.values())
 
 
 def memory_of(tensor: torch.Tensor) -> memoryview:

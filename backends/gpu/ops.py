@@ -127,7 +127,7 @@ def _suits_torch(q: Tensor, k: Tensor, v: Tensor, mask: Any, options: tuple[Any,
 
     def trial(random: torch.Generator) -> Any:
         shapes = (1, heads, 3, width), *[(1, kv_heads, 5, width)] * 2
-        given = [gpu.made_up(q.new_empty(shape), random) for shape in shapes]
+        given = [gpu.made_up_dense(q, random, *shape) for shape in shapes]
         expected = DEFINITIONS[attention](*gpu.on_host(given), width**-0.5, diagonal=2)
         return [_flash(given[0], given[1], given[2], width**-0.5)], [expected], 1e-2
 

@@ -32,8 +32,6 @@ class GpuRunner(Runner):
         self._longest = 0 if plan.whole else min(filter(None, bounds), default=sys.maxsize)
 
     def _run_feeds(self, feeds: list[Feed]) -> list[Tensor]:
-        for feed in feeds:
-            self._make_room(feed)
         decoding = [*filter(self._decodes, feeds)]
         replay = self._replay_for(decoding) if decoding else None
         if replay is None:

@@ -1,4 +1,4 @@
-"""Attention as an online softmax. `kernels/attention.py` defines it, and `A` is a `gpu.Attending`.
+"""Attention as an online softmax. `kernels/attention.py` defines it, and `A` is an `Attending`.
 
 A tile's rows are the queries of all heads that share a key/value head. With few tiles, several
 programs take a share of the keys each, and `merge` joins their results.
@@ -6,14 +6,8 @@ programs take a share of the keys each, and `merge` joins their results.
 
 import triton
 import triton.language as tl
-from fxlathe.kernels.triton.rows import head_of
+from fxlathe.kernels.triton.rows import head_of, row_of
 from fxlathe.kernels.triton.rowwise import tanh
-
-
-@triton.jit
-def _beside(given: tl.tuple, batch: tl.tensor, head: tl.tensor, query: tl.tensor) -> tl.tensor:
-    """The rows of a tensor that is laid out by batch, head and query."""
-    return given[0] + batch * given[1] + head * given[2] + query * given[3]
 
 
 @triton.jit
@@ -95,7 +89,7 @@ def attend(
     last = query + diagonal - absent
     start, end = tl.full((), 0, tl.int32), tl.minimum(held, tl.max(last) + 1)
     if mask is not None:
-        masks = _beside(mask, batch, head, query.to(tl.int64)) + absent
+        masks = row_of(mask, batch, head, query.to(tl.int64)) + absent
         if shares is None:
             start, end = _span_shown(masks, end, last, fill, A)
     if shares is not None:
@@ -104,7 +98,7 @@ def attend(
         end = tl.minimum(end, start + each)
 
     across, along = tl.arange(0, A.key_span)[None, :], tl.arange(0, A.value_span)[None, :]
-    asked = tl.load(_beside(q, batch, head, query.to(tl.int64)) + across, across < A.key_width, 0.0)
+    asked = tl.load(row_of(q, batch, head, query.to(tl.int64)) + across, across < A.key_width, 0.0)
     if asked.dtype != k[0].dtype.element_ty:
         asked = asked.to(tl.float32)
     k_start, k_stride = head_of(k, batch, kv_head, A.key_width)
@@ -138,7 +132,7 @@ def attend(
         if softcap is not None:
             scores = tanh(scores / softcap) * softcap
         if bias is not None:
-            biases = _beside(bias, batch, head, query.to(tl.int64)) + absent
+            biases = row_of(bias, batch, head, query.to(tl.int64)) + absent
             scores += tl.load(biases + key, key < end, 0.0).to(tl.float32)
         if mask is not None:
             if given.dtype.is_floating():
@@ -157,7 +151,7 @@ def attend(
 
     place, live = (batch * queries + query) * (A.kv_heads * A.group) + head, along < A.value_width
     if shares is None:
-        sink = None if sinks is None else _beside(sinks, batch, head, query)
+        sink = None if sinks is None else row_of(sinks, batch, head, query)
         tl.store(
             y + place * A.value_width + along, _finished(total, top, weight, sink), exists & live
         )
@@ -189,7 +183,7 @@ def merge(
     heads: tl.constexpr = A.kv_heads * A.group
     query = place // heads
     sink = (
-        None if sinks is None else _beside(sinks, query // queries, place % heads, query % queries)
+        None if sinks is None else row_of(sinks, query // queries, place % heads, query % queries)
     )
     tl.store(
         y + place * A.value_width + along,

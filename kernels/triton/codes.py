@@ -1,6 +1,6 @@
 """Reads a packed weight, a step of 32 columns at a time. docs/formats.md gives its bytes.
 
-`W` is a `gpu.Packing`, and `data` the weight's buffer. `row` and `step` broadcast to any shape.
+`W` is a `Packing`, and `data` the weight's buffer. `row` and `step` broadcast to any shape.
 """
 
 import triton

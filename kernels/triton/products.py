@@ -1,7 +1,7 @@
 """The products of prepared inputs with packed weights, and their epilogue.
 
 A launch serves a layer and its siblings, or the two layers of a gate, or experts. `T` is a
-`gpu.Tiling`: with one input a tile the sums are `dp4a`, and with more the tensor cores take them.
+`Tiling`: with one input a tile the sums are `dp4a`, and with more the tensor cores take them.
 """
 
 import triton

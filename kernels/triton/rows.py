@@ -79,13 +79,14 @@ def hadamard(
 
 
 @triton.jit
-def _row_of(strided: tl.tuple, batch: tl.tensor, head: tl.tensor, token: tl.tensor) -> tl.tensor:
+def row_of(strided: tl.tuple, batch: tl.tensor, head: tl.tensor, token: tl.tensor) -> tl.tensor:
+    """The rows of a tensor that is laid out by batch, head and token."""
     return strided[0] + batch * strided[1] + head * strided[2] + token * strided[3]
 
 
 @triton.jit
 def head_of(cache: tl.tuple, batch: tl.tensor, head: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
-    """Where a head's slots start, and their stride, in a tensor or in `gpu.Scattered` rows."""
+    """Where a head's slots start, and their stride, in a tensor or in `Scattered` rows."""
     if len(cache) == 4:
         start, stride = cache[0] + batch * cache[1] + head * cache[2], cache[3]
     else:
@@ -125,13 +126,13 @@ def store(
     at = tl.program_id(0).to(tl.int64)
     head, token, batch = at % HEADS, at // HEADS % tokens, at // HEADS // tokens
     column = tl.arange(0, SPAN)
-    live, source = column < WIDTH, _row_of(new, batch, head, token)
+    live, source = column < WIDTH, row_of(new, batch, head, token)
     x = tl.load(source + column, live, 0.0).to(tl.float32)
     if cos is not None:
         is_low = column < WIDTH // 2
         turned = tl.load(source + column + tl.where(is_low, WIDTH // 2, -(WIDTH // 2)), live, 0.0)
-        sines = tl.load(_row_of(sin, batch, head, token) + column, live, 0.0).to(tl.float32)
-        x *= tl.load(_row_of(cos, batch, head, token) + column, live, 0.0).to(tl.float32)
+        sines = tl.load(row_of(sin, batch, head, token) + column, live, 0.0).to(tl.float32)
+        x *= tl.load(row_of(cos, batch, head, token) + column, live, 0.0).to(tl.float32)
         x += turned.to(tl.float32) * tl.where(is_low, -sines, sines)
     slot = (length if lengths is None else tl.load(lengths + batch)) - tokens + token
     if slot >= 0:  # A row of no length only fills up a batch.

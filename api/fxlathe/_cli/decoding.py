@@ -23,11 +23,7 @@ from fxlathe.generation.inputs import generation_config
 from fxlathe.generation.opened import Opened
 from fxlathe.generation.planning import checked_kv_dtype, engine_of
 from fxlathe.kernels import gpu
-from fxlathe.kernels.torch_private import address_of
-
-
-def _nbytes(tensors: Any) -> int:
-    return sum({address_of(tensor): tensor.nbytes for tensor in tensors}.values())
+from fxlathe.kernels.memory import distinct_bytes
 
 
 def _stored_config(folder: Path) -> dict[str, Any]:
@@ -87,7 +83,7 @@ def open_model(
     if checkpoint is not None and text_only and device.type == "cpu":
         key = stored.checkpoint_key(checkpoint, arguments.kv_dtype, mesh)
         if (found := stored.stored_engine(checkpoint, key)) is not None:
-            nbytes = _nbytes(checkpoint.tensors.values())
+            nbytes = distinct_bytes(checkpoint.tensors.values())
             return Opened(found, built, _stored_config(folder), nbytes, mesh, kv_dtype)
     imported, model = set(sys.modules), built()
     print("Preparing the model, which takes longer the first time.", file=sys.stderr)
@@ -96,7 +92,7 @@ def open_model(
     engine = engine_of(model, arguments.kv_dtype) if is_causal else None
     if key is not None and isinstance(engine, Engine):
         stored.keep(key, engine.runner.plan, model, imported)
-    nbytes = _nbytes([*model.parameters(), *model.buffers()])
+    nbytes = distinct_bytes([*model.parameters(), *model.buffers()])
     return Opened(engine, built, generation_config(model), nbytes, mesh, kv_dtype, device)
 
 

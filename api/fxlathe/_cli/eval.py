@@ -53,11 +53,7 @@ def run(arguments: Namespace) -> None:
     model.float()  # bfloat16 activations would add an error of their own, as large as int8's.
     gpu.move(dense, device)
     scored = (
-        (
-            chunk,
-            predictions(dense, chunk.to(device)).cpu(),
-            predictions(model, chunk.to(device)).cpu(),
-        )
+        (chunk, predictions(dense, chunk), predictions(model, chunk))
         for chunk in progress(chunks, "scoring", "chunk")
     )
     figures = dataclasses.asdict(divergence(scored)) | counts
