@@ -72,8 +72,9 @@ def compress_model(
         )
     elif integer:
         profiles = measure_profiles(model)
-        if not profiles and any(layout.spec.bits <= 4 for layout in layouts.values()):
-            _note_coarse_int4()
+        narrowest = min(integer.values(), key=lambda layout: layout.spec.bits)
+        if not profiles and narrowest.spec.bits <= 4:
+            _note_coarse(narrowest.format)
     spill = Spill(workspace.folder)
     for weight, layout in layouts.items():
         if weight.name not in packed:
@@ -143,9 +144,9 @@ def _find_without_examples(model: nn.Module) -> list[Weight]:
 
 
 @functools.cache
-def _note_coarse_int4() -> None:
+def _note_coarse(format: str) -> None:
     warnings.warn(
-        "int4 without calibration is coarse for a model that takes no tokens. Pass "
+        f"{format} without calibration is coarse for a model that takes no tokens. Pass "
         "calibration=batches to stay several times closer to the original.",
         stacklevel=_USER,
     )

@@ -31,7 +31,9 @@ class Packing(Constants):
     lines: int
     """That a step takes in a panel."""
     table: tuple[int, ...]
-    """The levels of 4-bit codes, as words of four signed bytes."""
+    """The level that each nibble names, as words of four signed bytes. See `_table`."""
+    table_words: int
+    trellis: bool
     shifts: tuple[int, ...]
     masks: tuple[int, ...]
     """For each quad of a step and each line: how far down its bits move, and where to."""
@@ -51,8 +53,21 @@ class Packing(Constants):
     panel_scale_bytes: int
 
 
+def _is_looked_up(spec: Format) -> bool:
+    return spec.bits == 4 or bool(spec.trellis_spread)
+
+
+def _table(spec: Format, levels: list[int]) -> tuple[int, ...]:
+    """8 levels are there twice. More than 16 are sorted by the two low bits of their codes."""
+    if len(levels) > 16:
+        codes = sorted(range(len(levels)), key=lambda code: code % 4)
+        levels = [levels[spec.recode(code)] for code in codes]
+    entries = bytes(level & 255 for level in levels) * (2 if len(levels) == 8 else 1)
+    return tuple(memoryview(entries).cast("i"))
+
+
 def _moves(spec: Format) -> dict[str, Any]:
-    count, fields = int(spec.bits), spec.fields if spec.bits != 4 else ()
+    count, fields = int(spec.bits), () if _is_looked_up(spec) else spec.fields
     shifts, masks = ([0] * (count * _QUADS if fields else 0) for _ in range(2))
     quads = 1 + max((field.quad for field in fields), default=0)
     for first, field in itertools.product(range(0, _QUADS, quads), fields):
@@ -66,7 +81,7 @@ def _moves(spec: Format) -> dict[str, Any]:
 def packing_of(layout: Layout) -> Packing:
     spec, panels = layout.spec, layout.padded_rows // PANEL_ROWS
     levels = [round(level * spec.grid_steps) for level in spec.levels or spec.grid]
-    table = bytes(level & 255 for level in levels) if spec.bits == 4 else b""
+    table = _table(spec, levels) if _is_looked_up(spec) else ()
     steps = layout.padded_cols // STEP_COLS
     return Packing(
         kind="int" if layout.is_integer else "grid" if layout.is_grid else layout.format,
@@ -74,7 +89,9 @@ def packing_of(layout: Layout) -> Packing:
         cols=layout.cols,
         steps=steps,
         lines=0 if spec.stream_group else int(spec.bits),
-        table=tuple(memoryview(table).cast("i")),
+        table=table,
+        table_words=len(table),
+        trellis=bool(spec.trellis_spread),
         **_moves(spec),
         lowest=next(iter(levels), 0),
         grid=spec.grid if spec.grid_steps > 1 else (),

@@ -7,14 +7,15 @@ is GPTQ for such a moment, at almost no cost.
 """
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from fxlathe.formats import sfp
+from fxlathe.formats import sfp, trellis
 from fxlathe.formats.layout import STEP_COLS, Layout
 from fxlathe.formats.panels import assemble
-from fxlathe.formats.table import FORMATS
+from fxlathe.formats.table import FORMATS, Format
 from fxlathe.kernels import native
 from fxlathe.kernels.hadamard import hadamard, sign_list
 from fxlathe.kernels.library import DEFINITIONS, Op, define
@@ -56,7 +57,24 @@ def _best_scales(groups: Tensor, levels: Tensor, reaches: tuple[float, ...]) -> 
     return scale.bfloat16()
 
 
+def _round_rings(
+    search: Callable[..., Tensor], groups: Tensor, spec: Format, offsets: Offsets | None
+) -> tuple[Tensor, Tensor]:
+    """A trellis has one scale for each row."""
+    rows = groups.reshape(-1, groups.shape[-1])
+    scales = trellis.scales_for(rows, spec)
+    if offsets is None:
+        return search(rows, scales, spec).reshape(groups.shape), scales.view(groups.shape[:-1])
+    levels, drift, codes = rows.new_tensor(spec.levels), rows.new_zeros(len(rows), DIRECTIONS), []
+    for step, direction, gain in zip(rows.split(STEP_COLS, 1), *offsets, strict=True):
+        codes.append(search(step + drift @ gain, scales, spec))
+        drift += (step - levels[codes[-1].int()] * scales[:, None]) @ direction
+    return torch.cat(codes, 1).view(groups.shape), scales.view(groups.shape[:-1])
+
+
 def _round_aten(groups: Tensor, format: str, offsets: Offsets | None) -> tuple[Tensor, Tensor]:
+    if FORMATS[format].trellis_spread:
+        return _round_rings(trellis.search_aten, groups, FORMATS[format], offsets)
     levels, reaches = groups.new_tensor(FORMATS[format].levels), FORMATS[format].reaches
     if offsets is None:
         scale = _best_scales(groups, levels, reaches)
@@ -86,6 +104,8 @@ def round_groups(
     """
     if groups.device.type != "cpu" or groups.shape[-1] % STEP_COLS or groups.numel() == 0:
         return _round_aten(groups.float(), format, offsets)
+    if FORMATS[format].trellis_spread:
+        return _round_rings(trellis.search, groups.float(), FORMATS[format], offsets)
     groups, reaches = groups.float().contiguous(), _reaches(format)
     codes = groups.new_empty(groups.shape, dtype=torch.uint8)
     scales = groups.new_empty(groups.shape[:-1], dtype=torch.bfloat16)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fxlathe.formats import nuq
+from fxlathe.formats import nuq, trellis
 from fxlathe.formats.layout import PANEL_ROWS, Layout
 from fxlathe.kernels.memory import empty_in_large_pages
 from fxlathe.kernels.torch_private import has_plain_storage
@@ -109,8 +109,9 @@ def disassemble(layout: Layout, data: Tensor) -> Parts:
         codes = nuq.sfp_codes(stored).view(layout.padded_rows, -1)[: layout.rows]
     else:
         back = [(f.quad, f.quad_bit, f.width, f.line, f.line_bit) for f in spec.fields]
-        codes = spec.recode(_move_bits(_from_panels(stored)[: layout.rows], back))
-        codes = codes.contiguous().view(spec.code_type)
+        codes = _move_bits(_from_panels(stored)[: layout.rows], back)
+        codes = trellis.with_parities(codes) if spec.trellis_spread else codes
+        codes = spec.recode(codes).contiguous().view(spec.code_type)
     # Copied, since a buffer that is a slice of a file need not be aligned for a wider type.
     scales, *channels = (each.clone() for each in rest)
     if not layout.rounds_inputs:

@@ -5,7 +5,7 @@ Each has a struct of the same name in kernels/csrc/linear/formats.h, which decod
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,8 +42,8 @@ class Format:
     code_type: torch.dtype = torch.uint8
     fields: tuple[BitField, ...] = ()
     """For codes of less than a byte."""
-    recode: Callable[[Tensor], Tensor] = _unchanged
-    """Turns the codes' bytes into the stored ones, and back."""
+    recode: Callable[[Any], Any] = _unchanged
+    """Turns the codes' bytes into the stored ones, and back. A trellis's takes an int too."""
     stream_group: int = 0
     """If not 0, there are no panels, but NUQ's stream. No cut may part a group of this many."""
 
@@ -54,6 +54,8 @@ class Format:
     """The levels at which rounding tries a group's largest weight. Below 0, the grid mirrors."""
     noise: Mapping[int, float] = dataclasses.field(default_factory=dict)
     """For each size of group, the mean squared error on unit Gaussians. 0 stands for a row."""
+    trellis_spread: float = 0
+    """If not 0, the codes are trellis.py's, and suit Gaussians of this deviation in levels."""
 
     # The grid of another quantiser, which fxlathe stores and runs but does not round to.
     grid: tuple[float, ...] = ()
@@ -69,10 +71,20 @@ class Format:
 
 
 _NIBBLES = (BitField(0, 0, 4, 0, 0), BitField(0, 4, 4, 1, 0))
+_TAIL = (25, 27, 29, 32, 35, 40, 46, 56)
 
 
 def _twos_complement(codes: Tensor) -> Tensor:
     return codes ^ 0x80
+
+
+def _planes(bits: int) -> tuple[BitField, ...]:
+    """Line 0 has bit 0 of each code, and the other lines what lies above its parity."""
+    places = [(quad, quad // 2 + quad % 2 * 4) for quad in range(8)]
+    return (
+        *(BitField(0, at, 1, quad, 0) for quad, at in places),
+        *(BitField(1 + at % (bits - 1), at - at % (bits - 1), bits - 1, q, 2) for q, at in places),
+    )
 
 
 FORMATS = {
@@ -122,12 +134,44 @@ FORMATS = {
         reaches=(-17, -16.6, -16.3, -16, -15.7, -15.3, -15, -14.5, 15.4, 15, 14.6),
         noise={128: 2.4e-3, 64: 2.0e-3, 32: 1.6e-3},
     ),
+    "int5t": Format(
+        bits=5,
+        fields=_planes(5),
+        recode=lambda codes: (55 - codes) & 63,  # The 16 uneven levels come last.
+        levels=(*(-1 - level for level in reversed(_TAIL)), *range(-24, 24), *_TAIL),
+        noise={0: 1.68e-3},
+        trellis_spread=15.6,
+    ),
     "int4": Format(
         bits=4,
         fields=_NIBBLES,
         levels=(-32, -23, -18, -14, -11, -8, -5, -2, 1, 4, 7, 10, 13, 17, 22, 28),
         reaches=(*(-38 + 1.25 * i for i in range(10)), *(33 - 1.1 * i for i in range(10))),
         noise={128: 7.4e-3, 64: 6.5e-3, 32: 5.4e-3},
+    ),
+    "int4t": Format(
+        bits=4,
+        fields=(
+            *(BitField(0, 4 * quad, 3, quad, 2) for quad in range(2)),
+            *(BitField(0, 4 * quad + 3, 1, quad, 0) for quad in range(2)),
+        ),
+        levels=(-29, -24, -20, -17, -15, -13, -11, *range(-9, 9), 10, 12, 14, 16, 19, 23, 29),
+        noise={0: 6.2e-3},
+        trellis_spread=9.56,
+    ),
+    "int3": Format(
+        bits=3,
+        fields=_planes(3),
+        levels=(-32, -23, -17, -13, -10, -7, -4, -2, 1, 3, 6, 9, 12, 16, 22, 31),
+        noise={0: 2.3e-2},
+        trellis_spread=12.56,
+    ),
+    "int2": Format(
+        bits=2,
+        fields=_planes(2),
+        levels=(-30, -17, -9, -3, 3, 9, 17, 30),
+        noise={0: 8.5e-2},
+        trellis_spread=16.04,
     ),
     "nuq": Format(
         bits=4.5,

@@ -12,16 +12,22 @@ from fxlathe.compression.sources import Weight
 from fxlathe.formats.layout import Layout
 from fxlathe.formats.table import FORMATS, INTEGER_FORMATS
 
-_NARROWEST = min(INTEGER_FORMATS, key=lambda name: FORMATS[name].bits)
 Layouts = Mapping[Weight, Layout]
+
+
+def _formats(rotate: bool) -> list[str]:
+    """Narrowest first. A trellis would clip the outliers that no rotation has spread."""
+    names = (name for name in INTEGER_FORMATS if rotate or not FORMATS[name].trellis_spread)
+    return sorted(names, key=lambda name: FORMATS[name].bits)
 
 
 def _choices(weight: Weight, rotate: bool) -> list[Layout]:
     """The layouts open to a weight, smallest first. All have the same padding and block."""
-    base = weight.layout(_NARROWEST, rotate)
+    names = _formats(rotate)
+    base = weight.layout(names[0], rotate)
     # Groups of 32 are no better for their bytes than a mix of the others, and slower.
     groups = [0, *([g for g in (128, 64) if base.padded_cols % g == 0] or [32])]
-    kinds = [(name, g) for name in INTEGER_FORMATS for g in FORMATS[name].noise if g in groups]
+    kinds = [(name, g) for name in names for g in FORMATS[name].noise if g in groups]
     layouts = [dataclasses.replace(base, format=name, group=group) for name, group in kinds]
     return sorted(layouts, key=lambda layout: layout.nbytes)
 
@@ -40,8 +46,8 @@ class Budget:
         self._spare = bits * count / 8 - least
         if self._spare < 0:
             raise ValueError(
-                f"bits={bits} is too few: with {_NARROWEST} wherever it may be used, this model "
-                f"takes {math.ceil(800 * least / count) / 100} bits per weight. "
+                f"bits={bits} is too few: with {_formats(rotate)[0]} wherever it may be used, "
+                f"this model takes {math.ceil(800 * least / count) / 100} bits per weight. "
                 "Ask for at least that."
             )
 

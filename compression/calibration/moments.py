@@ -68,8 +68,8 @@ class Moments:
                 band = slice(start, start + _BAND)
                 self._second[band, : band.stop] += x[:, band].T @ x[:, : band.stop]
 
-    def finish(self, groups: Iterable[int]) -> str | None:
-        """Factors the sum, for layouts with such groups. Returns any flaw of the inputs."""
+    def finish(self, layouts: Iterable[Layout]) -> str | None:
+        """Factors the sum, for matrices in these layouts. Returns any flaw of the inputs."""
         self._flush()
         second, cols, flaw = self._second, self.layout.cols, None
         del self._second
@@ -85,7 +85,7 @@ class Moments:
         # The fewer the tokens per channel, the less their correlations can be trusted.
         damping = DAMPING + cols / self.tokens
         prior = self._add_prior(second.div_(mean), damping)
-        order = column_order(second.diagonal().clone(), groups)
+        order = column_order(second.diagonal().clone(), layouts)
         second = second[order[:, None], order]
         while (found := torch.linalg.cholesky_ex(second)).info:
             second.diagonal().add_(damping)

@@ -67,8 +67,9 @@ class Progress:
 
     def skip(self, share: float) -> None:
         """Work that took no time is kept out of the estimate of the rate."""
-        self._bar.initial += (skipped := self._within(share))
-        self._bar.n += skipped
+        if not self._bar.disable:  # As TQDM_DISABLE asks. Such a bar lacks most attributes.
+            self._bar.initial += (skipped := self._within(share))
+            self._bar.n += skipped
 
     def close(self) -> None:
         self._bar.close()

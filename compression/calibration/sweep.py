@@ -133,7 +133,7 @@ class Sweep:
         for gradients, effect in stage.lookups:
             # Puts a tied table's two uses on one scale, on which an input token weighs 1.
             moments.add(gradients(), tokens / effect if effect and tokens else 1)
-        flaw = moments.finish(self.layouts[m.weight].group for m in stage.matrices)
+        flaw = moments.finish(self.layouts[m.weight] for m in stage.matrices)
         return flaw, [moments.pack(m.values, self.layouts[m.weight]) for m in stage.matrices]
 
     def _linear(self, weight: Weight, x: Tensor, view: View, bias: Tensor | None) -> Tensor:

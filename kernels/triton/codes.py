@@ -25,14 +25,59 @@ def _pick_bytes(low: tl.tensor, high: tl.tensor, nibbles: tl.tensor) -> tl.tenso
 
 
 @triton.jit
-def _looked_up(word: tl.tensor, table: tl.tuple) -> tl.tuple:
+def _by_top_bits(nibbles: tl.tensor, clear: tl.tuple, otherwise: tl.tuple) -> tl.tuple:
+    """For each of eight nibbles, its byte of one of two pairs of words."""
+    picks = (nibbles >> 1) & 0x44444444 | 0x32103210
+    return (
+        _pick_bytes(clear[0], otherwise[0], picks),
+        _pick_bytes(clear[1], otherwise[1], picks >> 16),
+    )
+
+
+@triton.jit
+def _looked_up(word: tl.tensor, table: tl.tuple, AT: tl.constexpr = 0) -> tl.tuple:
     """The bytes of a table of four words that a word's eight nibbles name, lowest first."""
-    entries, halves = word & 0x77777777, (word >> 1) & 0x44444444 | 0x32103210
-    words = ()
+    entries, low, high = word & 0x77777777, (), ()
     for half in tl.static_range(2):
-        low = _pick_bytes(table[0], table[1], entries >> 16 * half)
-        high = _pick_bytes(table[2], table[3], entries >> 16 * half)
-        words = words + (_pick_bytes(low, high, halves >> 16 * half),)
+        low = low + (_pick_bytes(table[AT], table[AT + 1], entries >> 16 * half),)
+        high = high + (_pick_bytes(table[AT + 2], table[AT + 3], entries >> 16 * half),)
+    return _by_top_bits(word, low, high)
+
+
+@triton.jit
+def _turned(word: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """Rotated toward its low end."""
+    unsigned = word.to(tl.uint32, bitcast=True)
+    return (unsigned >> BITS % 32 | unsigned << -BITS % 32).to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def _merged(MASK: tl.constexpr, where_set: tl.tensor, elsewhere: tl.tensor) -> tl.tensor:
+    return elsewhere ^ ((where_set ^ elsewhere) & MASK)
+
+
+@triton.jit
+def _trellis_words(lines: tl.tuple, table: tl.tuple, AT: tl.constexpr) -> tl.tuple:
+    """Quads 2 * AT and the next, of the ring that the lines hold."""
+    if len(lines) == 4:
+        parities = _turned(lines[(AT + 2) % 4], (AT + 2) // 4 * 4)
+        parities ^= _turned(lines[(AT + 1) % 4], (AT + 1) // 4 * 4)
+        parities ^= _turned(lines[(AT + 2) % 4], (AT + 2) // 4 * 4 + 28)
+        words = _by_top_bits(
+            parities, _looked_up(lines[AT], table), _looked_up(lines[AT], table, 4)
+        )
+    else:
+        parities = _turned(lines[0], 1) ^ lines[0] ^ _turned(lines[0], 29)
+        if len(lines) == 5:
+            high, low = lines[1 + AT], lines[0] << 3 - AT
+            even = _by_top_bits(low, _looked_up(high, table), _looked_up(high, table, 4))
+            odd = _by_top_bits(low, _looked_up(high, table, 8), _looked_up(high, table, 12))
+            words = _by_top_bits(_turned(parities, AT + 30), even, odd)
+        else:
+            pairs = _merged(0x55555555, lines[0] >> AT % 2, _turned(parities, AT % 2))
+            high = lines[1 + AT % 2] if len(lines) == 3 else lines[1] >> AT % 2
+            indices = _merged(0x33333333, pairs >> AT // 2 * 2, high << 2 - AT // 2 * 2)
+            words = _looked_up(indices, table)
     return words
 
 
@@ -69,12 +114,15 @@ def _panel_words(
     lines, words = (), ()
     for i in tl.static_range(W.lines):
         lines = lines + (tl.load(first + 16 * i, live, 0),)
-    if W.lines == 4:
+    if W.table_words > 0:
         table = ()
-        for i in tl.static_range(4):
+        for i in tl.static_range(W.table_words):
             table = table + (tl.full((), W.table[i], tl.int32),)
         for i in tl.static_range(4):
-            words = words + _looked_up(lines[i], table)
+            if W.trellis:
+                words = words + _trellis_words(lines, table, i)
+            else:
+                words = words + _looked_up(lines[i], table)
     elif W.lines < 8:
         for quad in tl.static_range(8):
             codes = tl.full((), 0, tl.int32)
@@ -148,7 +196,7 @@ def values_of(
 @triton.jit
 def in_stored_order(x: tl.tensor, W: tl.constexpr, BACK: tl.constexpr = False) -> tl.tensor:
     """A line's nibbles decode as columns 0, 4, 1, 5, 2, 6, 3, 7, so activations follow them."""
-    if W.lines == 4:
+    if W.table_words > 0:
         quads = tl.reshape(x, (x.numel // 8, 4, 2) if BACK else (x.numel // 8, 2, 4))
         x = tl.reshape(tl.permute(quads, (0, 2, 1)), x.shape)
     return x

@@ -21,6 +21,7 @@ pytestmark = [
 
 # About 1.5 times the relative error of two layers, each rounded to that many bits.
 ERRORS = {"bf16": 0.006, "sfp": 0.05, "int8": 0.015, "int6": 0.04, "int5": 0.08, "int4": 0.17}
+ERRORS |= {"int5t": 0.08, "int3": 0.32, "int2": 0.6}
 
 
 def layouts(spy):
@@ -128,7 +129,7 @@ def test_overrides_start_at_the_root_although_layers_share_graphs(spy, entry):
     [
         ({"overrides": {"up": "int8"}}, "'up' matches no parameter.*'up.weight'"),
         ({"weight": "int8"}, "'weight' is not a valid option.*'weights', 'bits', 'overrides'"),
-        ({"weights": "int3"}, "'int3' is not a valid format.*'int8'.*'int4'"),
+        ({"weights": "int7"}, "'int7' is not a valid format.*'int8'.*'int4'"),
         ({"bits": 4.5}, "bits needs calibration.*fxlathe.compress"),
     ],
 )

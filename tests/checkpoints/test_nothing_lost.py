@@ -209,7 +209,7 @@ def first_packed(document):
     ("edit", "message"),
     [
         (lambda d: d.update(version=4, tensors=None), "version 4.*Upgrade"),
-        (lambda d: first_packed(d).update(layout="int2:40x40"), "needs a newer fxlathe"),
+        (lambda d: first_packed(d).update(layout="int7:40x40"), "needs a newer fxlathe"),
         (lambda d: first_packed(d).update(layout="int8:999999999x40"), "is not the int8:9"),
         (lambda d: d["files"].update({"../x": d["files"]["fxlathe.safetensors"]}), "not inside"),
     ],

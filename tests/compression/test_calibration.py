@@ -297,7 +297,7 @@ class Lopsided(nn.Module):
         return self.quiet(x) + 30 * self.loud(x)
 
 
-@pytest.mark.parametrize("bits", [4.9, 5.6, 6.6])
+@pytest.mark.parametrize("bits", [3.0, 3.9, 5.6, 6.6])
 def test_a_budget_is_met_and_spent_where_it_matters(bits):
     model = compressed(Lopsided(), inputs(width=256), bits=bits)
     quiet, loud = (weight.layout for weight in packed_weights(model).values())
@@ -307,13 +307,21 @@ def test_a_budget_is_met_and_spent_where_it_matters(bits):
 
 def test_overrides_pin_layers_within_a_budget():
     model = compressed(Lopsided(), inputs(width=256), bits=6.6, overrides={"quiet.*": "int8"})
-    assert [w.layout.format for w in packed_weights(model).values()] == ["int8", "int4"]
+    assert [w.layout.format for w in packed_weights(model).values()] == ["int8", "int4t"]
     assert bits_per_weight(model) <= 6.6
+
+
+def test_without_rotation_a_budget_clips_no_outliers():
+    dense, batches = Lopsided(), inputs(width=256)
+    with torch.no_grad():
+        dense.loud.weight[torch.arange(128), torch.arange(128)] = 0.5
+    model = compressed(dense, batches, bits=5.3, hadamard=None)
+    assert (model.loud.weight.diagonal() - 0.5).abs().mean() < 0.025
 
 
 def test_a_budget_too_small_names_one_that_works():
     with pytest.raises(ValueError, match=r"takes ([\d.]+) bits") as raised:
-        compressed(Lopsided(), inputs(width=256), bits=3)
+        compressed(Lopsided(), inputs(width=256), bits=2)
     least = float(str(raised.value).split("takes ")[1].split()[0])
     assert bits_per_weight(compressed(Lopsided(), inputs(width=256), bits=least)) <= least
 

@@ -2,8 +2,9 @@ import pytest
 import torch
 
 from fxlathe.compression.calibration import arithmetic, gptq
+from fxlathe.formats import trellis
 from fxlathe.formats.layout import Layout
-from fxlathe.formats.table import FORMATS, INTEGER_FORMATS
+from fxlathe.formats.table import FORMATS
 
 NOISE = {(name, g): n for name, format in FORMATS.items() for g, n in format.noise.items()}
 
@@ -19,7 +20,8 @@ def second_moment(width):
 
 
 def rounded(weight, hessian, layout, tries, order=None):
-    order = torch.arange(len(hessian)) if order is None else order
+    if order is None:
+        order = gptq.column_order(torch.ones(len(hessian)), [layout])
     prepared = gptq.Factor(torch.linalg.cholesky(hessian[order][:, order]).float(), order)
     codes, scales = gptq.round_gptq(weight, prepared, layout, tries)
     scales = scales.double().repeat_interleave(layout.cols // layout.groups, 1)
@@ -42,7 +44,7 @@ def loss(weight, values, hessian):
     return float((((weight - values) @ hessian) * (weight - values)).mean())
 
 
-@pytest.mark.parametrize("format", INTEGER_FORMATS)
+@pytest.mark.parametrize("format", [name for name in FORMATS if FORMATS[name].reaches])
 def test_it_is_gptq(format, isa):
     group = min(FORMATS[format].noise)
     weight, hessian = torch.randn(19, 64), second_moment(64)
@@ -59,13 +61,27 @@ def test_trying_scales_lowers_the_loss():
     assert many < 0.98 * one
 
 
-@pytest.mark.parametrize(("format", "group"), [("int4", 64), ("int4", 128), ("int8", 0)])
-def test_one_order_of_columns_lowers_the_loss_for_each_size_of_group(format, group):
+@pytest.mark.parametrize("kinds", [("int4:g64", "int4:g128", "int8"), ("int3", "int5:g64")])
+def test_one_order_of_columns_lowers_the_loss_for_each_layout(kinds):
+    layouts = [Layout.parse("{}:64x256{}{}".format(*kind.partition(":"))) for kind in kinds]
     sizes = torch.randn(256).double().mul(0.5).exp() * torch.linspace(3, 1, 256)
     weight, hessian = torch.randn(64, 256), second_moment(256) * sizes * sizes[:, None]
-    layout, order = Layout(format, 64, 256, group), gptq.column_order(hessian.diag(), [128, 0, 64])
-    plain, ordered = (rounded(weight, hessian, layout, 4, each)[0] for each in (None, order))
-    assert loss(weight, ordered, hessian) < 0.9 * loss(weight, plain, hessian)
+    order = gptq.column_order(hessian.diag(), layouts)
+    for layout in layouts:
+        plain, ordered = (rounded(weight, hessian, layout, 4, each)[0] for each in (None, order))
+        assert loss(weight, ordered, hessian) < 0.9 * loss(weight, plain, hessian), layout
+
+
+@pytest.mark.parametrize("format", [name for name in FORMATS if FORMATS[name].trellis_spread])
+def test_a_trellis_gets_all_of_the_feedback_even_within_a_ring(format, isa):
+    """Each column then costs only what the others cannot stand in for."""
+    places = trellis.by_place(torch.arange(192))
+    hessian = 0.6 ** (places - places[:, None]).abs().double()
+    weight, layout = torch.randn(50, 192), Layout(format, 50, 192)
+    weight[3] = 0
+    values, _ = rounded(weight, hessian, layout, tries=1)
+    bound = (1 - 0.6**2) * NOISE[format, 0]
+    assert loss(weight, values, hessian) < 1.25 * bound and not values[3].any()
 
 
 @pytest.mark.parametrize(("format", "group"), NOISE)

@@ -271,7 +271,7 @@ def test_a_weight_that_is_not_finite_is_refused_by_name(value):
 
 
 def test_coarse_int4_is_noted_once():
-    compress._note_coarse_int4.cache_clear()
+    compress._note_coarse.cache_clear()
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
         for format in ("int8", "int4", "int4"):
@@ -282,7 +282,7 @@ def test_coarse_int4_is_noted_once():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"weights": "int3"}, "int8"),
+        ({"weights": "int7"}, "int8"),
         ({"weight": "int4"}, "weights"),
         ({"bits": 4.5}, "calibration"),
         ({"split": {"out_max_splits": 2}}, "fxlathe.compile"),

@@ -1,5 +1,6 @@
 """What calibration holds at once, and what it says of its progress."""
 
+import functools
 import re
 import sys
 import tempfile
@@ -9,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 
+import fxlathe
 from fxlathe.compression.calibration import progress
 from fxlathe.compression.calibration.journal import journal_in
 from fxlathe.compression.compress import compress_model
@@ -99,6 +101,13 @@ def test_the_bar_goes_to_its_end_and_recalled_work_is_not_timed(tmp_path, monkey
         )
         shares.clear()
     assert bars[0].initial < 0.01 * bars[0].total and bars[1].initial > 0.8 * bars[1].total
+
+
+def test_a_bar_that_is_turned_off_stops_nothing(monkeypatch):
+    """As TQDM_DISABLE does, which tqdm reads when it is imported."""
+    monkeypatch.setattr(progress, "tqdm", functools.partial(progress.tqdm, disable=True))
+    model = fxlathe.compress(nn.Linear(64, 16), [torch.randn(256, 64)], weights="int3")
+    assert [weight.layout.format for weight in packed_weights(model).values()] == ["int3"]
 
 
 def test_the_samplers_file_goes_as_soon_as_the_text_is_written(tmp_path, monkeypatch):

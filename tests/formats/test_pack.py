@@ -35,7 +35,7 @@ def profiled_case(format):
     return weight, profile, error_of(DEFINITIONS[pack], weight, format, profile)
 
 
-@pytest.mark.parametrize("format", INTEGER_FORMATS)
+@pytest.mark.parametrize("format", [name for name in FORMATS if FORMATS[name].reaches])
 def test_codes_are_nearest_and_searched_scales_beat_the_peak(isa, format):
     groups = torch.randn(50, 64)
     codes, scales = round_groups(groups, format)

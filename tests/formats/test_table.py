@@ -1,5 +1,7 @@
 """Each record agrees with itself, so that a new format's slips show here first."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -11,9 +13,11 @@ from fxlathe.formats.table import FORMATS, INTEGER_FORMATS
 def test_every_bit_of_a_code_has_one_place_in_a_line(format):
     spec = FORMATS[format]
     lines = sorted(8 * f.line + f.line_bit + i for f in spec.fields for i in range(f.width))
-    codes = sorted(spec.bits * f.quad + f.quad_bit + i for f in spec.fields for i in range(f.width))
-    assert lines == codes == list(range(len(lines)))
-    assert len(lines) % 8 == 0 and len(spec.levels) == 2**spec.bits
+    codes = sorted((f.quad, f.quad_bit + i) for f in spec.fields for i in range(f.width))
+    stored = [0, *range(2, spec.bits + 1)] if spec.trellis_spread else range(spec.bits)
+    assert codes == list(itertools.product(range(len(lines) // spec.bits), stored))
+    assert lines == list(range(len(lines)))
+    assert len(lines) % 8 == 0 and len(spec.levels) == 2 << stored[-1]
 
 
 @pytest.mark.parametrize("format", INTEGER_FORMATS)

@@ -93,6 +93,7 @@ CASES = {
     "residual at batch 16": layers("int4", 16, cols=HIDDEN, residual=empty(16, WIDTH)),
     "gated prefill": layers("int4", 2048, (HIDDEN, HIDDEN), **GATED),
     "int5": layers("int5", 2048),
+    "the widest trellis": layers("int5t", 1),
     "one row, groups of 64": layers("int4", 4, (1,), 576),
     "nuq": layers("nuq", 16, norm="layer", activation="gelu"),
     "q4": layers("q4", 16),

@@ -5,7 +5,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from fxlathe.formats import sfp
+from fxlathe.formats import sfp, trellis
 from fxlathe.formats.layout import Layout
 from fxlathe.formats.linear import packed_embedding, packed_linear, unpack
 from fxlathe.formats.pack import pack
@@ -31,6 +31,7 @@ def packed(format, rows, cols):
 def from_codes(layout, codes):
     """An unrotated integer weight, and its values by the format's definition alone."""
     scales = torch.randn(layout.rows, layout.groups).bfloat16()
+    codes = trellis.with_parities(codes & 0xFD) if layout.spec.trellis_spread else codes
     data = assemble(layout, codes, scales, torch.ones(layout.padded_cols).bfloat16())
     levels = torch.tensor(layout.spec.levels).double()[codes.long()]
     dense = levels * scales.repeat_interleave(layout.padded_cols // layout.groups, 1)
@@ -53,7 +54,7 @@ def assert_product(y, x, weight, bias=None):
     group=st.sampled_from([32, 64, 128]),
 )
 def test_integer_products_are_exact_for_every_batch(isa, format, rows, cols, group):
-    layout = Layout(format, rows, cols, 0 if format == "int8" else group)
+    layout = Layout(format, rows, cols, 0 if 0 in FORMATS[format].noise else group)
     codes = torch.randint(len(layout.spec.levels), (rows, layout.padded_cols), dtype=torch.uint8)
     data, dense = from_codes(layout, codes)
     for batch in range(1, 15) if rows * cols < 6000 else (1, 3, 8, 13):

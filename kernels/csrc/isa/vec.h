@@ -254,7 +254,7 @@ FXLATHE_INLINE U8 repeated(const uint8_t* bytes) {
 #endif
 }
 
-// Each byte of `indices`, which must be under 16, picks one of 16 repeated bytes.
+// Each byte of `indices`, under 16, picks one of 16 repeated bytes. From 128 on it gives 0.
 FXLATHE_INLINE U8 lookup(U8 table, U8 indices) {
 #if defined(FXLATHE_X86)
   return (U8)FXLATHE_X86(shuffle_epi8)((Whole)table, (Whole)indices);
@@ -264,6 +264,15 @@ FXLATHE_INLINE U8 lookup(U8 table, U8 indices) {
   U8 picked = {};
   for (uint8_t i = 0; i < 16; ++i) picked |= (U8)(indices == i) & table[i];
   return picked;
+#endif
+}
+
+// For each byte of `choices`.
+FXLATHE_INLINE U8 by_top_bit(U8 choices, U8 where_set, U8 elsewhere) {
+#if defined(FXLATHE_AVX2)
+  return (U8)_mm256_blendv_epi8((__m256i)elsewhere, (__m256i)where_set, (__m256i)choices);
+#else
+  return (I8)choices < 0 ? where_set : elsewhere;
 #endif
 }
 

@@ -20,18 +20,21 @@ FXLATHE_INLINE U8 field(U8 bytes, int shift, uint8_t mask) { return (U8)((U16)by
 
 struct AnyFormat {};
 
-// An integer format's `quad` gives each row's 4 levels, plus kCentre, as unsigned bytes. Under 8
-// bits they stay below 64, so that a step's products can be added in 16 bits.
+// An integer format's `quad` gives each row's 4 levels, plus kCentre, as unsigned bytes. Where
+// they stay below 64, a whole step's products can be added in 16 bits.
 struct IntegerFormat : AnyFormat {
-  static constexpr bool kLevels = false;  // An uneven grid lists them, plus kCentre, in 16 bytes.
+  static constexpr bool kLevels = false;  // An uneven grid lists them, plus kCentre, the largest last.
 };
 
-struct Int8 : IntegerFormat {
+// Each weight takes its nearest level.
+struct ScalarFormat : IntegerFormat {};
+
+struct Int8 : ScalarFormat {
   static constexpr int kBits = 8, kCentre = 128;
   static FXLATHE_INLINE U8 quad(const uint8_t* step, int q) { return line(step, q) ^ 0x80; }
 };
 
-struct Int6 : IntegerFormat {
+struct Int6 : ScalarFormat {
   static constexpr int kBits = 6, kCentre = 32;
   static FXLATHE_INLINE U8 quad(const uint8_t* step, int q) {
     const uint8_t* const at = step + q / 4 * 3 * kLine;
@@ -40,7 +43,7 @@ struct Int6 : IntegerFormat {
   }
 };
 
-struct Int5 : IntegerFormat {
+struct Int5 : ScalarFormat {
   static constexpr int kBits = 5, kCentre = 16;
   static FXLATHE_INLINE U8 quad(const uint8_t* step, int q) {
     if (q < 5) return line(step, q) & 0x1f;
@@ -50,12 +53,90 @@ struct Int5 : IntegerFormat {
   }
 };
 
-struct Int4 : IntegerFormat {
+struct Int4 : ScalarFormat {
   static constexpr int kBits = 4, kCentre = 32;
   static constexpr uint8_t kLevels[16] = {0,  9,  14, 18, 21, 24, 27, 30,
                                           33, 36, 39, 42, 45, 49, 54, 60};
   static FXLATHE_INLINE U8 quad(const uint8_t* step, int q) {
     return lookup(repeated(kLevels), field(line(step, q / 2), q % 2 * 4, 0x0f));
+  }
+};
+
+// A step's 32 weights are a ring. Bit 1 of a level's index is not stored: it is the parity of bit 0
+// at the places 2 and 1 ahead and 2 behind. Place 8j + 4h + i is byte j of quad 2i + h.
+struct TrellisFormat : IntegerFormat {
+  static constexpr int kCentre = 32;
+};
+
+// A row's word, rotated toward its low end.
+FXLATHE_INLINE U32 turned(U32 word, int bits) { return word >> (bits & 31) | word << (-bits & 31); }
+
+// Bits 0 and 1 of the even or the odd places. Line 0 has bit 0 of every place, so a few rotations
+// give all the parities.
+FXLATHE_INLINE U32 low_pairs(const uint8_t* step, bool odd) {
+  // Each place's parity takes the bit above it, and that bit is one of its three terms.
+  const U32 low = (U32)line(step, 0), other_terms = turned(low, 1) ^ turned(low, -3);
+  return odd ? turned(low ^ (other_terms & 0x55555555), 1) : low ^ (other_terms & 0xaaaaaaaa);
+}
+
+// A second round of interleaving makes nibbles of the indices.
+template <class F>
+FXLATHE_INLINE U8 quad_of_planes(const uint8_t* step, int q) {
+  const int odd = q / 2 % 2, upper = q / 4;
+  const U32 pairs = low_pairs(step, odd);
+  const U32 high = F::kBits == 3 ? (U32)line(step, 1 + odd) : (U32)line(step, 1) >> odd;
+  const U32 swapped = (pairs >> 2 ^ high) & 0x33333333, indices = upper ? high ^ swapped : pairs ^ swapped << 2;
+  return lookup(repeated(F::kLevels), field((U8)indices, q % 2 * 4, 0x0f));
+}
+
+// Its levels are there twice, since the top bit of an index is then another weight's.
+struct Int2 : TrellisFormat {
+  static constexpr int kBits = 2;
+  static constexpr uint8_t kLevels[16] = {2, 15, 23, 29, 35, 41, 49, 62, 2, 15, 23, 29, 35, 41, 49, 62};
+  static FXLATHE_INLINE U8 quad(const uint8_t* step, int q) { return quad_of_planes<Int2>(step, q); }
+};
+
+struct Int3 : TrellisFormat {
+  static constexpr int kBits = 3;
+  static constexpr uint8_t kLevels[16] = {0, 9, 15, 19, 22, 25, 28, 30, 33, 35, 38, 41, 44, 48, 54, 63};
+  static FXLATHE_INLINE U8 quad(const uint8_t* step, int q) { return quad_of_planes<Int3>(step, q); }
+};
+
+// A nibble has bit 0 of the index on top, so that the parity lands where a blend looks for it.
+struct Int4t : TrellisFormat {
+  static constexpr int kBits = 4;
+  static constexpr uint8_t kLevels[32] = {3,  8,  12, 15, 17, 19, 21, 23, 24, 25, 26, 27, 28, 29, 30, 31,
+                                          32, 33, 34, 35, 36, 37, 38, 39, 40, 42, 44, 46, 48, 51, 55, 61};
+  static constexpr auto kByParity = [] {
+    std::array<uint8_t, 32> tables = {};
+    for (int i = 0; i < 32; ++i) tables[i / 2 % 2 * 16 + i % 2 * 8 + i / 4] = kLevels[i];
+    return tables;
+  }();
+  static FXLATHE_INLINE U8 quad(const uint8_t* step, int q) {
+    const auto ahead = [&](int places) __attribute__((always_inline)) {
+      return turned((U32)line(step, (q / 2 + places) & 3), 4 * ((q / 2 + places) >> 2));
+    };
+    const U32 parities = ahead(2) ^ ahead(1) ^ ahead(-2);
+    const U8 code = field(line(step, q / 2), q % 2 * 4, 0x0f);
+    return by_top_bit((U8)(q % 2 ? parities : parities << 4), lookup(repeated(&kByParity[16]), code),
+                      lookup(repeated(&kByParity[0]), code));
+  }
+};
+
+// Its code is 55 minus the index, modulo 64. So the levels fall evenly up to code 47, and the last 16
+// fit one shuffle. A key is minus the level, which that shuffle ignores, or else a place in it.
+struct Int5t : TrellisFormat {
+  static constexpr int kBits = 5, kCentre = 64;
+  static constexpr uint8_t kLevels[16] = {7, 17, 23, 28, 31, 34, 36, 38, 89, 91, 93, 96, 99, 104, 110, 120};  // Those 16.
+  static constexpr auto kTables = [] {
+    std::array<uint8_t, 32> tables = {};
+    for (int i = 0; i < 16; ++i) tables[i] = 4 * i - (i < 12 ? 87 : 48), tables[16 + i] = kLevels[i ^ 7] + i;
+    return tables;
+  }();
+  static FXLATHE_INLINE U8 quad(const uint8_t* step, int q) {
+    const U8 low = field((U8)low_pairs(step, q / 2 % 2), q / 4 * 2 + q % 2 * 4, 0x03);
+    const U8 key = lookup(repeated(&kTables[0]), field(line(step, 1 + q / 2), q % 2 * 4, 0x0f)) + low;
+    return lookup(repeated(&kTables[16]), key) - key;
   }
 };
 
@@ -150,7 +231,7 @@ constexpr int kAllStepBytes[] = {kStepBytes<F>...};
 // Python gives a format as its struct's name in lower case.
 #define FXLATHE_FORMATS(...) FXLATHE_ENUM(Format, __VA_ARGS__) using Formats = std::tuple<__VA_ARGS__>;
 
-FXLATHE_FORMATS(Bf16, Sfp, Int8, Int6, Int5, Int4, Nuq, Q8, Q4, Fp4, Iq4, Nf4)
+FXLATHE_FORMATS(Bf16, Sfp, Int8, Int6, Int5, Int4, Nuq, Q8, Q4, Fp4, Iq4, Nf4, Int5t, Int4t, Int3, Int2)
 
 // Calls `body` with the format's struct, if it is of the family.
 template <class Family, size_t kPlace = 0>

@@ -12,10 +12,15 @@ constexpr int largest_code() {
   else return (1 << F::kBits) - 1;
 }
 
-// kWide is for weights of 8 bits, where `dot` does not take them as they are.
-template <bool kWide>
+// How many quads' products are added in 16 bits. It is 1 for weights of 8 bits, where `dot` does not
+// take them as they are.
+template <class F>
+constexpr int kRunOf = F::kBits == 8 && !kDotTakesUnsigned ? 1 : !kHasDot && largest_code<F>() > 63 ? 2 : kQuads;
+
+template <int kRun>
 struct IntProduct {
-  using Short = ShortSums<kWide ? 1 : kQuads>;
+  static constexpr bool kWide = kRun == 1;
+  using Short = ShortSums<kRun>;
 #if defined(FXLATHE_NEON_I8MM)
   using Steps = Matrices;
 #else
@@ -107,6 +112,18 @@ struct IntProduct {
       FXLATHE_UNROLL for (int m = 0; m < kM; ++m) sums[m][v] = mended[m][v];
   }
 
+  // A trellis's quads share their parities, and only one vector's fit in 16 registers.
+  template <class S, int kM, int kV>
+  static FXLATHE_INLINE void add_in_turn(I32 (&sums)[kM][kV], const int8_t* x, auto&& weights) {
+    FXLATHE_UNROLL for (int v = 0; v < kV; ++v) {
+      I32 own[kM][1];
+      FXLATHE_UNROLL for (int m = 0; m < kM; ++m) own[m][0] = sums[m][v];
+      hide(x);
+      S::add(own, x, [&](int q, int, U8* w) __attribute__((always_inline)) { weights(q, v, w); });
+      FXLATHE_UNROLL for (int m = 0; m < kM; ++m) sums[m][v] = own[m][0];
+    }
+  }
+
   template <class F, int kV, int kM, bool kStream>
   static __attribute__((noinline)) void tile(const Tile& t) {
     static_assert(kM * kSetRows <= std::size(kNoSums));
@@ -144,7 +161,8 @@ struct IntProduct {
       const int8_t* span_end = x + span_cols;
       do {
         hide(span_end);
-        S::add(sums, x, weights);
+        if constexpr (std::derived_from<F, TrellisFormat> && kRegisters == 16) add_in_turn<S>(sums, x, weights);
+        else S::add(sums, x, weights);
         FXLATHE_UNROLL for (int p = 0; p < kPanels; ++p) codes[p] += kStepBytes<F>;
         // The input of many rows outgrows L2.
         constexpr int kNextBytes = kM * kRowBytes * kStep / kChunk;
@@ -171,14 +189,13 @@ struct IntProduct {
 
 Needs needs(const LinearArgs& a, int) {
   require<IntegerFormat>(a.shape.format);
-  return Linear<IntProduct<false>>(a).needs();
+  return Linear<IntProduct<kQuads>>(a).needs();
 }
 
 void run(const LinearArgs& a, Team& team) {
   with_shared_input(a, [&](const LinearArgs& some, bool residual_multiplies) {
     with_format<IntegerFormat>(a.shape.format, [&]<class F>(F) {
-      using Product = IntProduct<F::kBits == 8 && !kDotTakesUnsigned>;
-      Linear<Product>(some, residual_multiplies).template run<F>(team);
+      Linear<IntProduct<kRunOf<F>>>(some, residual_multiplies).template run<F>(team);
     });
   });
 }

@@ -99,11 +99,9 @@ struct ShortSums : Dots {
           const U8 x = load<U8>(row.values + at);
           sum += (I32)pair_products(1 - U8{}, max((I8)(negative ? -x : x), I8{}));
         }
-        if constexpr (kRun > 1) {
-          sum += shuffle<exchanged<1>>(sum, sum);
-          sum += shuffle<exchanged<2>>(sum, sum);
-          if constexpr (kLanes > 4) sum += shuffle<exchanged<4>>(sum, sum);
-        }
+        if constexpr (kRun > 1) sum += shuffle<exchanged<1>>(sum, sum);
+        if constexpr (kRun > 2) sum += shuffle<exchanged<2>>(sum, sum);
+        if constexpr (kRun > 4 && kLanes > 4) sum += shuffle<exchanged<4>>(sum, sum);
         return (I16)sum;
       };
       const I32 over = (I32)(max(total(false), total(true)) > limit);
@@ -127,7 +125,7 @@ struct ShortSums : Dots {
           const uint8_t* const step = codes[v] + first / kQuads * kStepBytes<F>;
           U16 run = {};
           FXLATHE_UNROLL for (int i = 0; i < kRun; ++i) {
-            const U8 w = F::quad(step, kRun > 1 ? i : first % kQuads);
+            const U8 w = F::quad(step, kRun == kQuads ? i : first % kQuads + i);
             const U16 x = (U16)splat_quad(row.values, first + i);
             run += (U16)pair_products(w, (I8)x);
             if (kRun > 1) sums[v] = dot(sums[v], w, (I8)x);

@@ -25,7 +25,7 @@ struct Args {
 };
 
 Needs needs(const Args& a, int) {
-  require<IntegerFormat>(a.format);
+  require<ScalarFormat>(a.format);
   return {a.rows * a.cols >= 1 << 13};
 }
 
@@ -139,7 +139,7 @@ void round_row(const Args& a, int64_t row) {
 }
 
 void run(const Args& a, Team& team) {
-  with_format<IntegerFormat>(a.format, [&]<class F>(F) {
+  with_format<ScalarFormat>(a.format, [&]<class F>(F) {
     team.for_each(a.rows, [&](int64_t row) { round_row<F>(a, row); });
   });
 }
