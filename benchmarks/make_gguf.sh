@@ -1,7 +1,7 @@
 #!/bin/bash
-# Makes llama.cpp's files of a model: F16, Q8_0, Q4_0, and the calibrated Q4_K_M and IQ4_XS.
+# Makes llama.cpp's files of a model: F16, and the TYPES. All but Q8_0 and Q4_0 are calibrated.
 #
-#   benchmarks/make_gguf.sh MODEL_FOLDER CALIBRATION_TEXT OUT_PREFIX [CONVERTER_OPTION...]
+#   [TYPES="Q8_0 Q4_0 Q4_K_M IQ4_XS"] benchmarks/make_gguf.sh MODEL_FOLDER CALIBRATION_TEXT OUT_PREFIX [CONVERTER_OPTION...]
 #
 # Run `benchmarks/peers/setup.sh llama.cpp` first: conda-forge's build is several times slower.
 # Without it, the programs come from PATH and the source from LLAMA_CPP. Files that exist are kept.
@@ -19,10 +19,12 @@ quantize() { llama-quantize "${@:2:$#-2}" "$prefix-F16.gguf" "${!#}" "$1" "$thre
 
 make_file "$prefix-F16.gguf" python "${LLAMA_CPP:-$built/source}/convert_hf_to_gguf.py" \
     "$model" "${@:4}" --outtype f16 --outfile
-make_file "$prefix-Q8_0.gguf" quantize Q8_0
-make_file "$prefix-Q4_0.gguf" quantize Q4_0
-make_file "$prefix-imatrix.gguf" llama-imatrix -m "$prefix-F16.gguf" -f "$text" -c 512 --chunks 32 \
-    -t "$threads" --no-ppl -o
-for type in Q4_K_M IQ4_XS; do
-    make_file "$prefix-$type.gguf" quantize $type --imatrix "$prefix-imatrix.gguf"
+for type in ${TYPES:-Q8_0 Q4_0 Q4_K_M IQ4_XS}; do
+    importance=()
+    if [[ $type != Q?_0 ]]; then
+        make_file "$prefix-imatrix.gguf" llama-imatrix -m "$prefix-F16.gguf" -f "$text" -c 512 \
+            --chunks 32 -t "$threads" --no-ppl -o
+        importance=(--imatrix "$prefix-imatrix.gguf")
+    fi
+    make_file "$prefix-$type.gguf" quantize "$type" "${importance[@]}"
 done

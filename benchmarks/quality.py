@@ -7,6 +7,10 @@ A run is a list of options of `compress`, of calibration's `CONSTANTS`, and perh
 `calibration=FILE+self` or `calibration=none`; `gptq=False` rounds to nearest, and `dry_run=False`
 leaves out the made-up tokens. Each prints one line of JSON. The protocol is that of `fxlathe eval`;
 this only keeps the dense predictions and the sampled text between runs.
+
+`gguf=FILE` scores the values in one of llama.cpp's files. They are multiplied in bfloat16, which is
+finer than its own rounding of activations, and several times as fast for its narrow types.
+`dense` is the model as it is, for `--tasks`.
 """
 
 import argparse
@@ -23,17 +27,21 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import gguf
 import torch
 import torch.nn.functional as F
+from quality_tasks import accuracy, read_tasks
 from torch.overrides import TorchFunctionMode
 
 import fxlathe
 from fxlathe import _compress
 from fxlathe.checkpoints.opening import load_model, load_tokenizer
+from fxlathe.checkpoints.quantised import gguf_models
 from fxlathe.compression import compress
 from fxlathe.compression.calibration import calibrate, moments, smoothing
 from fxlathe.compression.calibration.arithmetic import QuickAttention
 from fxlathe.compression.divergence import divergence, predictions
+from fxlathe.compression.lazy import read_all
 from fxlathe.compression.modules import bits_per_weight
 from fxlathe.compression.text import read_calibration, read_chunks
 
@@ -48,11 +56,13 @@ CONSTANTS = {
 
 
 class OneDnnLinear(TorchFunctionMode):
-    """float32 still, but twice as fast as MKL on AMD's processors."""
+    """In the weight's type. In float32 it is twice as fast as MKL on AMD's processors."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.linear and torch.backends.mkldnn.is_available():
-            return torch.ops.mkldnn._linear_pointwise(*args, "none", [], "")
+            x, weight, bias = args
+            y = torch.ops.mkldnn._linear_pointwise(x.to(weight.dtype), weight, bias, "none", [], "")
+            return y.to(x.dtype)
         return func(*args, **(kwargs or {}))
 
 
@@ -74,6 +84,17 @@ def parse_run(text: str) -> dict[str, Any]:
 
 def batches_of(sources: str, tokenizer: Any) -> list[Any] | None:
     return None if sources == "none" else read_calibration(sources.split("+"), tokenizer)
+
+
+def decoded_gguf(path: Path) -> tuple[Any, dict]:
+    model = gguf_models.build(path).eval()
+    read_all(model)
+    for layer in model.model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.bfloat16()
+    stored = gguf.GGUFReader(path).tensors
+    bits = 8 * sum(int(t.n_bytes) for t in stored) / sum(int(t.n_elements) for t in stored)
+    return model, {"bits_per_weight": round(bits, 4)}
 
 
 def compressed(arguments: argparse.Namespace, run: str, tokenizer: Any) -> tuple[Any, dict]:
@@ -118,11 +139,13 @@ def main() -> None:
     parser.add_argument("--text", nargs="+", default=[], metavar="FILE:CHUNKS")
     parser.add_argument("--calibration", nargs="+", default=["self"], metavar="FILE")
     parser.add_argument("--run", nargs="+", required=True, help="also save=FOLDER, or load=FOLDER")
+    parser.add_argument("--tasks", type=Path, metavar="CORPORA", help="see quality_tasks.py")
     parser.add_argument("--cache", type=Path, default=Path("build/quality"))
     arguments = parser.parse_args()
     arguments.cache.mkdir(parents=True, exist_ok=True)
     tokenizer = load_tokenizer(arguments.model)
     texts = [spec.rpartition(":")[::2] for spec in arguments.text]
+    tasks = read_tasks(arguments.tasks) if arguments.tasks else {}
     dense = functools.cache(lambda: load_model(arguments.model))
 
     def expected(chunk: torch.Tensor) -> torch.Tensor:
@@ -134,20 +157,29 @@ def main() -> None:
         return cached(arguments.cache, (arguments.model, chunk.tolist()), predict)
 
     for run in arguments.run:
-        model, costs = compressed(arguments, run, tokenizer)
-        figures = {"run": run, "bits_per_weight": round(bits_per_weight(model), 4), **costs}
-        model.float()
+        products: Callable[[], contextlib.AbstractContextManager] = OneDnnLinear
+        if run == "dense":
+            model, figures = dense(), {}
+        elif run.startswith("gguf="):
+            model, figures = decoded_gguf(Path(run.removeprefix("gguf=")))
+        else:
+            model, costs = compressed(arguments, run, tokenizer)
+            figures = {"bits_per_weight": round(bits_per_weight(model), 4), **costs}
+            model, products = model.float(), contextlib.nullcontext
+        for name, task in tasks.items():
+            with QuickAttention(), products():
+                figures[name] = round(accuracy(model, tokenizer, task), 4)
         for path, count in texts:
             chunks = read_chunks(path, tokenizer, int(count))
             references = [expected(chunk) for chunk in chunks]
-            with QuickAttention():
+            with QuickAttention(), products():
                 actual = [predictions(model, chunk) for chunk in chunks]
             scored = list(zip(chunks, references, actual, strict=True))
             for first in sorted({min(FIRST_CHUNKS, len(chunks)), len(chunks)}):
                 found = dataclasses.asdict(divergence(scored[:first]))
                 figures[f"{Path(path).name}:{first}"] = {k: round(v, 5) for k, v in found.items()}
         dense.cache_clear()
-        print(json.dumps(figures), flush=True)
+        print(json.dumps({"run": run, **figures}), flush=True)
 
 
 if __name__ == "__main__":

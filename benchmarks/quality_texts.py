@@ -23,6 +23,7 @@ def main() -> None:
     (folder / "code.txt").write_text("\n".join(map(inspect.getsource, code)), encoding="utf-8")
     # Chapters of the language reference that are mostly running text.
     prose = ("objects", "execmodel", "comparisons", "calls", "import")
+    prose += ("attribute-access", "assignment", "formatstrings", "customization")
     (folder / "prose.txt").write_text("\n".join(topics[name] for name in prose), encoding="utf-8")
     print(f"wrote code.txt and prose.txt from Python {sys.version.split()[0]}")
 
