@@ -8,8 +8,8 @@ A run is a list of options of `compress`, of calibration's `CONSTANTS`, and perh
 leaves out the made-up tokens. Each prints one line of JSON. The protocol is that of `fxlathe eval`;
 this only keeps the dense predictions and the sampled text between runs.
 
-`gguf=FILE` scores the values in one of llama.cpp's files. They are multiplied in bfloat16, which is
-finer than its own rounding of activations, and several times as fast for its narrow types.
+`gguf=FILE` scores the values in one of llama.cpp's files. They are multiplied in float32, or in
+bfloat16 where the CPU has it. Both are finer than its own rounding of activations, and faster.
 `dense` is the model as it is, for `--tasks`.
 """
 
@@ -44,6 +44,7 @@ from fxlathe.compression.divergence import divergence, predictions
 from fxlathe.compression.lazy import read_all
 from fxlathe.compression.modules import bits_per_weight
 from fxlathe.compression.text import read_calibration, read_chunks
+from fxlathe.kernels.machine import quick_dtype
 
 FIRST_CHUNKS = 4
 CONSTANTS = {
@@ -91,7 +92,7 @@ def decoded_gguf(path: Path) -> tuple[Any, dict]:
     read_all(model)
     for layer in model.model.modules():
         if isinstance(layer, torch.nn.Linear):
-            layer.bfloat16()
+            layer.to(quick_dtype())
     stored = gguf.GGUFReader(path).tensors
     bits = 8 * sum(int(t.n_bytes) for t in stored) / sum(int(t.n_elements) for t in stored)
     return model, {"bits_per_weight": round(bits, 4)}
