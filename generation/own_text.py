@@ -26,6 +26,7 @@ _PASSAGE, _JOINED = 64, 8
 _CACHE_BYTES = 1 << 30
 # Its text is as good as the dense model's, and without VNNI its products are faster than int8's.
 _FORMAT = "int6"
+_PACKING_TOKENS = 1200  # Packing a weight takes as long as its products with so many tokens.
 
 
 def sample_text(
@@ -51,15 +52,20 @@ def sample_text(
     cached = 2 * config.num_hidden_layers * config.hidden_size * share * model.dtype.itemsize
     rounds = 1 if folder else min(int(passages * length * cached // _CACHE_BYTES) + 1, passages)
 
-    spill, twin = Spill(folder), twin_of(model).eval()
-    install_all(twin, {w.name: pack_weight(w, w.layout(_FORMAT)).kept_in(spill) for w in weights})
+    spill, twin, packed = Spill(folder), twin_of(model).eval(), {}
+    work = _PACKING_TOKENS + text.numel() - passages
+    size = sum(weight.parameter.numel() for weight in weights)
+    for weight in weights:
+        packed[weight.name] = pack_weight(weight, weight.layout(_FORMAT)).kept_in(spill)
+        advance(_PACKING_TOKENS / work * weight.parameter.numel() / size)
+    install_all(twin, packed)
     _prepare(twin, spill, length)
     for rows, chances in zip(text.tensor_split(rounds), draws.tensor_split(rounds), strict=True):
         try:
-            _write(twin, rows, chances, lambda count: advance(count / (text.numel() - passages)))
+            _write(twin, rows, chances, lambda count: advance(count / work))
         except ValueError as error:
             raise ValueError(f"the model cannot write its own calibration text: {error}") from error
-    del twin, spill
+    del twin, spill, packed
     gc.collect()  # A twin is held in a cycle, and with it the rounded weights or their file.
     return text.view(-1, joined * length)
 
