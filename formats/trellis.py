@@ -19,7 +19,7 @@ _GAUSSIAN_NORM = 3**0.25
 
 def by_place(columns: Tensor) -> Tensor:
     """Puts the last axis in the order of each ring's places, or back."""
-    return columns.unflatten(-1, (-1, 4, 2, 4)).transpose(-1, -3).flatten(-4)
+    return torch.unflatten(columns, -1, (-1, 4, 2, 4)).transpose(-1, -3).flatten(-4)
 
 
 def with_parities(codes: Tensor) -> Tensor:
@@ -46,7 +46,7 @@ def search_aten(rows: Tensor, scales: Tensor, spec: Format) -> Tensor:
 
     def advance(losses: Tensor, place: int) -> tuple[Tensor, Tensor]:
         through = losses[..., branches >> 1] + misses[:, place, subsets]
-        return through.unflatten(-1, (2, _STATES)).min(-2)
+        return torch.unflatten(through, -1, (2, _STATES)).min(-2)
 
     starts = torch.eye(_STATES, dtype=rows.dtype, device=rows.device).log().neg()
     losses, from_upper = starts[:, None], []

@@ -91,7 +91,8 @@ def test_packing_and_lookups(isa, format, rows, cols, shaping, moved, power, dty
     power = max(power, 1) if format in ("sfp", "nuq") else power
     weight = values(shaping, rows, cols) * power
     data, layout, dense = packed(format, moved(weight))
-    assert (dense - weight).norm() <= 0.15 * weight.double().norm()
+    share = 0.15 * 2 ** max(4 - FORMATS[format].bits, 0)  # Each bit less doubles any code's error.
+    assert (dense - weight).norm() <= share * weight.double().norm()
     ids = torch.randint(rows, (2, 3))
     wide = packed_embedding(moved(ids), data, layout, torch.float32)
     assert_close(wide.double(), dense[ids], rtol=0, atol=16 * EPSILON * float(dense.abs().max()))
