@@ -40,7 +40,7 @@ class Layout:
     rows: int
     cols: int
     group: int = 0
-    """Columns that share a scale; 0 in int8, which has one per row, and in the float formats."""
+    """Columns that share a scale; 0 where a row has one, and in the float formats."""
     block: int = 1
     scale_type: torch.dtype = torch.bfloat16
     zeros: bool = False
@@ -67,8 +67,9 @@ class Layout:
         groups = format_named(format).noise
         if not groups or cols < 1:
             return cls(format, rows, cols)
-        # Zero columns cost little, and give every width a block that really mixes.
-        padded = STEP_COLS if cols <= STEP_COLS else round_up(cols, 64)
+        # Zero columns cost little, and give every width a block that really mixes. Without a block,
+        # a group must not pad either: layers that read one input are calibrated at one width.
+        padded = round_up(cols, 64 if rotate and cols > STEP_COLS else STEP_COLS)
         dividing = padded & -padded
         group = 0 if 0 in groups else min(dividing, 128 if cols >= _WIDE_GROUPS_FROM else 64)
         return cls(format, rows, cols, group, min(dividing, _LARGEST_BLOCK) if rotate else 1)

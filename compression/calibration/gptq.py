@@ -53,11 +53,6 @@ class Rounded(NamedTuple):
     codes: Tensor
     scales: Tensor
 
-    def values(self, layout: Layout) -> Tensor:
-        levels = torch.tensor(layout.spec.levels, dtype=torch.float32, device=self.codes.device)
-        groups = F.embedding(self.codes.int(), levels[:, None]).view(*self.scales.shape, -1)
-        return groups.mul_(self.scales[..., None]).flatten(1)
-
 
 def _candidates(targets: Tensor, format: str, count: int) -> Tensor:
     """Scales to try for each row: `[count, rows]`, spread around the best for plain rounding."""

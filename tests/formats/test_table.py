@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 
+from fxlathe.formats.layout import Layout
 from fxlathe.formats.pack import round_groups
 from fxlathe.formats.table import FORMATS, INTEGER_FORMATS
 
@@ -28,3 +29,11 @@ def test_the_noise_is_what_rounding_leaves(format):
         codes, scales = round_groups(groups, format)
         values = torch.tensor(spec.levels)[codes.int()] * scales.float()[:, None]
         assert (values - groups).square().mean().item() == pytest.approx(noise, rel=0.1)
+
+
+@pytest.mark.parametrize("rotate", [True, False])
+def test_all_integer_formats_pad_and_rotate_a_width_alike(rotate):
+    """Layers that read one input share a second moment, whatever their formats."""
+    for cols in (*range(1, 300), *range(2040, 2200)):
+        layouts = [Layout.choose(format, 16, cols, rotate) for format in INTEGER_FORMATS]
+        assert len({(layout.padded_cols, layout.block) for layout in layouts}) == 1, cols
